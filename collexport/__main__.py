@@ -1,0 +1,5 @@
+import sys
+
+from collexport.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,29 @@
+"""How far another node's clock is from the hub's."""
+
+from collections import deque
+
+# Quartz clocks drift apart by less than this, so a bound loosens at this rate as it ages.
+MAX_DRIFT = 100e-6
+KEPT_BOUNDS = 64
+
+
+class ClockOffset:
+    """Bounds on hub time minus node time. No message arrives before it was sent, in either direction."""
+
+    def __init__(self) -> None:
+        self._upper: deque[tuple[int, int]] = deque(maxlen=KEPT_BOUNDS)
+        self._lower: deque[tuple[int, int]] = deque(maxlen=KEPT_BOUNDS)
+
+    def request(self, sent_ns: int, hub_received_ns: int) -> None:
+        self._upper.append((hub_received_ns, hub_received_ns - sent_ns))
+
+    def reply(self, hub_sent_ns: int, received_ns: int) -> None:
+        self._lower.append((hub_sent_ns, hub_sent_ns - received_ns))
+
+    def estimate(self, hub_ns: int) -> tuple[int, int] | None:
+        """The offset and its largest possible error; None before a whole round trip."""
+        if not (self._upper and self._lower):
+            return None
+        upper = min(bound + int((hub_ns - at) * MAX_DRIFT) for at, bound in self._upper)
+        lower = max(bound - int((hub_ns - at) * MAX_DRIFT) for at, bound in self._lower)
+        return (upper + lower) // 2, abs(upper - lower) // 2

@@ -1,0 +1,89 @@
+"""Turns one rank's batches into calls and stretches on the hub's clock."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from collexport.analysis.matching import Call, Collective, Matcher
+from collexport.analysis.path import CriticalPath
+from collexport.analysis.timeline import Stretch
+from collexport.analysis.totals import Totals
+from collexport.events import BLOCKING, END, FAILED, START, UNTIMED, WAIT, Batch, Event
+from collexport.report import RankInfo
+
+# Asynchronous calls that a WAIT or an END may still refer to.
+MAX_RECENT_CALLS = 1024
+
+
+class Intake:
+    def __init__(self, first: Batch, matcher: Matcher, path: CriticalPath, totals: Totals) -> None:
+        self.latest = first
+        self.until_ns = 0
+        self.collectives = 0
+        self.dropped_at_ns: int | None = None
+        self.on_accelerator = False
+        self.timeline = path.timeline(first.source.rank)
+        self._dropped = 0
+        self._matcher = matcher
+        self._path = path
+        self._totals = totals
+        self._recent: OrderedDict[int, Call] = OrderedDict()
+
+    def info(self) -> RankInfo:
+        source = self.latest.source
+        return RankInfo(
+            rank=source.rank,
+            node=source.node,
+            host=source.host,
+            pid=source.pid,
+            collectives=self.collectives,
+            dropped=self.latest.dropped,
+            capture=source.capture,
+            timing="host",
+        )
+
+    def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> Iterator[Collective]:
+        """Yields the collectives that this rank was the last to report."""
+        self.latest = batch
+        self.until_ns = batch.until_ns + offset_ns
+        if batch.dropped > self._dropped:
+            self.dropped_at_ns = self.until_ns
+        self._dropped = batch.dropped
+        self.timeline.pauses.add(batch.pauses, offset_ns)
+        groups = {g.index_on_rank: g._replace(label=self._totals.label(g.label)) for g in batch.groups}
+
+        for event in batch.events():
+            time_ns = event.time_ns + offset_ns
+            if event.phase == START:
+                group = groups[event.group]
+                self._start(Call(batch.source.rank, event, group, time_ns, uncertainty_ns, batch.dropped))
+            call = self._recent.get(event.call)
+            if call is None:  # its START was dropped
+                continue
+            if event.phase == WAIT:
+                call.waited_for = True
+                self._path.add(Stretch(call, time_ns, is_wait=True, backward=event.backward))
+            elif event.phase == END:
+                self._end(call, event, time_ns)
+            # A receive from any source can be matched only at its end.
+            if call.collective is None and (completed := self._matcher.join(call, event)):
+                yield completed
+
+    def _start(self, call: Call) -> None:
+        event = call.start
+        self.collectives += 1
+        self.on_accelerator |= bool(event.flags & UNTIMED)
+        self._totals.traffic_of(event.operation, call.group.label).nbytes += event.nbytes
+        self._path.add(Stretch(call, call.start_ns, is_wait=False, backward=event.backward))
+        self._recent[event.call] = call
+        if len(self._recent) > MAX_RECENT_CALLS:
+            self._recent.popitem(last=False)
+
+    def _end(self, call: Call, event: Event, time_ns: int) -> None:
+        call.over = True
+        if not event.flags & (UNTIMED | FAILED):
+            call.end_ns = max(time_ns, call.start_ns)
+            self._totals.traffic_of(event.operation, call.group.label).add_duration(
+                call.end_ns - call.start_ns
+            )
+        if event.flags & BLOCKING:
+            del self._recent[event.call]

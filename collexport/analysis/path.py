@@ -1,0 +1,132 @@
+"""The critical path: back from now, through whichever rank came last to each collective."""
+
+import heapq
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+from collexport.analysis.matching import Call
+from collexport.analysis.timeline import Stretch, Timeline, Work
+from collexport.events import SECOND_NS
+
+# All ranks' paths meet within a step if the ranks depend on each other. After this long, or two
+# steps, we take it that they do not.
+PATIENCE_NS = 5 * SECOND_NS
+
+
+class CriticalPath:
+    """Hands out each part of the path once, when no later event can change it, and then lets it go."""
+
+    def __init__(self) -> None:
+        self.timelines: dict[int, Timeline] = {}
+        self.settled_ns: int | None = None
+        self._arrivals: dict[Call, Stretch] = {}
+        self._unsettled: dict[int, deque[Stretch]] = {}
+        self._cohorts: OrderedDict[Hashable, list[Work]] = OrderedDict()
+        self._active: dict[Hashable, Sequence[int]] = {}  # sets of ranks that have communicated lately
+
+    @property
+    def step_ns(self) -> int:
+        periods = sorted(timeline.steps.period_ns for timeline in self.timelines.values())
+        return periods[len(periods) // 2] if periods else 0
+
+    @property
+    def patience_ns(self) -> int:
+        return max(PATIENCE_NS, 2 * self.step_ns)
+
+    def timeline(self, rank: int) -> Timeline:
+        if rank not in self.timelines:
+            self.timelines[rank] = Timeline(rank, self._arrivals.get)
+            self._unsettled[rank] = deque()
+        return self.timelines[rank]
+
+    def add(self, stretch: Stretch) -> None:
+        self.timeline(stretch.rank).unlinked.append(stretch)
+        if not stretch.is_wait:
+            self._arrivals[stretch.call] = stretch
+
+    def advance(self, until_ns: int) -> Iterator[tuple[set[int], list[Stretch]]]:
+        """Yield the newly settled parts, latest stretch first, each with the ranks that it holds up."""
+        for timeline in self.timelines.values():
+            self._link(timeline, until_ns)
+        heads = {rank: line.head for rank, line in self.timelines.items() if line.head is not None}
+        if not heads:
+            return
+        if self.settled_ns is None:
+            self.settled_ns = min(queue[0].end_ns for queue in self._unsettled.values() if queue)
+
+        meeting = self._meeting_point(heads.values())
+        parts = [] if meeting is None else [(set(heads), meeting)]
+        if not parts and max(head.end_ns for head in heads.values()) - self.settled_ns > self.patience_ns:
+            for ranks in _connected(self._active.values()):
+                if own := [heads[rank] for rank in ranks if rank in heads]:
+                    parts.append((ranks, self._meeting_point(own) or max(own, key=lambda head: head.end_ns)))
+        for ranks, last in parts:
+            yield ranks, list(self._walk(last))
+            self._settle(ranks, last.end_ns)
+        if parts:
+            self._active.clear()
+            self._forget(self.settled_ns - self.patience_ns)
+
+    def _link(self, timeline: Timeline, until_ns: int) -> None:
+        while timeline.unlinked and timeline.unlinked[0].end_ns <= until_ns:
+            stretch, keys = timeline.link_next()
+            self._unsettled[timeline.rank].append(stretch)
+            call = stretch.call
+            work = Work(call.rank, stretch.begin_ns, stretch.end_ns, stretch.paused_ns, call.uncertainty_ns)
+            stretch.cohorts = tuple(self._cohorts.setdefault(key, []) for key in keys)
+            for cohort in stretch.cohorts:
+                cohort.append(work)
+            members = (call.rank,) if call.collective is None else call.collective.members
+            self._active[members if isinstance(members, tuple) else call.group.key] = members
+        timeline.steps.review()
+
+    def _is_open(self, stretch: Stretch) -> bool:
+        queue = self._unsettled[stretch.rank]
+        return bool(queue) and stretch.end_ns >= queue[0].end_ns
+
+    def _walk(self, stretch: Stretch | None) -> Iterator[Stretch]:
+        while stretch is not None and self._is_open(stretch):
+            yield stretch
+            stretch = stretch.previous
+
+    def _meeting_point(self, heads: Iterable[Stretch]) -> Stretch | None:
+        """The latest unsettled stretch that lies on all of these paths."""
+        seen = set(heads)
+        latest_first = [(-head.end_ns, id(head), head) for head in seen]
+        heapq.heapify(latest_first)
+        while len(latest_first) > 1:
+            previous = heapq.heappop(latest_first)[2].previous
+            if previous is None:
+                return None
+            if previous not in seen:
+                seen.add(previous)
+                heapq.heappush(latest_first, (-previous.end_ns, id(previous), previous))
+        meeting = latest_first[0][2]
+        return meeting if self._is_open(meeting) else None
+
+    def _settle(self, ranks: set[int], until_ns: int) -> None:
+        self.settled_ns = max(self.settled_ns or until_ns, until_ns)
+        for rank in ranks & self._unsettled.keys():
+            queue = self._unsettled[rank]
+            while queue and queue[0].end_ns <= until_ns:
+                stretch = queue.popleft()
+                stretch.previous, stretch.cohorts = None, ()
+
+    def _forget(self, before_ns: int) -> None:
+        while self._cohorts and next(iter(self._cohorts.values()))[-1].end_ns < before_ns:
+            self._cohorts.popitem(last=False)
+        for call in [call for call in self._arrivals if call.start_ns < before_ns]:
+            del self._arrivals[call]
+        for rank, timeline in self.timelines.items():
+            # A rank in a long stretch still needs the pauses from the beginning of it.
+            queue, head = self._unsettled[rank], timeline.head
+            needed_ns = queue[0].begin_ns if queue else head.end_ns if head else before_ns
+            timeline.pauses.forget(min(before_ns, needed_ns))
+
+
+def _connected(groups: Iterable[Sequence[int]]) -> list[set[int]]:
+    parts: list[set[int]] = []
+    for group in groups:
+        merged = set(group).union(*(part for part in parts if not part.isdisjoint(group)))
+        parts = [part for part in parts if part.isdisjoint(merged)] + [merged]
+    return parts

@@ -1,0 +1,70 @@
+"""Tells a rank's steps from the rhythm of its calls, since we do not see the training loop."""
+
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+STEPS_IN_WINDOW = 5
+MAX_KINDS = 256
+# Calls that carry less of the traffic do not mark steps: the barrier before each checkpoint, say.
+MIN_TRAFFIC_SHARE = 0.01
+MIN_RECURRENCES = 3
+
+
+@dataclass(eq=False, slots=True)
+class _Kind:
+    traffic: int = 0
+    times_ns: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_IN_WINDOW + 1))
+
+    @property
+    def span_ns(self) -> int:
+        return self.times_ns[-1] - self.times_ns[0]
+
+    @property
+    def period_ns(self) -> int:
+        return self.span_ns // (len(self.times_ns) - 1)
+
+
+class Steps:
+    """A step is the time between two calls of the rarest kind among those that carry the job's traffic."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.period_ns = 0
+        self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
+        self._marker: _Kind | None = None
+        self._latest_ns = 0
+
+    def note(self, lane: int, nbytes: int, time_ns: int) -> None:
+        key = (lane, nbytes.bit_length())  # sizes may vary a little from step to step
+        kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
+        self._kinds.move_to_end(key)
+        if len(self._kinds) > MAX_KINDS:
+            self._kinds.popitem(last=False)
+        kind.traffic += nbytes + 1
+        kind.times_ns.append(time_ns)
+        self._latest_ns = time_ns
+        if kind is self._marker:
+            self.count += 1
+        elif self._marker is None and len(kind.times_ns) == MIN_RECURRENCES:
+            self.review()
+
+    def review(self) -> None:
+        current = [
+            kind
+            for kind in self._kinds.values()
+            if len(kind.times_ns) >= MIN_RECURRENCES and self._latest_ns - kind.times_ns[-1] <= kind.span_ns
+        ]
+        floor = MIN_TRAFFIC_SHARE * sum(kind.traffic for kind in current)
+        heavy = [kind for kind in current if kind.traffic >= floor]
+        if not heavy:
+            return
+        rarest = max(heavy, key=lambda kind: kind.period_ns)
+        # Several kinds come once a step. Changing between them would count steps twice.
+        if (
+            self._marker is None
+            or self._marker not in heavy
+            or rarest.period_ns > 1.5 * self._marker.period_ns
+        ):
+            self._marker = rarest
+        self.period_ns = self._marker.period_ns

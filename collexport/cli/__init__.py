@@ -1,0 +1,1 @@
+"""The `collexport` command: one file per subcommand."""

@@ -1,0 +1,36 @@
+"""Run a long-lived hub, for jobs that set COLLEXPORT_HUB to its URL."""
+
+import argparse
+import ipaddress
+
+from collexport.cli.outcome import CommandError, settings
+from collexport.hub import port
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--listen", metavar="HOST:PORT", help="where to listen (default: COLLEXPORT_LISTEN)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    chosen = settings(listen=arguments.listen)
+    try:
+        listener = port.listen(chosen.listen)
+    except OSError as error:
+        raise CommandError(
+            f"cannot listen on {chosen.listen} ({error}). Choose another with --listen."
+        ) from None
+    with listener:
+        if chosen.token is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            raise CommandError(
+                f"other machines can reach {chosen.listen}, so ranks must show a secret. "
+                "Set COLLEXPORT_TOKEN here and in the jobs."
+            )
+        # Imported here to keep the other commands quick.
+        from collexport.hub import routes, server
+        from collexport.hub.jobs import Jobs
+
+        jobs = Jobs(shared=True)
+        app = routes.application(routes.for_readers(jobs), routes.for_ranks(jobs, chosen.token))
+        print(f"collexport: serving at {port.url_of(listener)}", flush=True)
+        server.run(jobs, {listener: app})
+    return 0

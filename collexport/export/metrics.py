@@ -1,0 +1,133 @@
+"""Prometheus metrics, built at scrape time from each job's report and totals."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from collexport.analysis.analyzer import Analyzer
+from collexport.analysis.totals import DURATION_BOUNDS_SECONDS
+from collexport.events import GENERATIONS, SECOND_NS
+from collexport.report import Cause, Report, State
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_FINDING = ("kind", "rank", "node", "cause")
+# Name, then type, labels beside `training_job`, and help.
+METRICS = {
+    "collexport_job_state": ("gauge", ("state",), "1 for the state that the job is in."),
+    "collexport_lost_ratio": ("gauge", (), "Share of time that the job would save with equally fast ranks."),
+    "collexport_finding": ("gauge", _FINDING, "1 while the finding stands."),
+    "collexport_finding_lost_ratio": ("gauge", _FINDING, "Share of the job's time that the finding costs."),
+    "collexport_caused_delay_seconds_total": (
+        "counter",
+        ("rank", "cause"),
+        "The rank's excess over its peers on the critical path.",
+    ),
+    "collexport_collectives_total": ("counter", ("rank",), "Calls that the rank has reported."),
+    "collexport_events_dropped_total": (
+        "counter",
+        ("rank",),
+        "Events lost because the rank's queue was full.",
+    ),
+    "collexport_wait_seconds_total": ("counter", ("rank",), "Time spent waiting for other ranks to arrive."),
+    "collexport_gc_collections_total": (
+        "counter",
+        ("rank", "generation"),
+        "Runs of Python's garbage collector.",
+    ),
+    "collexport_gc_pause_seconds_total": (
+        "counter",
+        ("rank", "generation"),
+        "Time spent collecting garbage.",
+    ),
+    "collexport_collective_duration_seconds": (
+        "histogram",
+        ("operation", "group"),
+        "Time from start to end of each rank's call.",
+    ),
+    "collexport_collective_bytes_total": ("counter", ("operation", "group"), "Payload of all ranks' calls."),
+    "collexport_rank_info": (
+        "gauge",
+        ("rank", "node", "capture"),
+        "1 for each rank that has been heard from.",
+    ),
+    "collexport_spans_sent_total": ("counter", (), "Spans that the OTLP endpoint has taken."),
+    "collexport_spans_dropped_total": ("counter", (), "Spans that could not be sent."),
+}
+_FAMILIES = {"gauge": GaugeMetricFamily, "counter": CounterMetricFamily, "histogram": HistogramMetricFamily}
+
+
+@dataclass(frozen=True)
+class JobView:
+    label: str
+    report: Report
+    analyzer: Analyzer
+    spans_sent: int
+    spans_dropped: int
+
+
+def render(jobs: Sequence[JobView]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Jobs(jobs))
+    return generate_latest(registry)
+
+
+class _Jobs(Collector):
+    def __init__(self, jobs: Sequence[JobView]) -> None:
+        self._jobs = jobs
+
+    def collect(self) -> Iterable[Metric]:
+        families = {
+            name: _FAMILIES[kind](name, text, labels=("training_job", *labels))
+            for name, (kind, labels, text) in METRICS.items()
+        }
+        for job in self._jobs:
+            for name, labels, *value in itertools.chain(_verdict(job), _ranks(job), _traffic(job)):
+                families[f"collexport_{name}"].add_metric([job.label, *map(str, labels)], *value)
+        return families.values()
+
+
+_Sample = tuple[str, tuple[object, ...], float]
+_Histogram = tuple[str, tuple[object, ...], list[tuple[str, int]], float]
+
+
+def _verdict(job: JobView) -> Iterator[_Sample]:
+    report = job.report
+    for state in get_args(State):
+        yield "job_state", (state,), state == report.state
+    yield "lost_ratio", (), report.lost_fraction
+    yield "spans_sent_total", (), job.spans_sent
+    yield "spans_dropped_total", (), job.spans_dropped
+    # The report of a job that has ended keeps its last findings, but they must not go on alerting.
+    for finding in report.findings if report.state == "degraded" else ():
+        for rank, node in list(zip(finding.ranks, finding.nodes, strict=True)) or [("", "")]:
+            yield "finding", (finding.kind, rank, node, finding.cause), 1
+            yield "finding_lost_ratio", (finding.kind, rank, node, finding.cause), finding.lost_fraction
+
+
+def _ranks(job: JobView) -> Iterator[_Sample]:
+    delays_ns = job.analyzer.totals.caused_delay_ns
+    for rank, intake in sorted(job.analyzer.ranks.items()):
+        info, latest = intake.info(), intake.latest
+        yield "rank_info", (rank, info.node, info.capture), 1
+        yield "collectives_total", (rank,), info.collectives
+        yield "events_dropped_total", (rank,), info.dropped
+        yield "wait_seconds_total", (rank,), intake.timeline.waited_ns / SECOND_NS
+        for cause in get_args(Cause):
+            yield "caused_delay_seconds_total", (rank, cause), delays_ns[rank, cause] / SECOND_NS
+        for generation in GENERATIONS:
+            yield "gc_collections_total", (rank, generation), latest.gc_collections[generation]
+            yield "gc_pause_seconds_total", (rank, generation), latest.gc_pause_ns[generation] / SECOND_NS
+
+
+def _traffic(job: JobView) -> Iterator[_Sample | _Histogram]:
+    bounds = [*map(str, DURATION_BOUNDS_SECONDS), "+Inf"]
+    for (operation, group), traffic in sorted(job.analyzer.totals.traffic.items()):
+        buckets = list(zip(bounds, itertools.accumulate(traffic.buckets), strict=True))
+        yield "collective_bytes_total", (operation.name, group), traffic.nbytes
+        yield "collective_duration_seconds", (operation.name, group), buckets, traffic.duration_ns / SECOND_NS

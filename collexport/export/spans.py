@@ -1,0 +1,103 @@
+"""One collective as one trace: who came when, and the GC pause that made one late."""
+
+import heapq
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.trace import set_span_in_context
+
+from collexport.analysis.matching import Call, Collective
+from collexport.events import SECOND_NS, Pause, Source
+from collexport.export.otlp import RUN_ID, Otlp
+
+MAX_RANK_SPANS = 16
+MAX_PAUSE_SPANS = 4
+# Pauses that are shorter than this share of the longest did not make the rank late.
+MIN_PAUSE_SHARE = 0.1
+
+
+def emit(
+    otlp: Otlp,
+    collective: Collective,
+    job: str,
+    run_id: str,
+    source_of: Callable[[int], Source],
+    epoch_ns: int,
+) -> None:
+    """`epoch_ns` is the Unix time at which the hub's clock read zero."""
+    calls, pauses = _shown_calls(collective), _shown_pauses(collective)
+    last = collective.last_arrival
+    first_ns = min(call.start_ns for call in calls)
+    shared: dict[str, Any] = {
+        "collexport.job": job,
+        RUN_ID: run_id,
+        "collexport.group": collective.group_label,
+        "collexport.operation": collective.operation.name,
+        "collexport.sequence_number": collective.sequence,
+    }
+    attributes = {
+        **shared,
+        **_call_attributes(last),
+        "collexport.group_size": len(collective.members),
+        "collexport.drop_count": sum(call.dropped for call in collective.calls.values()),
+        "collexport.last_rank": last.rank,
+        "collexport.delay_seconds": collective.delay_ns / SECOND_NS,
+    }
+    if collective.late_rank is not None:
+        attributes["collexport.late_rank"] = collective.late_rank
+
+    # The root takes in the pause, so that a viewer draws it inside the trace.
+    begin_ns = min([first_ns, *(pause.start_ns for pause in pauses)])
+    name = f"{collective.operation.name} {collective.group_label}"
+    root = otlp.tracer.start_span(name, Context(), attributes=attributes, start_time=begin_ns + epoch_ns)
+    if not root.is_recording() or not otlp.reserve(run_id, 1 + len(calls) + len(pauses)):
+        return
+
+    def child(name: str, rank: int, start_ns: int, end_ns: int, own: dict[str, Any]) -> None:
+        source = source_of(rank)
+        where = {"collexport.rank": rank, "collexport.node": source.node, "host.name": source.host}
+        attributes = {**shared, **where, "process.pid": source.pid, **own}
+        span = otlp.tracer.start_span(
+            name, set_span_in_context(root), attributes=attributes, start_time=start_ns + epoch_ns
+        )
+        span.end(end_ns + epoch_ns)
+
+    for call in calls:
+        own = {
+            **_call_attributes(call),
+            "collexport.lateness_seconds": (call.start_ns - first_ns) / SECOND_NS,
+            "collexport.end_known": call.end_ns is not None,
+        }
+        child(f"rank {call.rank}", call.rank, call.start_ns, call.end_ns or call.start_ns, own)
+    for pause in pauses:
+        own = {"cpython.gc.generation": pause.generation} | (
+            {"collexport.where": pause.where} if pause.where else {}
+        )
+        child("gc pause", collective.late_rank or 0, pause.start_ns, pause.end_ns, own)
+    root.end(max(call.end_ns or call.start_ns for call in calls) + epoch_ns)
+
+
+def _shown_calls(collective: Collective) -> list[Call]:
+    """The first to arrive, for scale, and then the latest."""
+    calls = sorted(
+        collective.calls.values(), key=lambda call: (call.rank == collective.late_rank, call.start_ns)
+    )
+    return sorted([calls[0], *calls[1:][1 - MAX_RANK_SPANS :]], key=lambda call: call.rank)
+
+
+def _shown_pauses(collective: Collective) -> list[Pause]:
+    def length_ns(pause: Pause) -> int:
+        return pause.end_ns - pause.start_ns
+
+    longest = heapq.nlargest(MAX_PAUSE_SPANS, set(collective.pauses), key=length_ns)
+    return [pause for pause in longest if length_ns(pause) >= MIN_PAUSE_SHARE * length_ns(longest[0])]
+
+
+def _call_attributes(call: Call) -> dict[str, Any]:
+    start = call.start
+    return {
+        "collexport.bytes": start.nbytes,
+        "collexport.gc_counts": (start.gc0, start.gc1, start.gc2),
+        "collexport.drop_count": call.dropped,
+    }

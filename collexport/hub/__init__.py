@@ -1,0 +1,1 @@
+"""The service that ranks send their events to. It never runs inside a training process."""

@@ -1,0 +1,60 @@
+"""A job's own hub. Rank 0 starts this, and gives it a HubOrder on its standard input."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+from collexport.hub import port
+from collexport.settings import split_address
+from collexport.wire import HubOrder
+
+
+def main() -> None:
+    if os.fork():  # so that the job has no child that it did not make
+        os._exit(0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    _leave_the_owners_cores()
+    # Only a crash may write to the standard error, since rank 0 reads it only then.
+    logging.getLogger().addHandler(logging.NullHandler())
+    logging.captureWarnings(True)
+
+    line = socket.socket(fileno=0)
+    with line.makefile("rb", buffering=0) as file:
+        order = HubOrder(**json.loads(file.readline()))
+    readers, problem = port.claim(order.listen)
+    door = port.Door(readers.getsockname()[1])
+    where = f"the report is at {port.url_of(readers)}/status"
+    surprising = problem is not None or split_address(order.listen)[1] == 0
+    greeting = (
+        f"{problem}, so {where}" if problem else where,
+        logging.WARNING if surprising else logging.INFO,
+    )
+
+    # These take a second to load, during which the sockets above already queue connections.
+    from collexport.hub import routes, server
+    from collexport.hub.jobs import Jobs
+    from collexport.hub.lifetime import Lifetime
+
+    jobs = Jobs(shared=False, greeting=[greeting])
+    ingest = socket.socket(fileno=order.ingest_fd)
+    ingest.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    apps = {
+        readers: routes.application(routes.for_readers(jobs)),
+        ingest: routes.application(routes.for_ranks(jobs, order.token)),
+    }
+    server.run(jobs, apps, Lifetime(order, line, jobs, door).is_over)
+    os._exit(0)  # an exporter may still be waiting for a dead endpoint
+
+
+def _leave_the_owners_cores() -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # there is no other core that we may use
+            os.sched_setaffinity(0, set(range(os.cpu_count() or 1)) - os.sched_getaffinity(0))
+
+
+if __name__ == "__main__":
+    main()

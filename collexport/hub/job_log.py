@@ -1,0 +1,50 @@
+"""Messages that wait for a rank to write them into the job's log."""
+
+import itertools
+import logging
+import secrets
+from collections import deque
+
+from collexport.export import text
+from collexport.report import Finding
+
+MAX_WAITING = 100
+
+
+class JobLog:
+    """A message is offered until a rank confirms it, so a lost reply loses nothing."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[str, int, str]] = deque(maxlen=MAX_WAITING)
+        self._ids = (f"{secrets.token_hex(4)}-{number}" for number in itertools.count())
+        self._said_once: set[str] = set()
+        self._announced: dict[str, Finding] = {}
+
+    def say(self, message: str, level: int = logging.WARNING) -> None:
+        self._waiting.append((next(self._ids), level, message))
+
+    def say_once(self, message: str, level: int = logging.WARNING) -> None:
+        if message not in self._said_once:
+            self._said_once.add(message)
+            self.say(message, level)
+
+    def announce(self, findings: tuple[Finding, ...]) -> None:
+        """Say each finding once when it appears and once when it clears."""
+        current = {finding.id: finding for finding in findings}
+        for id, finding in self._announced.items():
+            # One that has merely got its cause has not cleared.
+            if id not in current and not any(
+                (f.kind, f.ranks) == (finding.kind, finding.ranks) for f in findings
+            ):
+                self.say(text.cleared(finding))
+        for id, finding in current.items():
+            if id not in self._announced:
+                self.say(text.appeared(finding))
+        self._announced = current
+
+    def confirm(self, logged: str) -> None:
+        while any(id == logged for id, _, _ in self._waiting):
+            self._waiting.popleft()
+
+    def waiting(self) -> list[tuple[str, int, str]]:
+        return list(self._waiting)

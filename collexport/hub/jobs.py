@@ -1,0 +1,93 @@
+"""The jobs that a hub holds, and which of them a batch belongs to."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from collexport.events import SECOND_NS, Batch
+from collexport.export.metrics import JobView
+from collexport.hub.job import Job
+from collexport.hub.tracing import Tracing
+from collexport.report import State
+from collexport.wire import Reply, Request
+
+# How long a shared hub keeps a job that it no longer hears from.
+KEEP_NS = 300 * SECOND_NS
+MAX_JOBS = 256
+
+
+class Refused(Exception):
+    """The batch has no place here. The message says why."""
+
+
+class Jobs:
+    """A job's own hub holds that one run. A shared hub holds many."""
+
+    def __init__(self, shared: bool, greeting: Sequence[tuple[str, int]] = ()) -> None:
+        self.all: list[Job] = []
+        self.closed = False
+        self.tracing = Tracing()
+        self._shared = shared
+        self._greeting = greeting  # for each job's log, with the logging level
+
+    def receive(self, request: Request, now_ns: int) -> Reply:
+        return self._job_for(request.batch, now_ns).receive(request, now_ns)
+
+    def tick(self, now_ns: int) -> None:
+        for job in self.all[:]:
+            try:
+                self.tracing.offer(job, job.tick(now_ns), now_ns)
+            except Exception as error:  # one job's trouble must not end the others' monitoring
+                job.restart_analysis(error)
+            if self._shared and now_ns - job.heard_ns > KEEP_NS:
+                self.all.remove(job)
+                self.tracing.forget(job)
+
+    def close(self, outcome: State, now_ns: int) -> None:
+        """End what has not ended by itself, and take no further job."""
+        self.closed = True
+        for job in self.all:
+            if job.outcome is None:
+                self.tracing.offer(job, job.end(outcome), now_ns)
+
+    def find(self, name: str | None) -> list[Job]:
+        """The runs that `name` may mean, as a job's name or a run id: those that go on, else the latest."""
+        named = [job for job in self.all if name in (None, job.info.name, job.run_id)]
+        return [job for job in named if job.outcome is None] or named[-1:]
+
+    def views(self) -> list[JobView]:
+        """One for each job that has not been followed by another run of its name."""
+        jobs = [job for name in dict.fromkeys(job.info.name for job in self.all) for job in self.find(name)]
+        uses: Counter[str] = Counter()
+        views = []
+        for job in jobs:
+            name = job.info.name
+            label = f"{name}-{job.run_id}" if uses[name] else name
+            uses[name] += 1
+            views.append(JobView(label, job.report, job.analyzer, *self.tracing.counts(job)))
+        return views
+
+    def _job_for(self, batch: Batch, now_ns: int) -> Job:
+        source, info = batch.source, batch.job
+        # On its own hub the token proves where a rank belongs, whatever name it has for the job.
+        identity = (info.name, info.launch, info.attempt, info.world_size)
+        runs = [
+            job
+            for job in self.all
+            if not self._shared
+            or (job.info.name, job.info.launch, job.info.attempt, job.info.world_size) == identity
+        ]
+        for job in runs:
+            if job.knows(source):
+                return job
+        if runs and runs[-1].has_room_for(source):
+            return runs[-1]
+        if self.closed or (runs and not self._shared):
+            raise Refused("this hub serves an earlier run")
+        if len(self.all) >= MAX_JOBS:
+            raise Refused(f"this hub already holds {MAX_JOBS} jobs")
+        if runs and runs[-1].outcome is None:  # a new process has taken a rank's place
+            self.tracing.offer(runs[-1], runs[-1].end("failed"), now_ns)
+        self.all.append(job := Job(info, now_ns))
+        for message, level in self._greeting:
+            job.log.say(message, level)
+        return job

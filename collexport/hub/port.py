@@ -1,0 +1,87 @@
+"""Gets the port that readers use, from a hub that only lingers there if need be."""
+
+import os
+import socket
+import struct
+import sys
+from contextlib import suppress
+
+from collexport.settings import join_address, split_address
+
+# The old hub may have to finish loading, and then to flush its spans.
+HAND_OVER_SECONDS = 8.0
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+
+
+def listen(address: str) -> socket.socket:
+    host, port = split_address(address)
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{join_address(socket.gethostname() if host in ('0.0.0.0', '::') else host, port)}"
+
+
+def claim(address: str) -> tuple[socket.socket, str | None]:
+    """Listen on `address`, or else on a free port. Returns the socket, and what was wrong if anything."""
+    host, port = split_address(address)
+    with suppress(OSError):
+        return listen(address), None
+    _ask_to_leave(port)
+    try:
+        return listen(address), None
+    except OSError as error:
+        problem = (
+            f"{address} cannot be used ({os.strerror(error.errno) if (error.errno or 0) > 0 else error})"
+        )
+    with suppress(OSError):
+        return listen(join_address(host, 0)), problem
+    return listen("127.0.0.1:0"), problem
+
+
+class Door:
+    """Where the same user's next hub knocks. Its name is abstract, so no file can be left behind."""
+
+    def __init__(self, port: int) -> None:
+        self._socket: socket.socket | None = None
+        self._visitors: list[socket.socket] = []
+        if sys.platform == "linux":
+            with suppress(OSError):
+                door = socket.socket(socket.AF_UNIX)
+                door.bind(_door_name(port))
+                door.listen()
+                door.setblocking(False)
+                self._socket = door
+
+    def answer(self, may_leave: bool) -> bool:
+        """Whether to leave now. A visitor waits until its connection closes: at once, or when we exit."""
+        if self._socket is None:
+            return False
+        try:
+            visitor, _ = self._socket.accept()
+        except OSError:
+            return False
+        _, uid, _ = _CREDENTIALS.unpack(
+            visitor.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        )
+        if not may_leave or uid != os.getuid():
+            visitor.close()
+            return False
+        self._visitors.append(visitor)
+        self._socket.close()
+        self._socket = None
+        return True
+
+
+def _ask_to_leave(port: int) -> None:
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as door:
+        door.settimeout(HAND_OVER_SECONDS)
+        door.connect(_door_name(port))
+        door.recv(1)
+
+
+def _door_name(port: int) -> str:
+    return f"\0collexport/{os.getuid()}/{port}"

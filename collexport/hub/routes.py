@@ -1,0 +1,82 @@
+"""The hub's HTTP interface. Handlers run on the event loop, as the analysis does, so nothing needs a lock."""
+
+import secrets
+import time
+from datetime import datetime
+
+from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse
+from starlette.requests import ClientDisconnect
+
+from collexport.export import metrics
+from collexport.hub.jobs import Jobs, Refused
+from collexport.report import SCHEMA_VERSION, Report, timestamp
+from collexport.wire import INGEST_PATH, decode_request
+
+# Above the largest queue that a rank may have, sent at once.
+MAX_BODY_BYTES = 128 * 2**20
+
+
+def application(*routers: APIRouter) -> FastAPI:
+    # No documentation pages: they load their scripts from elsewhere.
+    app = FastAPI(title="collexport", version=str(SCHEMA_VERSION), docs_url=None, redoc_url=None)
+    for router in routers:
+        app.include_router(router)
+    return app
+
+
+def for_readers(jobs: Jobs) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("status")
+
+    @router.get("/status", response_model=Report)
+    async def status(job: str | None = None) -> Response:
+        """The latest report. On a hub with several jobs, `job` is the name or the run id of one."""
+        found = jobs.find(job)
+        if len(found) == 1:
+            return JSONResponse(found[0].report.to_dict())
+        if job is None and not found:
+            blank = Report(
+                generated_at=timestamp(datetime.now()), state="starting", summary="no rank has reported yet"
+            )
+            return JSONResponse(blank.to_dict())
+        choices = ", ".join(f"{j.info.name} (run {j.run_id})" for j in found or jobs.all) or "none"
+        problem = "several jobs match" if found else f"there is no job {job!r}"
+        raise HTTPException(409 if found else 404, f"{problem}. Choose one by its name or run id: {choices}")
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def scrape() -> Response:
+        """Prometheus metrics, in the classic text format."""
+        return Response(metrics.render(jobs.views()), media_type=metrics.CONTENT_TYPE)
+
+    @router.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        """Whether the hub is up. It says nothing about the job."""
+        return {"status": "ok"}
+
+    return router
+
+
+def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    @router.post(INGEST_PATH)
+    async def ingest(request: Request) -> Response:
+        shown = request.headers.get("authorization", "").encode()
+        if token is not None and not secrets.compare_digest(shown, f"Bearer {token}".encode()):
+            return PlainTextResponse("wrong token: set COLLEXPORT_TOKEN to the hub's", 401)
+        length = request.headers.get("content-length", "")
+        if not length.isdecimal() or int(length) > MAX_BODY_BYTES:
+            return PlainTextResponse(f"a batch needs a Content-Length of at most {MAX_BODY_BYTES}", 413)
+        try:
+            message = decode_request(await request.body())
+            return JSONResponse(vars(jobs.receive(message, time.monotonic_ns())))
+        except Refused as error:
+            return PlainTextResponse(str(error), 409)
+        except (ClientDisconnect, LookupError, TypeError, ValueError) as error:
+            return PlainTextResponse(f"malformed batch: {error}", 400)
+
+    return router

@@ -1,0 +1,1 @@
+"""What runs inside the training process. It needs only torch and the standard library."""

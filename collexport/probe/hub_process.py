@@ -1,0 +1,95 @@
+"""Rank 0 starts the job's own hub."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from collexport.events import Farewell
+from collexport.settings import Settings, join_address
+from collexport.wire import HubOrder
+
+# The first process only forks the hub and ends, so that the job has no child to wait for.
+DETACH_SECONDS = 10.0
+_LOOPBACK = "127.0.0.1"
+
+
+class HubProcess:
+    """The ingest socket is bound here, so ranks can connect while the hub is still loading."""
+
+    def __init__(self, settings: Settings, host: str) -> None:
+        self.token = secrets.token_urlsafe(24)
+        # The hub's standard input and error: our order and farewell go in, a crash comes out.
+        self._line, theirs = socket.socketpair()
+        self._line.setblocking(False)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with theirs, socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN) as ingest:
+            self.url = f"http://{join_address(host, ingest.getsockname()[1])}"
+            order = HubOrder(
+                self.token, ingest.fileno(), settings.listen, settings.linger_seconds, os.getpid()
+            )
+            self._tell(json.dumps(vars(order)))
+            self._launcher = subprocess.Popen(
+                [sys.executable, "-m", "collexport.hub"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=theirs.fileno(),
+                pass_fds=[ingest.fileno()],
+                start_new_session=True,  # or the launcher would kill it with the ranks
+                env=_environment(),
+            )
+
+    def reap_launcher(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(DETACH_SECONDS)
+
+    def last_words(self) -> str | None:
+        """None while the hub lives; then the last line that it wrote, if any."""
+        said = b""
+        try:
+            while chunk := self._line.recv(65536):
+                said += chunk
+        except BlockingIOError:
+            return None
+        except OSError:
+            pass
+        return said.decode(errors="replace").strip().rpartition("\n")[2]
+
+    def say_farewell(self, farewell: Farewell) -> None:
+        """Reaches even a hub that is still loading, which the last batch may not."""
+        self._tell(farewell)
+
+    def close(self) -> None:
+        self._line.close()
+
+    def _tell(self, line: str) -> None:
+        with suppress(OSError):
+            self._line.send(f"{line}\n".encode(), getattr(socket, "MSG_NOSIGNAL", 0))
+
+
+def ingest_host(store_server: tuple[str, int] | None, world_size: int) -> str:
+    """Loopback for a job on one node, else this node's address on the way to the store."""
+    if store_server is None or os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
+        return _LOOPBACK
+    try:
+        # Sorted to prefer IPv4. Connecting a datagram socket sends nothing; it only picks a route.
+        family, *_, address = min(socket.getaddrinfo(*store_server, type=socket.SOCK_DGRAM))
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(address)
+            return str(route.getsockname()[0])
+    except OSError:
+        return _LOOPBACK
+
+
+def _environment() -> dict[str, str]:
+    """The hub imports from where this process does, but for the job's own folder.
+
+    A `random.py` or a `fastapi/` that lies there is not meant for the hub.
+    """
+    own_folders = {"", os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else ""))}
+    package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    path = [str(folder) for folder in sys.path if folder not in own_folders] + [package_parent]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}

@@ -1,0 +1,150 @@
+"""`enable`, `disable` and `status`, and the events in a process's life that they answer to.
+
+torch takes seconds to import, so whatever needs it is imported only when the job has done so.
+"""
+
+import atexit
+import os
+import sys
+import time
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from collexport.events import Farewell
+from collexport.probe.after_import import after_import
+from collexport.probe.log import contained, warn
+from collexport.report import Report, timestamp
+from collexport.settings import Settings, load
+
+if TYPE_CHECKING:
+    from collexport.probe.sender import Sender
+    from collexport.probe.session import Session, World
+
+# How long an exiting process waits for its last batch to reach the hub.
+EXIT_SECONDS = 1.5
+
+
+class _Monitor:
+    def __init__(self) -> None:
+        self.settings: Settings | None = None
+        self.senders: list[Sender] = []  # the latest, and any earlier one that is still saying farewell
+        self._world: World | None = None
+        self._session: Session | None = None
+        self._watching = False
+
+    def enable(self, settings: Settings) -> None:
+        self.settings = settings
+        if not self._watching:
+            self._watching = True
+            os.register_at_fork(after_in_child=self._after_fork)
+            after_import("torch", self._watch_torch)
+        self._begin_session()
+
+    def disable(self) -> None:
+        self.settings = None
+        self._end_session("disabled")
+
+    def _watch_torch(self) -> None:
+        with contained("capture"):
+            import torch.distributed
+
+            if torch.distributed.is_available():
+                from collexport.probe.torch_internals import watch_default_group
+
+                watch_default_group(self._on_default_group)
+
+    def _on_default_group(self, group: Any) -> None:
+        with contained("capture"):
+            # An exception that is on its way shows in `finally: destroy_process_group()`.
+            self._end_world(_farewell(sys.exc_info()[1]))
+            if group is not None:
+                from collexport.probe.session import World
+
+                self._world = World(group)
+                self._register_exit()
+                self._begin_session()
+
+    def _begin_session(self) -> None:
+        if self.settings is not None and self._world is not None and self._session is None:
+            from collexport.probe.session import Session
+
+            self._session = Session(self.settings, self._world)
+            self.senders = [sender for sender in self.senders if not sender.join(0)] + [self._session.sender]
+
+    def _end_session(self, farewell: Farewell) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.leave(farewell)
+
+    def _end_world(self, farewell: Farewell) -> None:
+        self._end_session(farewell)
+        world, self._world = self._world, None
+        if world is not None:
+            world.close()
+
+    def _register_exit(self) -> None:
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
+        multiprocessing = sys.modules.get("multiprocessing")
+        if multiprocessing is not None and multiprocessing.parent_process() is not None:
+            from multiprocessing.util import Finalize  # a forked worker ends without running `atexit`
+
+            Finalize(None, self._at_exit, exitpriority=0)
+
+    def _at_exit(self) -> None:
+        with contained("shutting down"):
+            from collexport.probe import ends
+
+            ends.settle()
+            self._end_world(_farewell(sys.exc_info()[1] or getattr(sys, "last_value", None)))
+            deadline = time.monotonic() + EXIT_SECONDS
+            for sender in self.senders:
+                sender.join(max(0.0, deadline - time.monotonic()))
+
+    def _after_fork(self) -> None:
+        with contained("a forked process"):
+            if self._session is not None:
+                self._session.abandon()
+            if self._world is not None:
+                self._world.abandon()
+            self._world = self._session = None
+            self.senders = []
+
+
+def _farewell(error: BaseException | None) -> Farewell:
+    if isinstance(error, KeyboardInterrupt):
+        return "stopped"
+    return "finished" if error is None or (isinstance(error, SystemExit) and not error.code) else "failed"
+
+
+_monitor = _Monitor()
+
+
+def enable(**settings: Any) -> None:
+    """Start monitoring, before or after `init_process_group`. A second call does nothing.
+
+    This is no collective: it waits neither for another rank nor for the hub. Each keyword overrides
+    the variable COLLEXPORT_<NAME>. An unknown keyword raises TypeError and a wrong value ValueError.
+    """
+    first = _monitor.settings is None
+    loaded = load(settings, warn if first else lambda problem: None)
+    if first and not loaded.disabled:
+        with contained("capture"):
+            _monitor.enable(loaded)
+
+
+def disable() -> None:
+    """Stop monitoring this rank. `enable()` starts it again."""
+    with contained("shutting down"):
+        _monitor.disable()
+
+
+def status() -> Report:
+    """The latest report that this rank has. It never blocks."""
+    if senders := _monitor.senders:
+        return senders[-1].report()
+    now = timestamp(datetime.now())
+    if _monitor.settings is None:
+        return Report(generated_at=now, state="unknown", summary="collexport is not enabled")
+    summary = "waiting for init_process_group"
+    return Report(job=_monitor.settings.job, generated_at=now, state="starting", summary=summary)

@@ -1,0 +1,86 @@
+"""The key in the job's c10d store through which ranks find their hub."""
+
+import select
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_ADDRESS_KEY = "collexport/hub"
+_WARNED_KEY = "collexport/warned"
+CONNECT_SECONDS = 2.0
+# `check` ignores the store's timeout when the server is frozen, so nobody waits for it without a bound.
+RELEASE_SECONDS = 1.0
+
+
+class StoreLookup:
+    """Used by the background thread, and only while the hub's address is in doubt."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._clone: Any = None
+        self._canary: socket.socket | None = None
+        self._in_use = threading.Lock()
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        self.server: tuple[str, int] | None = (store.host, store.port) if hasattr(store, "host") else None
+        self.path: str = getattr(store, "path", "")
+
+    def publish(self, address: str) -> None:
+        self._use(lambda store: store.set(_ADDRESS_KEY, address))
+
+    def read(self) -> str | None:
+        # Never a bare `get`, which blocks until the key exists.
+        return self._use(
+            lambda store: store.get(_ADDRESS_KEY).decode() if store.check([_ADDRESS_KEY]) else None
+        )
+
+    def first_to_warn(self) -> bool | None:
+        """True on one rank of the job; None if the store cannot be asked."""
+        return self._use(lambda store: bool(store.add(_WARNED_KEY, 1) == 1))
+
+    def hang_up(self) -> None:
+        """Free the store server's connections until the next question."""
+        with self._in_use:
+            self._disconnect()
+
+    def release(self) -> None:
+        """Drop the store for good. A reference that outlives the group makes the next `init` fail."""
+        self._store = None
+        if self._in_use.acquire(timeout=RELEASE_SECONDS):
+            self._disconnect()
+            self._in_use.release()
+
+    def _use(self, question: Callable[[Any], T]) -> T | None:
+        with self._in_use:
+            if self._store is None:
+                return None
+            try:
+                self._require_server()
+                if self._clone is None:
+                    # The job's own client has one lock, which `new_group` holds while it waits.
+                    self._clone = self._store.clone()
+                return question(self._clone)
+            except (AttributeError, OSError, RuntimeError):
+                self._store = None
+                self._disconnect()
+                return None
+
+    def _require_server(self) -> None:
+        """Asking a TCPStore whose server has gone prints a C++ stack trace, so look before asking."""
+        if self.server is None:
+            return
+        if self._canary is None:
+            self._canary = socket.create_connection(self.server, CONNECT_SECONDS)
+        poller = select.poll()
+        poller.register(self._canary, select.POLLIN)
+        if poller.poll(0):
+            raise ConnectionError("the store has gone")
+
+    def _disconnect(self) -> None:
+        self._clone = None
+        if self._canary is not None:
+            self._canary.close()
+            self._canary = None

@@ -1,0 +1,87 @@
+"""The report: the one record that every output shows."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from datetime import datetime, timezone
+from typing import Any, Literal
+
+SCHEMA_VERSION = 1
+
+State = Literal["starting", "healthy", "degraded", "hung", "failed", "stopped", "finished", "unknown"]
+Kind = Literal["straggler", "rotating"]
+Cause = Literal["gc", "unknown"]
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that costs the job time. `ranks` holds culprits only, never those who wait."""
+
+    id: str
+    since: str
+    kind: Kind
+    ranks: tuple[int, ...]
+    nodes: tuple[str, ...]
+    cause: Cause
+    lost_seconds: float
+    lost_fraction: float
+    where: str | None
+    summary: str
+    remedy: str
+    evidence: dict[str, Any] = field(hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankInfo:
+    """A rank that has been heard from."""
+
+    rank: int
+    node: str
+    host: str
+    pid: int
+    collectives: int
+    dropped: int
+    capture: str
+    timing: Literal["host", "device"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What is known about a job at one moment. The worst finding comes first."""
+
+    schema_version: int = SCHEMA_VERSION
+    job: str = ""
+    run_id: str = ""
+    attempt: int = 0
+    generated_at: str
+    state: State
+    summary: str
+    world_size: int = 0
+    ranks_reporting: int = 0
+    window_seconds: float = 0.0
+    lost_fraction: float = 0.0
+    findings: tuple[Finding, ...] = ()
+    ranks: tuple[RankInfo, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as `GET /status` gives it: plain dicts, lists and values."""
+        return asdict(self, dict_factory=lambda items: {name: _plain(value) for name, value in items})
+
+
+def parse_report(data: Mapping[str, Any]) -> Report:
+    """The reverse of `Report.to_dict`. Fields that a newer hub has added are passed over."""
+    findings = [Finding(**_known(Finding, finding)) for finding in data["findings"]]
+    ranks = [RankInfo(**_known(RankInfo, rank)) for rank in data["ranks"]]
+    return Report(**_known(Report, {**data, "findings": findings, "ranks": ranks}))
+
+
+def _plain(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _known(record: type, data: Mapping[str, Any]) -> dict[str, Any]:
+    values = {item.name: data[item.name] for item in fields(record)}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}

@@ -1,0 +1,138 @@
+"""Every setting, declared once: its default, what it allows, and how it is read."""
+
+import math
+import os
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+from urllib.parse import urlsplit
+
+PREFIX = "COLLEXPORT_"
+DEFAULT_LISTEN = "127.0.0.1:10074"
+MAX_NAME_LENGTH = 200
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Split `host:port` or `[v6-host]:port`."""
+    host, _, port = address.rpartition(":")
+    if not host or set(host) & set("/ ") or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(address)
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME_LENGTH:
+        raise ValueError(value)
+    return value
+
+
+def _address(value: object) -> str:
+    return join_address(*split_address(_text(value)))
+
+
+def _url(value: object) -> str:
+    url = urlsplit(_text(value))
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError(value)
+    return url.geturl().rstrip("/")
+
+
+def _token(value: object) -> str:
+    token = _text(value).strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise ValueError(value)
+    return token
+
+
+def _number(kind: type, low: float, high: float) -> Callable[[object], float]:
+    def parse(value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, (str, int, kind)):
+            raise ValueError(value)
+        number: float = kind(value)
+        if not (low <= number <= high and math.isfinite(number)):
+            raise ValueError(value)
+        return number
+
+    return parse
+
+
+def _choice(choices: Mapping[str, object]) -> Callable[[object], object]:
+    def parse(value: object) -> object:
+        if (word := str(value).lower()) not in choices:
+            raise ValueError(value)
+        return choices[word]
+
+    return parse
+
+
+_switch = _choice({"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True})
+
+
+def _job_name() -> str:
+    script = os.path.basename(sys.argv[0]) if sys.argv else ""
+    if script == "__main__.py":
+        script = os.path.basename(os.path.dirname(sys.argv[0]))
+    name = "python" if script[:1] in ("", "-") else script.removesuffix(".py")
+    return os.environ.get("SLURM_JOB_NAME") or name
+
+
+def _node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _setting(default: object, parse: Callable[[object], object], allowed: str) -> Any:
+    factory = default if callable(default) else lambda: default
+    return field(default_factory=factory, metadata={"parse": parse, "allowed": allowed})
+
+
+_A_NAME = f"a name of 1 to {MAX_NAME_LENGTH} characters"
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: str = _setting(DEFAULT_LISTEN, _address, f"host:port, such as {DEFAULT_LISTEN}")
+    hub: str | None = _setting(None, _url, "a URL that starts with http:// or https://")
+    token: str | None = _setting(None, _token, f"1 to {MAX_NAME_LENGTH} printable ASCII characters")
+    job: str = _setting(_job_name, _text, _A_NAME)
+    node: str = _setting(_node_name, _text, _A_NAME)
+    window_seconds: float = _setting(60.0, _number(float, 1, 86400), "a number from 1 to 86400")
+    min_lost_fraction: float = _setting(0.05, _number(float, 0, 1), "a number from 0 to 1")
+    linger_seconds: float = _setting(120.0, _number(float, 0, 86400), "a number from 0 to 86400")
+    queue_size: int = _setting(32768, _number(int, 1, 2**20), f"a whole number from 1 to {2**20}")
+    capture: str = _setting("auto", _choice({"auto": "auto", "python": "python"}), "auto or python")
+    disabled: bool = _setting(False, _switch, "0 or 1")
+
+
+def load(keywords: Mapping[str, object], warn: Callable[[str], None]) -> Settings:
+    """Read the settings. A wrong keyword raises; a wrong variable is passed to `warn` and ignored.
+
+    Variables that we do not know are left alone: Kubernetes sets COLLEXPORT_PORT in every pod
+    beside a Service of our name.
+    """
+    rules = {setting.name: setting.metadata for setting in fields(Settings)}
+    for name, value in keywords.items():
+        if name not in rules:
+            raise TypeError(f"{name}={value!r} is not a setting of collexport. Allowed: {', '.join(rules)}.")
+
+    values = {}
+    for name, rule in rules.items():
+        given = keywords.get(name)
+        label = name if given is not None else PREFIX + name.upper()
+        value = given if given is not None else os.environ.get(label) or None
+        if value is None:
+            continue
+        try:
+            values[name] = rule["parse"](value)
+        except ValueError:
+            shown = "(secret)" if name == "token" else repr(value)
+            problem = f"{label}={shown} is not allowed: it must be {rule['allowed']}."
+            if given is not None:
+                raise ValueError(problem) from None
+            warn(f"{problem} The default is used.")
+    return Settings(**values)

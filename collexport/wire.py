@@ -1,0 +1,87 @@
+"""What ranks and the hub say to each other.
+
+A request is a 4-byte length, a JSON header of that length, and the events as columns of
+little-endian 64-bit integers. A reply is JSON.
+"""
+
+import json
+import os
+import socket
+import struct
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+from collexport.events import Batch, Event, Group, JobInfo, Pause, Source
+
+INGEST_PATH = "/ingest/v1"
+_LENGTH = struct.Struct("<I")
+
+
+@dataclass(frozen=True)
+class Request:
+    batch: Batch
+    sent_ns: int
+    echo: tuple[int, int] | None  # the previous reply's `hub_ns`, and the rank's time when it came
+    logged: str  # the id of the last message that this rank has logged
+
+
+@dataclass(frozen=True)
+class Reply:
+    hub_ns: int
+    interval_seconds: float  # when to send the next batch
+    report: dict[str, Any]
+    messages: list[tuple[str, int, str]]  # id, logging level and text, for the job's log
+
+
+@dataclass(frozen=True)
+class HubOrder:
+    """What rank 0 tells the hub that it starts."""
+
+    token: str
+    ingest_fd: int
+    listen: str
+    linger_seconds: float
+    owner_pid: int
+
+
+def clock_id() -> str:
+    """A name for this process's monotonic clock: each boot and each time namespace has its own."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            boot = file.read().strip()
+    except OSError:
+        return f"{socket.gethostname()}/{os.getpid()}"
+    namespace = "/proc/self/ns/time"
+    return f"{boot}/{os.readlink(namespace) if os.path.exists(namespace) else ''}"
+
+
+def encode_request(request: Request) -> bytes:
+    batch = request.batch
+    described = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
+    header = json.dumps({**vars(request), "batch": described}, separators=(",", ":")).encode()
+    return b"".join([_LENGTH.pack(len(header)), header, *(array("q", c).tobytes() for c in batch.columns)])
+
+
+def decode_request(body: bytes) -> Request:
+    """Raises ValueError if `body` is no request."""
+    try:
+        end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
+        header = json.loads(body[_LENGTH.size : end])
+        values = array("q", body[end:])
+        count, rest = divmod(len(values), len(Event._fields))
+        if rest:
+            raise ValueError("the columns differ in length")
+        batch = header["batch"]
+        batch.update(
+            job=JobInfo(**batch["job"]),
+            source=Source(**batch["source"]),
+            groups=[Group(*group) for group in batch["groups"]],
+            pauses=[Pause(*pause) for pause in batch["pauses"]],
+            columns=[values[i * count : (i + 1) * count] for i in range(len(Event._fields))],
+        )
+        if not 0 <= batch["source"].rank < batch["job"].world_size:
+            raise ValueError("the rank is outside the job")
+        return Request(**{**header, "batch": Batch(**batch)})
+    except (struct.error, AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"not a batch: {error!r}") from error

@@ -1,0 +1,154 @@
+"""Starts real jobs and servers on loopback, and ends what it has started."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.request
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+TRAIN = ROOT / "tests" / "jobs" / "train.py"
+# Far beyond what anything takes, even on a busy machine. It only keeps a broken test from hanging.
+PATIENCE_SECONDS = 120
+
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_ports_given = set()
+
+
+def wait_for(condition, what, seconds=PATIENCE_SECONDS):
+    """Returns the condition's first true value. `what` may be a function, for a message about the end."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.1)
+    return value
+
+
+def free_port():
+    """From below the kernel's ephemeral range, so that no connection takes it before it is used."""
+    for port in range(20000 + os.getpid() % 100 * 100, 32000):
+        if port not in _ports_given:
+            _ports_given.add(port)
+            with suppress(OSError), socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+                return port
+    raise AssertionError("no free port")
+
+
+def get(url):
+    """The body, or None if nothing answers."""
+    with suppress(OSError), _opener.open(url, timeout=10) as response:
+        return response.read().decode()
+    return None
+
+
+def get_json(url):
+    body = get(url)
+    return body and json.loads(body)
+
+
+def verdict(report):
+    return [(finding["kind"], finding["ranks"], finding["cause"]) for finding in report["findings"]]
+
+
+def clean_environment():
+    ours = ("COLLEXPORT_", "OTEL_", "SLURM")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return {**kept, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+
+
+class Job:
+    """`program` is a script's path, or its source. Each rank runs in `folder`."""
+
+    def __init__(self, folder, program, *arguments, ranks=4, torchrun=None, env=None, **settings):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        if isinstance(program, str):
+            (folder / "job.py").write_text(textwrap.dedent(program))
+            program = folder / "job.py"
+        settings.setdefault("listen", f"127.0.0.1:{free_port()}")
+        self.url = settings.get("hub") or f"http://{settings['listen']}"
+        # Every process that the job starts inherits this, which is how we know our own.
+        self._mark = f"JOB_UNDER_TEST={uuid.uuid4().hex}"
+        environment = {
+            **clean_environment(),
+            **dict([self._mark.split("=")]),
+            **{f"COLLEXPORT_{name.upper()}": str(value) for name, value in settings.items()},
+            "PYTHONPATH": str(ROOT / "tests" / "jobs"),
+            **(env or {}),
+        }
+        script = [str(program), *map(str, arguments)]
+        if torchrun is not None:
+            launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *torchrun]
+            launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+            commands = [([*launcher, *script], {})]
+        else:
+            world = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            commands = [(script, {**world, "RANK": str(rank)}) for rank in range(ranks)]
+        with open(folder / "log", "a") as log:
+            self.processes = [
+                subprocess.Popen(
+                    [sys.executable, *command], cwd=folder, env=environment | own, stdout=log, stderr=log
+                )
+                for command, own in commands
+            ]
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def said(self):
+        """The first line of each of our messages in the job's log."""
+        return [line.partition("collexport: ")[2] for line in self.log.splitlines() if "collexport: " in line]
+
+    def status(self):
+        return get_json(f"{self.url}/status")
+
+    def wait_for_status(self, condition, seconds=PATIENCE_SECONDS):
+        def check():
+            report = self.status()
+            return report if report and condition(report) else None
+
+        return wait_for(check, lambda: f"the report to change from {self.status()}\n{self.log}", seconds)
+
+    def wait_for_log(self, text):
+        wait_for(lambda: text in self.log, lambda: f"{text!r} in the log:\n{self.log}")
+
+    def tell(self, word):
+        (self.folder / word).touch()
+
+    def wait(self):
+        return [process.wait(PATIENCE_SECONDS) for process in self.processes]
+
+    def finish(self):
+        """Let the job end, and return what its ranks have left in `result-RANK.json`."""
+        self.tell("stop")
+        assert set(self.wait()) == {0}, self.log
+        return [json.loads(path.read_text()) for path in sorted(self.folder.glob("result-*.json"))]
+
+    def pids(self, command=b""):
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                ours = self._mark.encode() in (process / "environ").read_bytes()
+                if ours and command in (process / "cmdline").read_bytes():
+                    found.append(int(process.name))
+        return found
+
+    def hub_pid(self):
+        (pid,) = self.pids(b"collexport.hub")
+        return pid
+
+    def kill(self):
+        while pids := self.pids():
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        self.wait()
