@@ -75,7 +75,12 @@ class Analyzer:
         if window is not None:
             nodes = {rank: intake.latest.source.node for rank, intake in self.ranks.items()}
             findings = self._findings.update(window, nodes, timestamp(now))
-        state, summary = ("degraded", findings[0].summary) if findings else self._state(window, reporting)
+        lost_fraction = 0.0 if window is None else _lost_fraction(window, findings)
+        state: State = "degraded"
+        if findings:
+            summary = findings[0].summary
+        else:
+            state, summary = self._state(window, lost_fraction, reporting)
         return Report(
             job=self.job.name,
             run_id=self.run_id,
@@ -86,7 +91,7 @@ class Analyzer:
             world_size=self.job.world_size,
             ranks_reporting=len(reporting),
             window_seconds=round(self.window_ns / SECOND_NS, 3),
-            lost_fraction=0.0 if window is None else _lost_fraction(window, findings),
+            lost_fraction=lost_fraction,
             findings=findings,
             ranks=tuple(self.ranks[rank].info() for rank in sorted(self.ranks)),
         )
@@ -131,7 +136,9 @@ class Analyzer:
             min_lost_fraction=self.job.min_lost_fraction,
         )
 
-    def _state(self, window: Window | None, reporting: Collection[int]) -> tuple[State, str]:
+    def _state(
+        self, window: Window | None, lost_fraction: float, reporting: Collection[int]
+    ) -> tuple[State, str]:
         """With no finding, a job is healthy only if a straggler would have shown."""
         size, settled_ns = self.job.world_size, self._path.settled_ns
         idle_ns = 0 if settled_ns is None else self._until_ns - settled_ns
@@ -147,6 +154,8 @@ class Analyzer:
             return "unknown", f"the ranks have finished no collective together for {idle_ns // SECOND_NS} s"
         if window is None:
             return "starting", "too few collectives for a verdict yet"
+        if lost_fraction > window.min_lost_fraction and window.is_young:
+            return "starting", "some ranks were late; it is too early to say whether that repeats"
         if self._ledger.judged_share() >= MIN_JUDGED_SHARE:
             return "healthy", "no rank holds this job up"
         if any(intake.on_accelerator for intake in self.ranks.values()):

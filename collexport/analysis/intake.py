@@ -82,6 +82,7 @@ class Intake:
         call.over = True
         if not event.flags & (UNTIMED | FAILED):
             call.end_ns = max(time_ns, call.start_ns)
+            call.held_since_ns = self.timeline.pauses.holding_up(call.end_ns)
             self._totals.traffic_of(event.operation, call.group.label).add_duration(
                 call.end_ns - call.start_ns
             )

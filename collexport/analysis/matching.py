@@ -27,6 +27,7 @@ class Call:
     uncertainty_ns: int
     dropped: int  # the rank's drop count at the time
     end_ns: int | None = None  # None while it runs, and for good if its end is not known
+    held_since_ns: int | None = None  # the start of a GC pause that may have delayed the stamp on the end
     over: bool = False
     waited_for: bool = False
     collective: "Collective | None" = None
@@ -60,8 +61,9 @@ class Collective:
 
     @cached_property
     def first_end_ns(self) -> int | None:
-        """The earliest end known when first asked, which is after some member has gone on."""
-        return min((call.end_ns for call in self.calls.values() if call.end_ns is not None), default=None)
+        """The earliest trustworthy end known when first asked, which is after some member has gone on."""
+        ends = (call.end_ns for call in self.calls.values() if call.held_since_ns is None)
+        return min((end_ns for end_ns in ends if end_ns is not None), default=None)
 
     @cached_property
     def uncertainty_ns(self) -> int:

@@ -4,9 +4,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from operator import attrgetter
 
-from collexport.events import Pause
+from collexport.events import MILLISECOND_NS, Pause
 
 MAX_PAUSES = 100_000
+# Stamping a call's end needs the GIL. A pause of this length delays that visibly, and after it
+# the collecting thread may keep the GIL for the interpreter's switch interval.
+DELAYING_NS = MILLISECOND_NS
+SWITCH_NS = 6 * MILLISECOND_NS
 _START, _END = attrgetter("start_ns"), attrgetter("end_ns")
 
 
@@ -26,6 +30,13 @@ class Pauses:
     def overlapping(self, begin_ns: int, end_ns: int) -> list[Pause]:
         first = bisect_right(self._pauses, begin_ns, key=_END)
         return self._pauses[first : bisect_left(self._pauses, end_ns, key=_START)]
+
+    def holding_up(self, stamp_ns: int) -> int | None:
+        """The start of the pause that a stamp may have had to wait for."""
+        pauses = self.overlapping(stamp_ns - SWITCH_NS, stamp_ns)
+        return next(
+            (pause.start_ns for pause in pauses if pause.end_ns - pause.start_ns >= DELAYING_NS), None
+        )
 
     def total_ns(self, begin_ns: int, end_ns: int) -> int:
         return sum(

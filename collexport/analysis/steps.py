@@ -4,11 +4,16 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from collexport.events import NO_BACKWARD, SECOND_NS
+
 STEPS_IN_WINDOW = 5
 MAX_KINDS = 256
 # Calls that carry less of the traffic do not mark steps: the barrier before each checkpoint, say.
 MIN_TRAFFIC_SHARE = 0.01
 MIN_RECURRENCES = 3
+# While a job trains, a step needs a backward pass: an evaluation or a checkpoint has a rhythm too.
+# After this long without one, the job has gone over to other work.
+TRAINING_GAP_NS = 60 * SECOND_NS
 
 
 @dataclass(eq=False, slots=True)
@@ -34,8 +39,10 @@ class Steps:
         self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
         self._marker: _Kind | None = None
         self._latest_ns = 0
+        self._backward = self._counted_backward = NO_BACKWARD
+        self._backward_ns = 0
 
-    def note(self, lane: int, nbytes: int, time_ns: int) -> None:
+    def note(self, lane: int, nbytes: int, backward: int, time_ns: int) -> None:
         key = (lane, nbytes.bit_length())  # sizes may vary a little from step to step
         kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
         self._kinds.move_to_end(key)
@@ -44,8 +51,13 @@ class Steps:
         kind.traffic += nbytes + 1
         kind.times_ns.append(time_ns)
         self._latest_ns = time_ns
+        if backward != NO_BACKWARD:
+            self._backward, self._backward_ns = backward, time_ns
         if kind is self._marker:
-            self.count += 1
+            training = self._backward != NO_BACKWARD and time_ns - self._backward_ns < TRAINING_GAP_NS
+            if not training or self._backward != self._counted_backward:
+                self.count += 1
+                self._counted_backward = self._backward
         elif self._marker is None and len(kind.times_ns) == MIN_RECURRENCES:
             self.review()
 

@@ -21,12 +21,17 @@ MIN_SOLE_SHARE = 0.25
 SHADOW_RATIO = 2
 # Losses do not rotate if one rank has more than this share of them.
 MAX_ROTATING_SHARE = 0.7
+# Nor among fewer ranks than this, counting those with at least this share of the worst one's losses.
+MIN_ROTATING_RANKS = 3
+MIN_INVOLVEMENT = 0.1
 # What a standing finding must still reach, of each bar that it had to pass, so that it does not flap.
 HYSTERESIS = 0.7
 # Early in a job a few chance delays are a large fraction. So a loss must also be worth reporting
 # if it is spread over this share of the window.
 GC_MIN_SPAN = 1 / 6
 OTHER_MIN_SPAN = 1 / 2
+# Until this share of the window has passed, we wait to see whether what has happened repeats.
+YOUNG_SPAN = 1 / 4
 
 Key = tuple[Kind, tuple[int, ...], Cause]
 
@@ -52,6 +57,10 @@ class Window:
     length_ns: int
     observed_ns: int  # less than the length while the job is young
     min_lost_fraction: float
+
+    @property
+    def is_young(self) -> bool:
+        return self.observed_ns < YOUNG_SPAN * self.length_ns
 
     @property
     def scheduling_ns(self) -> float:
@@ -99,13 +108,12 @@ def suspicions(window: Window, standing: Collection[Key]) -> list[Suspicion]:
             _median_without(by_gc, account.gc.raw_ns),
             _median_without(by_other, account.other.repeated_ns),
         )
-        shadowed = account.mostly_shared and SHADOW_RATIO * account.repeated_ns < worst_ns
-        if not shadowed and (found := _straggler(rank, account, *usual, window, standing)):
-            stragglers.append(found)
-        elif not (shadowed and _stands_out(account, *usual, STAND_OUT_RATIO)):
+        stands = any(key[:2] == ("straggler", (rank,)) for key in standing)
+        if not _stands_out(account, *usual, STAND_OUT_RATIO * (HYSTERESIS if stands else 1)):
             rest.append(account)
-    rotating = _rotating(rest, window, standing)
-    return stragglers + ([rotating] if rotating else [])
+        elif not account.mostly_shared or SHADOW_RATIO * account.repeated_ns >= worst_ns:
+            stragglers.append(_straggler(rank, account, *usual, window, standing))
+    return [found for found in [*stragglers, _rotating(rest, window, standing)] if found]
 
 
 def _stands_out(account: _Account, usual_gc_ns: float, usual_other_ns: float, ratio: float) -> bool:
@@ -124,9 +132,6 @@ def _straggler(
     window: Window,
     standing: Collection[Key],
 ) -> Suspicion | None:
-    stands = any(key[:2] == ("straggler", (rank,)) for key in standing)
-    if not _stands_out(account, usual_gc_ns, usual_other_ns, STAND_OUT_RATIO * (HYSTERESIS if stands else 1)):
-        return None
     gc_ns = max(0.0, account.gc.repeated_ns - usual_gc_ns)
     other_ns = max(0.0, account.other.repeated_ns - usual_other_ns)
     key = _judge("straggler", (rank,), account, gc_ns, other_ns, window, standing)
@@ -141,12 +146,11 @@ def _rotating(accounts: list[_Account], window: Window, standing: Collection[Key
     if key is None:
         return None
     shares = [(account.gc if key[2] == "gc" else account.other).raw_ns for account in accounts]
-    if max(shares) > MAX_ROTATING_SHARE * sum(shares):
+    involved = sum(share >= MIN_INVOLVEMENT * max(shares) for share in shares)
+    if max(shares) > MAX_ROTATING_SHARE * sum(shares) or involved < min(MIN_ROTATING_RANKS, len(accounts)):
         return None
     episodes = [episode for account in accounts for episode in account.episodes]
-    return Suspicion(
-        key, gc_ns, other_ns, episodes, sum(share * len(shares) * 10 > sum(shares) for share in shares)
-    )
+    return Suspicion(key, gc_ns, other_ns, episodes, involved)
 
 
 def _merged(episodes: list[Episode]) -> list[Episode]:
@@ -177,7 +181,7 @@ def _judge(
         cause == "unknown"
         and before is None
         and account.gc.raw_ns > max(other_ns, 2 * gc_ns)
-        and _young(window)
+        and window.is_young
     ):
         return None  # pauses may well explain it, but have not repeated yet
 
@@ -186,10 +190,6 @@ def _judge(
     if part.current and gc_ns + other_ns > needed_ns * (HYSTERESIS if before else 1):
         return kind, ranks, cause
     return None
-
-
-def _young(window: Window) -> bool:
-    return window.observed_ns < OTHER_MIN_SPAN * window.length_ns
 
 
 def _median_without(ordered: list[int], own: int) -> float:

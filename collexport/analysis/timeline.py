@@ -12,8 +12,6 @@ from collexport.events import BLOCKING, MILLISECOND_NS, NO_BACKWARD, POINT_TO_PO
 
 # A `wait()` that returns sooner than this, with everybody there already, did not block.
 BLOCKED_NS = MILLISECOND_NS
-# A pause of this length can visibly delay the stamp on a call's end, which needs the GIL.
-DELAYING_PAUSE_NS = MILLISECOND_NS
 MAX_UNWAITED = 1024
 MAX_LANES = 4096
 
@@ -79,7 +77,7 @@ class Timeline:
         self.head = stretch
         call, lane = stretch.call, self._lane(stretch.call)
         if not stretch.is_wait:
-            self.steps.note(lane, call.start.nbytes, stretch.end_ns)
+            self.steps.note(lane, call.start.nbytes, stretch.backward, stretch.end_ns)
         stretch.step = self.steps.count
         if before is None:
             stretch.begin_ns = stretch.end_ns
@@ -162,12 +160,11 @@ class Timeline:
             return collective.last_arrival.start_ns
         if call.end_ns is None:
             return collective.first_end_ns if collective.synchronises else None
-        # A pause that begins as the call ends delays the stamp, and so would pass for transfer time.
-        earliest_ns = max(collective.first_end_ns or 0, collective.last_arrival_before(call.end_ns).start_ns)
-        for pause in self.pauses.overlapping(earliest_ns, call.end_ns):
-            if pause.end_ns - pause.start_ns >= DELAYING_PAUSE_NS:
-                return min(call.end_ns, max(earliest_ns, pause.start_ns))
-        return call.end_ns
+        if call.held_since_ns is None:
+            return call.end_ns
+        # Otherwise a pause that begins as the call ends would pass for transfer time.
+        arrived_ns = collective.last_arrival_before(call.end_ns).start_ns
+        return min(call.end_ns, max(call.held_since_ns, arrived_ns, collective.first_end_ns or 0))
 
     def _lane(self, call: Call) -> int:
         """Numbers the kinds of call in the order of their first use, so that like programs agree."""

@@ -105,7 +105,7 @@ def _verdict(job: JobView) -> Iterator[_Sample]:
     yield "spans_dropped_total", (), job.spans_dropped
     # The report of a job that has ended keeps its last findings, but they must not go on alerting.
     for finding in report.findings if report.state == "degraded" else ():
-        for rank, node in list(zip(finding.ranks, finding.nodes, strict=True)) or [("", "")]:
+        for rank, node in list(zip(map(str, finding.ranks), finding.nodes, strict=True)) or [("", "")]:
             yield "finding", (finding.kind, rank, node, finding.cause), 1
             yield "finding_lost_ratio", (finding.kind, rank, node, finding.cause), finding.lost_fraction
 

@@ -49,6 +49,7 @@ class Job:
         self._own_clock = clock_id()
         self._interval_seconds = max(MIN_INTERVAL_SECONDS, info.world_size / MAX_REQUESTS_PER_SECOND)
         self._speaker = 0
+        self._leaving_ns: int | None = None
         self._publish(self.analyzer.report(datetime.now(), reporting=()))
 
     def knows(self, source: Source) -> bool:
@@ -91,11 +92,16 @@ class Job:
         self._speaker = min(reporting, default=0)
         until_ns = self._whole_until_ns(now_ns)
         judged = [] if until_ns is None else self.analyzer.advance(until_ns)
-        if not any(member.farewell for member in self._members.values() if member.farewell != "disabled"):
+        leaving = [m for m in self._members.values() if m.farewell not in (None, "disabled")]
+        if len(leaving) == len(self._members) or (
+            not reporting and any(m.farewell == "failed" for m in leaving)
+        ):
+            return judged + self.end(None)
+        # Ranks do not leave at quite the same moment, and that is no news.
+        self._leaving_ns = (self._leaving_ns or now_ns) if leaving else None
+        if self._leaving_ns is None or now_ns - self._leaving_ns > SILENT_NS:
             self._publish(self.analyzer.report(datetime.now(), reporting))
             self.log.announce(self.report.findings)
-        elif not reporting:
-            judged += self.end(None)
         return judged
 
     def end(self, outcome: State | None) -> list[Collective]:

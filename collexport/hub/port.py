@@ -1,5 +1,6 @@
 """Gets the port that readers use, from a hub that only lingers there if need be."""
 
+import errno
 import os
 import socket
 import struct
@@ -34,9 +35,8 @@ def claim(address: str) -> tuple[socket.socket, str | None]:
     try:
         return listen(address), None
     except OSError as error:
-        problem = (
-            f"{address} cannot be used ({os.strerror(error.errno) if (error.errno or 0) > 0 else error})"
-        )
+        reason = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used ({error})"
+        problem = f"{address} {reason}"
     with suppress(OSError):
         return listen(join_address(host, 0)), problem
     return listen("127.0.0.1:0"), problem

@@ -7,6 +7,7 @@ _PROBE = os.path.join(os.path.dirname(__file__), "")
 _STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen")
 _TORCH = f"-packages{os.sep}torch{os.sep}"
 _INSTALLED = f"-packages{os.sep}"  # site-packages or dist-packages
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
 def user_line(frame: FrameType | None) -> str | None:
@@ -28,4 +29,7 @@ def user_line(frame: FrameType | None) -> str | None:
 
 
 def _describe(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"
+    named = frame
+    while named.f_code.co_name in _COMPREHENSIONS and named.f_back is not None:
+        named = named.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {named.f_code.co_name}"

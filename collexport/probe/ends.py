@@ -23,6 +23,8 @@ from collexport.probe.torch_internals import backward_pass, join_futures, sender
 # At exit: how long collectives in flight get to finish, and then how long their callbacks get to return.
 IN_FLIGHT_SECONDS = 0.2
 CALLBACK_SECONDS = 1.0
+# gloo's threads also need the GIL to let go of a finished collective's tensors.
+RELEASE_SECONDS = 0.02
 
 
 class Call:
@@ -117,6 +119,7 @@ def release_works(older_than_ns: int = 0) -> None:
 
 def settle() -> None:
     """Leave no Python callback behind: one that runs while the interpreter shuts down aborts the process."""
+    time.sleep(RELEASE_SECONDS)
     _wait_for_callbacks(IN_FLIGHT_SECONDS)
     if not _callbacks:
         return

@@ -25,13 +25,16 @@ class GcTimeline:
     """`on_gc` can fire inside any allocation on any thread, so nothing here takes a lock."""
 
     def __init__(self) -> None:
-        self.collections = [stats["collections"] for stats in gc.get_stats()]
+        self.collections = [0 for _ in GENERATIONS]
         self.pause_ns = [0 for _ in GENERATIONS]
         self.running_since_ns = 0
-        self._starts = [array("q", [0]) * _HISTORY for _ in GENERATIONS]
+        self._starts: list[array[int]] = []
         self._pauses: deque[tuple[int, int, int, str | None]] = deque(maxlen=MAX_PAUSES)
 
     def install(self) -> None:
+        self.collections = [stats["collections"] for stats in gc.get_stats()]
+        self._starts = [array("q", [0]) * _HISTORY for _ in GENERATIONS]
+        self.running_since_ns = 0
         gc.callbacks.append(self.on_gc)
 
     def remove(self) -> None:

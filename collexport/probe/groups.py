@@ -27,7 +27,8 @@ class GroupCounter:
 
     def next_message(self, operation: int, peer: int, tag: int) -> int:
         channel = (operation, peer, tag)
-        counter = self._channels[channel] = self._channels.pop(channel, None) or itertools.count()
+        counter = self._channels.pop(channel, None) or itertools.count()
+        self._channels[channel] = counter  # at the end, as the most recently used
         if len(self._channels) > MAX_CHANNELS:
             del self._channels[next(iter(self._channels))]
         return next(counter)

@@ -33,6 +33,8 @@ class _Monitor:
         self._watching = False
 
     def enable(self, settings: Settings) -> None:
+        if self._session is not None and not (self._session.settings == settings and self._session.resume()):
+            self._end_session("disabled")
         self.settings = settings
         if not self._watching:
             self._watching = True
@@ -42,7 +44,8 @@ class _Monitor:
 
     def disable(self) -> None:
         self.settings = None
-        self._end_session("disabled")
+        if self._session is not None:
+            self._session.pause()
 
     def _watch_torch(self) -> None:
         with contained("capture"):

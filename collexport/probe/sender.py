@@ -21,6 +21,8 @@ MAX_INTERVAL_SECONDS = 30.0
 STALE_SECONDS = 10.0
 # Ample for a Work to get from our kernel to its caller.
 HAND_OVER_NS = 200 * MILLISECOND_NS
+# After `disable()` the thread stays for this long, so that switching off and on starts no new hub.
+PAUSE_SECONDS = 1.0
 
 
 class Sender:
@@ -36,14 +38,27 @@ class Sender:
         self._problem: str | None = None
         self._warned = False
         self._farewell: Farewell | None = None
+        self._paused_at: float | None = None
+        self._changing = threading.Lock()
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._run, name="collexport", daemon=True)
         self._thread.start()
 
+    def pause(self) -> None:
+        self._paused_at = self._paused_at or time.monotonic()
+
+    def resume(self) -> bool:
+        """False if it is too late for that."""
+        with self._changing:
+            if self._farewell is None:
+                self._paused_at = None
+            return self._farewell is None
+
     def leave(self, farewell: Farewell) -> None:
-        self._farewell = farewell
-        self._hub.leave(farewell)
-        self._leaving.set()
+        if self._farewell is None:
+            self._farewell = farewell
+            self._hub.leave(farewell)
+            self._leaving.set()
 
     def join(self, seconds: float) -> bool:
         """Give the last batch a bounded time, and none if the hub is failing anyway."""
@@ -59,7 +74,7 @@ class Sender:
 
     def report(self) -> Report:
         report, problem = self._report, self._problem
-        if self._farewell == "disabled":
+        if self._paused_at is not None:
             return self._without_verdict("unknown", "collexport is disabled")
         if report is not None and self._farewell is not None:
             return report
@@ -87,6 +102,9 @@ class Sender:
             while not self._leaving.wait(self._interval):
                 self._exchange()
                 ends.release_works(HAND_OVER_NS)
+                with self._changing:
+                    if self._paused_at is not None and time.monotonic() - self._paused_at >= PAUSE_SECONDS:
+                        self.leave("disabled")
             if self._unsent is None or self._exchange():
                 self._exchange(self._farewell)
             if self._client is not None:

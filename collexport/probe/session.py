@@ -77,18 +77,27 @@ class Session:
             clock=clock_id(),
             capture="python",
         )
-        ring = Ring(settings.queue_size)
+        self.settings = settings
+        self._ring = Ring(settings.queue_size)
         self._timeline = GcTimeline()
-        self._timeline.install()
+        self._start_recording()
         self.sender = Sender(
-            Batcher(job, source, ring, world.groups, self._timeline),
+            Batcher(job, source, self._ring, world.groups, self._timeline),
             choose_hub(settings, world.store, world.rank, world.size),
         )
-        capture.tap.ring = ring
+
+    def pause(self) -> None:
+        self._stop_recording()
+        self.sender.pause()
+
+    def resume(self) -> bool:
+        """False if the sender has ended meanwhile."""
+        if resumed := self.sender.resume():
+            self._start_recording()
+        return resumed
 
     def leave(self, farewell: Farewell) -> None:
         self._stop_recording()
-        ends.release_works()
         self.sender.leave(farewell)
 
     def abandon(self) -> None:
@@ -96,6 +105,11 @@ class Session:
         self._stop_recording()
         self.sender.abandon()
 
+    def _start_recording(self) -> None:
+        self._timeline.install()
+        capture.tap.ring = self._ring
+
     def _stop_recording(self) -> None:
         capture.tap.ring = None
         self._timeline.remove()
+        ends.release_works()

@@ -54,9 +54,8 @@ def sender_of(work: dist.Work) -> int:
     return work._source_rank()
 
 
-def store_of(group: dist.ProcessGroup) -> dist.Store | None:
-    store: dist.Store | None = _c10d._world.pg_map.get(group, (None, None))[1]
-    return store
+def store_of(group: dist.ProcessGroup) -> Any:
+    return _c10d._world.pg_map.get(group, (None, None))[1]
 
 
 def watch_default_group(callback: Callable[[dist.ProcessGroup | None], None]) -> None:

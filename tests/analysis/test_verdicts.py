@@ -1,0 +1,367 @@
+"""Incidents on simulated timelines, each with its right answer."""
+
+import gc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from collexport.analysis.matching import Call
+from collexport.events import BLOCKING, START, UNTIMED, Operation
+from tests.simulation import Watched, steps
+
+
+def ddp(fault, seconds=40, buckets=1):
+    @steps(seconds)
+    def program(rank, step):
+        rank.work(0.03)
+        yield from rank.ddp_backward(0.06, buckets)
+        fault(rank, step)
+        rank.work(0.01)
+
+    return program
+
+
+def fsdp(fault, seconds=40):
+    @steps(seconds)
+    def program(rank, step):
+        for operation in [Operation.ALLGATHER, Operation.REDUCE_SCATTER]:
+            for nbytes in [1000, 4000, 4000]:
+                rank.work(0.015)
+                yield from rank.collective(operation, nbytes=nbytes)
+        fault(rank, step)
+        rank.work(0.01)
+
+    return program
+
+
+def prefetching(fault, seconds=40):
+    @steps(seconds)
+    def program(rank, step):
+        gathering = rank.issue(Operation.ALLGATHER)
+        for _ in range(3):
+            yield from rank.wait(gathering)
+            gathering = rank.issue(Operation.ALLGATHER)
+            rank.work(0.03)
+        yield from rank.wait(gathering)
+        yield from rank.collective(Operation.REDUCE_SCATTER)
+        fault(rank, step)
+        rank.work(0.01)
+
+    return program
+
+
+def many_buckets(fault, seconds=40):
+    return ddp(fault, seconds, buckets=6)
+
+
+def tensor_and_data_parallel(fault, seconds=40):
+    @steps(seconds)
+    def program(rank, step):
+        fault(rank, step)
+        for _ in range(2):
+            rank.work(0.04)
+            yield from rank.collective(ranks=[rank.rank & ~1, rank.rank | 1])
+        rank.work(0.02)
+        yield from rank.collective(ranks=range(rank.rank % 2, rank.size, 2))
+
+    return program
+
+
+def pipeline(fault, seconds=40):
+    @steps(seconds)
+    def program(rank, step):
+        fault(rank, step)
+        for direction in (1, -1):
+            if 0 <= rank.rank - direction < rank.size:
+                yield from rank.recv(rank.rank - direction)
+            rank.work(0.01 * (1 + (rank.rank == 0)))
+            if 0 <= rank.rank + direction < rank.size:
+                yield from rank.send(rank.rank + direction)
+
+    return program
+
+
+SHAPES = [ddp, many_buckets, fsdp, prefetching, tensor_and_data_parallel]
+every_shape = pytest.mark.parametrize("shape", SHAPES)
+
+
+def nothing(rank, step):
+    pass
+
+
+def collects(culprit=2, seconds=0.25, every=5, until=1e9):
+    def fault(rank, step):
+        if rank.rank == culprit and step % every == 0 and rank.seconds < until:
+            rank.collect(seconds)
+
+    return fault
+
+
+def sleeps(seconds, *culprits):
+    return lambda rank, step: rank.work(seconds * (rank.rank in culprits))
+
+
+@every_shape
+def test_the_rank_that_collects_is_named_and_nobody_else(shape):
+    job = Watched(shape(collects()))
+    assert job.ever_found() == {("straggler", (2,), "gc")}
+    assert job.seconds_with_finding()[0] < 10
+    (finding,) = job.last.findings
+    assert (finding.nodes, finding.where) == (("node-1",), "train.py:88 in log_step")
+    assert finding.evidence["generation"] == 2
+    assert finding.evidence["mean_pause_seconds"] == pytest.approx(0.25, rel=0.03)
+    assert len({(f.id, f.since) for report in job.reports for f in report.findings}) == 1
+
+
+@every_shape
+@pytest.mark.parametrize(
+    "fault", [collects(), sleeps(0.008, 1), sleeps(0.1, 1)], ids=["gc", "slight", "slow"]
+)
+def test_the_cost_is_what_the_job_gains_without_the_fault(shape, fault):
+    def pace(job):
+        return job.last.ranks[0].collectives / job.seconds
+
+    slow, healthy = Watched(shape(fault), noise=0), Watched(shape(nothing), noise=0)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(1 - pace(slow) / pace(healthy), abs=0.02)
+
+
+@every_shape
+def test_a_healthy_job_has_no_finding(shape):
+    job = Watched(shape(nothing, seconds=90), noise=0.08)
+    assert job.ever_found() == set()
+    assert (job.reports[0].state, job.last.state) == ("starting", "healthy")
+
+
+@every_shape
+def test_ranks_that_pause_on_different_steps_rotate(shape):
+    job = Watched(shape(lambda rank, step: step % 12 == 3 * rank.rank and rank.collect(0.2)))
+    assert job.ever_found() == {("rotating", (), "gc")}
+
+
+@every_shape
+def test_ranks_that_all_collect_on_the_same_step_cost_nothing(shape):
+    job = Watched(shape(lambda rank, step: step % 5 == 0 and rank.collect(rank.random.uniform(0.2, 0.35))))
+    assert job.ever_found() == set()
+
+
+@every_shape
+def test_a_pause_while_waiting_is_not_blamed(shape):
+    def fault(rank, step):
+        sleeps(0.3, 3)(rank, step)
+        collects(culprit=0, seconds=0.2, every=1)(rank, step)
+
+    assert Watched(shape(fault)).ever_found() == {("straggler", (3,), "unknown")}
+
+
+def test_a_pause_that_sometimes_just_outlasts_the_slow_rank_is_not_blamed():
+    def fault(rank, step):
+        sleeps(0.3, 3)(rank, step)
+        collects(culprit=0, seconds=0.32 if step % 5 == 0 else 0.2, every=1)(rank, step)
+
+    assert Watched(ddp(fault)).ever_found() == {("straggler", (3,), "unknown")}
+
+
+def test_a_pause_between_issuing_and_waiting_is_not_blamed():
+    @steps(30)
+    def program(rank, step):
+        rank.work(0.3 if rank.rank == 1 else 0.05)
+        handle = rank.issue()
+        collects(culprit=0, seconds=0.2, every=1)(rank, step)
+        yield from rank.wait(handle)
+
+    assert Watched(program).ever_found() == {("straggler", (1,), "unknown")}
+
+
+def test_small_pauses_on_a_slow_rank_are_not_the_cause():
+    def fault(rank, step):
+        sleeps(0.1, 2)(rank, step)
+        collects(seconds=0.03, every=1)(rank, step)
+
+    assert Watched(ddp(fault)).ever_found() == {("straggler", (2,), "unknown")}
+
+
+def test_two_culprits_are_both_named_with_the_worse_first():
+    def fault(rank, step):
+        collects(culprit=1, seconds=0.3, every=4)(rank, step)
+        sleeps(0.1 * (step % 4 == 2), 3)(rank, step)
+
+    assert [(f.ranks, f.cause) for f in Watched(ddp(fault)).last.findings] == [
+        ((1,), "gc"),
+        ((3,), "unknown"),
+    ]
+
+
+def test_two_equally_slow_ranks_are_both_named():
+    assert {ranks for _, ranks, _ in Watched(ddp(sleeps(0.1, 0, 3))).ever_found()} == {(0,), (3,)}
+
+
+def uneven(rank, step):
+    rank.work(rank.random.uniform(0, 0.1))
+
+
+def test_uneven_work_rotates_and_is_not_put_down_to_gc():
+    assert Watched(ddp(uneven)).ever_found() == {("rotating", (), "unknown")}
+
+
+def test_the_jitter_of_ranks_that_share_cores_is_no_finding():
+    assert Watched(ddp(uneven), starved=0.4).ever_found() == set()
+
+
+@every_shape
+@pytest.mark.parametrize(("what", "when"), [("work", (0, 1, 100)), ("collect", (0, 100))])
+def test_a_slow_start_and_one_checkpoint_are_no_finding(shape, what, when):
+    def fault(rank, step):
+        if rank.rank == 0 and step in when:
+            getattr(rank, what)(4.0)
+
+    assert Watched(shape(fault)).ever_found() == set()
+
+
+def test_a_checkpoint_of_many_collectives_is_one_episode():
+    @steps(50)
+    def program(rank, step):
+        yield from rank.ddp_backward(0.1)
+        for _ in range(8 * (step == 100)):
+            rank.work(2.0 * (rank.rank == 0))
+            yield from rank.collective(Operation.BARRIER, nbytes=0)
+
+    assert Watched(program).ever_found() == set()
+
+
+@pytest.mark.parametrize("window", [4, 10, 60])
+def test_the_finding_clears_within_one_window_and_stays_away(window):
+    job = Watched(ddp(collects(seconds=0.5, every=1, until=30), seconds=110), window=window)
+    standing = job.seconds_with_finding()
+    assert 30 <= standing[-1] < 30 + window
+    assert len(standing) == 1 + 2 * (standing[-1] - standing[0])
+    assert job.last.state == "healthy"
+
+
+def test_the_window_grows_to_hold_five_steps():
+    @steps(400)
+    def program(rank, step):
+        collects(seconds=10, every=1)(rank, step)
+        yield from rank.ddp_backward(20)
+
+    job = Watched(program)
+    assert job.last.window_seconds == pytest.approx(150, rel=0.05)
+    assert job.ever_found() == {("straggler", (2,), "gc")}
+    assert len({f.id for report in job.reports for f in report.findings}) == 1
+
+
+def test_a_pipeline_with_bubbles_has_no_finding():
+    assert Watched(pipeline(nothing)).ever_found() == set()
+
+
+def test_a_pipeline_stage_that_collects_is_named():
+    assert Watched(pipeline(collects())).ever_found() == {("straggler", (2,), "gc")}
+
+
+def test_a_straggler_is_found_among_groups_that_never_meet():
+    @steps(40)
+    def program(rank, step):
+        collects()(rank, step)
+        rank.work(0.05 if rank.rank < 2 else 0.1)
+        yield from rank.collective(ranks=[rank.rank & ~1, rank.rank | 1])
+
+    assert Watched(program).ever_found() == {("straggler", (2,), "gc")}
+
+
+def test_a_job_of_one_rank_is_healthy():
+    assert Watched(ddp(collects(culprit=0)), size=1).last.state == "healthy"
+
+
+def test_with_a_rank_unheard_nobody_is_accused_and_the_job_is_not_healthy():
+    def fault(rank, step):
+        sleeps(0.3, 3)(rank, step)
+        collects(culprit=0, seconds=0.2, every=1)(rank, step)
+
+    job = Watched(ddp(fault), silent=[3])
+    assert job.ever_found() == set()
+    assert (job.last.state, job.last.summary) == ("unknown", "only 3 of 4 ranks report")
+
+
+def test_a_job_that_has_stopped_moving_is_not_healthy():
+    assert Watched(ddp(nothing, seconds=10), idle_seconds=15).last.state == "unknown"
+
+
+def test_a_job_with_dropped_events_is_not_healthy():
+    job = Watched(ddp(nothing), keep=lambda rank, event: rank != 1 or event.call % 50)
+    assert job.last.state == "unknown"
+    assert "COLLEXPORT_QUEUE_SIZE" in job.last.summary
+
+
+def test_ranks_that_count_from_different_points_accuse_nobody():
+    shared = ddp(nothing)
+
+    def program(rank):
+        yield from shared(rank)
+        if rank.rank == 1:
+            rank.events = [event._replace(sequence=event.sequence + 1) for event in rank.events]
+
+    job = Watched(program)
+    assert job.ever_found() == set()
+    assert job.last.state != "healthy"
+
+
+def on_a_gpu(fault):
+    @steps(40)
+    def program(rank, step):
+        """The host runs ahead of its collectives until it reads the loss."""
+        rank.flags, handles = UNTIMED, []
+        fault(rank, step)
+        for _ in range(10):
+            rank.work(0.005)
+            handles.append(rank.issue(flags=BLOCKING))
+        rank.work(0.05)
+        yield from rank.wait(handles[-1], in_sight=False)
+
+    return program
+
+
+def test_a_host_that_only_trails_its_peers_on_a_gpu_is_neither_accused_nor_called_healthy():
+    job = Watched(on_a_gpu(sleeps(0.004, 1)))
+    assert job.ever_found() == set()
+    assert job.last.state == "unknown"
+
+
+def test_long_pauses_are_found_on_a_gpu_from_host_times():
+    assert Watched(on_a_gpu(collects())).ever_found() == {("straggler", (2,), "gc")}
+
+
+def test_the_late_collective_carries_the_pause():
+    late = [c for c in Watched(many_buckets(collects())).collectives if c.delay_ns > 100_000_000]
+    assert len(late) > 30
+    for collective in late:
+        (pause,) = collective.pauses
+        assert (collective.late_rank, collective.sequence % 6) == (2, 0)
+        assert pause.end_ns <= collective.calls[2].start_ns
+
+
+def test_memory_is_flat():
+    def calls_alive(seconds):
+        job = Watched(fsdp(collects(), seconds))
+        job.collectives.clear()
+        gc.collect()
+        return sum(isinstance(thing, Call) for thing in gc.get_objects())
+
+    assert calls_alive(120) < 1.2 * calls_alive(30)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    shape=st.sampled_from(SHAPES),
+    size=st.sampled_from([2, 4, 8]),
+    seed=st.integers(0, 1000),
+    gap=st.tuples(st.integers(0, 7), st.integers(3, 40), st.booleans()),
+)
+def test_whatever_is_dropped_no_innocent_rank_is_accused(shape, size, seed, gap):
+    loser, period, starts_only = gap
+
+    def keep(rank, event):
+        return rank != loser % size or bool(event.call % period) or (starts_only and event.phase != START)
+
+    job = Watched(shape(collects(seed % size), seconds=20), size=size, seed=seed, noise=0.05, keep=keep)
+    assert {ranks for _, ranks, _ in job.ever_found()} <= {(seed % size,)}
+    assert job.last.state != "healthy"

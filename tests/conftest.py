@@ -1,0 +1,55 @@
+import os
+import shutil
+import subprocess
+from itertools import count
+
+import pytest
+
+from tests.harness import Job, clean_environment
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a job, and ends what is left of it afterwards. An error that we contained fails the test."""
+    jobs, numbers = [], count()
+
+    def start(*arguments, **options):
+        jobs.append(Job(tmp_path / f"job-{next(numbers)}", *arguments, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+    for job in jobs:
+        assert "internal error" not in job.log, job.log
+        assert "Exception ignored" not in job.log, job.log
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts a server for the length of the test."""
+    servers = []
+
+    def serve(*command, env=None):
+        with open(tmp_path / f"server-{len(servers)}.log", "w") as log:
+            environment = clean_environment() | (env or {})
+            servers.append(subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=tmp_path))
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def program():
+    """Finds a program that is no Python dependency. In CI a missing one is a failure."""
+
+    def program(name, how_to_get):
+        if path := shutil.which(name):
+            return path
+        reason = f"{name} is not installed: {how_to_get}"
+        return pytest.fail(reason) if os.environ.get("TESTS_MUST_NOT_SKIP") else pytest.skip(reason)
+
+    return program

@@ -1,0 +1,42 @@
+"""Feeds simulated jobs to a hub, through the wire format, on a simulated clock."""
+
+import random
+from dataclasses import replace
+
+from collexport.events import SECOND_NS
+from collexport.wire import Request, decode_request, encode_request
+from tests.simulation import BATCH_NS, BOOT_NS, batches, job_info, play, steps
+
+
+def with_pauses(seconds=20, until=1e9, culprit=2):
+    @steps(seconds)
+    def program(rank, step):
+        yield from rank.ddp_backward(0.1)
+        if rank.rank == culprit and step % 5 == 0 and rank.seconds < until:
+            rank.collect(0.25)
+
+    return program
+
+
+def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch):
+    """Returns the job, and what each rank was given to log. `alter` may change a batch, or lose it."""
+    info = info or job_info()
+    ranks = play(program, info.world_size)
+    until_ns = max(rank.now_ns for rank in ranks)
+    clock_of = [clocks_ns[rank.rank // 2 % 2] for rank in ranks]
+    logs, logged, echoes, delays = [[] for _ in ranks], {}, {}, random.Random(0)
+    streams = [batches(rank, info, until_ns, clock_ns=clock_of[rank.rank]) for rank in ranks]
+    for number, each in enumerate(zip(*streams, strict=True), 1):
+        now_ns = BOOT_NS + number * BATCH_NS
+        for rank, batch in enumerate(each):
+            batch = alter(replace(batch, source=replace(batch.source, clock=f"clock {clock_of[rank]}")))
+            if batch is not None:
+                request = Request(batch, batch.until_ns, echoes.get(rank), logged.get(rank, ""))
+                reply = jobs.receive(
+                    decode_request(encode_request(request)), now_ns + delays.randrange(10**6)
+                )
+                echoes[rank] = (reply.hub_ns, reply.hub_ns + clock_of[rank] + delays.randrange(10**6))
+                for logged[rank], _, text in reply.messages:
+                    logs[rank].append(text)
+        jobs.tick(now_ns + SECOND_NS // 100)
+    return jobs.all[-1], logs

@@ -1,0 +1,95 @@
+from dataclasses import replace
+
+import pytest
+
+from collexport.events import SECOND_NS
+from collexport.hub.job_log import JobLog
+from collexport.hub.jobs import Jobs, Refused
+from tests.hub.feeding import feed, with_pauses
+from tests.simulation import BOOT_NS, job_info
+
+
+def after(seconds, batch):
+    return batch.until_ns > BOOT_NS + seconds * SECOND_NS
+
+
+def test_a_finding_is_logged_once_when_it_appears_and_once_when_it_clears(jobs):
+    _, logs = feed(jobs, with_pauses(60, until=20), job_info(window=20))
+    appeared, cleared = logs[0]
+    assert appeared.startswith("rank 2 (node-1) costs this job ")
+    assert "generation-2 pauses of 0.25 s" in appeared
+    assert "set off at train.py:88 in log_step.\n  Fix: " in appeared
+    assert cleared.startswith("cleared: ")
+    assert logs[1:] == [[], [], []]
+
+
+def test_the_next_rank_logs_when_rank_0_is_silent(jobs):
+    _, logs = feed(
+        jobs,
+        with_pauses(70),
+        job_info(window=20),
+        alter=lambda batch: None if batch.source.rank == 0 and after(15, batch) else batch,
+    )
+    assert [len(log) for log in logs] == [1, 1, 0, 0]
+    assert (jobs.all[0].report.state, jobs.all[0].report.ranks_reporting) == ("unknown", 3)
+
+
+def test_a_message_is_offered_until_it_is_confirmed():
+    log = JobLog()
+    log.say("first")
+    log.say("second")
+    log.confirm("an id from another hub")
+    (first, _, _), second = log.waiting()
+    log.confirm(first)
+    assert log.waiting() == [second]
+
+
+@pytest.mark.parametrize("culprit", [0, 3, None])
+def test_the_verdict_holds_when_the_nodes_clocks_differ(jobs, culprit):
+    job, _ = feed(jobs, with_pauses(culprit=culprit), clocks_ns=(-500 * SECOND_NS, 7200 * SECOND_NS))
+    assert [finding.ranks for finding in job.report.findings] == ([] if culprit is None else [(culprit,)])
+    assert job.report.state == ("healthy" if culprit is None else "degraded")
+
+
+@pytest.mark.parametrize(
+    ("farewells", "state"),
+    [(["finished"] * 4, "finished"), (["finished", "failed"] * 2, "failed"), (["stopped"] * 4, "stopped")],
+)
+def test_the_ranks_farewells_give_the_last_state_and_the_findings_stay(jobs, farewells, state):
+    def alter(batch):
+        return replace(batch, farewell=farewells[batch.source.rank]) if after(19.6, batch) else batch
+
+    job, logs = feed(jobs, with_pauses(), alter=alter)
+    assert (job.report.state, len(job.report.findings), len(logs[0])) == (state, 1, 1)
+
+
+def test_ranks_that_vanish_do_not_make_a_finished_job(jobs):
+    def alter(batch):
+        if not after(10, batch):
+            return batch
+        return replace(batch, farewell="finished") if batch.source.rank else None
+
+    assert feed(jobs, with_pauses(25, culprit=None), alter=alter)[0].report.state == "unknown"
+
+
+def restarted(batch):
+    return replace(batch, source=replace(batch.source, member=f"{batch.source.member} again"))
+
+
+def test_a_jobs_own_hub_refuses_the_ranks_of_a_later_run():
+    jobs = Jobs(shared=False)
+    feed(jobs, with_pauses(2))
+    with pytest.raises(Refused):
+        feed(jobs, with_pauses(2), alter=restarted)
+
+
+def test_on_a_shared_hub_a_later_run_takes_the_place_of_the_earlier(jobs):
+    first, _ = feed(jobs, with_pauses(2))
+    second, _ = feed(jobs, with_pauses(2), alter=restarted)
+    assert (first.outcome, second.outcome, jobs.find("sim")) == ("failed", None, [second])
+
+
+def test_a_shared_hub_forgets_a_job_that_it_no_longer_hears(jobs):
+    job, _ = feed(jobs, with_pauses(2))
+    jobs.tick(job.heard_ns + 301 * SECOND_NS)
+    assert jobs.all == []

@@ -1,0 +1,136 @@
+import subprocess
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+
+from collexport.export import text
+from collexport.export.metrics import METRICS
+from collexport.report import parse_report
+from collexport.wire import INGEST_PATH, Request, clock_id, decode_request, encode_request
+from tests.hub.feeding import feed, with_pauses
+from tests.simulation import BOOT_NS, batches, job_info, play, steps
+
+TOKEN = {"Authorization": "Bearer secret"}
+BODY = encode_request(Request(next(batches(play(with_pauses(1))[0], job_info(), BOOT_NS)), 0, None, ""))
+
+
+def samples(client):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return [sample for family in families for sample in family.samples]
+
+
+def value(client, name, **labels):
+    (found,) = [s.value for s in samples(client) if s.name == name and labels.items() <= s.labels.items()]
+    return found
+
+
+def test_status_is_the_report_and_follows_its_schema(jobs, client):
+    assert client.get("/status").json()["state"] == "starting"
+    job, _ = feed(jobs, with_pauses())
+    report = client.get("/status").json()
+    assert parse_report(report) == job.report
+    assert report == job.report.to_dict()
+    schemas = client.get("/openapi.json").json()["components"]["schemas"]
+    for name, record in [
+        ("Report", report),
+        ("Finding", report["findings"][0]),
+        ("RankInfo", report["ranks"][0]),
+    ]:
+        assert set(schemas[name]["properties"]) == set(record)
+    assert client.get("/healthz").json() == {"status": "ok"}
+
+
+def test_the_metrics_agree_with_the_report(jobs, client):
+    job, _ = feed(jobs, with_pauses())
+    (finding,) = job.report.findings
+    culprit = {"training_job": "sim", "kind": "straggler", "rank": "2", "node": "node-1", "cause": "gc"}
+    assert (
+        value(client, "collexport_finding", **culprit)
+        == value(client, "collexport_job_state", state="degraded")
+        == 1
+    )
+    assert value(client, "collexport_finding_lost_ratio", **culprit) == finding.lost_fraction
+    delay = value(client, "collexport_caused_delay_seconds_total", rank="2", cause="gc")
+    assert delay == pytest.approx(finding.lost_seconds, rel=0.01)
+    assert value(client, "collexport_wait_seconds_total", rank="0") == pytest.approx(delay, rel=0.05)
+    assert value(client, "collexport_wait_seconds_total", rank="2") < 0.05 * delay
+    calls = sum(info.collectives for info in job.report.ranks)
+    assert (
+        value(client, "collexport_collective_duration_seconds_count", operation="ALLREDUCE", group="world")
+        == calls
+    )
+    assert value(client, "collexport_collective_bytes_total") == 4096 * calls
+    for name, (_, labels, _) in METRICS.items():
+        sample = next(sample for sample in samples(client) if sample.name in (name, f"{name}_sum"))
+        assert set(sample.labels) == {"training_job", *labels}
+
+
+def test_a_job_that_has_ended_keeps_no_alert_going(jobs, client):
+    job, _ = feed(jobs, with_pauses())
+    job.end("finished")
+    assert not [sample for sample in samples(client) if sample.name.startswith("collexport_finding")]
+
+
+def test_names_from_the_job_stay_text(jobs, client, program):
+    name = 'a "job"\n\x1b[2J\\'
+    job, _ = feed(jobs, with_pauses(), job_info(name=name))
+    assert value(client, "collexport_lost_ratio", training_job=name) > 0
+    assert "\x1b" not in text.full(job.report)
+    promtool = program("promtool", "it comes with Prometheus")
+    checked = subprocess.run(
+        [promtool, "check", "metrics"], input=client.get("/metrics").content, capture_output=True
+    )
+    assert (checked.returncode, checked.stdout, checked.stderr) == (0, b"", b"")
+
+
+def test_group_labels_are_bounded(jobs, client):
+    @steps(10)
+    def program(rank, step):
+        yield from rank.ddp_backward(0.1)
+
+    def relabel(batch):
+        return replace(
+            batch, groups=[g._replace(label=f"{batch.until_ns} {batch.source.rank}") for g in batch.groups]
+        )
+
+    feed(jobs, program, alter=relabel)
+    labels = {s.labels["group"] for s in samples(client) if "group" in s.labels}
+    assert "other" in labels
+    assert len(labels) <= 32
+
+
+def test_two_jobs_of_one_name_are_told_apart(jobs, client):
+    first, _ = feed(jobs, with_pauses(2), job_info(launch="one"))
+    second, _ = feed(jobs, with_pauses(2), job_info(launch="two"))
+    assert client.get("/status").status_code == 409
+    assert client.get("/status?job=other").status_code == 404
+    assert client.get(f"/status?job={first.run_id}").json()["run_id"] == first.run_id
+    assert {s.labels["training_job"] for s in samples(client)} == {"sim", f"sim-{second.run_id}"}
+
+
+def test_ingest_wants_the_token(jobs, client):
+    for headers in ({}, {"Authorization": "Bearer wrong"}):
+        assert client.post(INGEST_PATH, content=BODY, headers=headers).status_code == 401
+    assert jobs.all == []
+    assert client.post(INGEST_PATH, content=BODY, headers=TOKEN).status_code == 200
+
+
+def test_a_batch_that_is_sent_again_counts_once(jobs, client):
+    request = decode_request(BODY)
+    batch = replace(request.batch, source=replace(request.batch.source, clock=clock_id()))
+    counts = []
+    for _ in range(2):
+        client.post(INGEST_PATH, content=encode_request(replace(request, batch=batch)), headers=TOKEN)
+        counts.append(jobs.all[0].analyzer.ranks[0].collectives)
+    assert counts[0] == counts[1] > 0
+
+
+@settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(cut=st.integers(0, len(BODY) - 1), junk=st.binary(max_size=8))
+def test_a_damaged_batch_is_refused_or_taken_but_breaks_nothing(client, cut, junk):
+    for body in (BODY[:cut], BODY[:cut] + junk + BODY[cut + len(junk) :]):
+        assert client.post(INGEST_PATH, content=body, headers=TOKEN).status_code in (200, 400, 409)
+    assert client.get("/healthz").status_code == 200

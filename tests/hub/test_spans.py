@@ -1,0 +1,122 @@
+"""What goes into traces, and what is counted. tests/system/test_otlp.py sends them to a real receiver."""
+
+import threading
+from collections import defaultdict
+
+import pytest
+from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from collexport.export import otlp, span_choice
+from collexport.hub.jobs import Jobs
+from tests.hub.feeding import feed, with_pauses
+from tests.simulation import job_info, steps
+
+
+@pytest.fixture
+def exporter(monkeypatch):
+    exporter = InMemorySpanExporter()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "100000")
+    monkeypatch.setattr(otlp, "_exporter", lambda: exporter)
+    return exporter
+
+
+def traces(exporter, program, size=4):
+    jobs = Jobs(shared=False)
+    job, _ = feed(jobs, program, job_info(size))
+    jobs.tracing._otlp and jobs.tracing._otlp.flush(100)
+    found = defaultdict(list)
+    for span in exporter.get_finished_spans():
+        found[span.context.trace_id].append(span)
+    assert jobs.tracing.counts(job) == (len(exporter.get_finished_spans()), 0)
+    return list(found.values())
+
+
+@steps(30)
+def busy(rank, step):
+    rank.work(0.01 + 0.1 * (step % 100 == 50 and rank.rank == 1))
+    yield from rank.collective()
+
+
+def test_a_large_group_shows_the_late_rank_and_its_pause_among_sixteen(exporter):
+    late = [t for t in traces(exporter, with_pauses(5, culprit=17), size=40) if len(t) > 17]
+    assert len(late) >= 5
+    for *children, root in late:
+        by_name = {span.name: span for span in children}
+        assert (root.name, root.parent, len(children)) == ("ALLREDUCE world", None, 17)
+        assert (
+            root.attributes["collexport.late_rank"] == by_name["gc pause"].attributes["collexport.rank"] == 17
+        )
+        assert root.start_time <= by_name["gc pause"].start_time < by_name["gc pause"].end_time
+        assert by_name["gc pause"].end_time <= by_name["rank 17"].start_time
+        assert by_name["rank 17"].attributes["collexport.lateness_seconds"] == pytest.approx(0.25, abs=0.02)
+
+
+def test_by_default_the_costly_collectives_go_with_a_few_ordinary_ones(exporter):
+    roots = [trace[-1] for trace in traces(exporter, busy)]
+    costly = sorted(
+        r.attributes["collexport.sequence_number"]
+        for r in roots
+        if r.attributes["collexport.delay_seconds"] > 0.05
+    )
+    assert costly == list(range(50, 50 + 100 * len(costly), 100))
+    assert len(costly) > 20
+    assert 0 < len(roots) - len(costly) <= span_choice.ORDINARY_PER_SECOND * (31 + span_choice.BURST_SECONDS)
+
+
+def test_the_rate_is_bounded_when_every_collective_is_costly(exporter):
+    @steps(30)
+    def program(rank, step):
+        rank.work(0.01 * (rank.rank == 1))
+        yield from rank.collective()
+
+    per_second = span_choice.COSTLY_PER_SECOND + span_choice.ORDINARY_PER_SECOND
+    assert 100 < len(traces(exporter, program)) <= per_second * (31 + span_choice.BURST_SECONDS)
+
+
+def test_the_users_sampler_decides_among_all_collectives(exporter, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_on")
+    numbers = sorted(
+        trace[-1].attributes["collexport.sequence_number"] for trace in traces(exporter, with_pauses(10))
+    )
+    assert numbers == list(range(len(numbers)))
+    assert len(numbers) > 50
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OTEL_TRACES_SAMPLER", "always_off"),
+        ("OTEL_SDK_DISABLED", "true"),
+        ("OTEL_TRACES_EXPORTER", "none"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", ""),
+    ],
+)
+def test_variables_that_switch_spans_off(exporter, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert traces(exporter, with_pauses(5)) == []
+
+
+def test_spans_beyond_the_queue_of_a_hanging_endpoint_are_counted(exporter, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_on")
+    made = sum(map(len, traces(exporter, with_pauses(10))))
+
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "20")
+    answer = threading.Event()
+    monkeypatch.setattr(exporter, "export", lambda spans: answer.wait() and SpanExportResult.FAILURE)
+    jobs = Jobs(shared=False)
+    job, logs = feed(jobs, with_pauses(10))
+    answer.set()
+    jobs.tracing._otlp.flush(100)
+    assert jobs.tracing.counts(job) == (0, made)
+    assert sum("some spans could not be sent" in line for line in logs[0]) == 1
+
+
+def test_a_protocol_that_we_cannot_speak_is_logged_once(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
+    _, logs = feed(Jobs(shared=False), with_pauses(3, culprit=None))
+    (message,) = logs[0]
+    assert "OTEL_EXPORTER_OTLP_PROTOCOL='http/json'" in message
+    assert "http/protobuf or grpc" in message

@@ -1,0 +1,31 @@
+"""Lets a job see the events that its own probe sends."""
+
+from collexport.events import END, START, Operation
+from collexport.probe import batches, monitor
+
+events = []
+_take = batches.Batcher.take
+
+
+def _take_and_keep(self, *arguments):
+    batch = _take(self, *arguments)
+    events.extend(batch.events())
+    return batch
+
+
+batches.Batcher.take = _take_and_keep
+
+
+def calls():
+    """Stops the probe, and returns each call's START and END. Every call must have exactly one of each."""
+    sender = monitor._monitor.senders[-1]
+    monitor.disable()
+    assert sender.join(100)
+    starts, ends = ([event for event in events if event.phase == phase] for phase in (START, END))
+    ends.sort(key=lambda event: event.call)
+    assert [event.call for event in starts] == [event.call for event in ends]
+    return list(zip(starts, ends, strict=True))
+
+
+def name(event):
+    return Operation(event.operation).name

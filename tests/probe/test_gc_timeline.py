@@ -1,0 +1,48 @@
+import gc
+import time
+
+import pytest
+
+from collexport.probe import gc_timeline
+
+
+@pytest.fixture
+def timeline():
+    gc.disable()
+    timeline = gc_timeline.GcTimeline()
+    timeline.install()
+    yield timeline
+    timeline.remove()
+    gc.enable()
+
+
+def real_counts():
+    return tuple(stats["collections"] for stats in gc.get_stats())
+
+
+def test_counts_are_as_of_each_time_however_late_they_are_asked_for(timeline):
+    times, expected = [], []
+    for generation in [0, 0, 1, 2, 0]:
+        times.append(time.monotonic_ns())
+        expected.append(real_counts())
+        gc.collect(generation)
+    assert list(zip(*timeline.counts_at(times), strict=True)) == expected
+
+
+def test_a_long_pause_names_the_users_line(timeline):
+    heap = [[] for _ in range(200_000)]
+    before = time.monotonic_ns()
+    gc.collect()
+    (pause,) = timeline.take_pauses()
+    assert before <= pause.start_ns < pause.end_ns <= time.monotonic_ns()
+    assert (pause.generation, timeline.pause_ns[2]) == (2, pause.end_ns - pause.start_ns)
+    assert pause.where.startswith("test_gc_timeline.py:")
+    assert pause.where.endswith(" in test_a_long_pause_names_the_users_line")
+    del heap
+
+
+def test_memory_is_bounded_and_the_totals_stay_right(timeline):
+    for _ in range(gc_timeline.MAX_PAUSES + 100):
+        gc.collect(0)
+    assert len(timeline.take_pauses()) == gc_timeline.MAX_PAUSES
+    assert tuple(column[0] for column in timeline.counts_at([time.monotonic_ns()])) == real_counts()

@@ -1,0 +1,56 @@
+import functools
+import http.server
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from collexport.cli.main import main
+from tests.harness import PATIENCE_SECONDS, clean_environment, free_port
+
+
+@pytest.mark.job
+def test_the_demo_shows_its_verdict_and_ends(tmp_path):
+    environment = clean_environment() | {"COLLEXPORT_LISTEN": f"127.0.0.1:{free_port()}"}
+    command = [sys.executable, "-m", "collexport", "demo"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE_SECONDS
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "rank 2 (" in done.stdout
+    assert "Python garbage collection" in done.stdout
+
+
+def test_status_without_a_hub_says_what_to_do(capsys):
+    assert main(["status", f"127.0.0.1:{free_port()}"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "no hub answers" in line
+
+
+@pytest.mark.parametrize("body", [None, "<html>", "[1]", '{"state": "healthy"}'])
+def test_status_of_something_that_is_no_hub(capsys, tmp_path, body):
+    if body:
+        (tmp_path / "status").write_text(body)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.handle_request).start()
+        assert main(["status", f"http://127.0.0.1:{server.server_port}"]) == 2
+    assert "is no collexport hub" in capsys.readouterr().err
+
+
+def test_serve_takes_no_ranks_from_other_machines_without_a_token(capsys, monkeypatch):
+    monkeypatch.delenv("COLLEXPORT_TOKEN", raising=False)
+    assert main(["serve", "--listen", "0.0.0.0:0"]) == 2
+    assert "COLLEXPORT_TOKEN" in capsys.readouterr().err
+
+
+def test_importing_starts_nothing_and_the_hub_needs_no_torch():
+    source = """if True:
+        import sys, threading, collexport
+        assert threading.active_count() == 1
+        assert not {"torch", "fastapi", "uvicorn", "prometheus_client", "opentelemetry"} & set(sys.modules)
+        import collexport.cli.main, collexport.hub.routes, collexport.hub.server, collexport.export.spans
+        assert "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", source], check=True)

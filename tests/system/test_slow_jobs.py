@@ -1,0 +1,111 @@
+"""Four real ranks on gloo, from the planted fault to the verdict."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import ROOT, TRAIN, free_port, get, get_json, verdict, wait_for
+
+pytestmark = pytest.mark.job
+
+
+def has_run(steps):
+    return lambda report: report["ranks"] and report["ranks"][0]["collectives"] >= steps
+
+
+def status_command(job, *flags):
+    return subprocess.run(
+        [sys.executable, "-m", "collexport", "status", job.url, *flags], capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_the_rank_that_keeps_cyclic_objects_is_named_until_it_stops(start, parallel):
+    job = start(
+        TRAIN, "--parallel", parallel, "--fault", "hoard", torchrun=[], window_seconds=20, node="node-a"
+    )
+    report = job.wait_for_status(lambda report: report["findings"])
+    assert verdict(report) == [("straggler", [2], "gc")]
+    assert (report["job"], report["state"], report["ranks_reporting"]) == ("train", "degraded", 4)
+    assert report["findings"][0]["where"].endswith("in keep_records")
+
+    shown = status_command(job)
+    assert shown.returncode == 1
+    assert shown.stdout.startswith("rank 2 (node-a) costs this job")
+    assert json.loads(status_command(job, "--json").stdout)["run_id"] == report["run_id"]
+
+    job.wait_for_log("Fix:")
+    job.tell("cure")
+    job.wait_for_log("cleared")
+    assert status_command(job).returncode == 0
+    results = job.finish()
+    assert [result["status"]["run_id"] for result in results] == [report["run_id"]] * 4
+    appeared, cleared = job.said()
+    assert appeared.endswith("of its time: Python garbage collection.")
+    assert "rank 2" in cleared
+    wait_for(lambda: not job.pids(), "the hub to end")
+
+
+def test_ranks_that_pause_on_different_steps_give_rotating(start):
+    job = start(TRAIN, "--fault", "take_turns")
+    assert verdict(job.wait_for_status(lambda report: report["findings"])) == [("rotating", [], "gc")]
+
+
+def test_a_rank_that_collects_while_it_waits_for_a_slower_one_is_not_blamed(start):
+    job = start(TRAIN, "--fault", "collect_while_waiting")
+    report = job.wait_for_status(lambda report: report["findings"] and has_run(25)(report))
+    assert verdict(report) == [("straggler", [2], "unknown")]
+    paused = re.search(r'gc_pause_seconds_total{generation="2",rank="0".*} (.*)', get(f"{job.url}/metrics"))
+    assert float(paused[1]) > 0.5
+
+
+@pytest.mark.parametrize("fault", ["none", "together"])
+def test_a_healthy_job_and_one_that_collects_in_step_give_no_finding(start, fault):
+    job = start(TRAIN, "--fault", fault)
+    job.wait_for_status(lambda report: has_run(150)(report) and report["state"] == "healthy")
+    job.finish()
+    assert job.said() == []
+
+
+@pytest.mark.parametrize("example", ["train_ddp.py", "train_fsdp2.py"])
+def test_the_examples_learn(start, example):
+    job = start(ROOT / "examples" / example, "--steps", 51, "--accelerator-seconds", 0, ranks=2)
+    assert job.wait() == [0, 0], job.log
+    first, last = (float(line.split()[-1]) for line in job.log.splitlines() if line.startswith("step "))
+    assert last < 0.7 * first
+
+
+def test_prometheus_scrapes_the_job_and_the_alert_names_the_rank(start, serve, program, tmp_path):
+    prometheus, promtool = (program(name, "apt install prometheus") for name in ("prometheus", "promtool"))
+    job = start(TRAIN, "--fault", "hoard", "--culprit", 3, node="node-b")
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(ROOT / "dashboards" / "alerts.yml")],
+        "scrape_configs": [
+            {"job_name": "jobs", "static_configs": [{"targets": [job.url.removeprefix("http://")]}]}
+        ],
+    }
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+    serve(prometheus, "--config.file=prometheus.yml", f"--web.listen-address={address}")
+
+    def alerts():
+        return (answer := get_json(f"http://{address}/api/v1/alerts")) and answer["data"]["alerts"]
+
+    (alert,) = wait_for(alerts, "an alert")
+    assert alert["state"] == "firing"
+    assert {"alertname": "CollexportGcStraggler", "rank": "3", "node": "node-b"}.items() <= alert[
+        "labels"
+    ].items()
+    checked = subprocess.run(
+        [promtool, "check", "metrics"], input=get(f"{job.url}/metrics"), capture_output=True, text=True
+    )
+    assert (checked.returncode, checked.stdout, checked.stderr) == (0, "", "")
+
+
+def test_the_alert_rules_pass_their_promtool_tests(program):
+    promtool = program("promtool", "apt install prometheus")
+    subprocess.run([promtool, "test", "rules", ROOT / "dashboards" / "alerts.test.yml"], check=True)

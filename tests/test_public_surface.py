@@ -1,0 +1,136 @@
+"""What users may rely on. Names are added here as they are released, and none is ever taken out."""
+
+import argparse
+import dataclasses
+import inspect
+import re
+from typing import get_args
+
+import collexport
+from collexport import report
+from collexport.cli.main import build_parser
+from collexport.export.metrics import METRICS
+from collexport.hub import routes
+from collexport.hub.jobs import Jobs
+from collexport.settings import Settings
+from tests.harness import ROOT
+
+SIGNATURES = {
+    "enable": "(**settings)",
+    "disable": "()",
+    "status": "()",
+    "Report.to_dict": "(self)",
+}
+RECORDS = {
+    "Report": "schema_version job run_id attempt generated_at state summary world_size ranks_reporting "
+    "window_seconds lost_fraction findings ranks",
+    "Finding": "id since kind ranks nodes cause lost_seconds lost_fraction where summary remedy evidence",
+    "RankInfo": "rank node host pid collectives dropped capture timing",
+}
+VALUES = {
+    "State": "starting healthy degraded hung failed stopped finished unknown",
+    "Kind": "straggler rotating",
+    "Cause": "gc unknown",
+}
+SETTINGS = (
+    "listen hub token job node window_seconds min_lost_fraction linger_seconds queue_size capture disabled"
+)
+DEFAULTS = {
+    "listen": "127.0.0.1:10074",
+    "window_seconds": 60,
+    "min_lost_fraction": 0.05,
+    "linger_seconds": 120,
+}
+COMMANDS = {"demo": "scenario", "status": "url --job --json", "serve": "--listen"}
+SCENARIOS = "gc rotating healthy"
+ROUTES = {"/status": "job", "/metrics": "", "/healthz": ""}
+LABELS = {
+    "job_state": "state",
+    "lost_ratio": "",
+    "finding": "kind rank node cause",
+    "finding_lost_ratio": "kind rank node cause",
+    "caused_delay_seconds_total": "rank cause",
+    "collectives_total": "rank",
+    "events_dropped_total": "rank",
+    "wait_seconds_total": "rank",
+    "gc_collections_total": "rank generation",
+    "gc_pause_seconds_total": "rank generation",
+    "collective_duration_seconds": "operation group",
+    "collective_bytes_total": "operation group",
+    "rank_info": "rank node capture",
+    "spans_sent_total": "",
+    "spans_dropped_total": "",
+}
+
+
+def public(dotted):
+    thing = collexport
+    for name in dotted.split("."):
+        thing = getattr(thing, name)
+    return thing
+
+
+def field_names(record):
+    return {field.name for field in dataclasses.fields(record)}
+
+
+def commands():
+    (subparsers,) = [a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    return {
+        name: {
+            flag: action for action in parser._actions[1:] for flag in action.option_strings or [action.dest]
+        }
+        for name, parser in subparsers.choices.items()
+    }
+
+
+def test_python_names_and_signatures():
+    assert set(collexport.__all__) == {name.partition(".")[0] for name in [*SIGNATURES, *RECORDS]}
+    for name, expected in SIGNATURES.items():
+        parameters = inspect.signature(public(name)).parameters.values()
+        assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == expected
+
+
+def test_record_fields_and_their_values():
+    for name, fields in RECORDS.items():
+        assert field_names(public(name)) == set(fields.split())
+        assert public(name).__dataclass_params__.frozen
+    for name, values in VALUES.items():
+        assert set(get_args(getattr(report, name))) == set(values.split())
+
+
+def test_settings():
+    assert field_names(Settings) == set(SETTINGS.split())
+    assert DEFAULTS.items() <= vars(Settings()).items()
+
+
+def test_commands_and_flags():
+    assert {name: set(flags) for name, flags in commands().items()} == {
+        n: set(f.split()) for n, f in COMMANDS.items()
+    }
+    assert set(commands()["demo"]["scenario"].choices) == set(SCENARIOS.split())
+
+
+def test_routes():
+    paths = routes.application(routes.for_readers(Jobs(shared=False))).openapi()["paths"]
+    assert {
+        path: " ".join(p["name"] for p in item["get"].get("parameters", ())) for path, item in paths.items()
+    } == ROUTES
+
+
+def test_metric_names_and_labels():
+    declared = {
+        name.removeprefix("collexport_"): " ".join(labels) for name, (_, labels, _) in METRICS.items()
+    }
+    assert declared == LABELS
+
+
+def test_the_reference_has_all_of_it():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    words = set(re.findall(r"[\w/-]+", " ".join(re.findall(r"`([^`\n]+)`", reference))))
+    expected = {*METRICS, *ROUTES, *COMMANDS, *SETTINGS.upper().split(), *SCENARIOS.split()}
+    expected |= {name.rpartition(".")[2] for name in SIGNATURES}
+    expected |= {word for names in [*RECORDS.values(), *VALUES.values()] for word in names.split()}
+    expected |= {flag for flags in COMMANDS.values() for flag in flags.split() if flag.startswith("-")}
+    assert expected - words == set()
+    assert {word for word in words if word.startswith("collexport_")} == set(METRICS)
