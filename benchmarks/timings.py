@@ -34,7 +34,7 @@ def show(what, values, unit):
 
 
 def finding(runs):
-    """From the first step to the finding, from the cure to its clearing, and from the job's end to the hub's."""
+    """From first step to finding, from cure to clearing, and from the end of the job to that of its hub."""
     for parallel in ("ddp", "fsdp"):
         found, cleared, gone = [], [], []
         for _ in range(runs):
