@@ -3,8 +3,22 @@
 Importing this package starts nothing, and loads neither torch nor any server library.
 """
 
-from collexport.probe.monitor import disable, enable, status
+from collexport import hooks
+from collexport.probe.expected import expect_wait
+from collexport.probe.monitor import disable, enable, on_finding, status
+from collexport.probe.names import name_group
 from collexport.report import Finding, RankInfo, Report
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "RankInfo", "Report", "disable", "enable", "status"]
+__all__ = [
+    "Finding",
+    "RankInfo",
+    "Report",
+    "disable",
+    "enable",
+    "expect_wait",
+    "hooks",
+    "name_group",
+    "on_finding",
+    "status",
+]

@@ -6,6 +6,7 @@ All times are nanoseconds of the rank's monotonic clock.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import islice
 from typing import Literal, NamedTuple
 
 SECOND_NS = 1_000_000_000
@@ -15,14 +16,18 @@ GENERATIONS = range(3)
 # Phases. Every call has a START and an END; WAIT marks where a caller began to wait for an
 # asynchronous one. Phases and flags are plain integers because enums cost microseconds.
 START, WAIT, END = range(3)
+# Phases that belong to no call: `expect_wait` begins or ends, and recording goes on after a break.
+EXPECT, UNEXPECT, GAP = range(3, 6)
 
 # Flags.
 BLOCKING = 1  # the caller waits from the START on
 UNTIMED = 2  # the END says only that we lost sight of the call, not that it had finished
 FAILED = 4
+REJECTED = 8  # it failed on being issued, for its own arguments, and not because of another rank
 
 NO_PEER = -1  # a collective, or a receive from any source until its END names the sender
 NO_BACKWARD = -1
+NEW_GROUP_KEY = "new_group"  # the Group that stands for the calls of `new_group`
 
 
 class Operation(IntEnum):
@@ -38,6 +43,7 @@ class Operation(IntEnum):
     REDUCE_SCATTER = 9
     SCATTER = 10
     SEND = 11
+    NEW_GROUP = 12
 
 
 POINT_TO_POINT = frozenset({Operation.SEND, Operation.RECV})
@@ -51,6 +57,7 @@ class Event(NamedTuple):
     call: int  # the same for all phases of one call
     operation: int
     group: int  # the `index_on_rank` of a Group
+    description: int  # the `id` of a Description
     nbytes: int
     peer: int  # a global rank
     tag: int
@@ -78,6 +85,35 @@ class Group(NamedTuple):
     key: str  # the same on all members
     label: str
     ranks: Sequence[int] | None  # global ranks; None for all, to keep batches small
+    unseen: int = 0  # calls before we began to count; sequence numbers agree where this does
+
+
+Activity = Literal["checkpoint", "compiling"]
+
+
+class Description(NamedTuple):
+    """A call's fingerprint. None means that the field does not apply, or may differ between ranks."""
+
+    id: int
+    op_type: str  # as in c10d's OpType
+    dtypes: Sequence[str] = ()
+    shapes: Sequence[Sequence[int]] | None = None
+    device_type: str | None = None
+    reduce_op: str | None = None
+    root: int | None = None  # a global rank
+    ranks: Sequence[int] | None = None  # those given to `new_group`
+    # The rest never makes a mismatch.
+    thread: str = ""
+    site: str | None = None
+    timeout_seconds: float | None = None
+
+
+class Stack(NamedTuple):
+    thread: str
+    frames: Sequence[str]  # innermost last
+    where: str | None  # the user's innermost line
+    activity: Activity | None
+    in_torch_wait: bool  # at a place where torch waits for collectives out of our sight
 
 
 @dataclass(frozen=True)
@@ -88,6 +124,7 @@ class JobInfo:
     world_size: int
     window_seconds: float
     min_lost_fraction: float
+    hang_after_seconds: float
 
 
 @dataclass(frozen=True)
@@ -99,26 +136,44 @@ class Source:
     pid: int
     clock: str  # equal where two processes read the same monotonic clock
     capture: str
+    origin: int = 0  # the position of its first event; higher after each `enable()`
 
 
-Farewell = Literal["finished", "failed", "stopped", "disabled"]
+Outcome = Literal["finished", "failed", "stopped", "disabled"]
 
 
-@dataclass(frozen=True)
+class Farewell(NamedTuple):
+    outcome: Outcome
+    time_ns: int
+    error: str | None = None
+    where: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Batch:
     """What one rank has seen since its previous batch. The counters are running totals."""
 
     job: JobInfo
     source: Source
     until_ns: int  # nothing earlier is still to come
+    position: int  # of the first event, in the stream of all that the rank has queued
     columns: Sequence[Sequence[int]]  # one per field of Event
-    groups: Sequence[Group]  # those that the events name
-    pauses: Sequence[Pause]
-    dropped: int
-    gc_collections: Sequence[int]
-    gc_pause_ns: Sequence[int]
-    run_queue_ns: int  # how long the training thread has waited for a core
+    groups: Sequence[Group] = ()  # those that the events name
+    descriptions: Sequence[Description] = ()  # likewise
+    pauses: Sequence[Pause] = ()
+    dropped: int = 0
+    gc_collections: Sequence[int] = (0, 0, 0)
+    gc_pause_ns: Sequence[int] = (0, 0, 0)
+    cpu_ns: int = 0  # how long the training thread has run
+    run_queue_ns: int = 0  # and how long it has waited for a core
+    expects_wait: bool = False
+    stack: Stack | None = None  # if the hub has asked for it
     farewell: Farewell | None = None
 
-    def events(self) -> Iterator[Event]:
-        return map(Event, *self.columns)
+    @property
+    def end_position(self) -> int:
+        return self.position + len(self.columns[0])
+
+    def events(self, since: int = 0) -> Iterator[Event]:
+        """The events from position `since` on."""
+        return islice(map(Event, *self.columns), max(0, since - self.position), None)

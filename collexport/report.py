@@ -8,8 +8,9 @@ from typing import Any, Literal
 SCHEMA_VERSION = 1
 
 State = Literal["starting", "healthy", "degraded", "hung", "failed", "stopped", "finished", "unknown"]
-Kind = Literal["straggler", "rotating"]
-Cause = Literal["gc", "unknown"]
+Kind = Literal["straggler", "rotating", "hang", "mismatch", "rank_lost"]
+SLOW_KINDS = ("straggler", "rotating")
+Cause = Literal["gc", "checkpoint", "compiling", "blocked", "compute", "unknown"]
 
 
 def timestamp(moment: datetime) -> str:
@@ -32,6 +33,7 @@ class Finding:
     summary: str
     remedy: str
     evidence: dict[str, Any] = field(hash=False)
+    cleared: bool = False  # True only in the call of an `on_finding` function that says so
 
 
 @dataclass(frozen=True, kw_only=True)

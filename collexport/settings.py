@@ -103,6 +103,7 @@ class Settings:
     node: str = _setting(_node_name, _text, _A_NAME)
     window_seconds: float = _setting(60.0, _number(float, 1, 86400), "a number from 1 to 86400")
     min_lost_fraction: float = _setting(0.05, _number(float, 0, 1), "a number from 0 to 1")
+    hang_after_seconds: float = _setting(60.0, _number(float, 0.1, 86400), "a number from 0.1 to 86400")
     linger_seconds: float = _setting(120.0, _number(float, 0, 86400), "a number from 0 to 86400")
     queue_size: int = _setting(32768, _number(int, 1, 2**20), f"a whole number from 1 to {2**20}")
     capture: str = _setting("auto", _choice({"auto": "auto", "python": "python"}), "auto or python")

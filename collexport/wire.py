@@ -12,10 +12,11 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from collexport.events import Batch, Event, Group, JobInfo, Pause, Source
+from collexport.events import Batch, Description, Event, Farewell, Group, JobInfo, Pause, Source, Stack
 
 INGEST_PATH = "/ingest/v1"
 _LENGTH = struct.Struct("<I")
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Request:
 class Reply:
     hub_ns: int
     interval_seconds: float  # when to send the next batch
+    wants_stack: bool
     report: dict[str, Any]
     messages: list[tuple[str, int, str]]  # id, logging level and text, for the job's log
 
@@ -40,9 +42,23 @@ class HubOrder:
 
     token: str
     ingest_fd: int
+    hand_over_fd: int | None
     listen: str
     linger_seconds: float
     owner_pid: int
+
+
+def hand_over_name(ingest_url: str) -> str:
+    """The Unix socket at which a job's own hub takes the memory of the ranks on its node."""
+    return f"\0collexport/{os.getuid()}/ranks/{ingest_url.rpartition(':')[2]}"
+
+
+def peer_uid(connection: socket.socket) -> int:
+    return int(
+        _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[
+            1
+        ]
+    )
 
 
 def clock_id() -> str:
@@ -77,6 +93,9 @@ def decode_request(body: bytes) -> Request:
             job=JobInfo(**batch["job"]),
             source=Source(**batch["source"]),
             groups=[Group(*group) for group in batch["groups"]],
+            descriptions=[Description(*description) for description in batch["descriptions"]],
+            stack=batch["stack"] and Stack(*batch["stack"]),
+            farewell=batch["farewell"] and Farewell(*batch["farewell"]),
             pauses=[Pause(*pause) for pause in batch["pauses"]],
             columns=[values[i * count : (i + 1) * count] for i in range(len(Event._fields))],
         )

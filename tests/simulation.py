@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
-from collexport.analysis.analyzer import Analyzer
+from collexport.analysis.analyzer import Analyzer, Presence
 from collexport.events import (
     BLOCKING,
     END,
@@ -86,6 +86,7 @@ class Rank:
             len(self.handles),
             operation,
             group.index_on_rank,
+            0,
             nbytes,
             peer,
             0,
@@ -174,6 +175,7 @@ def batches(rank, job, until_ns, keep=None, clock_ns=0, starved=0.0):
         rank.rank, f"member-{rank.rank}", f"node-{rank.rank // 2}", "host", 100 + rank.rank, "", "python"
     )
     events, pauses, dropped = defaultdict(list), defaultdict(list), 0
+    position = 0
     for event in rank.all_events():
         events[(event.time_ns - BOOT_NS) // BATCH_NS].append(event)
     for pause in rank.pauses:
@@ -187,6 +189,7 @@ def batches(rank, job, until_ns, keep=None, clock_ns=0, starved=0.0):
             job=job,
             source=source,
             until_ns=BOOT_NS + (number + 1) * BATCH_NS + clock_ns,
+            position=position,
             columns=list(zip(*kept, strict=True)) or [() for _ in Event._fields],
             groups=list(rank.groups.values()),
             pauses=[
@@ -197,10 +200,19 @@ def batches(rank, job, until_ns, keep=None, clock_ns=0, starved=0.0):
             gc_pause_ns=[0, 0, 0],
             run_queue_ns=int(starved * number * BATCH_NS),
         )
+        position += len(kept)
 
 
 def job_info(size=4, window=60.0, name="sim", launch="launch"):
-    return JobInfo(name, launch, attempt=0, world_size=size, window_seconds=window, min_lost_fraction=0.05)
+    return JobInfo(
+        name,
+        launch,
+        attempt=0,
+        world_size=size,
+        window_seconds=window,
+        min_lost_fraction=0.05,
+        hang_after_seconds=60,
+    )
 
 
 class Watched:
@@ -216,9 +228,11 @@ class Watched:
         for each in zip(*(batches(rank, self.analyzer.job, until_ns, **how) for rank in heard), strict=True):
             for batch in each:
                 self.analyzer.add(batch)
-            self.collectives += self.analyzer.advance(each[0].until_ns)
+            self.collectives += self.analyzer.pace.advance(each[0].until_ns)
             now = datetime.fromtimestamp(each[0].until_ns / SECOND_NS, timezone.utc)
-            self.reports.append(self.analyzer.report(now, [rank.rank for rank in heard]))
+            self.reports.append(
+                self.analyzer.report(Presence(each[0].until_ns, now, [rank.rank for rank in heard]))
+            )
         self.last = self.reports[-1]
 
     def ever_found(self):

@@ -19,30 +19,41 @@ SIGNATURES = {
     "enable": "(**settings)",
     "disable": "()",
     "status": "()",
+    "on_finding": "(fn)",
+    "expect_wait": "()",
+    "name_group": "(group, name)",
+    "hooks.register_process_group_hook": "(hook)",
+    "hooks.register_collective_start_hook": "(hook)",
+    "hooks.register_collective_end_hook": "(hook)",
+    "hooks.Handle.remove": "(self)",
     "Report.to_dict": "(self)",
 }
 RECORDS = {
     "Report": "schema_version job run_id attempt generated_at state summary world_size ranks_reporting "
     "window_seconds lost_fraction findings ranks",
-    "Finding": "id since kind ranks nodes cause lost_seconds lost_fraction where summary remedy evidence",
+    "Finding": "id since kind ranks nodes cause lost_seconds lost_fraction where summary remedy evidence cleared",
     "RankInfo": "rank node host pid collectives dropped capture timing",
+    "hooks.CollectiveStatus": "pg_name backend sequence_number operation timestamp duration drop_count "
+    "gc_counts error fingerprint",
+    "hooks.Fingerprint": "operation dtypes shapes device_type reduce_op root gc_counts "
+    "timestamp thread call_site",
 }
 VALUES = {
     "State": "starting healthy degraded hung failed stopped finished unknown",
-    "Kind": "straggler rotating",
-    "Cause": "gc unknown",
+    "Kind": "straggler rotating hang mismatch rank_lost",
+    "Cause": "gc checkpoint compiling blocked compute unknown",
 }
-SETTINGS = (
-    "listen hub token job node window_seconds min_lost_fraction linger_seconds queue_size capture disabled"
-)
+SETTINGS = """listen hub token job node window_seconds min_lost_fraction hang_after_seconds linger_seconds
+    queue_size capture disabled"""
 DEFAULTS = {
+    "hang_after_seconds": 60,
     "listen": "127.0.0.1:10074",
     "window_seconds": 60,
     "min_lost_fraction": 0.05,
     "linger_seconds": 120,
 }
-COMMANDS = {"demo": "scenario", "status": "url --job --json", "serve": "--listen"}
-SCENARIOS = "gc rotating healthy"
+COMMANDS = {"demo": "scenario", "status": "url --job --json --fail-on", "serve": "--listen"}
+SCENARIOS = "gc rotating hang mismatch healthy"
 ROUTES = {"/status": "job", "/metrics": "", "/healthz": ""}
 LABELS = {
     "job_state": "state",

@@ -1,176 +1,75 @@
 """The analysis of one job: batches in, Report out."""
 
-from collections import deque
 from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import datetime
 
-from collexport.analysis.excess import Charge, charges
-from collexport.analysis.findings import Findings
-from collexport.analysis.intake import Intake
-from collexport.analysis.ledger import Ledger
-from collexport.analysis.matching import Collective, Matcher
-from collexport.analysis.path import CriticalPath
-from collexport.analysis.steps import STEPS_IN_WINDOW
-from collexport.analysis.suspects import Window
-from collexport.analysis.totals import Totals
+from collexport.analysis.slow import pace
+from collexport.analysis.stuck.incidents import Incidents
 from collexport.events import SECOND_NS, Batch, JobInfo
-from collexport.report import Finding, Report, State, timestamp
+from collexport.report import Report, timestamp
 
-# There is no verdict until the job has been watched for this long, or for a quarter of a window.
-WARM_UP_NS = 3 * SECOND_NS
-# A job is called healthy only if this much of its critical path could be compared between ranks.
-MIN_JUDGED_SHARE = 0.5
-MAX_UNEXPORTED = 100_000
+# Ranks do not leave at quite the same moment. For this long, that some have is no news.
+LEAVING_NS = 5 * SECOND_NS
+
+
+@dataclass(frozen=True)
+class Presence:
+    """What only the one who receives the batches can know. `now_ns` is on the common clock."""
+
+    now_ns: int
+    now: datetime
+    reporting: Collection[int]
+    silent: Collection[int] = ()  # those whose next batch is overdue
+    exits_known: bool = True  # False while a rank may have gone that has not been noted yet
 
 
 class Analyzer:
     def __init__(self, job: JobInfo, run_id: str) -> None:
         self.job = job
         self.run_id = run_id
-        self.ranks: dict[int, Intake] = {}
-        self.totals = Totals()
-        self._matcher = Matcher(job.world_size)
-        self._path = CriticalPath()
-        self._ledger = Ledger()
-        self._findings = Findings()
-        self._completed: deque[Collective] = deque(maxlen=MAX_UNEXPORTED)
-        self._began_ns: int | None = None
-        self._until_ns = 0
-
-    @property
-    def window_ns(self) -> int:
-        return max(int(self.job.window_seconds * SECOND_NS), STEPS_IN_WINDOW * self._path.step_ns)
+        self.pace = pace.Pace(job)
+        self.incidents = Incidents(job)
+        self.wants_stacks = False
+        self._slow: pace.Verdict | None = None
 
     def add(self, batch: Batch, offset_ns: int = 0, uncertainty_ns: int = 0) -> None:
         """Take a rank's next batch. Adding `offset_ns` to its times puts them on the common clock."""
-        rank = batch.source.rank
-        if rank not in self.ranks:
-            self.ranks[rank] = Intake(batch, self._matcher, self._path, self.totals)
-        self._completed.extend(self.ranks[rank].add(batch, offset_ns, uncertainty_ns))
-        self._ledger.note_run_queue(rank, batch.until_ns + offset_ns, batch.run_queue_ns)
+        self.pace.add(batch, offset_ns, uncertainty_ns)
+        self.incidents.add(batch, offset_ns)
 
-    def advance(self, until_ns: int) -> list[Collective]:
-        """Analyse up to a time before which nothing more will come. Returns the collectives now judged."""
-        self._until_ns = max(self._until_ns, until_ns)
-        for ranks, path in self._path.advance(self._until_ns):
-            timelines = {rank: line for rank, line in self._path.timelines.items() if rank in ranks}
-            self._book(list(charges(path, timelines)))
-        self._ledger.forget(self._until_ns - self.window_ns)
+    def report(self, presence: Presence) -> Report:
+        now, window_ns = timestamp(presence.now), self.pace.window_ns
+        stuck = self.incidents.verdict(presence.now_ns, now, window_ns, presence.silent, presence.exits_known)
+        self.wants_stacks = stuck.wants_stacks
 
-        judged = []
-        while self._completed and self._is_judged(self._completed[0]):
-            if (collective := self._completed.popleft()).plausible:
-                judged.append(collective)
-        return judged
+        # The report of a job that has ended keeps the last word on its pace.
+        left_ns = min((departure.time_ns for departure in self.incidents.departures.values()), default=None)
+        has_ended = stuck.state in ("finished", "failed", "stopped")
+        if self._slow is None or not (has_ended or (left_ns and presence.now_ns - left_ns < LEAVING_NS)):
+            self._slow = self.pace.verdict(now, len(presence.reporting))
 
-    def rest(self) -> list[Collective]:
-        """The collectives that remain when the job has ended."""
-        rest, self._completed = self._completed, deque(maxlen=MAX_UNEXPORTED)
-        return [collective for collective in rest if collective.plausible]
-
-    def report(self, now: datetime, reporting: Collection[int]) -> Report:
-        """The verdict as of the latest `advance`. `reporting` are the ranks that are still heard from."""
-        window = self._window()
-        findings: tuple[Finding, ...] = ()
-        if window is not None:
-            nodes = {rank: intake.latest.source.node for rank, intake in self.ranks.items()}
-            findings = self._findings.update(window, nodes, timestamp(now))
-        lost_fraction = 0.0 if window is None else _lost_fraction(window, findings)
-        state: State = "degraded"
-        if findings:
+        findings = stuck.findings + self._slow.findings
+        state, summary = self._slow.state, self._slow.summary
+        if stuck.state is not None and not (stuck.state == "healthy" and state == "degraded"):
+            state, summary = stuck.state, stuck.summary
+        if stuck.findings:
             summary = findings[0].summary
-        else:
-            state, summary = self._state(window, lost_fraction, reporting)
+            state = state if has_ended or state == "hung" else "degraded"
+        elif findings and has_ended:
+            summary += f"; until then, {findings[0].summary}"
+        ranks = self.pace.ranks
         return Report(
             job=self.job.name,
             run_id=self.run_id,
             attempt=self.job.attempt,
-            generated_at=timestamp(now),
+            generated_at=now,
             state=state,
             summary=summary,
             world_size=self.job.world_size,
-            ranks_reporting=len(reporting),
-            window_seconds=round(self.window_ns / SECOND_NS, 3),
-            lost_fraction=lost_fraction,
+            ranks_reporting=len(ranks if state == "finished" else presence.reporting),
+            window_seconds=round(window_ns / SECOND_NS, 3),
+            lost_fraction=max([self._slow.lost_fraction, *(finding.lost_fraction for finding in findings)]),
             findings=findings,
-            ranks=tuple(self.ranks[rank].info() for rank in sorted(self.ranks)),
+            ranks=tuple(ranks[rank].info() for rank in sorted(ranks)),
         )
-
-    def _book(self, latest_first: list[Charge]) -> None:
-        late_for = None
-        for charge in latest_first:
-            stretch = charge.stretch
-            if not stretch.is_wait:
-                late_for = stretch.call.collective
-            if late_for is not None and stretch.rank in late_for.calls and (charge.gc_ns or charge.other_ns):
-                late_for.delay_ns += charge.gc_ns + charge.other_ns
-                late_for.late_rank = stretch.rank
-                late_for.pauses += charge.pauses
-
-        window_ns = self.window_ns
-        for charge in reversed(latest_first):
-            self._began_ns = self._began_ns or charge.stretch.begin_ns
-            self._ledger.book(charge, window_ns)
-            self.totals.caused_delay_ns[charge.stretch.rank, "gc"] += charge.gc_ns
-            self.totals.caused_delay_ns[charge.stretch.rank, "unknown"] += charge.other_ns
-
-    def _is_judged(self, collective: Collective) -> bool:
-        age_ns = (self._path.settled_ns or 0) - collective.last_arrival.start_ns
-        return age_ns > self._path.patience_ns or (
-            age_ns >= 0 and all(c.over for c in collective.calls.values())
-        )
-
-    def _window(self) -> Window | None:
-        length_ns, settled_ns = self.window_ns, self._path.settled_ns
-        if self._began_ns is None or settled_ns is None:
-            return None
-        observed_ns = settled_ns - max(self._began_ns, self._until_ns - length_ns)
-        if observed_ns < min(WARM_UP_NS, length_ns // 4):
-            return None
-        return Window(
-            episodes={rank: list(self._ledger.episodes[rank]) for rank in self.ranks},
-            starved_shares=self._ledger.starved_shares(),
-            end_ns=self._until_ns,
-            length_ns=length_ns,
-            observed_ns=observed_ns,
-            min_lost_fraction=self.job.min_lost_fraction,
-        )
-
-    def _state(
-        self, window: Window | None, lost_fraction: float, reporting: Collection[int]
-    ) -> tuple[State, str]:
-        """With no finding, a job is healthy only if a straggler would have shown."""
-        size, settled_ns = self.job.world_size, self._path.settled_ns
-        idle_ns = 0 if settled_ns is None else self._until_ns - settled_ns
-        drops = [intake.dropped_at_ns for intake in self.ranks.values() if intake.dropped_at_ns is not None]
-        if drops and max(drops) > self._until_ns - self.window_ns:
-            return (
-                "unknown",
-                "events were dropped, so a straggler could go unseen: raise COLLEXPORT_QUEUE_SIZE",
-            )
-        if self._until_ns and len(reporting) < size:
-            return "unknown", f"only {len(reporting)} of {size} ranks report"
-        if idle_ns > 2 * self._path.patience_ns:
-            return "unknown", f"the ranks have finished no collective together for {idle_ns // SECOND_NS} s"
-        if window is None:
-            return "starting", "too few collectives for a verdict yet"
-        if lost_fraction > window.min_lost_fraction and window.is_young:
-            return "starting", "some ranks were late; it is too early to say whether that repeats"
-        if self._ledger.judged_share() >= MIN_JUDGED_SHARE:
-            return "healthy", "no rank holds this job up"
-        if any(intake.on_accelerator for intake in self.ranks.values()):
-            return (
-                "unknown",
-                "no rank's garbage collection holds this job up; other delays on a GPU are not timed",
-            )
-        return (
-            "unknown",
-            "no straggler was seen, but most of the ranks' calls cannot be compared with each other",
-        )
-
-
-def _lost_fraction(window: Window, findings: tuple[Finding, ...]) -> float:
-    episodes = [episode for own in window.episodes.values() for episode in own]
-    other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - window.scheduling_ns)
-    fraction = (sum(episode.gc_ns for episode in episodes) + other_ns) / window.observed_ns
-    return round(min(1.0, max(fraction, sum(finding.lost_fraction for finding in findings))), 4)

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from collexport.events import SECOND_NS, Operation
-from collexport.report import Cause
 
 DURATION_BOUNDS_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 MAX_GROUP_LABELS = 32
@@ -28,7 +27,7 @@ class Traffic:
 class Totals:
     def __init__(self) -> None:
         self.traffic: dict[tuple[Operation, str], Traffic] = {}
-        self.caused_delay_ns: Counter[tuple[int, Cause]] = Counter()
+        self.caused_delay_ns: Counter[tuple[int, str]] = Counter()
         self._labels = {"world", OTHER_GROUP}
 
     def label(self, wanted: str) -> str:

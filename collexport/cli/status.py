@@ -5,13 +5,15 @@ import http.client
 import json
 import urllib.error
 import urllib.request
+from typing import get_args
 from urllib.parse import urlencode
 
 from collexport.cli.outcome import COULD_NOT_TELL, FINDING, NO_FINDING, CommandError, settings
 from collexport.export import text
-from collexport.report import Report, parse_report
+from collexport.report import Kind, Report, parse_report
 
 TIMEOUT_SECONDS = 10.0
+KINDS = get_args(Kind)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "url", nargs="?", metavar="URL", help="the hub (default: COLLEXPORT_HUB, else COLLEXPORT_LISTEN)"
     )
     parser.add_argument("--job", help="the name or run id of a job, on a hub with several")
+    parser.add_argument(
+        "--fail-on",
+        type=_kinds,
+        default=KINDS,
+        metavar="KIND,...",
+        help=f"exit with 1 only for these of {','.join(KINDS)}",
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
@@ -26,9 +35,21 @@ def run(arguments: argparse.Namespace) -> int:
     defaults = settings()
     report = fetch(arguments.url or defaults.hub or defaults.listen, arguments.job)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else text.full(report))
-    if report.findings:
+    if any(finding.kind in arguments.fail_on for finding in report.findings):
         return FINDING
-    return NO_FINDING if report.state in ("healthy", "finished") else COULD_NOT_TELL
+    return (
+        NO_FINDING
+        if report.findings or report.state in ("healthy", "finished", "stopped")
+        else COULD_NOT_TELL
+    )
+
+
+def _kinds(value: str) -> list[str]:
+    kinds = [kind.strip() for kind in value.split(",")]
+    for kind in kinds:
+        if kind not in KINDS:
+            raise argparse.ArgumentTypeError(f"{kind!r} is no kind of finding. Allowed: {', '.join(KINDS)}")
+    return kinds
 
 
 def fetch(hub: str, job: str | None = None) -> Report:

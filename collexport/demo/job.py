@@ -13,12 +13,17 @@ import collexport
 from collexport.demo.scenarios import SCENARIOS
 
 ACCELERATOR_SECONDS = 0.05  # sleeping stands in for a GPU, so that the ranks fit on any laptop
+HANG_AFTER_SECONDS = 5
 MIN_SECONDS = 8
 MAX_SECONDS = 60
 
 
 def main(scenario: str, result: str) -> None:
-    collexport.enable(job=f"demo-{scenario}", disabled=False, linger_seconds=0)
+    collexport.enable(
+        job=f"demo-{scenario}", disabled=False, hang_after_seconds=HANG_AFTER_SECONDS, linger_seconds=0
+    )
+    verdicts: list[collexport.Report] = []
+    collexport.on_finding(lambda finding: verdicts.append(collexport.status()))
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1)))
@@ -34,10 +39,15 @@ def main(scenario: str, result: str) -> None:
         loss.backward()
         optimizer.step()
         fault.log_step(step)
+        metrics = fault.metrics(step)
+        dist.all_reduce(
+            torch.tensor(metrics, dtype=torch.int32 if isinstance(metrics[0], int) else torch.float32)
+        )
         step += 1
 
         report, elapsed = collexport.status(), time.monotonic() - began
-        has_verdict = report.state == ("degraded" if SCENARIOS[scenario].answer else "healthy")
+        report = report if report.findings or not verdicts else verdicts[0]
+        has_verdict = bool(report.findings) if SCENARIOS[scenario].answer else report.state == "healthy"
         done.fill_(elapsed > MAX_SECONDS or (elapsed > MIN_SECONDS and has_verdict))
         dist.broadcast(done, src=0)
 

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.totals import DURATION_BOUNDS_SECONDS
 from collexport.events import GENERATIONS, SECOND_NS
-from collexport.report import Cause, Report, State
+from collexport.report import SLOW_KINDS, Report, State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -103,22 +103,26 @@ def _verdict(job: JobView) -> Iterator[_Sample]:
     yield "lost_ratio", (), report.lost_fraction
     yield "spans_sent_total", (), job.spans_sent
     yield "spans_dropped_total", (), job.spans_dropped
-    # The report of a job that has ended keeps its last findings, but they must not go on alerting.
-    for finding in report.findings if report.state == "degraded" else ():
+    for finding in report.findings:
+        # The report of a job that has ended keeps its findings, but only what ended it goes on alerting.
+        if report.state in ("finished", "stopped") or (
+            report.state == "failed" and finding.kind in SLOW_KINDS
+        ):
+            continue
         for rank, node in list(zip(map(str, finding.ranks), finding.nodes, strict=True)) or [("", "")]:
             yield "finding", (finding.kind, rank, node, finding.cause), 1
             yield "finding_lost_ratio", (finding.kind, rank, node, finding.cause), finding.lost_fraction
 
 
 def _ranks(job: JobView) -> Iterator[_Sample]:
-    delays_ns = job.analyzer.totals.caused_delay_ns
-    for rank, intake in sorted(job.analyzer.ranks.items()):
+    delays_ns = job.analyzer.pace.totals.caused_delay_ns
+    for rank, intake in sorted(job.analyzer.pace.ranks.items()):
         info, latest = intake.info(), intake.latest
         yield "rank_info", (rank, info.node, info.capture), 1
         yield "collectives_total", (rank,), info.collectives
         yield "events_dropped_total", (rank,), info.dropped
         yield "wait_seconds_total", (rank,), intake.timeline.waited_ns / SECOND_NS
-        for cause in get_args(Cause):
+        for cause in ("gc", "unknown"):
             yield "caused_delay_seconds_total", (rank, cause), delays_ns[rank, cause] / SECOND_NS
         for generation in GENERATIONS:
             yield "gc_collections_total", (rank, generation), latest.gc_collections[generation]
@@ -127,7 +131,7 @@ def _ranks(job: JobView) -> Iterator[_Sample]:
 
 def _traffic(job: JobView) -> Iterator[_Sample | _Histogram]:
     bounds = [*map(str, DURATION_BOUNDS_SECONDS), "+Inf"]
-    for (operation, group), traffic in sorted(job.analyzer.totals.traffic.items()):
+    for (operation, group), traffic in sorted(job.analyzer.pace.totals.traffic.items()):
         buckets = list(zip(bounds, itertools.accumulate(traffic.buckets), strict=True))
         yield "collective_bytes_total", (operation.name, group), traffic.nbytes
         yield "collective_duration_seconds", (operation.name, group), buckets, traffic.duration_ns / SECOND_NS

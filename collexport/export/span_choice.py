@@ -3,7 +3,7 @@
 import heapq
 import random
 
-from collexport.analysis.matching import Collective
+from collexport.analysis.slow.matching import Collective
 from collexport.events import MILLISECOND_NS, SECOND_NS
 
 COSTLY_PER_SECOND = 4

@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.trace import set_span_in_context
 
-from collexport.analysis.matching import Call, Collective
+from collexport.analysis.slow.matching import Call, Collective
 from collexport.events import SECOND_NS, Pause, Source
 from collexport.export.otlp import RUN_ID, Otlp
 

@@ -1,16 +1,18 @@
 """A report and its findings as text, for the job's log and the terminal."""
 
-from collexport.report import Finding, Report
+from collexport.report import SLOW_KINDS, Finding, Report
 
 MAX_RANK_ROWS = 16
 
 
 def appeared(finding: Finding) -> str:
-    lines = [f"{finding.summary}.", _evidence(finding), f"Fix: {finding.remedy}"]
+    lines = [f"{finding.summary}.", *_evidence(finding), f"Fix: {finding.remedy}"]
     return "\n  ".join(map(printable, lines))
 
 
 def cleared(finding: Finding) -> str:
+    if finding.kind not in SLOW_KINDS:
+        return f"cleared: the {finding.kind} is over."
     who = f"rank {finding.ranks[0]} ({finding.nodes[0]})" if finding.ranks else "the ranks in turn"
     return printable(f"cleared: the job no longer loses time to {who} ({finding.kind}, {finding.cause}).")
 
@@ -44,7 +46,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _evidence(finding: Finding) -> str:
+def _evidence(finding: Finding) -> list[str]:
+    return [_cost(finding)] if finding.kind in SLOW_KINDS else list(finding.evidence.get("details", ()))
+
+
+def _cost(finding: Finding) -> str:
     evidence = finding.evidence
     period = f"in the last {evidence.get('observed_seconds', 0):.0f} s"
     if "mean_pause_seconds" not in evidence:

@@ -38,6 +38,7 @@ def main() -> None:
     from collexport.hub import routes, server
     from collexport.hub.jobs import Jobs
     from collexport.hub.lifetime import Lifetime
+    from collexport.hub.reception import open_reception
 
     jobs = Jobs(shared=False, greeting=[greeting])
     ingest = socket.socket(fileno=order.ingest_fd)
@@ -46,7 +47,12 @@ def main() -> None:
         readers: routes.application(routes.for_readers(jobs)),
         ingest: routes.application(routes.for_ranks(jobs, order.token)),
     }
-    server.run(jobs, apps, Lifetime(order, line, jobs, door).is_over)
+
+    def on_start() -> None:
+        if order.hand_over_fd is not None:
+            open_reception(socket.socket(fileno=order.hand_over_fd), order.token, jobs)
+
+    server.run(jobs, apps, Lifetime(order, line, jobs, door).is_over, on_start)
     os._exit(0)  # an exporter may still be waiting for a dead endpoint
 
 

@@ -1,38 +1,29 @@
-"""One run of one job, as the hub knows it: who is heard, up to when the events are whole, how it ended."""
+"""One run of one job, as the hub knows it: who is heard, who has gone, up to when the events are whole."""
 
 import secrets
-from collections import deque
-from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from collexport.analysis.analyzer import Analyzer
+from collexport.analysis.analyzer import Analyzer, Presence
 from collexport.analysis.clocks import ClockOffset
-from collexport.analysis.matching import Collective
-from collexport.events import MILLISECOND_NS, SECOND_NS, Batch, Farewell, JobInfo, Source
+from collexport.analysis.slow.matching import Collective
+from collexport.events import MILLISECOND_NS, SECOND_NS, JobInfo, Source
 from collexport.hub.job_log import JobLog
-from collexport.report import Report, State
+from collexport.hub.local_rank import LocalRank
+from collexport.hub.member import Member
+from collexport.report import Report
 from collexport.wire import Reply, Request, clock_id
 
 MIN_INTERVAL_SECONDS = 0.5
 MAX_REQUESTS_PER_SECOND = 400
-# A rank that is silent for this long beyond its interval no longer counts as reporting.
-SILENT_NS = 5 * SECOND_NS
-# The analysis waits for a silent rank for longer, since a GC pause silences the very rank that matters.
+# By how much a rank's next batch is overdue when it counts as silent, and as no longer reporting.
+SILENT_NS = 3 * SECOND_NS // 2
+NOT_REPORTING_NS = 5 * SECOND_NS
+# The critical path waits for a silent rank for longer, since a GC pause silences the very rank that matters.
 GIVE_UP_NS = 30 * SECOND_NS
 # How long the first rank's events wait for the other ranks' first word.
 ROLL_CALL_NS = 10 * SECOND_NS
 # An event is stamped a moment before it is queued, so a batch can miss the last of its time.
 IN_TRANSIT_NS = 20 * MILLISECOND_NS
-MAX_UNPLACED_BATCHES = 8
-
-
-@dataclass
-class _Member:
-    source: Source
-    heard_ns: int = 0
-    batch_ns: int | None = None  # of the latest batch, on the rank's clock
-    farewell: Farewell | None = None
-    unplaced: deque[Batch] = field(default_factory=lambda: deque(maxlen=MAX_UNPLACED_BATCHES))
 
 
 class Job:
@@ -41,83 +32,90 @@ class Job:
         self.run_id = secrets.token_hex(4)
         self.analyzer = Analyzer(info, self.run_id)
         self.log = JobLog()
-        self.outcome: State | None = None
-        self.heard_ns = now_ns
-        self._began_ns = now_ns
-        self._members: dict[int, _Member] = {}
+        self.members: dict[int, Member] = {}
+        self.heard_ns = self._began_ns = now_ns
         self._clocks: dict[str, ClockOffset] = {}
         self._own_clock = clock_id()
-        self._interval_seconds = max(MIN_INTERVAL_SECONDS, info.world_size / MAX_REQUESTS_PER_SECOND)
+        self._interval_ns = int(
+            max(MIN_INTERVAL_SECONDS, info.world_size / MAX_REQUESTS_PER_SECOND) * SECOND_NS
+        )
         self._speaker = 0
-        self._leaving_ns: int | None = None
-        self._publish(self.analyzer.report(datetime.now(), reporting=()))
+        self._publish(self.analyzer.report(Presence(now_ns, datetime.now(), reporting=())))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.report.state in ("finished", "failed", "stopped")
 
     def knows(self, source: Source) -> bool:
-        return source.rank in self._members and self._members[source.rank].source.member == source.member
+        return source.rank in self.members and self.members[source.rank].source.member == source.member
 
     def has_room_for(self, source: Source) -> bool:
-        return (
-            source.rank not in self._members and source.rank < self.info.world_size and self.outcome is None
-        )
+        return source.rank not in self.members and source.rank < self.info.world_size and not self.has_ended
 
     def source_of(self, rank: int) -> Source:
-        return self._members[rank].source
+        return self.members[rank].source
 
-    def reporting(self, now_ns: int) -> list[int]:
-        return self._heard_within(SILENT_NS, now_ns)
+    def adopt(self, local: LocalRank, now_ns: int) -> None:
+        member = self.members.setdefault(local.source.rank, Member(local.source, now_ns))
+        if local.source.clock == self._own_clock:
+            member.local = local
 
-    def receive(self, request: Request, now_ns: int) -> Reply:
+    def receive(self, request: Request, now_ns: int, connection: object = None) -> None:
         batch = request.batch
-        member = self._members.setdefault(batch.source.rank, _Member(batch.source))
+        member = self.members.setdefault(batch.source.rank, Member(batch.source, now_ns))
         member.heard_ns = self.heard_ns = now_ns
-        member.farewell = batch.farewell
-        if batch.until_ns != member.batch_ns or batch.farewell:  # else it is sent again: our reply was lost
-            member.batch_ns = batch.until_ns
+        member.connection, member.closed_ns = connection, None
+        member.has_left = batch.farewell is not None
+        if member.is_gone and not member.is_watched:  # only its connection had gone
+            member.is_gone = False
+            self.analyzer.incidents.note_return(batch.source.rank)
+        if member.latest is None or batch.until_ns != member.latest.until_ns or batch.farewell:
+            member.latest = batch  # else it is sent again, because our reply was lost
             member.unplaced.append(batch)
         if (offset := self._clock_offset(request, now_ns)) is not None:
             while member.unplaced:
                 self.analyzer.add(member.unplaced.popleft(), *offset)
-
         self.log.confirm(request.logged)
-        messages = self.log.waiting() if batch.source.rank == self._speaker else []
-        if batch.farewell and messages:  # this rank will not be back to confirm them
+
+    def reply(self, request: Request, now_ns: int) -> Reply:
+        rank, farewell = request.batch.source.rank, request.batch.farewell
+        # A rank that fails may be the last that can write to the log.
+        speaks = rank == self._speaker or (farewell is not None and farewell.outcome == "failed")
+        messages = self.log.take(rank, now_ns) if speaks else []
+        if farewell and messages:  # it will not be back to confirm them
             self.log.confirm(messages[-1][0])
-        return Reply(now_ns, self._interval_seconds, self._report_dict, messages)
+        return Reply(
+            now_ns, self._interval_ns / SECOND_NS, self.analyzer.wants_stacks, self._report_dict, messages
+        )
+
+    def note_closed(self, connection: object, now_ns: int) -> None:
+        for member in self.members.values():
+            if member.connection == connection:
+                member.closed_ns = now_ns
+
+    def give_up_on_all(self, now_ns: int) -> None:
+        """The run is over, whether or not its ranks have said so."""
+        for member in self.members.values():
+            if member.is_present:
+                self._note_gone(member, member.closed_ns or self.heard_ns, None, now_ns)
 
     def tick(self, now_ns: int) -> list[Collective]:
         """Analyse what has come and renew the report. Returns the collectives that are now judged."""
-        if self.outcome is not None:
-            return []
-        reporting = self.reporting(now_ns)
-        self._speaker = min(reporting, default=0)
-        until_ns = self._whole_until_ns(now_ns)
-        judged = [] if until_ns is None else self.analyzer.advance(until_ns)
-        leaving = [m for m in self._members.values() if m.farewell not in (None, "disabled")]
-        if len(leaving) == len(self._members) or (
-            not reporting and any(m.farewell == "failed" for m in leaving)
-        ):
-            return judged + self.end(None)
-        # Ranks do not leave at quite the same moment, and that is no news.
-        self._leaving_ns = (self._leaving_ns or now_ns) if leaving else None
-        if self._leaving_ns is None or now_ns - self._leaving_ns > SILENT_NS:
-            self._publish(self.analyzer.report(datetime.now(), reporting))
-            self.log.announce(self.report.findings)
-        return judged
+        exits_known = self._look_for_exits(now_ns)
+        heard = self._heard_within(SILENT_NS, now_ns)
+        silent = [rank for rank, member in self.members.items() if member.is_present and rank not in heard]
+        # The ranks that are left may be killed any moment, so what they have not sent yet counts too.
+        for rank in self.members if self.analyzer.incidents.departures else silent:
+            if self.members[rank].is_present and (batch := self.members[rank].unsent(now_ns)):
+                self.analyzer.incidents.add(batch, 0)
+        self._speaker = min(heard, default=0)
 
-    def end(self, outcome: State | None) -> list[Collective]:
-        """Close the report. It keeps its last findings. With no `outcome`, the ranks' farewells decide."""
-        farewells = {member.farewell for member in self._members.values()}
-        if "failed" in farewells:
-            outcome = "failed"
-        elif outcome is None:
-            outcome = "stopped" if "stopped" in farewells else "finished"
-        self.outcome = outcome
-        judged = self.analyzer.advance(self.heard_ns) + self.analyzer.rest()
-        findings = self.report.findings
-        summary = f"the job has {outcome}" + (f"; until then, {findings[0].summary}" if findings else "")
-        latest = self.analyzer.report(datetime.now(), reporting=self._members)
-        self._publish(replace(latest, state=outcome, summary=summary, findings=findings))
-        return judged
+        until_ns = self._whole_until_ns(now_ns)
+        judged = [] if until_ns is None else self.analyzer.pace.advance(until_ns)
+        reporting = self._heard_within(NOT_REPORTING_NS, now_ns)
+        self._publish(self.analyzer.report(Presence(now_ns, datetime.now(), reporting, silent, exits_known)))
+        self.log.announce(self.report.findings)
+        return judged + self.analyzer.pace.rest() if self.has_ended else judged
 
     def restart_analysis(self, error: Exception) -> None:
         self.log.say_once(
@@ -125,13 +123,36 @@ class Job:
         )
         self.analyzer = Analyzer(self.info, self.run_id)
 
+    def _look_for_exits(self, now_ns: int) -> bool:
+        """False while a closed connection may be a death or only a reconnection."""
+        sure = True
+        for member in self.members.values():
+            if member.is_gone:
+                continue
+            if member.local is not None and member.local.gone_ns is not None:
+                self._note_gone(member, member.local.gone_ns, member.local.exit_code, now_ns)
+            elif member.closed_ns is not None and not (member.is_watched or member.has_left):
+                if now_ns - member.closed_ns > SILENT_NS + self._interval_ns:
+                    self._note_gone(member, member.closed_ns, None, now_ns)
+                else:
+                    sure = False
+        return sure
+
+    def _note_gone(self, member: Member, gone_ns: int, exit_code: int | None, now_ns: int) -> None:
+        member.is_gone = True
+        if batch := member.unsent(now_ns):
+            self.analyzer.add(batch)
+        self.analyzer.incidents.note_exit(member.source.rank, gone_ns, exit_code)
+
     def _publish(self, report: Report) -> None:
         self.report = report
         self._report_dict = report.to_dict()
 
     def _heard_within(self, limit_ns: int, now_ns: int) -> list[int]:
-        since_ns = now_ns - limit_ns - int(self._interval_seconds * SECOND_NS)
-        return [rank for rank, m in self._members.items() if m.heard_ns >= since_ns and m.farewell is None]
+        since_ns = now_ns - limit_ns - self._interval_ns
+        return [
+            rank for rank, m in self.members.items() if m.is_present and m.latest and m.heard_ns >= since_ns
+        ]
 
     def _clock_offset(self, request: Request, now_ns: int) -> tuple[int, int] | None:
         name = request.batch.source.clock
@@ -144,8 +165,8 @@ class Job:
         return clock.estimate(now_ns)
 
     def _whole_until_ns(self, now_ns: int) -> int | None:
-        ranks = self.analyzer.ranks
+        ranks = self.analyzer.pace.ranks
         if len(ranks) < self.info.world_size and now_ns - self._began_ns < ROLL_CALL_NS:
             return None
         awaited = [ranks[rank].until_ns for rank in self._heard_within(GIVE_UP_NS, now_ns) if rank in ranks]
-        return min(awaited, default=now_ns) - IN_TRANSIT_NS
+        return min(awaited, default=self.heard_ns) - IN_TRANSIT_NS

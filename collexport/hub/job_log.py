@@ -5,10 +5,13 @@ import logging
 import secrets
 from collections import deque
 
+from collexport.events import SECOND_NS
 from collexport.export import text
 from collexport.report import Finding
 
 MAX_WAITING = 100
+# How long a rank has to confirm messages before another may be given them.
+LEASE_NS = 10 * SECOND_NS
 
 
 class JobLog:
@@ -17,6 +20,7 @@ class JobLog:
     def __init__(self) -> None:
         self._waiting: deque[tuple[str, int, str]] = deque(maxlen=MAX_WAITING)
         self._ids = (f"{secrets.token_hex(4)}-{number}" for number in itertools.count())
+        self._lease: tuple[int, int] | None = None  # rank, and until when
         self._said_once: set[str] = set()
         self._announced: dict[str, Finding] = {}
 
@@ -45,6 +49,10 @@ class JobLog:
     def confirm(self, logged: str) -> None:
         while any(id == logged for id, _, _ in self._waiting):
             self._waiting.popleft()
+            self._lease = None
 
-    def waiting(self) -> list[tuple[str, int, str]]:
+    def take(self, rank: int, now_ns: int) -> list[tuple[str, int, str]]:
+        if not self._waiting or (self._lease and self._lease[0] != rank and now_ns < self._lease[1]):
+            return []
+        self._lease = (rank, now_ns + LEASE_NS)
         return list(self._waiting)

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from collexport.events import SECOND_NS, Batch
+from collexport.events import SECOND_NS, JobInfo, Source
 from collexport.export.metrics import JobView
 from collexport.hub.job import Job
+from collexport.hub.local_rank import LocalRank
 from collexport.hub.tracing import Tracing
-from collexport.report import State
-from collexport.wire import Reply, Request
+from collexport.wire import Request
 
 # How long a shared hub keeps a job that it no longer hears from.
 KEEP_NS = 300 * SECOND_NS
@@ -24,13 +24,21 @@ class Jobs:
 
     def __init__(self, shared: bool, greeting: Sequence[tuple[str, int]] = ()) -> None:
         self.all: list[Job] = []
-        self.closed = False
         self.tracing = Tracing()
         self._shared = shared
         self._greeting = greeting  # for each job's log, with the logging level
 
-    def receive(self, request: Request, now_ns: int) -> Reply:
-        return self._job_for(request.batch, now_ns).receive(request, now_ns)
+    def receive(self, request: Request, now_ns: int, connection: object = None) -> Job:
+        job = self._job_for(request.batch.job, request.batch.source, now_ns)
+        job.receive(request, now_ns, connection)
+        return job
+
+    def adopt(self, local: LocalRank, now_ns: int) -> None:
+        self._job_for(local.job, local.source, now_ns).adopt(local, now_ns)
+
+    def note_closed(self, connection: object, now_ns: int) -> None:
+        for job in self.all:
+            job.note_closed(connection, now_ns)
 
     def tick(self, now_ns: int) -> None:
         for job in self.all[:]:
@@ -42,17 +50,10 @@ class Jobs:
                 self.all.remove(job)
                 self.tracing.forget(job)
 
-    def close(self, outcome: State, now_ns: int) -> None:
-        """End what has not ended by itself, and take no further job."""
-        self.closed = True
-        for job in self.all:
-            if job.outcome is None:
-                self.tracing.offer(job, job.end(outcome), now_ns)
-
     def find(self, name: str | None) -> list[Job]:
         """The runs that `name` may mean, as a job's name or a run id: those that go on, else the latest."""
         named = [job for job in self.all if name in (None, job.info.name, job.run_id)]
-        return [job for job in named if job.outcome is None] or named[-1:]
+        return [job for job in named if not job.has_ended] or named[-1:]
 
     def views(self) -> list[JobView]:
         """One for each job that has not been followed by another run of its name."""
@@ -66,8 +67,7 @@ class Jobs:
             views.append(JobView(label, job.report, job.analyzer, *self.tracing.counts(job)))
         return views
 
-    def _job_for(self, batch: Batch, now_ns: int) -> Job:
-        source, info = batch.source, batch.job
+    def _job_for(self, info: JobInfo, source: Source, now_ns: int) -> Job:
         # On its own hub the token proves where a rank belongs, whatever name it has for the job.
         identity = (info.name, info.launch, info.attempt, info.world_size)
         runs = [
@@ -81,12 +81,12 @@ class Jobs:
                 return job
         if runs and runs[-1].has_room_for(source):
             return runs[-1]
-        if self.closed or (runs and not self._shared):
+        if runs and not self._shared:
             raise Refused("this hub serves an earlier run")
         if len(self.all) >= MAX_JOBS:
             raise Refused(f"this hub already holds {MAX_JOBS} jobs")
-        if runs and runs[-1].outcome is None:  # a new process has taken a rank's place
-            self.tracing.offer(runs[-1], runs[-1].end("failed"), now_ns)
+        if runs:  # a new process has taken a rank's place
+            runs[-1].give_up_on_all(now_ns)
         self.all.append(job := Job(info, now_ns))
         for message, level in self._greeting:
             job.log.say(message, level)

@@ -1,18 +1,20 @@
-"""When a job's own hub ends: soon after a clean finish, and only after lingering if the job failed."""
+"""When a job's own hub ends: soon after a clean finish, and after lingering otherwise."""
 
 import os
 import socket
 import time
 from contextlib import suppress
 
-from collexport.events import SECOND_NS
+from collexport.events import MILLISECOND_NS, SECOND_NS
 from collexport.hub.jobs import Jobs
 from collexport.hub.port import Door
-from collexport.report import State
 from collexport.wire import HubOrder
 
 # Once rank 0 has gone, the others are taken to have gone too after this much silence.
 QUIET_NS = 2 * SECOND_NS
+# How long after the last farewell we wait for the exit codes.
+AFTERWORD_NS = 2500 * MILLISECOND_NS
+_CLEAN = ("finished", "disabled")
 
 
 class Lifetime:
@@ -36,18 +38,24 @@ class Lifetime:
 
         if self._door.answer(may_leave=self._owner_gone or bool(self._farewell)):
             return True
-        if not (self._owner_gone or self._farewell == "disabled"):
+        if not (self._owner_gone or self._farewell):
             return False
         jobs = self._jobs.all
-        if any(job.outcome is None and now_ns - job.heard_ns < QUIET_NS for job in jobs):
-            return False
+        for job in jobs:
+            present = [member for member in job.members.values() if member.is_present]
+            if any(member.is_watched or now_ns - member.heard_ns < QUIET_NS for member in present):
+                return False
+            if self._farewell not in _CLEAN:
+                job.give_up_on_all(now_ns)
 
-        if self._ended_ns is None:
-            self._ended_ns = now_ns
-            outcomes: dict[str, State] = {"finished": "finished", "stopped": "stopped", "disabled": "stopped"}
-            self._jobs.close(outcomes.get(self._farewell, "failed"), now_ns)
-        failed = self._farewell in ("", "failed") or any(job.outcome == "failed" for job in jobs)
-        return not failed or now_ns - self._ended_ns >= self._order.linger_seconds * SECOND_NS
+        self._ended_ns = self._ended_ns or now_ns
+        states = {job.report.state for job in jobs}
+        if states & {"failed", "stopped"} or (self._farewell not in _CLEAN and states != {"finished"}):
+            return now_ns - self._ended_ns >= self._order.linger_seconds * SECOND_NS
+        # A rank may yet exit with an error after its farewell, but a process may also live on for hours.
+        departures = [d for job in jobs for d in job.analyzer.incidents.departures.values()]
+        all_clean = self._owner_gone and all(d.is_clean and d.gone_ns is not None for d in departures)
+        return all_clean or now_ns - self._ended_ns >= AFTERWORD_NS
 
 
 def _is_running(pid: int) -> bool:

@@ -3,15 +3,14 @@
 import errno
 import os
 import socket
-import struct
 import sys
 from contextlib import suppress
 
 from collexport.settings import join_address, split_address
+from collexport.wire import peer_uid
 
 # The old hub may have to finish loading, and then to flush its spans.
 HAND_OVER_SECONDS = 8.0
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
 def listen(address: str) -> socket.socket:
@@ -64,10 +63,7 @@ class Door:
             visitor, _ = self._socket.accept()
         except OSError:
             return False
-        _, uid, _ = _CREDENTIALS.unpack(
-            visitor.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
-        if not may_leave or uid != os.getuid():
+        if not may_leave or peer_uid(visitor) != os.getuid():
             visitor.close()
             return False
         self._visitors.append(visitor)

@@ -1,5 +1,6 @@
 """The hub's HTTP interface. Handlers run on the event loop, as the analysis does, so nothing needs a lock."""
 
+import asyncio
 import secrets
 import time
 from datetime import datetime
@@ -15,6 +16,8 @@ from collexport.wire import INGEST_PATH, decode_request
 
 # Above the largest queue that a rank may have, sent at once.
 MAX_BODY_BYTES = 128 * 2**20
+# A failing rank waits this long for the verdict, so that the job's log gets it.
+LAST_WORD_SECONDS = 1.1
 
 
 def application(*routers: APIRouter) -> FastAPI:
@@ -73,10 +76,15 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
             return PlainTextResponse(f"a batch needs a Content-Length of at most {MAX_BODY_BYTES}", 413)
         try:
             message = decode_request(await request.body())
-            return JSONResponse(vars(jobs.receive(message, time.monotonic_ns())))
+            job = jobs.receive(message, time.monotonic_ns(), request.scope["client"])
         except Refused as error:
             return PlainTextResponse(str(error), 409)
         except (ClientDisconnect, LookupError, TypeError, ValueError) as error:
             return PlainTextResponse(f"malformed batch: {error}", 400)
+        if message.batch.farewell and message.batch.farewell.outcome == "failed":
+            deadline = time.monotonic() + LAST_WORD_SECONDS
+            while not job.has_ended and time.monotonic() < deadline:
+                await asyncio.sleep(0.02)
+        return JSONResponse(vars(job.reply(message, time.monotonic_ns())))
 
     return router

@@ -8,15 +8,20 @@ from collections.abc import Callable, Mapping
 import uvicorn
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from collexport.hub.jobs import Jobs
 
 TICK_SECONDS = 0.25
-KEEP_ALIVE_SECONDS = 75
+# A closed connection means that its rank has gone, so we do not close that of a rank that is only silent.
+KEEP_ALIVE_SECONDS = 86400
 
 
 def run(
-    jobs: Jobs, apps: Mapping[socket.socket, FastAPI], is_over: Callable[[], bool] = lambda: False
+    jobs: Jobs,
+    apps: Mapping[socket.socket, FastAPI],
+    is_over: Callable[[], bool] = lambda: False,
+    on_start: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve each application on its socket, until a signal comes or `is_over` says so."""
     by_port = {listener.getsockname()[1]: app for listener, app in apps.items()}
@@ -24,9 +29,16 @@ def run(
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         await by_port[scope["server"][1]](scope, receive, send)
 
+    class Protocol(H11Protocol):
+        def connection_lost(self, exc: Exception | None) -> None:
+            jobs.note_closed(self.client, time.monotonic_ns())
+            super().connection_lost(exc)
+
     config = uvicorn.Config(
         dispatch,
         interface="asgi3",
+        http=Protocol,
+        proxy_headers=False,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -37,6 +49,7 @@ def run(
     server = uvicorn.Server(config)
 
     async def main() -> None:
+        on_start()
         serving = asyncio.create_task(server.serve(list(apps)))
         while not serving.done():
             await asyncio.wait([serving], timeout=TICK_SECONDS)

@@ -4,7 +4,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from collexport.analysis.matching import Collective
+from collexport.analysis.slow.matching import Collective
 from collexport.export.span_choice import SpanChoice
 from collexport.hub.job import Job
 
@@ -36,7 +36,7 @@ class Tracing:
 
         choice = self._choices.setdefault(job.run_id, SpanChoice(bool(os.environ.get("OTEL_TRACES_SAMPLER"))))
         epoch_ns = time.time_ns() - time.monotonic_ns()
-        for collective in choice.choose(collectives, now_ns, last=job.outcome is not None):
+        for collective in choice.choose(collectives, now_ns, last=job.has_ended):
             emit(self._otlp, collective, job.info.name, job.run_id, job.source_of, epoch_ns)
         if self._otlp.dropped[job.run_id]:
             job.log.say_once(

@@ -4,48 +4,56 @@ import threading
 from time import monotonic_ns
 
 from collexport.events import Batch, Event, Farewell, JobInfo, Source
+from collexport.probe import expected, stacks
+from collexport.probe.descriptions import Descriptions
 from collexport.probe.gc_timeline import GcTimeline
 from collexport.probe.groups import Groups
-from collexport.probe.ring import Ring
+from collexport.ring import Ring
 
-_TIME = Event._fields.index("time_ns")
-_GROUP = Event._fields.index("group")
+_TIME, _GROUP, _DESCRIPTION = map(Event._fields.index, ["time_ns", "group", "description"])
 
 
 class Batcher:
     """Made on the training thread, used on the background thread."""
 
-    def __init__(
-        self, job: JobInfo, source: Source, ring: Ring, groups: Groups, timeline: GcTimeline
-    ) -> None:
+    def __init__(self, job: JobInfo, source: Source, ring: Ring, groups: Groups) -> None:
         self.job = job
+        self.ring = ring
+        self.timeline = GcTimeline()
+        self.descriptions = Descriptions(ring)
         self._source = source
-        self._ring = ring
         self._groups = groups
-        self._timeline = timeline
+        self._training_thread = threading.get_ident()
         self._schedstat = f"/proc/self/task/{threading.get_native_id()}/schedstat"
 
-    def take(self, farewell: Farewell | None = None) -> Batch:
-        until_ns = monotonic_ns()
-        until_ns = min(until_ns, self._timeline.running_since_ns or until_ns)
-        columns = self._ring.drain()
+    def take(self, farewell: Farewell | None, with_stack: bool) -> Batch:
+        until_ns, position = monotonic_ns(), self.ring.position
+        columns = self.ring.drain()
+        pauses = self.timeline.take_pauses()
+        cpu_ns, run_queue_ns = self._scheduling_ns()
         return Batch(
             job=self.job,
             source=self._source,
-            until_ns=until_ns,
-            columns=columns + self._timeline.counts_at(columns[_TIME]),
+            until_ns=min(until_ns, self.timeline.running_since_ns or until_ns),
+            position=position,
+            columns=columns + self.timeline.counts_at(columns[_TIME]),
             groups=self._groups.describe(set(columns[_GROUP])),
-            pauses=self._timeline.take_pauses(),
-            dropped=self._ring.dropped,
-            gc_collections=list(self._timeline.collections),
-            gc_pause_ns=list(self._timeline.pause_ns),
-            run_queue_ns=self._run_queue_ns(),
+            descriptions=self.descriptions.lookup(set(columns[_DESCRIPTION])),
+            pauses=pauses,
+            dropped=self.ring.dropped,
+            gc_collections=list(self.timeline.collections),
+            gc_pause_ns=list(self.timeline.pause_ns),
+            cpu_ns=cpu_ns,
+            run_queue_ns=run_queue_ns,
+            expects_wait=bool(expected.open_blocks),
+            stack=stacks.sample(self._training_thread) if with_stack else None,
             farewell=farewell,
         )
 
-    def _run_queue_ns(self) -> int:
+    def _scheduling_ns(self) -> tuple[int, int]:
         try:
             with open(self._schedstat, "rb", buffering=0) as file:
-                return int(file.read(256).split()[1])
-        except (OSError, IndexError, ValueError):
-            return 0
+                running, runnable, *_ = file.read(256).split()
+            return int(running), int(runnable)
+        except (OSError, ValueError):
+            return 0, 0

@@ -3,37 +3,39 @@
 Wrapping the functions of torch.distributed would miss DDP's C++ reducer and compiled graphs.
 """
 
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from collexport.events import BLOCKING, FAILED, NO_PEER, POINT_TO_POINT, START, UNTIMED, Operation
+from collexport.events import BLOCKING, NO_PEER, REJECTED, UNTIMED, Operation
 from collexport.probe import ends, torch_internals
+from collexport.probe.call import Call
+from collexport.probe.descriptions import Descriptions, Layout, size_in_bytes, tensors
 from collexport.probe.groups import Groups
 from collexport.probe.log import report_bug
-from collexport.probe.ring import Ring
+from collexport.probe.statuses import courier, on_end, on_start
 from collexport.probe.torch_internals import BELOW_KERNEL, KERNEL_KEY, META, unbox_group, unbox_work, untraced
+from collexport.ring import Ring
 
 
 @dataclass
 class Tap:
     """Where the kernels write.
 
-    Without a ring they record nothing but go on counting, so that this rank's sequence numbers
-    still agree with the others' when it is enabled again.
+    With no ring and no hook they record nothing but go on counting, so that this rank's sequence
+    numbers still agree with the others' when it is enabled again.
     """
 
     groups: Groups | None = None
     ring: Ring | None = None
+    descriptions: Descriptions = field(default_factory=Descriptions)
     broken: bool = False
 
 
 tap = Tap()
 _libraries: list[torch.library.Library] = []
-_next_call = itertools.count().__next__
 
 
 def install() -> None:
@@ -43,38 +45,28 @@ def install() -> None:
     _libraries.append(c10d := torch.library.Library("c10d", "IMPL"))
     for name, operator, arguments in torch_internals.operators("c10d"):
         if "process_group" in arguments:
-            c10d.impl(name, _kernel(operator, _Layout(name, arguments)), KERNEL_KEY, with_keyset=True)
+            c10d.impl(name, _kernel(operator, Layout(name, arguments)), KERNEL_KEY, with_keyset=True)
 
     _libraries.append(functional := torch.library.Library("_c10d_functional", "IMPL"))
     functional.impl("wait_tensor", _wait_tensor_kernel(), KERNEL_KEY, with_keyset=True)
     ends.wrap_wait()
+    courier.when_idle = ends.tidy
 
 
-class _Layout:
-    """Which operation an operator is, and where its arguments are."""
-
-    def __init__(self, name: str, arguments: list[str]) -> None:
-        def position(*names: str) -> int | None:
-            return next((i for i, argument in enumerate(arguments) if argument in names), None)
-
-        matches = [operation for operation in Operation if operation.name.lower() in name]
-        self.operation = int(max(matches, key=lambda operation: len(operation.name), default=Operation.OTHER))
-        self.is_message = self.operation in POINT_TO_POINT
-        self.group = arguments.index("process_group")
-        self.async_op = position("async_op")
-        self.peer = position("dst", "src")
-        self.tag = position("tag")
-        # What this rank puts in; but only the root of a scatter has an input.
-        self.payload = 0 if self.operation == Operation.SCATTER else self.group - 1
-        self.returns_work = name != "monitored_barrier_"
-
-    def blocks(self, args: tuple[Any, ...]) -> bool:
-        # The dispatcher leaves out trailing arguments that have their default value, here True.
-        position = self.async_op
-        return not self.returns_work or (position is not None and position < len(args) and not args[position])
+def begin_new_group(ranks: list[int] | None, number: int, timeout_seconds: float | None) -> Call | None:
+    """`new_group` is no operator, but ranks wait for each other in it."""
+    if tap.groups is None or tap.ring is None:
+        return None
+    counter = tap.groups.new_group
+    described = tap.descriptions.of_new_group(
+        counter.ranks if ranks is None else ranks, timeout_seconds, counter
+    )
+    call = Call(tap.ring, described, Operation.NEW_GROUP, BLOCKING, 0, NO_PEER, 0, number)
+    call.start(number_for_hooks=None)
+    return call
 
 
-def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
+def _kernel(operator: Any, layout: Layout) -> Callable[..., Any]:
     redispatch = operator.redispatch
 
     @untraced
@@ -90,8 +82,8 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
 
         try:
             result = redispatch(keyset, *args, **kwargs)
-        except BaseException:
-            call.end(FAILED)
+        except BaseException as error:
+            call.end(REJECTED if layout.returns_work else 0, error)
             raise
 
         try:
@@ -102,7 +94,7 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
             if work is None:
                 call.end()
             else:
-                ends.follow(call, work, _tensors(args[0]))
+                ends.follow(call, work, tensors(args[0]))
         except Exception:
             _give_up()
         return result
@@ -110,35 +102,36 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
     return kernel
 
 
-def _begin(layout: _Layout, keyset: Any, args: tuple[Any, ...]) -> ends.Call | None:
+def _begin(layout: Layout, keyset: Any, args: tuple[Any, ...]) -> Call | None:
     groups, ring = tap.groups, tap.ring
     if groups is None or tap.broken or keyset.has(META):
         return None
-    counter = groups.counter(unbox_group(args[layout.group]))
+    group = unbox_group(args[layout.group])
+    counter = groups.counter(group)
     if counter is None:
         return None
 
     peer, tag, sequence = NO_PEER, 0, 0
-    payload = _tensors(args[layout.payload])
-    on_host = all(tensor.is_cpu for tensor in payload)
+    payload = tensors(args[layout.payload])
+    on_host = not payload or payload[0].is_cpu
     if not layout.is_message:
-        sequence = counter.next_collective()
+        number_for_hooks = sequence = counter.next_collective()
     else:
+        number_for_hooks = counter.next_of_all_messages()
         tag = args[layout.tag] if layout.tag is not None and on_host else 0  # NCCL ignores tags
         if layout.peer is not None:
             if not 0 <= args[layout.peer] < len(counter.ranks):
                 return None  # the backend will raise
             peer = counter.ranks[args[layout.peer]]
             sequence = counter.next_message(layout.operation, peer, tag)
-    if ring is None:
+    if ring is None and not (on_start.handles or on_end.handles):
         return None
 
+    described = tap.descriptions.of_call(layout, args, payload, group, counter)
     flags = (BLOCKING if layout.blocks(args) else 0) | (0 if on_host else UNTIMED)
-    nbytes = 0 if layout.operation == Operation.BARRIER else sum(map(_nbytes, payload))
-    call = ends.Call(
-        ring, counter, flags, _next_call(), layout.operation, counter.index, nbytes, peer, tag, sequence
-    )
-    call.record(START)
+    nbytes = described.nbytes if described.nbytes >= 0 else size_in_bytes(payload)
+    call = Call(ring, described, layout.operation, flags, nbytes, peer, tag, sequence)
+    call.start(number_for_hooks)
     return call
 
 
@@ -152,20 +145,6 @@ def _wait_tensor_kernel() -> Callable[..., Any]:
     return kernel
 
 
-def _tensors(argument: Any) -> list[torch.Tensor]:
-    if not isinstance(argument, list):
-        return [argument]
-    return (
-        [tensor for inner in argument for tensor in inner]
-        if argument and isinstance(argument[0], list)
-        else argument
-    )
-
-
-def _nbytes(tensor: torch.Tensor) -> int:
-    return (tensor._values() if tensor.is_sparse else tensor).nbytes
-
-
 def _give_up() -> None:
-    tap.broken = True
     report_bug("capture")
+    tap.broken = True

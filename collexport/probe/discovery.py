@@ -4,7 +4,7 @@ import os
 import time
 from typing import NamedTuple
 
-from collexport.events import Farewell
+from collexport.events import Outcome
 from collexport.probe.hub_process import HubProcess, ingest_host
 from collexport.probe.store_lookup import StoreLookup
 from collexport.settings import Settings
@@ -49,7 +49,7 @@ class GivenHub:
         """Whether this rank speaks up: rank 0 for a hub that has failed, else one rank of each node."""
         return self._rank == 0 or (not ever_reached and _is_first_on_another_node(self._rank))
 
-    def leave(self, farewell: Farewell) -> None:
+    def leave(self, farewell: Outcome) -> None:
         """Called on the training thread."""
 
     def close(self) -> None:
@@ -68,13 +68,21 @@ class OwnHub(GivenHub):
         self._world_size = world_size
         self._process: HubProcess | None = None
         self._starts = 0
-        self._farewell: Farewell | None = None
+        self._published = False
+        self._farewell: Outcome | None = None
 
     def find(self) -> Address | None:
         if self._address is None and self._starts < MAX_STARTS and self._farewell is None:
             self._starts += 1
             self._start()
+        if self._address is not None and not self._published:
+            self._published = self._store.publish(" ".join(self._address))
+            self._store.hang_up()
         return self._address
+
+    def reached(self) -> None:
+        if process := self._process:
+            process.reap_launcher()
 
     def doubt(self) -> str | None:
         words = None if self._process is None else self._process.last_words()
@@ -84,13 +92,14 @@ class OwnHub(GivenHub):
         self._address = self._process = None
         return f"its process ended: {words}" if words else "its process ended"
 
-    def leave(self, farewell: Farewell) -> None:
+    def leave(self, farewell: Outcome) -> None:
         self._farewell = farewell
         if process := self._process:
             process.say_farewell(farewell)
 
     def close(self) -> None:
         if process := self._process:
+            process.reap_launcher()
             process.close()
 
     def _start(self) -> None:
@@ -103,9 +112,7 @@ class OwnHub(GivenHub):
         if self._farewell:  # the job ended while the hub was being started
             process.say_farewell(self._farewell)
         self._address = Address(process.url, process.token)
-        self._store.publish(" ".join(self._address))
-        self._store.hang_up()
-        process.reap_launcher()
+        self._published = False
 
 
 class PeersHub(GivenHub):

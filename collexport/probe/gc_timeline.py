@@ -1,72 +1,114 @@
 """When the garbage collector ran, and how often it had run at any moment."""
 
 import gc
+import itertools as it
 import sys
+import threading
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import attrgetter, itemgetter
 from time import monotonic_ns
+from typing import Any
 
-from collexport.events import GENERATIONS, MILLISECOND_NS, Pause
+from collexport.events import GENERATIONS, Pause
 from collexport.probe.call_site import user_line
 
-# Pauses that wait to be sent. Beyond this the oldest go; the totals still include them.
-MAX_PAUSES = 16384
-# Walking the stack costs microseconds, which only a pause of this length is worth.
-LONG_PAUSE_NS = MILLISECOND_NS
-# Collections per generation that can be placed in time, as a ring.
-_HISTORY = 8192
+# Starts and stops that wait to be read. Beyond this the oldest go; the counts stay right.
+MAX_STAMPS = 32768
+FULL = GENERATIONS[-1]
+
+
+def collections_so_far() -> list[int]:
+    return [stats["collections"] for stats in gc.get_stats()]
 
 
 class GcTimeline:
-    """`on_gc` can fire inside any allocation on any thread, so nothing here takes a lock."""
+    """All but `install` and `remove` is for the background thread."""
 
     def __init__(self) -> None:
-        self.collections = [0 for _ in GENERATIONS]
+        self.collections = collections_so_far()
         self.pause_ns = [0 for _ in GENERATIONS]
-        self.running_since_ns = 0
-        self._starts: list[array[int]] = []
-        self._pauses: deque[tuple[int, int, int, str | None]] = deque(maxlen=MAX_PAUSES)
+        self._stamps: deque[Any] = deque(maxlen=MAX_STAMPS)
+        self._callbacks: list[Callable[..., Any]] = []
+        self._running: Any = None
+        self._starts: list[list[int]] = [[] for _ in GENERATIONS]
+        self._read_before = [0 for _ in GENERATIONS]
+
+    @property
+    def running_since_ns(self) -> int | None:
+        return self._running and int(self._running[0])
 
     def install(self) -> None:
-        self.collections = [stats["collections"] for stats in gc.get_stats()]
-        self._starts = [array("q", [0]) * _HISTORY for _ in GENERATIONS]
-        self.running_since_ns = 0
-        gc.callbacks.append(self.on_gc)
+        self._callbacks = _callbacks(self._stamps)
+        gc.callbacks.extend(self._callbacks)
 
     def remove(self) -> None:
-        with suppress(ValueError):
-            gc.callbacks.remove(self.on_gc)
-
-    def on_gc(self, phase: str, info: dict[str, int]) -> None:
-        now = monotonic_ns()
-        generation = info["generation"]
-        if phase == "start":
-            # Counted at the start: no event is stamped while the collector runs, but other threads
-            # get their turn before the "stop" call does.
-            self.running_since_ns = now
-            self._starts[generation][self.collections[generation] % _HISTORY] = now
-            self.collections[generation] += 1
-        elif start := self.running_since_ns:
-            where = user_line(sys._getframe()) if now - start >= LONG_PAUSE_NS else None
-            self.pause_ns[generation] += now - start
-            self._pauses.append((start, now, generation, where))
-            self.running_since_ns = 0
+        while self._callbacks:
+            if (callback := self._callbacks.pop()) in gc.callbacks:
+                gc.callbacks.remove(callback)
 
     def take_pauses(self) -> list[Pause]:
-        return [Pause(*self._pauses.popleft()) for _ in range(len(self._pauses))]
+        """Also brings the counts up to date."""
+        # An event can be a little older than the previous call, but not older than the one before that.
+        for starts, old in zip(self._starts, self._read_before, strict=True):
+            del starts[:old]
+        self._read_before = [len(starts) for starts in self._starts]
+
+        pauses = []
+        if len(self._stamps) == MAX_STAMPS:  # the stop that belongs to it may have gone
+            self._running = None
+        for _ in range(len(self._stamps)):
+            stamp = self._stamps.popleft()
+            if isinstance(stamp, tuple):
+                start_ns, generation, self.collections[stamp[1]], _ = self._running = stamp
+                self._starts[generation].append(start_ns)
+            elif self._running is not None:
+                start_ns, generation, _, stack = self._running
+                self.pause_ns[generation] += stamp - start_ns
+                pauses.append(Pause(start_ns, stamp, generation, user_line(stack)))
+                self._running = None
+        return pauses
 
     def counts_at(self, times_ns: Sequence[int]) -> list["array[int]"]:
         """For each generation, the number of collections as of each of the times."""
-        return [self._count(generation, times_ns) for generation in GENERATIONS]
+        return [
+            array("q", map((total - len(starts)).__add__, map(partial(bisect_right, starts), times_ns)))
+            for total, starts in zip(self.collections, self._starts, strict=True)
+        ]
 
-    def _count(self, generation: int, times_ns: Sequence[int]) -> "array[int]":
-        total = self.collections[generation]
-        ring, oldest = self._starts[generation], total % _HISTORY
-        # Collections that began after `total` was read have overwritten the oldest slots: leave those out.
-        starts = (ring[oldest:] + ring[:oldest])[self.collections[generation] - total + 1 :]
-        forgotten = total - len(starts)
-        return array("q", map(forgotten.__add__, map(partial(bisect_right, starts), times_ns)))
+
+def _callbacks(stamps: deque[Any]) -> list[Callable[..., Any]]:
+    """Callbacks that append `(time, generation, count, stack)` at each start and `time` at each stop.
+
+    They are put together from C iterators because they must run no Python code. A signal that arrives
+    during a pause is handled in the next Python code, and an exception in a GC callback is thrown away:
+    the job would miss Ctrl-C and SIGTERM. It also means that they take no lock and give up no GIL.
+    """
+    info: dict[str, dict[str, int]] = {}
+    now = iter(monotonic_ns, None)
+    generations = map(itemgetter("generation"), map(info.__getitem__, it.repeat("start")))
+    counters = [it.count(count + 1) for count in collections_so_far()]
+    counts = map(next, map(counters.__getitem__, generations))
+
+    # Only full collections are worth a stack, and only the main thread is sure to have one.
+    wanted = {(FULL, threading.main_thread().ident): _stacks()}
+    occasions = zip(generations, iter(threading.get_ident, None), strict=False)
+    stacks = map(next, map(wanted.get, occasions, it.repeat(it.repeat(()))))
+
+    phases = {"start": zip(now, generations, counts, stacks, strict=False), "stop": now}
+    stamping = {
+        phase: property(partial(next, map(stamps.append, source))) for phase, source in phases.items()
+    }
+    # The collector calls each with (phase, info). The second thus reads the property named by the phase.
+    return [info.__setitem__, partial(getattr, type("Stamper", (), stamping)())]
+
+
+def _stacks() -> Iterator[Any]:
+    """Each item is the current stack as (code, line) pairs. A frame would keep its tensors alive."""
+    walks: Any = map(it.repeat, iter(sys._getframe, None), it.repeat(1))
+    walks = map(it.chain, walks, it.repeat(it.repeat("f_back")))
+    walks = map(it.takewhile, it.repeat(bool), map(it.accumulate, walks, it.repeat(getattr)))
+    return map(tuple, map(map, it.repeat(attrgetter("f_code", "f_lineno")), walks))

@@ -8,28 +8,40 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
-from collexport.events import Group
+from collexport.events import NEW_GROUP_KEY, Group
 from collexport.probe import torch_internals
+from collexport.probe.names import given_names
 
-# Some jobs use a new tag for each message. Beyond this many, the oldest count is forgotten.
-MAX_CHANNELS = 4096
+# Some jobs use a new tag for each message, or make groups without end. Beyond this many of either,
+# the oldest count is forgotten.
+MAX_COUNTS = 4096
 
 
 class GroupCounter:
     """We count for ourselves: gloo's sequence numbers include send and recv, so they differ between ranks."""
 
-    def __init__(self, index: int, ranks: list[int]) -> None:
-        self.index = index
+    def __init__(self, described: Group, ranks: list[int], group: dist.ProcessGroup | None) -> None:
+        self.index = described.index_on_rank
         self.ranks = ranks
+        self.name = "" if group is None else group.group_name
         self.next_collective = itertools.count().__next__
+        self.next_of_all_messages = itertools.count().__next__
         self.lacks_future: set[int] = set()  # operations
+        self._described = described
+        self._group_id = id(group)
         self._channels: dict[tuple[int, int, int], itertools.count[int]] = {}
+
+    def describe(self) -> Group:
+        # By id: if another thread held the group for a moment, its destructor might run there.
+        if name := given_names.get(self._group_id):
+            self._described = self._described._replace(label=name)
+        return self._described
 
     def next_message(self, operation: int, peer: int, tag: int) -> int:
         channel = (operation, peer, tag)
         counter = self._channels.pop(channel, None) or itertools.count()
         self._channels[channel] = counter  # at the end, as the most recently used
-        if len(self._channels) > MAX_CHANNELS:
+        if len(self._channels) > MAX_COUNTS:
             del self._channels[next(iter(self._channels))]
         return next(counter)
 
@@ -41,15 +53,19 @@ class Groups:
         self._world = list(range(world_size))
         self._counters: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupCounter]
         self._counters = weakref.WeakKeyDictionary()
-        self._described: dict[int, Group] = {}
         self._name_uses: Counter[str] = Counter()
         self._next_index = itertools.count().__next__
+        # All ranks must call `new_group` in the same order, so those calls count as a group's collectives.
+        self.new_group = GroupCounter(
+            Group(self._next_index(), NEW_GROUP_KEY, "world", None), self._world, None
+        )
+        self._by_index = weakref.WeakValueDictionary({self.new_group.index: self.new_group})
 
     def counter(self, group: dist.ProcessGroup) -> GroupCounter | None:
         return self._counters.get(group) or self._add(group)
 
     def describe(self, indices: Iterable[int]) -> list[Group]:
-        return [self._described[index] for index in indices]
+        return [counter.describe() for index in indices if (counter := self._by_index.get(index))]
 
     def _add(self, group: dist.ProcessGroup) -> GroupCounter | None:
         ranks = torch_internals.global_ranks(group)
@@ -59,13 +75,16 @@ class Groups:
         # may have the same name, and it may be used again after this one is destroyed.
         name = hashlib.sha256(f"{group.group_name} {ranks}".encode()).hexdigest()[:16]
         self._name_uses[name] += 1
-        counter = GroupCounter(self._next_index(), ranks)
-        self._described[counter.index] = Group(
-            counter.index,
+        described = Group(
+            self._next_index(),
             key=f"{name}/{self._name_uses[name]}",
             label=_label(group.group_desc),
             ranks=None if ranks == self._world else ranks,
+            unseen=torch_internals.calls_so_far(group),
         )
+        if len(self._name_uses) > MAX_COUNTS:
+            del self._name_uses[next(iter(self._name_uses))]
+        counter = self._by_index[described.index_on_rank] = GroupCounter(described, ranks, group)
         return self._counters.setdefault(group, counter)
 
 

@@ -6,14 +6,12 @@ import secrets
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-from collexport.events import Farewell
+from collexport.events import Outcome
 from collexport.settings import Settings, join_address
-from collexport.wire import HubOrder
+from collexport.wire import HubOrder, hand_over_name
 
-# The first process only forks the hub and ends, so that the job has no child to wait for.
-DETACH_SECONDS = 10.0
 _LOOPBACK = "127.0.0.1"
 
 
@@ -26,10 +24,19 @@ class HubProcess:
         self._line, theirs = socket.socketpair()
         self._line.setblocking(False)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with theirs, socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN) as ingest:
+        with theirs, ExitStack() as stack:
+            ingest = stack.enter_context(
+                socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+            )
             self.url = f"http://{join_address(host, ingest.getsockname()[1])}"
+            local = None
+            with suppress(OSError):
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(hand_over_name(self.url))
+                listener.listen(socket.SOMAXCONN)
+                local = listener.fileno()
             order = HubOrder(
-                self.token, ingest.fileno(), settings.listen, settings.linger_seconds, os.getpid()
+                self.token, ingest.fileno(), local, settings.listen, settings.linger_seconds, os.getpid()
             )
             self._tell(json.dumps(vars(order)))
             self._launcher = subprocess.Popen(
@@ -37,14 +44,14 @@ class HubProcess:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=theirs.fileno(),
-                pass_fds=[ingest.fileno()],
+                pass_fds=[fd for fd in (ingest.fileno(), local) if fd is not None],
                 start_new_session=True,  # or the launcher would kill it with the ranks
                 env=_environment(),
             )
 
     def reap_launcher(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._launcher.wait(DETACH_SECONDS)
+        """The first process only forks the hub and ends, so that the job has no child to wait for."""
+        self._launcher.poll()
 
     def last_words(self) -> str | None:
         """None while the hub lives; then the last line that it wrote, if any."""
@@ -58,7 +65,7 @@ class HubProcess:
             pass
         return said.decode(errors="replace").strip().rpartition("\n")[2]
 
-    def say_farewell(self, farewell: Farewell) -> None:
+    def say_farewell(self, farewell: Outcome) -> None:
         """Reaches even a hub that is still loading, which the last batch may not."""
         self._tell(farewell)
 

@@ -1,9 +1,15 @@
 """The job's log, and how our own errors are kept out of the job."""
 
 import logging
+import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from collexport.probe.call_site import Owner, owner_of
+
+MAX_ERROR_LENGTH = 500
 logger = logging.getLogger("collexport")
 _failed_stages: set[str] = set()
 
@@ -17,8 +23,18 @@ def warn(message: str) -> None:
     say(logging.WARNING, message)
 
 
+def error_text(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[-1].strip()[:MAX_ERROR_LENGTH]
+
+
 def report_bug(stage: str) -> None:
-    """Log the exception that is being handled, once per stage."""
+    """Log the exception that is being handled, once per stage.
+
+    But a signal's handler can run in the middle of our code, and what it raises belongs to the job.
+    """
+    owners = {owner_of(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(sys.exc_info()[2])}
+    if owners & {Owner.USER, Owner.LIBRARY} and threading.current_thread() is threading.main_thread():
+        raise
     if stage not in _failed_stages:
         _failed_stages.add(stage)
         logger.warning("collexport: internal error in %s. The job goes on without it.", stage, exc_info=True)

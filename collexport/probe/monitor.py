@@ -7,20 +7,26 @@ import atexit
 import os
 import sys
 import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from collexport.events import Farewell
+from collexport.events import Farewell, Outcome
+from collexport.probe import listeners
 from collexport.probe.after_import import after_import
-from collexport.probe.log import contained, warn
-from collexport.report import Report, timestamp
+from collexport.probe.call_site import user_line
+from collexport.probe.log import contained, error_text, warn
+from collexport.report import Finding, Report, timestamp
 from collexport.settings import Settings, load
 
 if TYPE_CHECKING:
     from collexport.probe.sender import Sender
     from collexport.probe.session import Session, World
 
-# How long an exiting process waits for its last batch to reach the hub.
+# How long an exiting process waits for its last batch to reach the hub, and for hooks to run.
 EXIT_SECONDS = 1.5
 
 
@@ -31,15 +37,19 @@ class _Monitor:
         self._world: World | None = None
         self._session: Session | None = None
         self._watching = False
+        self._announced: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def enable(self, settings: Settings) -> None:
-        if self._session is not None and not (self._session.settings == settings and self._session.resume()):
-            self._end_session("disabled")
-        self.settings = settings
+    def watch(self) -> None:
         if not self._watching:
             self._watching = True
             os.register_at_fork(after_in_child=self._after_fork)
             after_import("torch", self._watch_torch)
+
+    def enable(self, settings: Settings) -> None:
+        if self._session is not None and not (self._session.settings == settings and self._session.resume()):
+            self._end_session(Farewell("disabled", time.monotonic_ns()))
+        self.settings = settings
+        self.watch()
         self._begin_session()
 
     def disable(self) -> None:
@@ -52,9 +62,10 @@ class _Monitor:
             import torch.distributed
 
             if torch.distributed.is_available():
-                from collexport.probe.torch_internals import watch_default_group
+                from collexport.probe.torch_internals import watch_default_group, watch_subgroups
 
                 watch_default_group(self._on_default_group)
+                watch_subgroups(_making_group, self._announce)
 
     def _on_default_group(self, group: Any) -> None:
         with contained("capture"):
@@ -66,6 +77,13 @@ class _Monitor:
                 self._world = World(group)
                 self._register_exit()
                 self._begin_session()
+        if group is not None:
+            self._announce(group)
+
+    def _announce(self, group: Any) -> None:
+        if group not in self._announced:
+            self._announced.add(group)
+            listeners.on_process_group.call(group, group.group_name)
 
     def _begin_session(self) -> None:
         if self.settings is not None and self._world is not None and self._session is None:
@@ -98,11 +116,12 @@ class _Monitor:
         with contained("shutting down"):
             from collexport.probe import ends
 
-            ends.settle()
+            # The farewell first: it says when this rank went, and the launcher may kill us any moment.
             self._end_world(_farewell(sys.exc_info()[1] or getattr(sys, "last_value", None)))
             deadline = time.monotonic() + EXIT_SECONDS
-            for sender in self.senders:
-                sender.join(max(0.0, deadline - time.monotonic()))
+            ends.settle()
+            for finish in [s.join for s in self.senders] + [courier.finish for courier in listeners.couriers]:
+                finish(max(0.0, deadline - time.monotonic()))
 
     def _after_fork(self) -> None:
         with contained("a forked process"):
@@ -112,12 +131,34 @@ class _Monitor:
                 self._world.abandon()
             self._world = self._session = None
             self.senders = []
+            for courier in listeners.couriers:
+                courier.forget()
+
+
+@contextmanager
+def _making_group(ranks: list[int] | None, number: int, timeout_seconds: float | None) -> Iterator[None]:
+    call = None
+    with contained("capture"):
+        from collexport.probe.capture import begin_new_group
+
+        call = begin_new_group(ranks, number, timeout_seconds)
+    try:
+        yield
+    except BaseException as error:
+        if call is not None:
+            call.end(error=error)
+        raise
+    if call is not None:
+        call.end()
 
 
 def _farewell(error: BaseException | None) -> Farewell:
-    if isinstance(error, KeyboardInterrupt):
-        return "stopped"
-    return "finished" if error is None or (isinstance(error, SystemExit) and not error.code) else "failed"
+    now_ns = time.monotonic_ns()
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return Farewell("finished", now_ns)
+    stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    outcome: Outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+    return Farewell(outcome, now_ns, error_text(error), user_line(reversed(stack)))
 
 
 _monitor = _Monitor()
@@ -134,6 +175,20 @@ def enable(**settings: Any) -> None:
     if first and not loaded.disabled:
         with contained("capture"):
             _monitor.enable(loaded)
+
+
+def watch() -> None:
+    """Capture calls for the hooks, with no session."""
+    with contained("capture"):
+        _monitor.watch()
+
+
+def on_finding(fn: Callable[[Finding], object]) -> listeners.Handle:
+    """Call `fn(finding)` when a finding appears, and again with `finding.cleared` set when it clears.
+
+    It runs on every rank that registers it, on a thread of its own. Returns a handle with `remove()`.
+    """
+    return listeners.on_finding.add(fn)
 
 
 def disable() -> None:

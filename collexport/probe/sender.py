@@ -1,26 +1,29 @@
-"""The background thread: sends batches, keeps the latest report, and logs what the hub says."""
+"""The background thread: sends batches, takes the replies, and logs what the hub says."""
 
+import queue
 import signal
 import threading
 import time
-from dataclasses import replace
-from datetime import datetime
+from contextlib import suppress
 
-from collexport.events import MILLISECOND_NS, Batch, Farewell
+from collexport.events import Batch, Farewell
 from collexport.probe import ends
 from collexport.probe.batches import Batcher
 from collexport.probe.client import Client, HubError
 from collexport.probe.discovery import GivenHub, NoHub
+from collexport.probe.hand_over import hand_over
+from collexport.probe.latest import Latest
 from collexport.probe.log import contained, say, warn
-from collexport.report import Report, State, parse_report, timestamp
+from collexport.report import Report, parse_report
+from collexport.ring import FAREWELL
 from collexport.wire import Reply
 
 INTERVAL_SECONDS = 0.5
 MAX_INTERVAL_SECONDS = 30.0
-# A report that is older than this, beyond the hub's interval, no longer says how the job is.
-STALE_SECONDS = 10.0
-# Ample for a Work to get from our kernel to its caller.
-HAND_OVER_NS = 200 * MILLISECOND_NS
+# The first look for the hub is soon repeated, so that the hub has our memory even if the job dies at once.
+FIRST_RETRY_SECONDS = 0.01
+# Batches ahead of time that may be saved up. One is earned with each that is on time.
+MAX_EARLY_BATCHES = 8
 # After `disable()` the thread stays for this long, so that switching off and on starts no new hub.
 PAUSE_SECONDS = 1.0
 
@@ -29,20 +32,28 @@ class Sender:
     def __init__(self, batcher: Batcher, hub: GivenHub) -> None:
         self._batcher = batcher
         self._hub = hub
+        self._latest = Latest(batcher.job)
         self._client: Client | None = None
+        self._hub_has_ring = False
         self._unsent: Batch | None = None
-        self._interval = INTERVAL_SECONDS
+        self._interval = FIRST_RETRY_SECONDS
+        self._early_batches = MAX_EARLY_BATCHES
+        self._wants_stack = False
         self._logged = ""
-        self._report: Report | None = None
-        self._replied_at = 0.0
         self._problem: str | None = None
         self._warned = False
         self._farewell: Farewell | None = None
         self._paused_at: float | None = None
         self._changing = threading.Lock()
-        self._leaving = threading.Event()
+        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # `put` takes no lock that can be held
         self._thread = threading.Thread(target=self._run, name="collexport", daemon=True)
         self._thread.start()
+
+    def hurry(self) -> None:
+        """Something has happened that the hub needs even if we are killed in a moment."""
+        if not self._hub_has_ring and self._early_batches > 0 and self._alarm.empty():
+            self._early_batches -= 1
+            self._alarm.put(None)
 
     def pause(self) -> None:
         self._paused_at = self._paused_at or time.monotonic()
@@ -56,9 +67,10 @@ class Sender:
 
     def leave(self, farewell: Farewell) -> None:
         if self._farewell is None:
+            self._batcher.ring.about.put(FAREWELL, farewell)
             self._farewell = farewell
-            self._hub.leave(farewell)
-            self._leaving.set()
+            self._hub.leave(farewell.outcome)
+            self._alarm.put(None)
 
     def join(self, seconds: float) -> bool:
         """Give the last batch a bounded time, and none if the hub is failing anyway."""
@@ -69,47 +81,40 @@ class Sender:
     def abandon(self) -> None:
         """In a forked child."""
         self._hub.close()
+        self._batcher.ring.close()
         if self._client is not None:
             self._client.abandon()
 
     def report(self) -> Report:
-        report, problem = self._report, self._problem
         if self._paused_at is not None:
-            return self._without_verdict("unknown", "collexport is disabled")
-        if report is not None and self._farewell is not None:
-            return report
-        if problem is not None:
-            return self._without_verdict("unknown", problem)
-        if report is None:
-            return self._without_verdict("starting", "waiting for the hub's first report")
-        if time.monotonic() - self._replied_at > self._interval + STALE_SECONDS:
-            return self._without_verdict("unknown", "the hub's latest report is out of date")
-        return report
-
-    def _without_verdict(self, state: State, summary: str) -> Report:
-        job = self._batcher.job
-        now = timestamp(datetime.now())
-        blank = Report(
-            job=job.name, world_size=job.world_size, generated_at=now, state=state, summary=summary
-        )
-        return replace(blank, run_id=self._report.run_id) if self._report else blank
+            return self._latest.without_verdict("unknown", "collexport is disabled")
+        return (self._farewell and self._latest.report) or self._latest.current(self._problem)
 
     def _run(self) -> None:
         with contained("the sender"):
             # A job may have made SIGPIPE fatal, and a dead hub would raise it here.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-            self._exchange()
-            while not self._leaving.wait(self._interval):
+            while self._farewell is None:
                 self._exchange()
-                ends.release_works(HAND_OVER_NS)
-                with self._changing:
-                    if self._paused_at is not None and time.monotonic() - self._paused_at >= PAUSE_SECONDS:
-                        self.leave("disabled")
+                self._rest()
             if self._unsent is None or self._exchange():
                 self._exchange(self._farewell)
             if self._client is not None:
                 self._client.close()
             self._hub.close()
+            self._batcher.ring.close()
+
+    def _rest(self) -> None:
+        with suppress(queue.Empty):
+            return self._alarm.get(timeout=self._interval)
+        self._early_batches = min(self._early_batches + 1, MAX_EARLY_BATCHES)
+        if self._interval < INTERVAL_SECONDS:
+            self._interval = min(1.5 * self._interval, INTERVAL_SECONDS)
+        ends.tidy()
+        with self._changing:
+            if self._paused_at is not None and time.monotonic() - self._paused_at >= PAUSE_SECONDS:
+                self.leave(Farewell("disabled", time.monotonic_ns()))
+        return None
 
     def _exchange(self, farewell: Farewell | None = None) -> bool:
         try:
@@ -120,7 +125,7 @@ class Sender:
         if client is None:
             return False
         # A batch that failed is sent again. Meanwhile the ring fills, and counts what it drops.
-        self._unsent = self._unsent or self._batcher.take(farewell)
+        self._unsent = self._unsent or self._batcher.take(farewell, self._wants_stack)
         try:
             self._take_reply(client.send(self._unsent, self._logged))
         except HubError as error:
@@ -139,21 +144,27 @@ class Sender:
         if address is None:
             return None
         if self._client is None or self._client.address != address:
+            if self._client is not None:
+                self._client.close()
             self._client = Client(address, self._hub.first_reply_seconds)
+            self._hub_has_ring = hand_over(address, self._batcher.ring.fd)
         return self._client
 
     def _take_reply(self, reply: Reply) -> None:
         try:
-            self._report = parse_report(reply.report)
             self._interval = min(max(reply.interval_seconds, INTERVAL_SECONDS), MAX_INTERVAL_SECONDS)
-            self._replied_at = time.monotonic()
+            self._wants_stack = reply.wants_stack
+            # The log first: whoever acts on the report may end the process.
             for self._logged, level, text in reply.messages:
                 say(level, text)
+            self._latest.update(parse_report(reply.report), self._interval)
         except (LookupError, TypeError, ValueError) as error:
             raise HubError(f"its reply makes no sense: {error!r}") from error
+        if reply.messages:  # confirm them now, or another rank may log them again
+            self._alarm.put(None)
 
     def _trouble(self, problem: str) -> None:
         self._problem = problem
-        if not self._warned and self._hub.should_warn(ever_reached=self._report is not None):
+        if not self._warned and self._hub.should_warn(ever_reached=self._latest.report is not None):
             self._warned = True
             warn(problem)

@@ -3,22 +3,22 @@
 import os
 import secrets
 import socket
+from time import monotonic_ns
 
 import torch.distributed as dist
 
-from collexport.events import Farewell, JobInfo, Source
-from collexport.probe import capture, ends, torch_internals
+from collexport.events import CAPTURED_FIELDS, EXPECT, GAP, UNEXPECT, Farewell, JobInfo, Source
+from collexport.probe import capture, ends, expected, torch_internals
 from collexport.probe.batches import Batcher
+from collexport.probe.descriptions import Descriptions
 from collexport.probe.discovery import choose_hub
-from collexport.probe.gc_timeline import GcTimeline
 from collexport.probe.groups import Groups
-from collexport.probe.ring import Ring
 from collexport.probe.sender import Sender
 from collexport.probe.store_lookup import StoreLookup
+from collexport.ring import IDENTITY, Ring
 from collexport.settings import Settings
 from collexport.wire import clock_id
 
-torch_internals.untraced(GcTimeline.on_gc)
 _inherited: list["World"] = []
 
 
@@ -36,7 +36,7 @@ class World:
 
     def close(self) -> None:
         capture.tap.groups = None
-        ends.release_works()
+        ends.tidy(older_than_ns=0)
         self.store.release()
 
     def abandon(self) -> None:
@@ -67,6 +67,7 @@ class Session:
             world_size=world.size,
             window_seconds=settings.window_seconds,
             min_lost_fraction=settings.min_lost_fraction,
+            hang_after_seconds=settings.hang_after_seconds,
         )
         source = Source(
             rank=world.rank,
@@ -76,40 +77,51 @@ class Session:
             pid=os.getpid(),
             clock=clock_id(),
             capture="python",
+            origin=monotonic_ns(),
         )
         self.settings = settings
-        self._ring = Ring(settings.queue_size)
-        self._timeline = GcTimeline()
-        self._start_recording()
-        self.sender = Sender(
-            Batcher(job, source, self._ring, world.groups, self._timeline),
-            choose_hub(settings, world.store, world.rank, world.size),
-        )
+        ring = Ring(settings.queue_size, source.origin)
+        ring.about.put(IDENTITY, [vars(job), vars(source)])
+        self._batcher = Batcher(job, source, ring, world.groups)
+        self._batcher.timeline.install()
+        self.sender = Sender(self._batcher, choose_hub(settings, world.store, world.rank, world.size))
+        self._batcher.descriptions.on_new = self.sender.hurry
+        self._connect()
 
     def pause(self) -> None:
-        self._stop_recording()
+        self._disconnect()
         self.sender.pause()
 
     def resume(self) -> bool:
         """False if the sender has ended meanwhile."""
         if resumed := self.sender.resume():
-            self._start_recording()
+            self._mark(GAP)
+            self._batcher.timeline.install()
+            self._connect()
         return resumed
 
     def leave(self, farewell: Farewell) -> None:
-        self._stop_recording()
+        self._disconnect()
+        ends.tidy(older_than_ns=0)
         self.sender.leave(farewell)
 
     def abandon(self) -> None:
         """In a forked child, which must neither write to the parent's ring nor keep its sockets."""
-        self._stop_recording()
+        self._disconnect()
         self.sender.abandon()
 
-    def _start_recording(self) -> None:
-        self._timeline.install()
-        capture.tap.ring = self._ring
+    def _connect(self) -> None:
+        capture.tap.descriptions, capture.tap.ring = self._batcher.descriptions, self._batcher.ring
+        expected.on_change[:] = [self._mark_expectation]
 
-    def _stop_recording(self) -> None:
-        capture.tap.ring = None
-        self._timeline.remove()
-        ends.release_works()
+    def _disconnect(self) -> None:
+        capture.tap.ring, capture.tap.descriptions = None, Descriptions()
+        expected.on_change.clear()
+        self._batcher.timeline.remove()
+
+    def _mark_expectation(self) -> None:
+        self._mark(EXPECT if expected.open_blocks else UNEXPECT)
+        self.sender.hurry()
+
+    def _mark(self, phase: int) -> None:
+        self._batcher.ring.put(phase, monotonic_ns(), *[0] * (CAPTURED_FIELDS - 2))

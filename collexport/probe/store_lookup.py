@@ -28,8 +28,8 @@ class StoreLookup:
         self.server: tuple[str, int] | None = (store.host, store.port) if hasattr(store, "host") else None
         self.path: str = getattr(store, "path", "")
 
-    def publish(self, address: str) -> None:
-        self._use(lambda store: store.set(_ADDRESS_KEY, address))
+    def publish(self, address: str) -> bool:
+        return bool(self._use(lambda store: store.set(_ADDRESS_KEY, address) is None))
 
     def read(self) -> str | None:
         # Never a bare `get`, which blocks until the key exists.
@@ -63,6 +63,8 @@ class StoreLookup:
                     # The job's own client has one lock, which `new_group` holds while it waits.
                     self._clone = self._store.clone()
                 return question(self._clone)
+            except TimeoutError:  # many ranks are connecting at once
+                return None
             except (AttributeError, OSError, RuntimeError):
                 self._store = None
                 self._disconnect()

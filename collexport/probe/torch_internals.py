@@ -1,7 +1,10 @@
 """Every private part of torch that the probe touches. Checked on torch 2.13."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +57,35 @@ def sender_of(work: dist.Work) -> int:
     return work._source_rank()
 
 
+def reduce_op_number(boxed: Any) -> int:
+    return int(boxed.op())
+
+
+def reduce_op_name(number: int) -> str:
+    return str(_c10d.ReduceOp.RedOpType(number).name)
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    config = _c10d._world.pg_backend_config.get(group, "")
+    return str(dict(pair.partition(":")[::2] for pair in config.split(",")).get(device.type, "unknown"))
+
+
+def timeout_seconds(group: dist.ProcessGroup, device: torch.device) -> float | None:
+    try:
+        backend: Any = group._get_backend(device)
+        return float(getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def calls_so_far(group: Any) -> int:
+    """By the backend's own count, where it keeps one."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
 def store_of(group: dist.ProcessGroup) -> Any:
     return _c10d._world.pg_map.get(group, (None, None))[1]
 
@@ -68,8 +100,50 @@ def watch_default_group(callback: Callable[[dist.ProcessGroup | None], None]) ->
     @functools.wraps(update)
     def update_and_tell(group: dist.ProcessGroup | None) -> None:
         update(group)
+        if isinstance(group, dist.ProcessGroup):  # as torch does next; a hook may ask for the ranks
+            _c10d._world.pg_group_ranks.setdefault(group, {rank: rank for rank in range(group.size())})
         callback(group)
 
     _c10d._update_default_pg = update_and_tell
     if dist.is_initialized():
         callback(dist.group.WORLD)
+
+
+def watch_subgroups(
+    making: Callable[[list[int] | None, int, float | None], AbstractContextManager[None]],
+    made: Callable[[dist.ProcessGroup], None],
+) -> None:
+    """Run each `new_group` that all ranks must call inside `making(ranks, number, timeout)`.
+
+    Call `made` with each new group of ours, from `new_group` or `split_group`, perhaps twice.
+    """
+    new_group, register = _c10d._new_group_with_tag, getattr(_c10d, "_register_pg_in_world", None)
+
+    @functools.wraps(new_group)
+    def new_group_and_tell(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(new_group).bind(*args, **kwargs).arguments
+        ranks, timeout = given.get("ranks"), given.get("timeout")
+        plain = ranks is None or (
+            isinstance(ranks, (list, tuple, range)) and all(type(r) is int for r in ranks)
+        )
+        if given.get("use_local_synchronization") or not plain:
+            group = new_group(*args, **kwargs)
+        else:
+            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else None
+            with making(None if ranks is None else sorted(ranks), _c10d._world.group_count, seconds):
+                group = new_group(*args, **kwargs)
+        if isinstance(group, dist.ProcessGroup):
+            made(group)
+        return group
+
+    _c10d._new_group_with_tag = new_group_and_tell
+    if register is None:
+        return
+
+    @functools.wraps(register)
+    def register_and_tell(pg: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
+        register(pg, *args, **kwargs)
+        if global_ranks(pg) is not None:  # else `new_group` or `init_process_group` is still at work
+            made(pg)
+
+    _c10d._register_pg_in_world = register_and_tell

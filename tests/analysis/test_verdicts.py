@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collexport.analysis.matching import Call
+from collexport.analysis.slow.matching import Call
 from collexport.events import BLOCKING, START, UNTIMED, Operation
 from tests.simulation import Watched, steps
 
@@ -194,6 +194,54 @@ def test_two_culprits_are_both_named_with_the_worse_first():
 
 def test_two_equally_slow_ranks_are_both_named():
     assert {ranks for _, ranks, _ in Watched(ddp(sleeps(0.1, 0, 3))).ever_found()} == {(0,), (3,)}
+
+
+def test_a_visible_wait_does_not_hide_those_of_ddp():
+    @steps(30)
+    def program(rank, step):
+        yield from rank.wait(rank.issue(nbytes=4))
+        collects()(rank, step)
+        yield from rank.ddp_backward(0.1, buckets=3)
+
+    assert Watched(program).ever_found() == {("straggler", (2,), "gc")}
+
+
+def test_losses_that_are_small_on_each_of_several_ranks_add_up():
+    job = Watched(
+        ddp(
+            lambda rank, step: (
+                step % 128 == 4 * rank.rank < 4 * 32 and not rank.rank % 4 and rank.collect(0.5)
+            ),
+            90,
+        ),
+        size=32,
+    )
+    assert [(f.kind, f.cause) for f in job.last.findings] == [("rotating", "gc")]
+
+
+@pytest.mark.parametrize("seconds", [{0: 0.6, 1: 0.2}, {0: 0.4, 1: 0.4, 2: 0}])
+def test_no_large_loss_falls_between_straggler_and_rotating(seconds):
+    def fault(rank, step):
+        if step % 10 == 3 * rank.rank and seconds[rank.rank]:
+            rank.collect(seconds[rank.rank])
+
+    assert Watched(ddp(fault), size=len(seconds)).last.findings
+
+
+@pytest.mark.parametrize(("seconds", "every"), [(4, 210), (6, 300)])
+def test_long_and_rare_pauses_give_one_steady_finding(seconds, every):
+    job = Watched(ddp(collects(seconds=seconds, every=every), seconds=250))
+    assert len({f.id for report in job.reports for f in report.findings}) == len(job.last.findings) == 1
+
+
+def test_a_rare_large_collective_is_not_taken_for_the_step():
+    @steps(200)
+    def program(rank, step):
+        yield from rank.ddp_backward(0.5)
+        if step % 80 == 0:
+            yield from rank.collective(Operation.ALLGATHER, nbytes=10**6)
+
+    assert {report.window_seconds for report in Watched(program).reports} == {60}
 
 
 def uneven(rank, step):

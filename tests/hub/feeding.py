@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from collexport.events import SECOND_NS
+from collexport.events import SECOND_NS, Farewell
 from collexport.wire import Request, decode_request, encode_request
 from tests.simulation import BATCH_NS, BOOT_NS, batches, job_info, play, steps
 
@@ -16,6 +16,18 @@ def with_pauses(seconds=20, until=1e9, culprit=2):
             rank.collect(0.25)
 
     return program
+
+
+def leaving(outcome, at_seconds):
+    """For `alter`: all ranks say farewell at this time."""
+    time_ns = BOOT_NS + at_seconds * SECOND_NS
+
+    def alter(batch):
+        if batch.until_ns == time_ns:
+            return replace(batch, farewell=Farewell(outcome, time_ns))
+        return batch if batch.until_ns < time_ns else None
+
+    return alter
 
 
 def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch):
@@ -32,9 +44,9 @@ def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch):
             batch = alter(replace(batch, source=replace(batch.source, clock=f"clock {clock_of[rank]}")))
             if batch is not None:
                 request = Request(batch, batch.until_ns, echoes.get(rank), logged.get(rank, ""))
-                reply = jobs.receive(
-                    decode_request(encode_request(request)), now_ns + delays.randrange(10**6)
-                )
+                arrived_ns = now_ns + delays.randrange(10**6)
+                job = jobs.receive(decode_request(encode_request(request)), arrived_ns, rank)
+                reply = job.reply(request, arrived_ns)
                 echoes[rank] = (reply.hub_ns, reply.hub_ns + clock_of[rank] + delays.randrange(10**6))
                 for logged[rank], _, text in reply.messages:
                     logs[rank].append(text)

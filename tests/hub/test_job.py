@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from collexport.events import SECOND_NS
+from collexport.events import SECOND_NS, Farewell
 from collexport.hub.job_log import JobLog
 from collexport.hub.jobs import Jobs, Refused
-from tests.hub.feeding import feed, with_pauses
+from tests.hub.feeding import feed, leaving, with_pauses
 from tests.simulation import BOOT_NS, job_info
 
 
@@ -39,9 +39,11 @@ def test_a_message_is_offered_until_it_is_confirmed():
     log.say("first")
     log.say("second")
     log.confirm("an id from another hub")
-    (first, _, _), second = log.waiting()
+    (first, _, _), second = log.take(rank=0, now_ns=0)
+    assert log.take(rank=1, now_ns=SECOND_NS) == []
+    assert len(log.take(rank=1, now_ns=60 * SECOND_NS)) == 2
     log.confirm(first)
-    assert log.waiting() == [second]
+    assert log.take(rank=0, now_ns=60 * SECOND_NS) == [second]
 
 
 @pytest.mark.parametrize("culprit", [0, 3, None])
@@ -51,23 +53,36 @@ def test_the_verdict_holds_when_the_nodes_clocks_differ(jobs, culprit):
     assert job.report.state == ("healthy" if culprit is None else "degraded")
 
 
-@pytest.mark.parametrize(
-    ("farewells", "state"),
-    [(["finished"] * 4, "finished"), (["finished", "failed"] * 2, "failed"), (["stopped"] * 4, "stopped")],
-)
-def test_the_ranks_farewells_give_the_last_state_and_the_findings_stay(jobs, farewells, state):
-    def alter(batch):
-        return replace(batch, farewell=farewells[batch.source.rank]) if after(19.6, batch) else batch
+@pytest.mark.parametrize("outcome", ["finished", "stopped"])
+def test_the_ranks_farewells_give_the_last_state_and_the_findings_stay(jobs, outcome):
+    job, logs = feed(jobs, with_pauses(), alter=leaving(outcome, at_seconds=19))
+    jobs.tick(job.heard_ns + SECOND_NS)
+    assert (job.report.state, len(job.report.findings), len(logs[0])) == (outcome, 1, 1)
 
-    job, logs = feed(jobs, with_pauses(), alter=alter)
-    assert (job.report.state, len(job.report.findings), len(logs[0])) == (state, 1, 1)
+
+def test_on_other_nodes_the_order_in_which_connections_close_tells_who_went_first(jobs):
+    job, _ = feed(jobs, with_pauses(5, culprit=None), clocks_ns=(0, 900 * SECOND_NS))
+    for rank, seconds in [(3, 0.0), (0, 0.1), (1, 0.1), (2, 0.11)]:
+        jobs.note_closed(rank, job.heard_ns + int(seconds * SECOND_NS))
+    jobs.tick(job.heard_ns + SECOND_NS)
+    assert job.report.findings == ()
+    jobs.tick(job.heard_ns + 3 * SECOND_NS)
+    assert [(f.kind, f.ranks) for f in job.report.findings] == [("rank_lost", (3,))]
+
+
+def test_a_connection_that_is_opened_again_is_no_death(jobs):
+    def alter(batch):
+        jobs.note_closed(1, batch.until_ns - SECOND_NS // 4)
+        return batch
+
+    assert feed(jobs, with_pauses(10, culprit=None), alter=alter)[1] == [[]] * 4
 
 
 def test_ranks_that_vanish_do_not_make_a_finished_job(jobs):
     def alter(batch):
         if not after(10, batch):
             return batch
-        return replace(batch, farewell="finished") if batch.source.rank else None
+        return replace(batch, farewell=Farewell("finished", batch.until_ns)) if batch.source.rank else None
 
     assert feed(jobs, with_pauses(25, culprit=None), alter=alter)[0].report.state == "unknown"
 
@@ -86,7 +101,8 @@ def test_a_jobs_own_hub_refuses_the_ranks_of_a_later_run():
 def test_on_a_shared_hub_a_later_run_takes_the_place_of_the_earlier(jobs):
     first, _ = feed(jobs, with_pauses(2))
     second, _ = feed(jobs, with_pauses(2), alter=restarted)
-    assert (first.outcome, second.outcome, jobs.find("sim")) == ("failed", None, [second])
+    jobs.tick(second.heard_ns + SECOND_NS)
+    assert (first.has_ended, second.has_ended, jobs.find("sim")) == (True, False, [second])
 
 
 def test_a_shared_hub_forgets_a_job_that_it_no_longer_hears(jobs):

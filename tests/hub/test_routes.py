@@ -10,7 +10,7 @@ from collexport.export import text
 from collexport.export.metrics import METRICS
 from collexport.report import parse_report
 from collexport.wire import INGEST_PATH, Request, clock_id, decode_request, encode_request
-from tests.hub.feeding import feed, with_pauses
+from tests.hub.feeding import feed, leaving, with_pauses
 from tests.simulation import BOOT_NS, batches, job_info, play, steps
 
 TOKEN = {"Authorization": "Bearer secret"}
@@ -69,8 +69,8 @@ def test_the_metrics_agree_with_the_report(jobs, client):
 
 
 def test_a_job_that_has_ended_keeps_no_alert_going(jobs, client):
-    job, _ = feed(jobs, with_pauses())
-    job.end("finished")
+    job, _ = feed(jobs, with_pauses(), alter=leaving("finished", at_seconds=19))
+    assert job.report.findings
     assert not [sample for sample in samples(client) if sample.name.startswith("collexport_finding")]
 
 
@@ -124,7 +124,7 @@ def test_a_batch_that_is_sent_again_counts_once(jobs, client):
     counts = []
     for _ in range(2):
         client.post(INGEST_PATH, content=encode_request(replace(request, batch=batch)), headers=TOKEN)
-        counts.append(jobs.all[0].analyzer.ranks[0].collectives)
+        counts.append(jobs.all[0].analyzer.pace.ranks[0].collectives)
     assert counts[0] == counts[1] > 0
 
 

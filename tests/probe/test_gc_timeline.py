@@ -26,6 +26,7 @@ def test_counts_are_as_of_each_time_however_late_they_are_asked_for(timeline):
         times.append(time.monotonic_ns())
         expected.append(real_counts())
         gc.collect(generation)
+    timeline.take_pauses()
     assert list(zip(*timeline.counts_at(times), strict=True)) == expected
 
 
@@ -42,7 +43,7 @@ def test_a_long_pause_names_the_users_line(timeline):
 
 
 def test_memory_is_bounded_and_the_totals_stay_right(timeline):
-    for _ in range(gc_timeline.MAX_PAUSES + 100):
+    for _ in range(gc_timeline.MAX_STAMPS):
         gc.collect(0)
-    assert len(timeline.take_pauses()) == gc_timeline.MAX_PAUSES
+    assert len(timeline.take_pauses()) == gc_timeline.MAX_STAMPS // 2
     assert tuple(column[0] for column in timeline.counts_at([time.monotonic_ns()])) == real_counts()

@@ -225,6 +225,37 @@ def test_a_collection_at_every_allocation_deadlocks_nothing_and_stays_set(start)
     assert_quiet(start(IMPORTS + INIT + source, ranks=1))
 
 
+def test_what_a_signal_handler_raises_always_reaches_the_job(start):
+    source = """
+        import signal
+        class Preempted(Exception):
+            pass
+        def on_alarm(*_):
+            raise Preempted
+        signal.signal(signal.SIGALRM, on_alarm)
+
+        def pause():
+            gc.collect()
+            time.sleep(0.001)
+        def reduce():
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+            dist.reduce_scatter_single(torch.ones(1), torch.ones(1))
+
+        for work, times in [(pause, 3), (reduce, 300)]:
+            for attempt in range(times):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.001 + attempt * 1e-5)
+                    while signal.getitimer(signal.ITIMER_REAL)[0]:
+                        work()
+                    time.sleep(10)
+                    sys.exit(f"lost in {work.__name__}")
+                except Preempted:
+                    pass
+    """
+    job = start(IMPORTS + INIT + source + END, ranks=1)
+    assert_quiet(job)
+
+
 def test_the_caller_gets_torchs_own_work_and_no_tensor_is_kept(start):
     source = """
         def freed(issue):
@@ -253,7 +284,7 @@ def test_the_caller_gets_torchs_own_work_and_no_tensor_is_kept(start):
         for _ in range(20):
             freed(unwaited)
         from collexport.probe import ends
-        until(lambda: not (ends._by_work or ends._by_storage or ends._in_flight or ends._callbacks))
+        until(lambda: not (ends._watches or ends._unwaited or ends._in_flight or ends._callbacks))
     """
     assert_quiet(start(IMPORTS + INIT + source, ranks=2))
 

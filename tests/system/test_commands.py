@@ -11,15 +11,19 @@ from tests.harness import PATIENCE_SECONDS, clean_environment, free_port
 
 
 @pytest.mark.job
-def test_the_demo_shows_its_verdict_and_ends(tmp_path):
+@pytest.mark.parametrize(
+    ("scenario", "verdict"),
+    [([], "Python garbage collection"), (["hang"], "in upload_metrics"), (["mismatch"], "int32 on rank 2")],
+)
+def test_the_demo_shows_its_verdict_and_ends(tmp_path, scenario, verdict):
     environment = clean_environment() | {"COLLEXPORT_LISTEN": f"127.0.0.1:{free_port()}"}
-    command = [sys.executable, "-m", "collexport", "demo"]
+    command = [sys.executable, "-m", "collexport", "demo", *scenario]
     done = subprocess.run(
         command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE_SECONDS
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "rank 2 (" in done.stdout
-    assert "Python garbage collection" in done.stdout
+    assert verdict in done.stdout
 
 
 def test_status_without_a_hub_says_what_to_do(capsys):
@@ -37,6 +41,12 @@ def test_status_of_something_that_is_no_hub(capsys, tmp_path, body):
         threading.Thread(target=server.handle_request).start()
         assert main(["status", f"http://127.0.0.1:{server.server_port}"]) == 2
     assert "is no collexport hub" in capsys.readouterr().err
+
+
+def test_fail_on_refuses_what_is_no_kind(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["status", "--fail-on", "hang,crash"])
+    assert "'crash' is no kind of finding. Allowed: straggler" in capsys.readouterr().err
 
 
 def test_serve_takes_no_ranks_from_other_machines_without_a_token(capsys, monkeypatch):

@@ -2,7 +2,7 @@ import sys
 import threading
 
 from collexport.events import CAPTURED_FIELDS
-from collexport.probe.ring import Ring
+from collexport.ring import Ring
 
 
 def put(ring, first, second=0):

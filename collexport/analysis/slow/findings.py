@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from collexport.analysis.suspects import Key, Suspicion, Window, suspicions
+from collexport.analysis.slow.suspects import Key, Suspicion, Window, suspicions
 from collexport.events import SECOND_NS
 from collexport.report import Finding
 

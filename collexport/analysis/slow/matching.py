@@ -116,3 +116,10 @@ class Matcher:
         collective.calls[call.rank] = call
         call.collective = collective
         return self._unmatched.pop(key) if collective.complete else None
+
+    def forget(self, before_ns: int) -> None:
+        while (
+            self._unmatched
+            and next(iter(next(iter(self._unmatched.values())).calls.values())).start_ns < before_ns
+        ):
+            self._unmatched.popitem(last=False)

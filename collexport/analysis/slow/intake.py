@@ -3,11 +3,24 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from collexport.analysis.matching import Call, Collective, Matcher
-from collexport.analysis.path import CriticalPath
-from collexport.analysis.timeline import Stretch
+from collexport.analysis.slow.excuses import Excuses
+from collexport.analysis.slow.matching import Call, Collective, Matcher
+from collexport.analysis.slow.path import CriticalPath
+from collexport.analysis.slow.timeline import Stretch
 from collexport.analysis.totals import Totals
-from collexport.events import BLOCKING, END, FAILED, START, UNTIMED, WAIT, Batch, Event
+from collexport.events import (
+    BLOCKING,
+    END,
+    EXPECT,
+    FAILED,
+    START,
+    UNEXPECT,
+    UNTIMED,
+    WAIT,
+    Batch,
+    Event,
+    Operation,
+)
 from collexport.report import RankInfo
 
 # Asynchronous calls that a WAIT or an END may still refer to.
@@ -15,7 +28,9 @@ MAX_RECENT_CALLS = 1024
 
 
 class Intake:
-    def __init__(self, first: Batch, matcher: Matcher, path: CriticalPath, totals: Totals) -> None:
+    def __init__(
+        self, first: Batch, matcher: Matcher, path: CriticalPath, totals: Totals, excuses: Excuses
+    ) -> None:
         self.latest = first
         self.until_ns = 0
         self.collectives = 0
@@ -26,6 +41,8 @@ class Intake:
         self._matcher = matcher
         self._path = path
         self._totals = totals
+        self._excuses = excuses
+        self._next_position = 0
         self._recent: OrderedDict[int, Call] = OrderedDict()
 
     def info(self) -> RankInfo:
@@ -51,9 +68,13 @@ class Intake:
         self.timeline.pauses.add(batch.pauses, offset_ns)
         groups = {g.index_on_rank: g._replace(label=self._totals.label(g.label)) for g in batch.groups}
 
-        for event in batch.events():
+        for event in batch.events(since=self._next_position):
             time_ns = event.time_ns + offset_ns
-            if event.phase == START:
+            if event.phase in (EXPECT, UNEXPECT):
+                self._excuses.set(batch.source.rank, event.phase == EXPECT, time_ns)
+            if event.phase > END or event.operation == Operation.NEW_GROUP:
+                continue
+            if event.phase == START and event.group in groups:
                 group = groups[event.group]
                 self._start(Call(batch.source.rank, event, group, time_ns, uncertainty_ns, batch.dropped))
             call = self._recent.get(event.call)
@@ -67,6 +88,10 @@ class Intake:
             # A receive from any source can be matched only at its end.
             if call.collective is None and (completed := self._matcher.join(call, event)):
                 yield completed
+        self._next_position = max(self._next_position, batch.end_position)
+        self._excuses.set(
+            batch.source.rank, batch.expects_wait, self.until_ns
+        )  # in case its event was dropped
 
     def _start(self, call: Call) -> None:
         event = call.start

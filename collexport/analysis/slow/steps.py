@@ -3,16 +3,17 @@
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from collexport.events import NO_BACKWARD, SECOND_NS
 
 STEPS_IN_WINDOW = 5
 MAX_KINDS = 256
-# Calls that carry less of the traffic do not mark steps: the barrier before each checkpoint, say.
-MIN_TRAFFIC_SHARE = 0.01
+# Calls that carry less of the traffic do not mark steps: the gather before each checkpoint, say.
+MIN_TRAFFIC_SHARE = 0.05
+# The first steps of a job are all taken for one, since they are often slow for reasons that pass.
 MIN_RECURRENCES = 3
-# While a job trains, a step needs a backward pass: an evaluation or a checkpoint has a rhythm too.
-# After this long without one, the job has gone over to other work.
+# After this long without a backward pass, or five steps, the job has gone over to other work.
 TRAINING_GAP_NS = 60 * SECOND_NS
 
 
@@ -27,11 +28,16 @@ class _Kind:
 
     @property
     def period_ns(self) -> int:
-        return self.span_ns // (len(self.times_ns) - 1)
+        """The second longest gap: calls may come in bursts, but one long break is not a step."""
+        gaps = sorted(later - earlier for earlier, later in pairwise(self.times_ns))
+        return gaps[-2] if len(gaps) > 1 else 0
 
 
 class Steps:
-    """A step is the time between two calls of the rarest kind among those that carry the job's traffic."""
+    """A step is a backward pass that makes calls, so an evaluation or a checkpoint has none.
+
+    In a job without those, it is the time between two calls of the rarest kind that carries traffic.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -39,8 +45,8 @@ class Steps:
         self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
         self._marker: _Kind | None = None
         self._latest_ns = 0
-        self._backward = self._counted_backward = NO_BACKWARD
-        self._backward_ns = 0
+        self._passes = _Kind()
+        self._backward = NO_BACKWARD
 
     def note(self, lane: int, nbytes: int, backward: int, time_ns: int) -> None:
         key = (lane, nbytes.bit_length())  # sizes may vary a little from step to step
@@ -51,17 +57,20 @@ class Steps:
         kind.traffic += nbytes + 1
         kind.times_ns.append(time_ns)
         self._latest_ns = time_ns
-        if backward != NO_BACKWARD:
-            self._backward, self._backward_ns = backward, time_ns
-        if kind is self._marker:
-            training = self._backward != NO_BACKWARD and time_ns - self._backward_ns < TRAINING_GAP_NS
-            if not training or self._backward != self._counted_backward:
-                self.count += 1
-                self._counted_backward = self._backward
+
+        if backward not in (NO_BACKWARD, self._backward):
+            self._backward = backward
+            self._passes.times_ns.append(time_ns)
+            self.count += len(self._passes.times_ns) > MIN_RECURRENCES
+        elif kind is self._marker:
+            self.count += not self._is_training()
         elif self._marker is None and len(kind.times_ns) == MIN_RECURRENCES:
             self.review()
 
     def review(self) -> None:
+        if self._is_training():
+            self.period_ns = self._passes.period_ns
+            return
         current = [
             kind
             for kind in self._kinds.values()
@@ -80,3 +89,7 @@ class Steps:
         ):
             self._marker = rarest
         self.period_ns = self._marker.period_ns
+
+    def _is_training(self) -> bool:
+        times_ns = self._passes.times_ns
+        return bool(times_ns) and self._latest_ns - times_ns[-1] < max(TRAINING_GAP_NS, self._passes.span_ns)

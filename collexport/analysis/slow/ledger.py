@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from collexport.analysis.excess import Charge
+from collexport.analysis.slow.excess import Charge
 from collexport.events import SECOND_NS
 
 # Delays count as separate only if they come in different steps and this far apart, so that one
@@ -75,9 +75,9 @@ class Ledger:
         if not samples or time_ns - samples[-1][0] >= EPISODE_NS:
             samples.append((time_ns, total_ns))
 
-    def forget(self, before_ns: int) -> None:
+    def forget(self, before_ns: int, episodes_before_ns: int) -> None:
         for episodes in self.episodes.values():
-            while episodes and episodes[0].first_ns < before_ns:
+            while episodes and episodes[0].first_ns < episodes_before_ns:
                 episodes.popleft()
         while self._coverage and self._coverage[0].first_ns < before_ns:
             self._coverage.popleft()

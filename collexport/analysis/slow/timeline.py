@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from collexport.analysis.matching import Call, Collective
-from collexport.analysis.pauses import Pauses
-from collexport.analysis.steps import Steps
+from collexport.analysis.slow.matching import Call, Collective
+from collexport.analysis.slow.pauses import Pauses
+from collexport.analysis.slow.steps import Steps
 from collexport.events import BLOCKING, MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, UNTIMED
 
 # A `wait()` that returns sooner than this, with everybody there already, did not block.
@@ -67,7 +67,7 @@ class Timeline:
         self.waited_ns = 0
         self._arrival_of = arrival_of
         self._unwaited: deque[Call] = deque(maxlen=MAX_UNWAITED)
-        self._waits_in_sight: set[int] = set()
+        self._waits_in_sight: set[tuple[int, bool]] = set()
         self._lanes: dict[Hashable, int] = {}
         self._role = 0
 
@@ -103,7 +103,7 @@ class Timeline:
         awaited = []
         call = before.call
         if before.is_wait:
-            self._waits_in_sight.add(self._lane(call))
+            self._waits_in_sight.add(self._habit(call))
         if before.is_wait or call.start.flags & BLOCKING:
             awaited.append(call)
         elif call.start.operation not in POINT_TO_POINT:
@@ -116,7 +116,7 @@ class Timeline:
             if call.start.backward == stretch.backward != NO_BACKWARD:
                 break
             self._unwaited.popleft()
-            if not call.waited_for and self._lane(call) not in self._waits_in_sight:
+            if not call.waited_for and self._habit(call) not in self._waits_in_sight:
                 done_ns = self._done_ns(call)
                 if done_ns is None or done_ns <= stretch.end_ns:
                     awaited.append(call)
@@ -173,6 +173,10 @@ class Timeline:
             self._lanes[key] = len(self._lanes)
             self._role = hash((self._role, call.start.operation, len(call.group.ranks or ())))
         return self._lanes.get(key, MAX_LANES)
+
+    def _habit(self, call: Call) -> tuple[int, bool]:
+        """Calls that are waited for alike. DDP's buckets share their lane with the user's own all-reduces."""
+        return self._lane(call), call.start.backward != NO_BACKWARD
 
     def _position(self, stretch: Stretch) -> Hashable:
         start = stretch.call.start

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from collexport.analysis.timeline import Link, Stretch, Timeline, Work
+from collexport.analysis.slow.excuses import Excuses
+from collexport.analysis.slow.timeline import Link, Stretch, Timeline, Work
 from collexport.events import Pause
 
 # A pause counts only if it is this many times the peers': ranks that collect together never take
@@ -22,7 +23,7 @@ class Charge:
     pauses: Sequence[Pause] = ()
 
 
-def charges(path: Sequence[Stretch], timelines: Mapping[int, Timeline]) -> Iterator[Charge]:
+def charges(path: Sequence[Stretch], timelines: Mapping[int, Timeline], excuses: Excuses) -> Iterator[Charge]:
     """One charge for each stretch of `path`, which runs back in time. Peers come from `timelines`."""
     on_path = True
     # A rank cannot have cost more than it was late by. So a wait that we did not see, which ranks
@@ -41,7 +42,7 @@ def charges(path: Sequence[Stretch], timelines: Mapping[int, Timeline]) -> Itera
                 own_ns = stretch.end_ns - stretch.call.uncertainty_ns - max(p.uncertainty_ns for p in peers)
                 lateness_ns = min(lateness_ns, own_ns - median(peer.end_ns for peer in peers))
                 lead_ns = min(lead_ns, own_ns - max(peer.end_ns for peer in peers))
-            charge = _charge(stretch, peers, timelines, lateness_ns, lead_ns)
+            charge = _charge(stretch, peers, timelines, excuses, lateness_ns, lead_ns)
             lateness_ns -= charge.gc_ns + charge.other_ns
             lead_ns -= charge.sole_ns
             yield charge
@@ -52,7 +53,12 @@ def charges(path: Sequence[Stretch], timelines: Mapping[int, Timeline]) -> Itera
 
 
 def _charge(
-    stretch: Stretch, peers: list[Work], timelines: Mapping[int, Timeline], lateness_ns: float, lead_ns: float
+    stretch: Stretch,
+    peers: list[Work],
+    timelines: Mapping[int, Timeline],
+    excuses: Excuses,
+    lateness_ns: float,
+    lead_ns: float,
 ) -> Charge:
     length_ns = stretch.end_ns - stretch.begin_ns
     judged = stretch.comparable and bool(peers)
@@ -62,6 +68,8 @@ def _charge(
         length_ns - median(peer.end_ns - peer.begin_ns for peer in peers) if judged else extra_pause_ns
     )
 
+    if excess_ns > 0:
+        excess_ns -= excuses.total_ns(stretch.begin_ns, stretch.end_ns)
     total_ns = int(max(0, min(excess_ns, lateness_ns)))
     gc_ns = int(min(total_ns, extra_pause_ns))
     other_ns = total_ns - gc_ns

@@ -4,8 +4,8 @@ import heapq
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from collexport.analysis.matching import Call
-from collexport.analysis.timeline import Stretch, Timeline, Work
+from collexport.analysis.slow.matching import Call
+from collexport.analysis.slow.timeline import Stretch, Timeline, Work
 from collexport.events import SECOND_NS
 
 # All ranks' paths meet within a step if the ranks depend on each other. After this long, or two

@@ -3,14 +3,17 @@
 import heapq
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 
-from collexport.analysis.ledger import Episode
+from collexport.analysis.slow.ledger import Episode
 from collexport.report import Cause, Kind
 
 # How many episodes make a repetition. A pause is direct evidence, so it needs fewer.
 GC_REPEATS = 3
 OTHER_REPEATS = 4
+# Full collections of a large heap are long and rare, so their repetition may take this many windows.
+REMEMBERED_WINDOWS = 3
 # No episode counts for more than this many times the last of those, so a one-off counts for little.
 OUTLIER_RATIO = 2
 # A straggler costs this many times what the typical other rank does.
@@ -20,12 +23,15 @@ STAND_OUT_RATIO = 3.5
 MIN_SOLE_SHARE = 0.25
 SHADOW_RATIO = 2
 # Losses do not rotate if one rank has more than this share of them.
-MAX_ROTATING_SHARE = 0.7
+MAX_ROTATING_SHARE = STAND_OUT_RATIO / (STAND_OUT_RATIO + 1)
 # Nor among fewer ranks than this, counting those with at least this share of the worst one's losses.
 MIN_ROTATING_RANKS = 3
 MIN_INVOLVEMENT = 0.1
 # What a standing finding must still reach, of each bar that it had to pass, so that it does not flap.
 HYSTERESIS = 0.7
+# A finding clears when its delay is overdue by this factor, but within these shares of the window.
+TURN_SLACK = 1.5
+MIN_PATIENCE, MAX_PATIENCE = 0.5, 0.85
 # Early in a job a few chance delays are a large fraction. So a loss must also be worth reporting
 # if it is spread over this share of the window.
 GC_MIN_SPAN = 1 / 6
@@ -51,12 +57,15 @@ class Suspicion:
 
 @dataclass(frozen=True)
 class Window:
-    episodes: Mapping[int, Sequence[Episode]]  # of every rank that reports
+    episodes: Mapping[int, Sequence[Episode]]  # of every rank that reports, earlier ones included
     starved_shares: Mapping[int, float]
     end_ns: int
     length_ns: int
     observed_ns: int  # less than the length while the job is young
     min_lost_fraction: float
+
+    def within(self, episodes: Sequence[Episode]) -> list[Episode]:
+        return [episode for episode in episodes if episode.first_ns >= self.end_ns - self.length_ns]
 
     @property
     def is_young(self) -> bool:
@@ -69,25 +78,29 @@ class Window:
 
 
 class _Part:
-    """One cause's part in some episodes."""
+    """One cause's part in the window. `amounts` are times and losses, and may reach further back."""
 
     def __init__(self, amounts: list[tuple[int, int]], repeats: int, window: Window) -> None:
         largest = heapq.nlargest(repeats, (amount for _, amount in amounts))
         typical_ns = largest[-1] if len(largest) == repeats else 0
-        self.raw_ns = sum(amount for _, amount in amounts)
-        self.repeated_ns = sum(min(amount, OUTLIER_RATIO * typical_ns) for _, amount in amounts)
-        # A fault that has stopped need not wait until its episodes have left the window.
-        recent_ns = window.end_ns - window.length_ns // 2
-        self.current = any(
-            at >= recent_ns and amount * OUTLIER_RATIO >= typical_ns > 0 for at, amount in amounts
+        inside = [amount for at, amount in amounts if at >= window.end_ns - window.length_ns]
+        self.raw_ns = sum(inside)
+        self.repeated_ns = sum(min(amount, OUTLIER_RATIO * typical_ns) for amount in inside)
+        # A fault that has missed its turn has stopped, and need not wait until it has left the window.
+        times = [at for at, amount in amounts if amount * OUTLIER_RATIO >= typical_ns > 0]
+        turn_ns = max((later - earlier for earlier, later in pairwise(times[-repeats:])), default=0)
+        patience_ns = min(
+            max(MIN_PATIENCE * window.length_ns, TURN_SLACK * turn_ns), MAX_PATIENCE * window.length_ns
         )
+        self.current = bool(times) and window.end_ns - times[-1] <= patience_ns
 
 
 class _Account:
-    def __init__(self, episodes: Sequence[Episode], window: Window) -> None:
-        self.episodes = episodes
-        self.gc = _Part([(e.last_ns, e.gc_ns) for e in episodes], GC_REPEATS, window)
-        self.other = _Part([(e.last_ns, e.other_ns) for e in episodes], OTHER_REPEATS, window)
+    def __init__(self, history: Sequence[Episode], window: Window) -> None:
+        self.history = history
+        self.episodes = episodes = window.within(history)
+        self.gc = _Part([(e.first_ns, e.gc_ns) for e in history], GC_REPEATS, window)
+        self.other = _Part([(e.first_ns, e.other_ns) for e in episodes], OTHER_REPEATS, window)
         self.repeated_ns = self.gc.repeated_ns + self.other.repeated_ns
         self.mostly_shared = sum(e.sole_ns for e in episodes) < MIN_SOLE_SHARE * (
             self.gc.raw_ns + self.other.raw_ns
@@ -113,6 +126,8 @@ def suspicions(window: Window, standing: Collection[Key]) -> list[Suspicion]:
             rest.append(account)
         elif not account.mostly_shared or SHADOW_RATIO * account.repeated_ns >= worst_ns:
             stragglers.append(_straggler(rank, account, *usual, window, standing))
+            if stragglers[-1] is None:  # too small alone, but it may add up with others like it
+                rest.append(account)
     return [found for found in [*stragglers, _rotating(rest, window, standing)] if found]
 
 
@@ -139,7 +154,7 @@ def _straggler(
 
 
 def _rotating(accounts: list[_Account], window: Window, standing: Collection[Key]) -> Suspicion | None:
-    pooled = _Account(_merged([e for account in accounts for e in account.episodes]), window)
+    pooled = _Account(_merged([e for account in accounts for e in account.history]), window)
     gc_ns = pooled.gc.repeated_ns
     other_ns = max(0.0, pooled.other.repeated_ns - window.scheduling_ns)
     key = _judge("rotating", (), pooled, gc_ns, other_ns, window, standing)
@@ -192,8 +207,7 @@ def _judge(
     return None
 
 
-def _median_without(ordered: list[int], own: int) -> float:
-    """The median of the other ranks' values."""
-    count = len(ordered) - 1
-    middle = ((count - 1) // 2, count // 2)
-    return sum(ordered[i] if ordered[i] < own else ordered[i + 1] for i in middle) / 2
+def _median_without(ordered: list[int], own: int) -> int:
+    """The lower median of the other ranks' values."""
+    middle = (len(ordered) - 2) // 2
+    return ordered[middle] if ordered[middle] < own else ordered[middle + 1]

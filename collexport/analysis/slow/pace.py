@@ -1,0 +1,171 @@
+"""The verdict on a job's pace: batches in; stragglers, or the reason why none could be seen, out."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from collexport.analysis.slow.excess import Charge, charges
+from collexport.analysis.slow.excuses import Excuses
+from collexport.analysis.slow.findings import Findings
+from collexport.analysis.slow.intake import Intake
+from collexport.analysis.slow.ledger import Ledger
+from collexport.analysis.slow.matching import Collective, Matcher
+from collexport.analysis.slow.path import CriticalPath
+from collexport.analysis.slow.steps import STEPS_IN_WINDOW
+from collexport.analysis.slow.suspects import REMEMBERED_WINDOWS, Window
+from collexport.analysis.totals import Totals
+from collexport.events import SECOND_NS, Batch, JobInfo
+from collexport.report import Finding, State
+
+# There is no verdict until the job has been watched for this long, or for a quarter of a window.
+WARM_UP_NS = 3 * SECOND_NS
+# A job is called healthy only if this much of its critical path could be compared between ranks.
+MIN_JUDGED_SHARE = 0.5
+# How long after the path has passed a collective its missing calls may still come.
+UNMATCHED_NS = 30 * SECOND_NS
+MAX_UNEXPORTED = 100_000
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: tuple[Finding, ...]
+    state: State
+    summary: str
+    lost_fraction: float
+
+
+class Pace:
+    def __init__(self, job: JobInfo) -> None:
+        self.job = job
+        self.ranks: dict[int, Intake] = {}
+        self.totals = Totals()
+        self._matcher = Matcher(job.world_size)
+        self._path = CriticalPath()
+        self._ledger = Ledger()
+        self._excuses = Excuses()
+        self._findings = Findings()
+        self._completed: deque[Collective] = deque(maxlen=MAX_UNEXPORTED)
+        self._began_ns: int | None = None
+        self._until_ns = 0
+
+    @property
+    def window_ns(self) -> int:
+        return max(int(self.job.window_seconds * SECOND_NS), STEPS_IN_WINDOW * self._path.step_ns)
+
+    def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> None:
+        rank = batch.source.rank
+        if rank not in self.ranks:
+            self.ranks[rank] = Intake(batch, self._matcher, self._path, self.totals, self._excuses)
+        self._completed.extend(self.ranks[rank].add(batch, offset_ns, uncertainty_ns))
+        self._ledger.note_run_queue(rank, batch.until_ns + offset_ns, batch.run_queue_ns)
+
+    def advance(self, until_ns: int) -> list[Collective]:
+        """Analyse up to a time before which nothing more will come. Returns the collectives now judged."""
+        self._until_ns = max(self._until_ns, until_ns)
+        for ranks, path in self._path.advance(self._until_ns):
+            timelines = {rank: line for rank, line in self._path.timelines.items() if rank in ranks}
+            self._book(list(charges(path, timelines, self._excuses)))
+            self._excuses.forget(path[0].end_ns - self._path.patience_ns if path else 0)
+        self._ledger.forget(
+            self._until_ns - self.window_ns, self._until_ns - REMEMBERED_WINDOWS * self.window_ns
+        )
+        self._matcher.forget((self._path.settled_ns or 0) - UNMATCHED_NS - self._path.patience_ns)
+
+        judged = []
+        while self._completed and self._is_judged(self._completed[0]):
+            if (collective := self._completed.popleft()).plausible:
+                judged.append(collective)
+        return judged
+
+    def rest(self) -> list[Collective]:
+        """The collectives that remain when the job has ended."""
+        rest, self._completed = self._completed, deque(maxlen=MAX_UNEXPORTED)
+        return [collective for collective in rest if collective.plausible]
+
+    def verdict(self, now: str, ranks_reporting: int) -> Verdict:
+        """As of the latest `advance`."""
+        window = self._window()
+        if window is None:
+            return Verdict((), *self._state(None, 0.0, ranks_reporting), 0.0)
+        nodes = {rank: intake.latest.source.node for rank, intake in self.ranks.items()}
+        findings = self._findings.update(window, nodes, now)
+        lost_fraction = _lost_fraction(window, findings)
+        if findings:
+            return Verdict(findings, "degraded", findings[0].summary, lost_fraction)
+        return Verdict((), *self._state(window, lost_fraction, ranks_reporting), lost_fraction)
+
+    def _book(self, latest_first: list[Charge]) -> None:
+        late_for = None
+        for charge in latest_first:
+            stretch = charge.stretch
+            if not stretch.is_wait:
+                late_for = stretch.call.collective
+            if late_for is not None and stretch.rank in late_for.calls and (charge.gc_ns or charge.other_ns):
+                late_for.delay_ns += charge.gc_ns + charge.other_ns
+                late_for.late_rank = stretch.rank
+                late_for.pauses += charge.pauses
+
+        window_ns = self.window_ns
+        for charge in reversed(latest_first):
+            self._began_ns = self._began_ns or charge.stretch.begin_ns
+            self._ledger.book(charge, window_ns)
+            self.totals.caused_delay_ns[charge.stretch.rank, "gc"] += charge.gc_ns
+            self.totals.caused_delay_ns[charge.stretch.rank, "unknown"] += charge.other_ns
+
+    def _is_judged(self, collective: Collective) -> bool:
+        age_ns = (self._path.settled_ns or 0) - collective.last_arrival.start_ns
+        return age_ns > self._path.patience_ns or (
+            age_ns >= 0 and all(c.over for c in collective.calls.values())
+        )
+
+    def _window(self) -> Window | None:
+        length_ns, settled_ns = self.window_ns, self._path.settled_ns
+        if self._began_ns is None or settled_ns is None:
+            return None
+        observed_ns = settled_ns - max(self._began_ns, self._until_ns - length_ns)
+        if observed_ns < min(WARM_UP_NS, length_ns // 4):
+            return None
+        return Window(
+            episodes={rank: list(self._ledger.episodes[rank]) for rank in self.ranks},
+            starved_shares=self._ledger.starved_shares(),
+            end_ns=self._until_ns,
+            length_ns=length_ns,
+            observed_ns=observed_ns,
+            min_lost_fraction=self.job.min_lost_fraction,
+        )
+
+    def _state(self, window: Window | None, lost_fraction: float, reporting: int) -> tuple[State, str]:
+        """With no finding, a job is healthy only if a straggler would have shown."""
+        size, settled_ns = self.job.world_size, self._path.settled_ns
+        idle_ns = 0 if settled_ns is None else self._until_ns - settled_ns
+        drops = [intake.dropped_at_ns for intake in self.ranks.values() if intake.dropped_at_ns is not None]
+        if drops and max(drops) > self._until_ns - self.window_ns:
+            return (
+                "unknown",
+                "events were dropped, so a straggler could go unseen: raise COLLEXPORT_QUEUE_SIZE",
+            )
+        if self._until_ns and reporting < size:
+            return "unknown", f"only {reporting} of {size} ranks report"
+        if idle_ns > 2 * self._path.patience_ns:
+            return "unknown", f"the ranks have finished no collective together for {idle_ns // SECOND_NS} s"
+        if window is None:
+            return "starting", "too few collectives for a verdict yet"
+        if lost_fraction > window.min_lost_fraction and window.is_young:
+            return "starting", "some ranks were late; it is too early to say whether that repeats"
+        if self._ledger.judged_share() >= MIN_JUDGED_SHARE:
+            return "healthy", "no rank holds this job up"
+        if any(intake.on_accelerator for intake in self.ranks.values()):
+            return (
+                "unknown",
+                "no rank's garbage collection holds this job up; other delays on a GPU are not timed",
+            )
+        return (
+            "unknown",
+            "no straggler was seen, but most of the ranks' calls cannot be compared with each other",
+        )
+
+
+def _lost_fraction(window: Window, findings: tuple[Finding, ...]) -> float:
+    episodes = [episode for own in window.episodes.values() for episode in window.within(own)]
+    other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - window.scheduling_ns)
+    fraction = (sum(episode.gc_ns for episode in episodes) + other_ns) / window.observed_ns
+    return round(min(1.0, max(fraction, sum(finding.lost_fraction for finding in findings))), 4)

@@ -1,0 +1,204 @@
+"""Follows who waits for whom, to the ranks that wait for nobody or to a cycle."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from collexport.analysis.stuck.position import Issued, Position
+from collexport.events import SECOND_NS, Activity
+from collexport.report import Cause
+
+# The verdict must come this long before the group's own timeout, or at half of a short one.
+TIMEOUT_MARGIN_NS = 5 * SECOND_NS
+# A rank that is saving a checkpoint or compiling gets this many times as long.
+BUSY_FACTOR = 10
+# Stacks are asked for this long before a wait counts as a hang, and waited for this long after.
+SAMPLING_NS = 3 * SECOND_NS
+STACK_GRACE_NS = 3 * SECOND_NS // 2
+# A rank in a shorter wait than this is still moving.
+SETTLED_NS = SECOND_NS
+# What we know of a rank that is not silent is at most this old.
+NEWS_NS = 3 * SECOND_NS
+# A call that failed after this share of its time limit timed out, and its rank was waiting until then.
+TIMED_OUT_SHARE = 0.9
+# A thread that ran for this share of the time between its samples is working.
+WORKING_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Wait:
+    call: Issued
+    since_ns: int
+    missing: Sequence[int]  # only those of which we are sure
+
+
+@dataclass(frozen=True)
+class Hang:
+    wait: Wait  # the one to show
+    waits: Mapping[int, Wait]  # of all ranks that are held up
+    culprits: Sequence[int]
+    is_cycle: bool
+    waited_ns: int
+
+
+class Hangs:
+    """The ranks at one moment. `silent` ones are not heard from; `unmonitored` ones have said why."""
+
+    def __init__(
+        self,
+        positions: Mapping[int, Position],
+        silent: Collection[int],
+        unmonitored: Collection[int],
+        hang_after_ns: int,
+        now_ns: int,
+    ) -> None:
+        self._positions = {rank: position for rank, position in positions.items() if rank not in unmonitored}
+        self._silent = silent
+        self._hang_after_ns = hang_after_ns
+        self._now_ns = now_ns
+        waits = {rank: self._wait_of(position) for rank, position in self._positions.items()}
+        self.waits = {rank: wait for rank, wait in waits.items() if wait is not None}
+
+    @property
+    def wants_stacks(self) -> bool:
+        return any(
+            self._now_ns - position.last.start_ns > max(SETTLED_NS, self._limit_ns(call) - SAMPLING_NS)
+            for position in self._positions.values()
+            if position.last is not None
+            for call in position.open.values()
+        )
+
+    def excusing(self) -> list[int]:
+        """The ranks whose `expect_wait` covers somebody's wait."""
+        ranks = {rank for waiter, wait in self.waits.items() for rank in (waiter, *wait.missing)}
+        return sorted(rank for rank in ranks if self._positions[rank].expects_wait)
+
+    def find(self) -> Hang | None:
+        overdue = [w for w in self.waits.values() if self._now_ns - w.since_ns >= self._limit_ns(w.call)]
+        held_up = self._reach({wait.call.rank: wait for wait in overdue})
+        roots = {rank for wait in held_up.values() for rank in wait.missing} - held_up.keys()
+        # A wait for a rank that has an excuse is no hang, but others may hang at the same time.
+        culprits = [rank for rank in sorted(roots) if any(self._is_overdue(wait, [rank]) for wait in overdue)]
+        cycle = [] if roots else _cycle(held_up)
+        if not culprits and (roots or not any(self._is_overdue(wait, cycle) for wait in overdue)):
+            return None
+        culprits = culprits or cycle
+        # A receive from any source may be a server's, which waits for as long as it must.
+        serving = all(wait.call.takes_any_source for wait in overdue)
+        if not culprits and serving and len(self.waits) < len(self._positions):
+            return None
+        nearest = [wait for wait in held_up.values() if set(wait.missing) & set(culprits)] or overdue
+        if cycle:
+            nearest = [held_up[rank] for rank in cycle]
+        waited_ns = self._now_ns - min(wait.since_ns for wait in overdue)
+        return Hang(min(nearest, key=lambda wait: wait.since_ns), held_up, culprits, bool(cycle), waited_ns)
+
+    def _wait_of(self, position: Position) -> Wait | None:
+        """What the rank is blocked in. An `isend` that is open while the rank goes on is no wait."""
+        if position.last is None:
+            return None
+        if (failed := position.failed) and _timed_out(failed):
+            return Wait(failed, failed.start_ns, self._missing(failed))
+        if position.source.rank in self._silent:
+            return None
+        calls = [call for call in position.open.values() if call.waited_since_ns is not None]
+        if not calls and position.samples and all(sample.stack.in_torch_wait for sample in position.samples):
+            calls = [call for call in position.open.values() if not call.is_message][:1]
+        if not calls:
+            return None
+        call = max(calls, key=lambda call: call.waited_since_ns or 0)
+        threads = {sample.stack.thread for sample in position.samples}
+        if call.description and call.description.thread not in threads and cause_of(position) == "compute":
+            return None  # a thread that listens while the rank works
+        since_ns, missing = max(call.waited_since_ns or 0, position.last.start_ns), self._missing(call)
+        # If the last partner has only just come, the wait is over and we have not heard so yet.
+        partners = (self._positions[rank] for rank in call.partners if rank in self._positions)
+        whole_ns = 0 if missing else max((partner.latest_ns(call.channel) for partner in partners), default=0)
+        if self._now_ns - since_ns < SETTLED_NS or self._now_ns - whole_ns < NEWS_NS:
+            return None
+        return Wait(call, since_ns, missing)
+
+    def _missing(self, call: Issued) -> list[int]:
+        partners = call.partners
+        if call.takes_any_source:
+            return [rank for rank in partners if rank in self._positions] if len(partners) == 1 else []
+        issued = {
+            rank: self._positions[rank].has_issued(call) for rank in partners if rank in self._positions
+        }
+        if missing := [rank for rank, has in issued.items() if has is False]:
+            return missing
+        # A rank can also stop in the middle of a collective.
+        if stopped := [rank for rank in issued if rank in self._silent and self._is_in(rank, call)]:
+            return stopped
+        # If all the others are in it, and the last one is visibly elsewhere, its gap leaves no doubt.
+        doubtful = [rank for rank, has in issued.items() if has is None]
+        beyond_doubt = len(doubtful) == 1 and len(issued) == len(partners)
+        return doubtful if beyond_doubt and not self._may_be_waiting(doubtful[0]) else []
+
+    def _is_in(self, rank: int, call: Issued) -> bool:
+        return any(own.is_part_of(call) for own in self._positions[rank].open.values())
+
+    def _may_be_waiting(self, rank: int) -> bool:
+        samples = self._positions[rank].samples
+        return not samples or samples[-1].stack.in_torch_wait
+
+    def _reach(self, waits: dict[int, Wait]) -> dict[int, Wait]:
+        """Add the waits of all whom these wait for, and so on."""
+        unvisited = list(waits.values())
+        while unvisited:
+            for rank in unvisited.pop().missing:
+                if rank in self.waits and rank not in waits:
+                    waits[rank] = self.waits[rank]
+                    unvisited.append(waits[rank])
+        return waits
+
+    def _is_overdue(self, wait: Wait, culprits: Sequence[int]) -> bool:
+        """Whether the wait is too long, given whom it is for."""
+        behind = [self._positions[rank] for rank in culprits]
+        involved = [self._positions[wait.call.rank], *behind]
+        if any(position.expects_wait for position in involved):
+            return False
+        if wait.call.failed_ns is not None:
+            return True
+        waited_ns = self._now_ns - max(wait.since_ns, *(position.excused_until_ns for position in involved))
+        limit_ns = self._limit_ns(wait.call, BUSY_FACTOR if any(map(activity_of, behind)) else 1)
+        lacks_stack = any(len(p.samples) < 2 and p.source.rank not in self._silent for p in behind)
+        return waited_ns >= limit_ns + (STACK_GRACE_NS if lacks_stack else 0)
+
+    def _limit_ns(self, call: Issued, factor: int = 1) -> int:
+        limit_ns = factor * self._hang_after_ns
+        if call.description is not None and call.description.timeout_seconds:
+            timeout_ns = int(call.description.timeout_seconds * SECOND_NS)
+            limit_ns = min(limit_ns, max(timeout_ns - TIMEOUT_MARGIN_NS, timeout_ns // 2))
+        return limit_ns
+
+
+def activity_of(position: Position) -> Activity | None:
+    """From any recent sample, since a checkpoint of many files is not always inside `torch.save`."""
+    return next((sample.stack.activity for sample in position.samples if sample.stack.activity), None)
+
+
+def cause_of(position: Position) -> Cause:
+    if activity := activity_of(position):
+        return activity
+    if len(position.samples) < 2:
+        return "unknown"
+    first, last = position.samples[0], position.samples[-1]
+    moves = len({tuple(sample.stack.frames) for sample in position.samples}) > 1
+    runs = last.cpu_ns - first.cpu_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
+    return "compute" if moves or runs else "blocked"
+
+
+def _timed_out(call: Issued) -> bool:
+    timeout = call.description and call.description.timeout_seconds
+    return bool(timeout and (call.failed_ns or 0) - call.start_ns >= TIMED_OUT_SHARE * timeout * SECOND_NS)
+
+
+def _cycle(waits: Mapping[int, Wait]) -> list[int]:
+    """What is left after taking away, again and again, all who are not both waiting and awaited."""
+    ranks = set(waits)
+    while True:
+        awaited = {other for rank in ranks for other in waits[rank].missing}
+        left = {rank for rank in ranks & awaited if not ranks.isdisjoint(waits[rank].missing)}
+        if left == ranks:
+            return sorted(ranks)
+        ranks = left

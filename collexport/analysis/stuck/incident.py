@@ -1,0 +1,78 @@
+"""A finding in the making, and the kinds of evidence that hangs, mismatches and deaths share."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from collexport.analysis.stuck.fingerprints import Fingerprints
+from collexport.analysis.stuck.phrases import at, call_name, operation_name, rank_list, sides, site_of
+from collexport.analysis.stuck.position import Issued, Position
+from collexport.events import NEW_GROUP_KEY
+from collexport.report import Cause, Kind
+
+LOGGED_FRAMES = 8
+
+
+@dataclass
+class Incident:
+    """A finding, but for its identity. `details` are the evidence as lines of text."""
+
+    kind: Kind
+    ranks: Sequence[int]
+    summary: str
+    remedy: str
+    where: str | None = None
+    cause: Cause = "unknown"
+    lost_ns: int = 0
+    details: list[str] = field(default_factory=list)
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Scene:
+    positions: Mapping[int, Position]
+    fingerprints: Fingerprints
+    silent: Collection[int]
+
+    def who(self, ranks: Sequence[int]) -> str:
+        nodes = list(dict.fromkeys(self.positions[rank].source.node for rank in ranks))
+        return f"{rank_list(ranks)} ({', '.join(nodes) if len(nodes) <= 2 else f'{len(nodes)} nodes'})"
+
+    def add_last_calls(self, incident: Incident) -> None:
+        lasts = {rank: self.positions[rank].last for rank in incident.ranks}
+        said = {rank: call_name(call) + at(site_of(call)) if call else "none" for rank, call in lasts.items()}
+        incident.evidence["last_call"] = {str(rank): text for rank, text in said.items()}
+        incident.details += [f"{rank_list(ranks)}: last call seen: {text}" for text, ranks in sides(said)]
+
+    def add_counts(self, incident: Incident, call: Issued) -> None:
+        """How many such calls each member has made."""
+        if call.is_message:
+            return
+        members = [rank for rank in call.members if rank in self.positions]
+        counts = {rank: self.positions[rank].counts[call.group.key, call.operation] for rank in members}
+        incident.evidence["collectives"] = {str(rank): count for rank, count in counts.items()}
+        shown = "; ".join(f"{count} on {rank_list(ranks)}" for count, ranks in sides(counts))
+        incident.details.append(f"{operation_name(call)} calls so far: {shown}")
+
+    def add_parting(self, incident: Incident, call: Issued) -> None:
+        """Where the members' paths through the code parted."""
+        parting = self.fingerprints.parting(call.group.key) or self.fingerprints.parting(NEW_GROUP_KEY)
+        if parting is None:
+            return
+        sites = sides({rank: site_of(own) for rank, own in parting.calls.items()})
+        name = call_name(next(iter(parting.calls.values())))
+        lines = [{"ranks": ranks, "call_site": site} for site, ranks in sites]
+        incident.evidence["parted"] = {"collective": name, "sides": lines}
+        shown = "; ".join(rank_list(ranks) + at(site) for site, ranks in sites)
+        incident.details.append(f"the call sites parted at {name}: {shown}")
+
+    def add_stacks(self, incident: Incident, waiting: Collection[int]) -> None:
+        """Equal stacks once. The log gets only the culprits'."""
+        incident.evidence["stacks"] = []
+        for ranks in (incident.ranks, [rank for rank in waiting if rank not in incident.ranks]):
+            samples = {rank: self.positions[rank].samples for rank in ranks}
+            for frames, same in sides({r: tuple(own[-1].stack.frames) for r, own in samples.items() if own}):
+                incident.evidence["stacks"].append({"ranks": same, "frames": list(frames)})
+                if ranks is incident.ranks:
+                    incident.details.append(f"stack of {rank_list(same)}:")
+                    incident.details += [f"  {frame}" for frame in frames[-LOGGED_FRAMES:]]

@@ -1,0 +1,165 @@
+"""The verdict on a job that has stopped moving or lost a rank."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from collexport.analysis.stuck import deaths, wording
+from collexport.analysis.stuck.deaths import Departure
+from collexport.analysis.stuck.fingerprints import Fingerprints
+from collexport.analysis.stuck.hangs import Hangs
+from collexport.analysis.stuck.incident import Incident, Scene
+from collexport.analysis.stuck.phrases import rank_list
+from collexport.analysis.stuck.position import Issued, Position
+from collexport.events import MILLISECOND_NS, SECOND_NS, Batch, JobInfo
+from collexport.report import Finding, State
+
+# After the first rank has gone, the others get this long to show whether they go the same way.
+SETTLE_NS = 600 * MILLISECOND_NS
+# A death this soon after a mismatch is its consequence.
+AFTERMATH_NS = 10 * SECOND_NS
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`state` is None while the job runs and nothing here decides it."""
+
+    findings: tuple[Finding, ...] = ()
+    state: State | None = None
+    summary: str = ""
+    wants_stacks: bool = False
+
+
+class Incidents:
+    def __init__(self, job: JobInfo) -> None:
+        self.positions: dict[int, Position] = {}
+        self.departures: defaultdict[int, Departure] = defaultdict(Departure)
+        self.unmonitored: set[int] = set()
+        self._job = job
+        self._fingerprints = Fingerprints(self.positions)
+        self._mismatch: Incident | None = None
+        self._mismatch_ns = 0
+        self._hang: Incident | None = None
+        self._loss: Incident | None = None
+        self._ending: State | None = None
+        self._identities: dict[object, tuple[str, str]] = {}
+        self._numbers = itertools.count(1)
+
+    def add(self, batch: Batch, offset_ns: int) -> None:
+        rank = batch.source.rank
+        if rank not in self.positions:
+            self.positions[rank] = Position(batch.source, self._job.world_size)
+        for call in self.positions[rank].add(batch, offset_ns):
+            self._fingerprints.add(call)
+        if batch.farewell is None:
+            self.unmonitored.discard(rank)
+        elif batch.farewell.outcome == "disabled":
+            self.unmonitored.add(rank)
+        elif self.departures[rank].farewell is None:
+            self.departures[rank].farewell = batch.farewell._replace(
+                time_ns=batch.farewell.time_ns + offset_ns
+            )
+
+    def note_exit(self, rank: int, gone_ns: int, exit_code: int | None) -> None:
+        if rank in self.positions and rank not in self.unmonitored:
+            self.departures[rank].gone_ns, self.departures[rank].exit_code = gone_ns, exit_code
+
+    def note_return(self, rank: int) -> None:
+        if self.departures.pop(rank, None) and not self.departures:
+            self._ending = self._loss = None
+
+    def verdict(
+        self, now_ns: int, now: str, window_ns: int, silent: Collection[int], exits_known: bool
+    ) -> Verdict:
+        """`exits_known` is False while a rank may have gone that has not been noted yet."""
+        silent = {*silent, *self.departures}
+        hang_after_ns = int(self._job.hang_after_seconds * SECOND_NS)
+        hangs = Hangs(self.positions, silent, self.unmonitored, hang_after_ns, now_ns)
+        scene = Scene(self.positions, self._fingerprints, silent)
+        needed = self._needed(hangs)
+        trouble_ns = deaths.first_trouble_ns(self.departures, set(needed))
+        settled = trouble_ns is not None and exits_known and now_ns - trouble_ns >= SETTLE_NS
+
+        if self._mismatch is None and (
+            mismatch := self._fingerprints.mismatch(now_ns, no_more_to_come=settled)
+        ):
+            self._mismatch, self._mismatch_ns = wording.mismatch(mismatch, scene), now_ns
+        # A mismatch explains the hang or the abort that follows it.
+        explained = self._fingerprints.in_dispute and (
+            self._mismatch is None or not any(self._has_moved_on(p) for p in self.positions.values())
+        )
+        if self._ending is None and (trouble_ns is None or (settled and self._hang is None)):
+            hang = None if explained else hangs.find()
+            if hang is None or trouble_ns is None or hang.wait.call.failed_ns is not None:
+                self._hang = None if hang is None else wording.hang(hang, scene)
+        if settled and self._ending is None:
+            loss = deaths.judge(self.departures, self.positions, set(needed), self._job.world_size)
+            self._ending = "stopped" if loss.stopped else "failed"
+            # Ranks that a hang or a mismatch ended are its victims.
+            if loss.ranks and self._hang is None and not explained:
+                first = loss.ranks[0]
+                self._loss = wording.loss(loss.ranks, self.departures[first], needed.get(first), scene)
+
+        incidents = [
+            incident for incident in (self._loss, self._hang, self._mismatch) if incident is not None
+        ]
+        findings = self._findings(incidents, now, window_ns)
+        in_dispute = any(self._fingerprints.is_disputed(wait.call) for wait in hangs.waits.values())
+        stuck = self._hang is not None or (self._mismatch is not None and (in_dispute or bool(hangs.find())))
+        state, summary = self._state(trouble_ns is not None, stuck, hangs)
+        return Verdict(findings, state, summary, hangs.wants_stacks)
+
+    def _state(self, in_trouble: bool, stuck: bool, hangs: Hangs) -> tuple[State | None, str]:
+        if self._ending is not None:
+            return self._ending, f"the job has {'been stopped' if self._ending == 'stopped' else 'failed'}"
+        if stuck:
+            return "hung", "the job hangs"
+        if in_trouble:
+            return "unknown", "a rank has just gone"
+        if self.departures and self.departures.keys() | self.unmonitored >= self.positions.keys():
+            return "finished", "the job has finished"
+        if excusing := hangs.excusing():
+            return "healthy", f"the job waits, as expected by {rank_list(excusing)}"
+        return None, ""
+
+    def _has_moved_on(self, position: Position) -> bool:
+        return position.last is not None and position.last.start_ns > self._mismatch_ns + AFTERMATH_NS
+
+    def _needed(self, hangs: Hangs) -> dict[int, Issued]:
+        """For each rank that has gone, a call that failed or still waits for want of it."""
+        calls = [wait.call for wait in hangs.waits.values()]
+        calls += [position.failed for position in self.positions.values() if position.failed is not None]
+        return {
+            rank: call
+            for call in (calls if self.departures else ())
+            for rank in self.departures.keys() & call.partners
+            if not (call.is_message and len(call.partners) > 1)
+            and self.positions[rank].has_issued(call) is False
+        }
+
+    def _findings(self, incidents: list[Incident], now: str, window_ns: int) -> tuple[Finding, ...]:
+        before, self._identities = self._identities, {}
+        findings = []
+        for incident in incidents:
+            key = (incident.kind, tuple(incident.ranks))
+            id, since = self._identities[key] = before.get(key) or (
+                f"{incident.kind}-{next(self._numbers)}",
+                now,
+            )
+            finding = Finding(
+                id=id,
+                since=since,
+                kind=incident.kind,
+                ranks=tuple(incident.ranks),
+                nodes=tuple(self.positions[rank].source.node for rank in incident.ranks),
+                cause=incident.cause,
+                lost_seconds=round(incident.lost_ns / SECOND_NS, 3),
+                lost_fraction=round(min(1.0, incident.lost_ns / window_ns), 4),
+                where=incident.where,
+                summary=incident.summary,
+                remedy=incident.remedy,
+                evidence={**incident.evidence, "details": incident.details},
+            )
+            findings.append(finding)
+        return tuple(findings)

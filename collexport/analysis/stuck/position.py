@@ -1,0 +1,196 @@
+"""Where one rank is in its sequence of calls, and what it is waiting for."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from collexport.events import (
+    BLOCKING,
+    END,
+    EXPECT,
+    FAILED,
+    GAP,
+    NO_PEER,
+    POINT_TO_POINT,
+    REJECTED,
+    START,
+    UNEXPECT,
+    WAIT,
+    Batch,
+    Description,
+    Event,
+    Group,
+    Operation,
+    Source,
+    Stack,
+)
+
+MAX_OPEN_CALLS = 1024
+MAX_CHANNELS = 8192
+KEPT_SAMPLES = 6
+
+
+@dataclass(eq=False, slots=True)
+class Issued:
+    """One rank's call. Times are on the hub's clock."""
+
+    rank: int
+    event: Event
+    group: Group
+    members: Sequence[int]  # of the group
+    description: Description | None
+    start_ns: int
+    waited_since_ns: int | None
+    failed_ns: int | None = None
+
+    @property
+    def operation(self) -> Operation:
+        return Operation(self.event.operation)
+
+    @property
+    def is_message(self) -> bool:
+        return self.event.operation in POINT_TO_POINT
+
+    @property
+    def takes_any_source(self) -> bool:
+        return self.is_message and self.event.peer == NO_PEER
+
+    def is_part_of(self, other: "Issued") -> bool:
+        """Whether both belong to one collective or message."""
+        return (self.channel, self.event.sequence) == (other.channel, other.event.sequence)
+
+    @property
+    def partners(self) -> list[int]:
+        """The ranks that it needs; for a receive from any source, those of which it needs one."""
+        if self.is_message and self.event.peer != NO_PEER:
+            return [self.event.peer]
+        ranks = self.description.ranks if self.description and self.description.ranks else self.members
+        return [rank for rank in ranks if rank != self.rank] if self.rank in ranks else []
+
+    @property
+    def channel(self) -> Hashable:
+        """What the sequence number counts, named alike by both ends of a message."""
+        if not self.is_message:
+            return self.group.key
+        ends = (self.rank, self.event.peer)
+        return self.group.key, ends if self.operation == Operation.SEND else ends[::-1], self.event.tag
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    time_ns: int
+    cpu_ns: int
+    stack: Stack
+
+
+class _Count(NamedTuple):
+    calls: int = 0
+    gaps: int = 0  # until the latest call
+    latest_ns: int = 0
+
+
+class Position:
+    """It may be given the same events twice: from the rank's memory, and later in a batch."""
+
+    def __init__(self, source: Source, world_size: int) -> None:
+        self.source = source
+        self.open: OrderedDict[int, Issued] = OrderedDict()
+        self.last: Issued | None = None
+        self.failed: Issued | None = None  # if the rank has finished no call since
+        self.counts: Counter[tuple[str, Operation]] = Counter()  # by group
+        self.unseen: dict[str, int] = {}  # by group
+        self.takes_any_source = False
+        self.expects_wait = False
+        self.excused_until_ns = 0
+        self.samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
+        self.next_position = source.origin
+        self._world = range(world_size)
+        self._dropped = 0
+        self._gaps = 0
+        self._issued: OrderedDict[Hashable, _Count] = OrderedDict()  # by channel
+
+    def has_issued(self, call: Issued) -> bool | None:
+        """Whether this rank has made the counterpart of another's call. None if a gap may hide it."""
+        if self.unseen.get(call.group.key, call.group.unseen) != call.group.unseen:
+            return None
+        count = self._issued.get(call.channel, _Count())
+        if count.calls > call.event.sequence:
+            return True
+        return False if count.gaps == self._gaps else None
+
+    def latest_ns(self, channel: Hashable) -> int:
+        return self._issued.get(channel, _Count()).latest_ns
+
+    def add(self, batch: Batch, offset_ns: int) -> Iterator[Issued]:
+        """Yields the new calls."""
+        if batch.source.origin != self.source.origin:
+            self.source, self._dropped = batch.source, 0
+        if batch.position > self.next_position:
+            self._gap()
+        groups = {group.index_on_rank: group for group in batch.groups}
+        descriptions = {description.id: description for description in batch.descriptions}
+        for event in batch.events(since=self.next_position):
+            time_ns = event.time_ns + offset_ns
+            if event.phase == START and event.group in groups:
+                yield self._start(event, groups[event.group], descriptions.get(event.description), time_ns)
+            elif event.phase in (START, GAP):
+                self._gap()
+            elif event.phase in (EXPECT, UNEXPECT):
+                self.expects_wait, self.excused_until_ns = event.phase == EXPECT, time_ns
+            elif (call := self.open.get(event.call)) and event.phase == WAIT:
+                call.waited_since_ns = time_ns
+            elif call and event.phase == END:
+                self._end(call, event, time_ns)
+
+        if batch.end_position >= self.next_position:
+            self.next_position = batch.end_position
+            if self.expects_wait and not batch.expects_wait:
+                self.excused_until_ns = max(self.excused_until_ns, batch.until_ns + offset_ns)
+            self.expects_wait = batch.expects_wait
+        if batch.dropped > self._dropped:  # a full queue drops the newest, so the gap is at the end
+            self._dropped = batch.dropped
+            self._gap()
+        if batch.stack is not None:
+            self.samples.append(Sample(batch.until_ns + offset_ns, batch.cpu_ns, batch.stack))
+
+    def _start(self, event: Event, group: Group, description: Description | None, time_ns: int) -> Issued:
+        waited_since_ns = time_ns if event.flags & BLOCKING else None
+        members = group.ranks or self._world
+        call = Issued(self.source.rank, event, group, members, description, time_ns, waited_since_ns)
+        self.last = self.open[event.call] = call
+        if len(self.open) > MAX_OPEN_CALLS:
+            self.open.popitem(last=False)
+        if len(self.unseen) < MAX_CHANNELS:
+            self.unseen[group.key] = group.unseen
+            self.counts[group.key, call.operation] += 1
+        if call.takes_any_source:
+            self.takes_any_source = True
+        else:
+            self._count(call)
+        self.samples.clear()
+        return call
+
+    def _end(self, call: Issued, event: Event, time_ns: int) -> None:
+        del self.open[event.call]
+        if event.peer != call.event.peer:
+            call.event = event
+            self._count(call)
+        if event.flags & FAILED and not event.flags & REJECTED:
+            call.failed_ns = time_ns
+            self.failed = self.failed or call
+        else:
+            self.failed = None
+
+    def _count(self, call: Issued) -> None:
+        channel = call.channel
+        calls = max(call.event.sequence + 1, self._issued.pop(channel, _Count()).calls)
+        self._issued[channel] = _Count(calls, self._gaps, call.start_ns)
+        if len(self._issued) > MAX_CHANNELS:
+            self._issued.popitem(last=False)
+
+    def _gap(self) -> None:
+        """Any call may have been made or finished meanwhile."""
+        self._gaps += 1
+        self.open.clear()
+        self.failed = None

@@ -1,0 +1,124 @@
+"""Puts hangs, mismatches and deaths into words."""
+
+from collections.abc import Sequence
+
+from collexport.analysis.stuck.deaths import Departure
+from collexport.analysis.stuck.fingerprints import Mismatch
+from collexport.analysis.stuck.hangs import Hang, cause_of
+from collexport.analysis.stuck.incident import Incident, Scene
+from collexport.analysis.stuck.phrases import agree, at, call_name, operation_name, rank_list, sides, site_of
+from collexport.analysis.stuck.position import Issued
+from collexport.events import SECOND_NS, Operation
+from collexport.report import Cause
+
+_SAME_ORDER = "Every member of a group must make the same collectives, in the same order"
+_NEW_GROUP = "Every rank must call new_group for every group, member or not, and all in the same order."
+_BUSY = (
+    "Its stack shows what keeps it. If it needs this long, put that code inside "
+    "`with collexport.expect_wait():`, and raise the group's timeout."
+)
+_DOING: dict[Cause, str] = {
+    "checkpoint": "is saving a checkpoint",
+    "compiling": "is compiling",
+    "compute": "is still working",
+    "blocked": "is blocked",
+    "unknown": "has not come",
+}
+
+
+def hang(found: Hang, scene: Scene) -> Incident:
+    call, culprits, seconds = found.wait.call, found.culprits, f"{found.waited_ns / SECOND_NS:.0f} s"
+    inside = sorted(rank for rank, wait in found.waits.items() if wait.call.is_part_of(call))
+    incident = Incident("hang", culprits, "", f"{_SAME_ORDER}.", site_of(call), lost_ns=found.waited_ns)
+    incident.evidence.update(collective=call_name(call), waiting=inside, missing=list(found.wait.missing))
+    waits = {r: (call_name(w.call) + at(site_of(w.call)), tuple(w.missing)) for r, w in found.waits.items()}
+    for (place, missing), ranks in sides(waits):
+        whom = f", waiting for {rank_list(missing)}" if missing else ""
+        incident.details.append(f"{rank_list(ranks)}: in {place}{whom}")
+
+    if found.is_cycle:
+        names = " and ".join(dict.fromkeys(operation_name(found.waits[rank].call) for rank in culprits))
+        incident.summary = f"{scene.who(culprits)} have waited for each other for {seconds}, in {names}"
+        incident.evidence["cycle"] = {str(rank): list(found.waits[rank].missing) for rank in culprits}
+        if call.is_message:
+            incident.remedy = "Let one side receive first, or post both directions with batch_isend_irecv."
+    elif culprits:
+        waiting = f"{rank_list(inside)} {agree(inside, 'has waited')} {seconds} in {call_name(call)}"
+        incident.summary = f"{scene.who(culprits)} {_blame(incident, scene)}; {waiting}"
+        scene.add_last_calls(incident)
+    else:
+        incident.summary = f"{call_name(call)} has not finished for {seconds}, and no rank can be blamed"
+        incident.remedy = "Check the network, and any rank that does not report or has dropped events."
+    if call.operation == Operation.NEW_GROUP:
+        incident.remedy = _NEW_GROUP
+    scene.add_counts(incident, call)
+    scene.add_parting(incident, call)
+    scene.add_stacks(incident, found.waits)
+    return incident
+
+
+def _blame(incident: Incident, scene: Scene) -> str:
+    """Fill in what the first culprit is doing, and return that in words."""
+    position = scene.positions[incident.ranks[0]]
+    source = position.source
+    if source.rank in scene.silent:
+        incident.where = None if position.last is None else site_of(position.last)
+        incident.remedy = (
+            f"It holds the GIL, is stopped, or its node is cut off. `py-spy dump --pid {source.pid}` "
+            f"on {source.host} shows where."
+        )
+        return agree(incident.ranks, "is silent")
+    incident.cause, incident.remedy = cause_of(position), _BUSY
+    incident.where = position.samples[-1].stack.where if position.samples else None
+    return agree(incident.ranks, _DOING[incident.cause]) + at(incident.where)
+
+
+def mismatch(found: Mismatch, scene: Scene) -> Incident:
+    minority, values = found.minority, sides(found.values)
+    call = found.calls[values[0][1][0]]
+    shown = ", but ".join(f"{value} on {rank_list(ranks)}" for value, ranks in values)
+    against = " with the others" if len(minority) < len(found.values) else ""
+    disagree = f"{scene.who(minority)} {'disagrees' if len(minority) == 1 else 'disagree'}{against}"
+    summary = f"{disagree} about the {found.field} of {call_name(call)}: {shown}"
+    remedy = f"{_SAME_ORDER}, with the same {found.field}."
+    incident = Incident("mismatch", minority, summary, remedy, site_of(found.calls[minority[0]]))
+    incident.evidence.update(collective=call_name(call), field=found.field, sides=[])
+
+    threads = {rank: own.description.thread for rank, own in found.calls.items() if own.description}
+    calls = {r: (value, site_of(found.calls[r]), threads.get(r)) for r, value in found.values.items()}
+    for (value, site, thread), ranks in sides(calls):
+        event = found.calls[ranks[0]].event
+        incident.details.append(f"{rank_list(ranks)}: {value}{at(site)}, on thread {thread}")
+        side = {"ranks": ranks, "value": value, "call_site": site, "thread": thread}
+        incident.evidence["sides"].append({**side, "gc_counts": [event.gc0, event.gc1, event.gc2]})
+
+    if found.field == "operation":
+        incident.remedy = f"{_SAME_ORDER}. Look for a collective under `if`, or a loop of another length."
+        scene.add_counts(incident, call)
+    elif call.operation == Operation.NEW_GROUP:
+        incident.remedy = _NEW_GROUP
+    if len(names := sides(threads)) > 1:
+        incident.summary += f"; it came from the threads {' and '.join(name for name, _ in names)}"
+        incident.remedy = "Give each thread a group of its own: threads take turns differently on each rank."
+    scene.add_parting(incident, call)
+    return incident
+
+
+def loss(ranks: Sequence[int], departure: Departure, needed_by: Issued | None, scene: Scene) -> Incident:
+    summary = f"{scene.who(ranks)} {agree(ranks, departure.manner)}"
+    remedy = "Look at this rank's own output; the others' errors only follow from it."
+    incident = Incident("rank_lost", ranks, summary, remedy)
+    incident.evidence.update(exception=departure.error, exit_code=departure.exit_code)
+    if departure.farewell is not None and departure.farewell.where is not None:
+        incident.where = departure.farewell.where
+        incident.details.append(f"raised at {incident.where}")
+    if departure.is_clean and needed_by is not None:
+        incident.summary += f" while the others went on to {call_name(needed_by)}"
+        incident.remedy = "Give all ranks the same number of batches, or train inside DDP's join() context."
+    elif departure.manner.endswith(("vanished", "SIGKILL")):
+        incident.remedy = "Look for the out-of-memory killer in its node's dmesg, and at the scheduler's log."
+    scene.add_last_calls(incident)
+    if needed_by is not None:
+        scene.add_counts(incident, needed_by)
+        scene.add_parting(incident, needed_by)
+    return incident

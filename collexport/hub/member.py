@@ -1,0 +1,39 @@
+"""One rank, as the hub hears it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from collexport.events import Batch, Source
+from collexport.hub.local_rank import LocalRank
+
+MAX_UNPLACED_BATCHES = 8
+
+
+@dataclass
+class Member:
+    source: Source
+    heard_ns: int
+    latest: Batch | None = None
+    # Batches that wait for the offset of their clock to be known.
+    unplaced: deque[Batch] = field(default_factory=lambda: deque(maxlen=MAX_UNPLACED_BATCHES))
+    local: LocalRank | None = None
+    connection: object = None
+    closed_ns: int | None = None  # when that connection closed
+    has_left: bool = False  # by its own word
+    is_gone: bool = False  # as the analysis has been told
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether we learn of its end from its process, and need not guess from its connection."""
+        return self.local is not None and self.local.pidfd is not None
+
+    @property
+    def is_present(self) -> bool:
+        return not (self.has_left or self.is_gone)
+
+    def unsent(self, now_ns: int) -> Batch | None:
+        if self.local is None:
+            return None
+        same_ring = self.latest is not None and self.latest.source.origin == self.local.source.origin
+        latest = self.latest if same_ring else None
+        return self.local.unsent(latest, latest.end_position if latest else self.local.source.origin, now_ns)

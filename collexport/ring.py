@@ -1,0 +1,139 @@
+"""A rank's shared memory: the bounded queue of its events, and the notes that explain them.
+
+A launcher kills all ranks moments after one dies, so the batch that matters most is never sent.
+A hub on the same node maps this memory, and can read it after a death or during a silence.
+"""
+
+import json
+import mmap
+import os
+import struct
+from array import array
+from typing import Any
+
+from collexport.events import CAPTURED_FIELDS
+
+MAX_DESCRIPTIONS = 2048
+
+# Each record begins with its position in the stream plus one, which shows that it has been written.
+_WIDTH = 1 + CAPTURED_FIELDS
+_RECORD = struct.Struct(f"{_WIDTH}q")
+_DROPPED = struct.Struct("q")
+_NOTE_HEAD = struct.Struct("qq")  # number, length
+# Slots and their size, of the boards for the rank itself, its groups and its descriptions.
+_BOARDS = ((2, 8192), (256, 1024), (MAX_DESCRIPTIONS, 512))
+_RECORDS_AT = _DROPPED.size + sum(slots * size for slots, size in _BOARDS)
+
+IDENTITY, FAREWELL = range(2)  # the notes on the board `about`
+
+
+class Board:
+    """Numbered JSON notes in fixed slots. Later ones overwrite earlier ones; a long one is left out."""
+
+    def __init__(self, memory: mmap.mmap, offset: int, slots: int, size: int) -> None:
+        self._memory, self._offset, self._slots, self._size = memory, offset, slots, size
+
+    def put(self, number: int, note: object) -> None:
+        text = json.dumps(note, separators=(",", ":")).encode()
+        if len(text) <= self._size - _NOTE_HEAD.size:
+            at = self._offset + number % self._slots * self._size
+            self._memory[at : at + _NOTE_HEAD.size + len(text)] = _NOTE_HEAD.pack(number, len(text)) + text
+
+    def get(self, number: int) -> Any:
+        at = self._offset + number % self._slots * self._size
+        slot = self._memory[at : at + self._size]
+        found, length = _NOTE_HEAD.unpack_from(slot)
+        try:
+            return json.loads(slot[_NOTE_HEAD.size :][:length]) if found == number else None
+        except ValueError:  # empty, or being written
+            return None
+
+
+class RingView:
+    """What any process that has the memory can read."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._capacity = (len(memory) - _RECORDS_AT) // _RECORD.size
+        boards, offset = [], _DROPPED.size
+        for slots, size in _BOARDS:
+            boards.append(Board(memory, offset, slots, size))
+            offset += slots * size
+        self.about, self.groups, self.descriptions = boards
+
+    @property
+    def dropped(self) -> int:
+        return int(_DROPPED.unpack_from(self._memory)[0])
+
+    def read(self, position: int, limit: int) -> list["array[int]"]:
+        """The unbroken run of written records from `position` on, as one column per field."""
+        limit = min(limit, self._capacity)
+        first = position % self._capacity
+        wrapped = max(0, first + limit - self._capacity)
+        at = _RECORDS_AT + first * _RECORD.size
+        values = array("q", self._memory[at : at + limit * _RECORD.size])
+        values.frombytes(self._memory[_RECORDS_AT : _RECORDS_AT + wrapped * _RECORD.size])
+
+        stamps, expected = values[::_WIDTH], range(position + 1, position + 1 + limit)
+        if stamps != array("q", expected):
+            limit = next(i for i, stamp in enumerate(stamps) if stamp != expected[i])
+        return [values[field : limit * _WIDTH : _WIDTH] for field in range(1, _WIDTH)]
+
+
+class Ring(RingView):
+    """Any number of writers, one reader, no lock.
+
+    It holds no Python objects, so it adds nothing to the heap whose collection we measure.
+    """
+
+    def __init__(self, capacity: int, origin: int = 0) -> None:
+        size = _RECORDS_AT + capacity * _RECORD.size
+        self.fd = -1  # anonymous memory, which cannot be handed over
+        try:
+            self.fd = os.memfd_create("collexport")
+            os.ftruncate(self.fd, size)
+        except (AttributeError, OSError):
+            self.close()
+        super().__init__(mmap.mmap(self.fd, size))
+        self.position = self._head = origin
+        self._dropped = 0
+        self._hole = -1
+
+    def close(self) -> None:
+        """Give up the descriptor. The memory lasts for as long as somebody refers to it."""
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def put(self, *fields: int) -> None:
+        # No call and no loop may come between reading and advancing the head: those are the only
+        # places where the interpreter changes threads.
+        position = self._head
+        if position - self.position >= self._capacity:
+            self._drop()
+            return
+        self._head = position + 1
+        at = _RECORDS_AT + position % self._capacity * _RECORD.size
+        _RECORD.pack_into(self._memory, at, position + 1, *fields)
+
+    @property
+    def dropped(self) -> int:
+        return self._dropped
+
+    def drain(self) -> list["array[int]"]:
+        """Take out the records from `position` on."""
+        claimed = self._head - self.position
+        columns = self.read(self.position, claimed)
+        self.position += len(columns[0])
+        if len(columns[0]) < claimed:
+            # A slot is claimed but not written. Its writer gets until the next drain: Ctrl-C may have hit it.
+            if self._hole == self.position:
+                self.position += 1
+                self._drop()
+            else:
+                self._hole = self.position
+        return columns
+
+    def _drop(self) -> None:
+        self._dropped += 1
+        _DROPPED.pack_into(self._memory, 0, self._dropped)
