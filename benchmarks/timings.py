@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.harness import TRAIN, Job, verdict, wait_for
+from tests.system.stuck import PRELUDE
 
 
 @contextmanager
@@ -87,6 +88,32 @@ def healthy(runs):
             )
 
 
+def stuck(runs):
+    """From the fault to the finding in /status. For a hang, from the end of HANG_AFTER_SECONDS."""
+    faults = {
+        "hang, asleep": "time.sleep(1000)",
+        "hang, holding the GIL": "ctypes.PyDLL(None).sleep(1000)",
+        "mismatch that aborts the job": "dist.all_reduce(torch.ones(999))",
+        "SIGKILL": "os.kill(os.getpid(), 9)",
+        "exception": "raise ValueError",
+    }
+    for name, fault in faults.items():
+        source = f"""{PRELUDE}
+        steps(5)
+        if rank == 1:
+            Path("fault").write_text(str(time.time()))
+            {fault}
+        steps(1)
+        """
+        took = []
+        for _ in range(runs):
+            with running(source, torchrun=[], hang_after_seconds=5) as job:
+                report = job.wait_for_status(lambda report: report["findings"])
+                took.append(time.time() - float((job.folder / "fault").read_text()) - 5 * ("hang" in name))
+                assert [ranks for _, ranks, _ in verdict(report)] == [[1]], report
+        show(name, took, "s")
+
+
 def enable(runs):
     """The call itself, on four ranks that start together."""
     torch, init = "import torch.distributed as dist", "dist.init_process_group('gloo')"
@@ -108,7 +135,7 @@ def enable(runs):
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (enable, finding, cost, healthy)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (enable, finding, stuck, cost, healthy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
     parser.add_argument("--runs", type=int, default=3)

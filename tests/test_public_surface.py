@@ -31,7 +31,8 @@ SIGNATURES = {
 RECORDS = {
     "Report": "schema_version job run_id attempt generated_at state summary world_size ranks_reporting "
     "window_seconds lost_fraction findings ranks",
-    "Finding": "id since kind ranks nodes cause lost_seconds lost_fraction where summary remedy evidence cleared",
+    "Finding": """id since kind ranks nodes cause lost_seconds lost_fraction where summary remedy evidence
+        cleared""",
     "RankInfo": "rank node host pid collectives dropped capture timing",
     "hooks.CollectiveStatus": "pg_name backend sequence_number operation timestamp duration drop_count "
     "gc_counts error fingerprint",

@@ -85,7 +85,8 @@ def _end_with(call: Call, future: Any) -> None:
 @untraced
 def _on_done(call: Call, future: Any) -> None:
     try:
-        future.value()
+        if call.open:  # else `settle` has called us, and this would wait for gloo's future
+            future.value()
     except Exception as error:
         call.end(error=error)
     call.end()

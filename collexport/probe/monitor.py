@@ -24,7 +24,7 @@ from collexport.settings import Settings, load
 
 if TYPE_CHECKING:
     from collexport.probe.sender import Sender
-    from collexport.probe.session import Session, World
+    from collexport.probe.session import HeadStart, Session, World
 
 # How long an exiting process waits for its last batch to reach the hub, and for hooks to run.
 EXIT_SECONDS = 1.5
@@ -36,6 +36,7 @@ class _Monitor:
         self.senders: list[Sender] = []  # the latest, and any earlier one that is still saying farewell
         self._world: World | None = None
         self._session: Session | None = None
+        self._head_start: HeadStart | None = None
         self._watching = False
         self._announced: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -62,10 +63,30 @@ class _Monitor:
             import torch.distributed
 
             if torch.distributed.is_available():
-                from collexport.probe.torch_internals import watch_default_group, watch_subgroups
+                from collexport.probe.torch_internals import (
+                    watch_connecting,
+                    watch_default_group,
+                    watch_subgroups,
+                )
 
                 watch_default_group(self._on_default_group)
+                watch_connecting(self._connecting)
                 watch_subgroups(_making_group, self._announce)
+
+    @contextmanager
+    def _connecting(self, rank: int, size: int, store: Any) -> Iterator[None]:
+        with contained("capture"):
+            if self.settings is not None and rank >= 0:  # MPI tells the rank only later
+                from collexport.probe.session import HeadStart
+
+                self._head_start = HeadStart(self.settings, rank, size, store)
+        try:
+            yield
+        except BaseException:
+            head_start, self._head_start = self._head_start, None
+            if head_start is not None:
+                head_start.cancel()
+            raise
 
     def _on_default_group(self, group: Any) -> None:
         with contained("capture"):
@@ -74,9 +95,10 @@ class _Monitor:
             if group is not None:
                 from collexport.probe.session import World
 
-                self._world = World(group)
+                head_start, self._head_start = self._head_start, None
+                self._world = World(group, head_start)
                 self._register_exit()
-                self._begin_session()
+                self._begin_session(head_start)
         if group is not None:
             self._announce(group)
 
@@ -85,11 +107,11 @@ class _Monitor:
             self._announced.add(group)
             listeners.on_process_group.call(group, group.group_name)
 
-    def _begin_session(self) -> None:
+    def _begin_session(self, head_start: "HeadStart | None" = None) -> None:
         if self.settings is not None and self._world is not None and self._session is None:
             from collexport.probe.session import Session
 
-            self._session = Session(self.settings, self._world)
+            self._session = Session(self.settings, self._world, head_start)
             self.senders = [sender for sender in self.senders if not sender.join(0)] + [self._session.sender]
 
     def _end_session(self, farewell: Farewell) -> None:

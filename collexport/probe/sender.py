@@ -47,7 +47,20 @@ class Sender:
         self._changing = threading.Lock()
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # `put` takes no lock that can be held
         self._thread = threading.Thread(target=self._run, name="collexport", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
+
+    def connect(self) -> Client | None:
+        address = self._hub.find()
+        if address is None:
+            return None
+        if self._client is None or self._client.address != address:
+            if self._client is not None:
+                self._client.close()
+            self._client = Client(address, self._hub.first_reply_seconds)
+            self._hub_has_ring = hand_over(address, self._batcher.ring.fd)
+        return self._client
 
     def hurry(self) -> None:
         """Something has happened that the hub needs even if we are killed in a moment."""
@@ -118,7 +131,7 @@ class Sender:
 
     def _exchange(self, farewell: Farewell | None = None) -> bool:
         try:
-            client = self._connect()
+            client = self.connect()
         except NoHub as error:
             self._trouble(str(error))
             return False
@@ -138,17 +151,6 @@ class Sender:
         self._unsent = self._problem = None
         self._hub.reached()
         return True
-
-    def _connect(self) -> Client | None:
-        address = self._hub.find()
-        if address is None:
-            return None
-        if self._client is None or self._client.address != address:
-            if self._client is not None:
-                self._client.close()
-            self._client = Client(address, self._hub.first_reply_seconds)
-            self._hub_has_ring = hand_over(address, self._batcher.ring.fd)
-        return self._client
 
     def _take_reply(self, reply: Reply) -> None:
         try:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+from contextlib import suppress
 from time import monotonic_ns
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from collexport.events import CAPTURED_FIELDS, EXPECT, GAP, UNEXPECT, Farewell, 
 from collexport.probe import capture, ends, expected, torch_internals
 from collexport.probe.batches import Batcher
 from collexport.probe.descriptions import Descriptions
-from collexport.probe.discovery import choose_hub
+from collexport.probe.discovery import NoHub, choose_hub
 from collexport.probe.groups import Groups
 from collexport.probe.sender import Sender
 from collexport.probe.store_lookup import StoreLookup
@@ -22,15 +23,34 @@ from collexport.wire import clock_id
 _inherited: list["World"] = []
 
 
+class HeadStart:
+    """Rank 0 starts its hub before the ranks meet, so that each finds it before its first collective.
+
+    Otherwise a job that aborts there would take its events with it.
+    """
+
+    def __init__(self, settings: Settings, rank: int, size: int, store: object) -> None:
+        self.store = StoreLookup(store)
+        self.hub = choose_hub(settings, self.store, rank, size)
+        if rank == 0:
+            with self.store.on_training_thread(), suppress(NoHub):  # the sender will try again, and warn
+                self.hub.find()
+
+    def cancel(self) -> None:
+        self.hub.leave("disabled")
+        self.hub.close()
+        self.store.release()
+
+
 class World:
     """What lasts as long as the default group, through any `disable()` and `enable()`."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, head_start: HeadStart | None) -> None:
         # Never from RANK: several launchers leave that unset or wrong.
         self.rank = group.rank()
         self.size = group.size()
         self.member = secrets.token_hex(8)
-        self.store = StoreLookup(torch_internals.store_of(group))
+        self.store = head_start.store if head_start else StoreLookup(torch_internals.store_of(group))
         self.groups = capture.tap.groups = Groups(self.size)
         capture.install()
 
@@ -58,7 +78,7 @@ class World:
 class Session:
     """Recording and sending, from `enable()` or the group's creation to `disable()` or its end."""
 
-    def __init__(self, settings: Settings, world: World) -> None:
+    def __init__(self, settings: Settings, world: World, head_start: HeadStart | None) -> None:
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         job = JobInfo(
             name=settings.job,
@@ -84,7 +104,12 @@ class Session:
         ring.about.put(IDENTITY, [vars(job), vars(source)])
         self._batcher = Batcher(job, source, ring, world.groups)
         self._batcher.timeline.install()
-        self.sender = Sender(self._batcher, choose_hub(settings, world.store, world.rank, world.size))
+        hub = head_start.hub if head_start else choose_hub(settings, world.store, world.rank, world.size)
+        self.sender = Sender(self._batcher, hub)
+        if head_start and os.environ.get("GROUP_RANK", "0") == "0":  # on other nodes there is no hub to gain
+            with world.store.on_training_thread(), suppress(NoHub):
+                self.sender.connect()
+        self.sender.start()
         self._batcher.descriptions.on_new = self.sender.hurry
         self._connect()
 

@@ -3,7 +3,8 @@
 import select
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ RELEASE_SECONDS = 1.0
 
 
 class StoreLookup:
-    """Used by the background thread, and only while the hub's address is in doubt."""
+    """Used only while the hub's address is in doubt."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
@@ -40,6 +41,15 @@ class StoreLookup:
     def first_to_warn(self) -> bool | None:
         """True on one rank of the job; None if the store cannot be asked."""
         return self._use(lambda store: bool(store.add(_WARNED_KEY, 1) == 1))
+
+    @contextmanager
+    def on_training_thread(self) -> Iterator[None]:
+        """Inside `init_process_group` the job's own client is idle, and quicker than a new one."""
+        self._clone = self._store
+        try:
+            yield
+        finally:
+            self.hang_up()
 
     def hang_up(self) -> None:
         """Free the store server's connections until the next question."""

@@ -109,6 +109,21 @@ def watch_default_group(callback: Callable[[dist.ProcessGroup | None], None]) ->
         callback(dist.group.WORLD)
 
 
+def watch_connecting(connecting: Callable[[int, int, Any], AbstractContextManager[None]]) -> None:
+    """Make the default group inside `connecting(rank, size, store)`. That is where the ranks meet."""
+    make = _c10d._new_process_group_helper
+
+    @functools.wraps(make)
+    def make_and_tell(*args: Any, **kwargs: Any) -> Any:
+        if len(args) != 6 or dist.is_initialized():
+            return make(*args, **kwargs)
+        size, rank, _, _, store, name = args
+        with connecting(rank, size, _c10d.PrefixStore(f"{name}/", store)):  # as torch will wrap it
+            return make(*args, **kwargs)
+
+    _c10d._new_process_group_helper = make_and_tell
+
+
 def watch_subgroups(
     making: Callable[[list[int] | None, int, float | None], AbstractContextManager[None]],
     made: Callable[[dist.ProcessGroup], None],

@@ -30,7 +30,7 @@ LOOP = """
             dist.all_reduce(stop.fill_(Path("stop").exists()))
 """
 # Without this, even an unmonitored job sometimes aborts at exit.
-END = "        dist.destroy_process_group()\n"
+END = "\n        dist.destroy_process_group()\n"
 
 
 def assert_quiet(job):

@@ -12,11 +12,10 @@ def sides(finding):
     return [(side["ranks"], side["value"]) for side in finding["evidence"]["sides"]]
 
 
-@pytest.mark.parametrize("at_once", ["", "1"], ids=["with the hub up", "while the hub is loading"])
+@pytest.mark.parametrize("at_once", ["", "1"], ids=["with the hub up", "right after init"])
 def test_shapes_that_differ_are_found_although_the_launcher_kills_all_ranks(start, at_once):
     source = """
-        time.sleep(0.5)
-        steps(3)
+        dist.barrier()
         dist.all_reduce(torch.ones(2, 300 if rank == 1 else 100))  # ODD
     """
     job = start(PRELUDE + source + END, torchrun=[], env={"AT_ONCE": at_once})
