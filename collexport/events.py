@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import islice
+from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from typing import Literal, NamedTuple
 
 SECOND_NS = 1_000_000_000
@@ -27,6 +28,8 @@ REJECTED = 8  # it failed on being issued, for its own arguments, and not becaus
 
 NO_PEER = -1  # a collective, or a receive from any source until its END names the sender
 NO_BACKWARD = -1
+MAIN_THREAD = "MainThread"
+TORCH_THREAD = "a torch thread"  # the name of any thread that Python did not start, such as autograd's
 NEW_GROUP_KEY = "new_group"  # the Group that stands for the calls of `new_group`
 
 
@@ -139,6 +142,7 @@ class Source:
     origin: int = 0  # the position of its first event; higher after each `enable()`
 
 
+STOP_SIGNALS = frozenset({SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2})
 Outcome = Literal["finished", "failed", "stopped", "disabled"]
 
 
@@ -147,6 +151,7 @@ class Farewell(NamedTuple):
     time_ns: int
     error: str | None = None
     where: str | None = None
+    signal: int | None = None  # the one that stopped it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "tests" / "jobs" / "train.py"
 # Far beyond what anything takes, even on a busy machine. It only keeps a broken test from hanging.
-PATIENCE_SECONDS = 35
+PATIENCE_SECONDS = 120
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports_given = set()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import collexport
+from collexport.demo import faults
 from collexport.demo.scenarios import SCENARIOS
 
 ACCELERATOR_SECONDS = 0.05  # sleeping stands in for a GPU, so that the ranks fit on any laptop
@@ -28,7 +29,7 @@ def main(scenario: str, result: str) -> None:
     rank = dist.get_rank()
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    fault = SCENARIOS[scenario].fault(rank)
+    fault = getattr(faults, SCENARIOS[scenario].fault)(rank)
 
     began, step, done = time.monotonic(), 0, torch.zeros(1)
     while not done.item():

@@ -2,17 +2,17 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from types import CodeType, FrameType
 
 Place = tuple[CodeType, int]  # and a line
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = tuple(os.path.join(_PACKAGE, name) for name in (f"probe{os.sep}", "ring.py", "hooks.py"))
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_DEMO = os.path.join(_PACKAGE, "demo", "")
 _STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen")
 _INSTALLED = f"-packages{os.sep}"  # site-packages or dist-packages
-_TORCH = f"{_INSTALLED}torch{os.sep}"
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _GENERATED = ("<eval_with_key>", "<string>")
 
@@ -30,9 +30,10 @@ _USER, _LIBRARY = Owner.USER, Owner.LIBRARY
 
 @functools.lru_cache(maxsize=4096)
 def owner_of(path: str) -> Owner:
-    if path.startswith(_OURS):
-        return Owner.US
-    if _TORCH in path or "torchinductor_" in path:
+    if path.startswith(_PACKAGE):
+        return Owner.USER if path.startswith(_DEMO) else Owner.US
+    torch = getattr(sys.modules.get("torch"), "__file__", None)  # it may be a build outside site-packages
+    if (torch and path.startswith(os.path.dirname(torch) + os.sep)) or "torchinductor_" in path:
         return Owner.TORCH
     if _INSTALLED in path or path.startswith(_GENERATED):
         return Owner.LIBRARY

@@ -107,13 +107,13 @@ def _begin(layout: Layout, keyset: Any, args: tuple[Any, ...]) -> Call | None:
     if groups is None or tap.broken or keyset.has(META):
         return None
     group = unbox_group(args[layout.group])
-    counter = groups.counter(group)
+    payload = tensors(args[layout.payload])
+    on_host = not payload or payload[0].is_cpu
+    counter = groups.counter(group, on_host)
     if counter is None:
         return None
 
     peer, tag, sequence = NO_PEER, 0, 0
-    payload = tensors(args[layout.payload])
-    on_host = not payload or payload[0].is_cpu
     if not layout.is_message:
         number_for_hooks = sequence = counter.next_collective()
     else:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collexport.events import POINT_TO_POINT, Description, Operation
+from collexport.events import POINT_TO_POINT, TORCH_THREAD, Description, Operation
 from collexport.probe import torch_internals
 from collexport.probe.call_site import describe, user_place
 from collexport.probe.groups import GroupCounter
@@ -120,9 +120,8 @@ class Descriptions:
         # Sizes that the key leaves out must be taken anew for each call.
         fixed = shapes is not None and all(tensor.layout is torch.strided for tensor in payload)
         nbytes = 0 if layout.is_barrier else size_in_bytes(payload) if fixed else -1
-        return self._add(
-            key, Described(description, counter, torch_internals.backend_name(group, device), nbytes)
-        )
+        backend = torch_internals.backends(group).get(device.type, "unknown")
+        return self._add(key, Described(description, counter, backend, nbytes))
 
     def of_new_group(
         self, ranks: list[int], timeout_seconds: float | None, counter: GroupCounter
@@ -162,9 +161,7 @@ def _description(
     op_type: str, place: tuple[str, int, str] | None, timeout_seconds: float | None
 ) -> Description:
     # `current_thread` would register torch's own threads with `threading` for good.
-    thread = next(
-        (t.name for t in threading.enumerate() if t.ident == threading.get_ident()), "a torch thread"
-    )
+    thread = next((t.name for t in threading.enumerate() if t.ident == threading.get_ident()), TORCH_THREAD)
     site = None if place is None else describe(*place)
     return Description(_next_id(), op_type, thread=thread, site=site, timeout_seconds=timeout_seconds)
 

@@ -51,7 +51,7 @@ class Groups:
 
     def __init__(self, world_size: int) -> None:
         self._world = list(range(world_size))
-        self._counters: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupCounter]
+        self._counters: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[GroupCounter, GroupCounter]]
         self._counters = weakref.WeakKeyDictionary()
         self._name_uses: Counter[str] = Counter()
         self._next_index = itertools.count().__next__
@@ -61,13 +61,15 @@ class Groups:
         )
         self._by_index = weakref.WeakValueDictionary({self.new_group.index: self.new_group})
 
-    def counter(self, group: dist.ProcessGroup) -> GroupCounter | None:
-        return self._counters.get(group) or self._add(group)
+    def counter(self, group: dist.ProcessGroup, on_host: bool) -> GroupCounter | None:
+        """Under `cpu:gloo,cuda:nccl` each backend has an order of its own, and so a count of its own."""
+        counters = self._counters.get(group) or self._add(group)
+        return counters and counters[on_host]
 
     def describe(self, indices: Iterable[int]) -> list[Group]:
         return [counter.describe() for index in indices if (counter := self._by_index.get(index))]
 
-    def _add(self, group: dist.ProcessGroup) -> GroupCounter | None:
+    def _add(self, group: dist.ProcessGroup) -> tuple[GroupCounter, GroupCounter] | None:
         ranks = torch_internals.global_ranks(group)
         if ranks is None:
             return None
@@ -84,8 +86,12 @@ class Groups:
         )
         if len(self._name_uses) > MAX_COUNTS:
             del self._name_uses[next(iter(self._name_uses))]
-        counter = self._by_index[described.index_on_rank] = GroupCounter(described, ranks, group)
-        return self._counters.setdefault(group, counter)
+        host = device = GroupCounter(described, ranks, group)
+        if len(set(torch_internals.backends(group).values())) > 1:
+            described = described._replace(index_on_rank=self._next_index(), key=f"{described.key}/device")
+            device = GroupCounter(described, ranks, group)
+        self._by_index.update({host.index: host, device.index: device})
+        return self._counters.setdefault(group, (device, host))
 
 
 def _label(description: str) -> str:

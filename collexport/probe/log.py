@@ -24,7 +24,8 @@ def warn(message: str) -> None:
 
 
 def error_text(error: BaseException) -> str:
-    return traceback.format_exception_only(error)[-1].strip()[:MAX_ERROR_LENGTH]
+    lines = traceback.format_exception_only(error)  # a SyntaxError's place comes first, and notes last
+    return next(line for line in lines if not line.startswith(" ")).strip()[:MAX_ERROR_LENGTH]
 
 
 def report_bug(stage: str) -> None:

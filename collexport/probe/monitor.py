@@ -5,6 +5,7 @@ torch takes seconds to import, so whatever needs it is imported only when the jo
 
 import atexit
 import os
+import signal
 import sys
 import time
 import traceback
@@ -14,7 +15,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from collexport.events import Farewell, Outcome
+from collexport.events import STOP_SIGNALS, Farewell
 from collexport.probe import listeners
 from collexport.probe.after_import import after_import
 from collexport.probe.call_site import user_line
@@ -178,9 +179,14 @@ def _farewell(error: BaseException | None) -> Farewell:
     now_ns = time.monotonic_ns()
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return Farewell("finished", now_ns)
+    if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code - 128 in STOP_SIGNALS:
+        return Farewell("stopped", now_ns, signal=error.code - 128)
+    if isinstance(error, KeyboardInterrupt):
+        return Farewell("stopped", now_ns, signal=signal.SIGINT)
+    if isinstance(error, SystemExit):  # torch.multiprocessing.spawn turns each exception into one
+        error = error.__context__ or error
     stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    outcome: Outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
-    return Farewell(outcome, now_ns, error_text(error), user_line(reversed(stack)))
+    return Farewell("failed", now_ns, error_text(error), user_line(reversed(stack)))
 
 
 _monitor = _Monitor()

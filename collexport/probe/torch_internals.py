@@ -65,9 +65,10 @@ def reduce_op_name(number: int) -> str:
     return str(_c10d.ReduceOp.RedOpType(number).name)
 
 
-def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+def backends(group: dist.ProcessGroup) -> dict[str, str]:
+    """Their names, by device type."""
     config = _c10d._world.pg_backend_config.get(group, "")
-    return str(dict(pair.partition(":")[::2] for pair in config.split(",")).get(device.type, "unknown"))
+    return dict(pair.partition(":")[::2] for pair in config.split(","))
 
 
 def timeout_seconds(group: dist.ProcessGroup, device: torch.device) -> float | None:

@@ -134,3 +134,19 @@ def test_a_full_queue_drops_and_counts(start):
         assert collexport.status().state == "unknown"
     """
     start(PRELUDE + source, ranks=1, queue_size=8).finish()
+
+
+def test_each_backend_of_a_group_has_a_count_of_its_own(start):
+    source = """
+        import torch.distributed as dist
+        import torch.testing._internal.distributed.fake_pg
+        from collexport.probe.groups import Groups
+
+        dist.init_process_group("gloo")
+        groups = Groups(1)
+        for backend, count in [("gloo", 1), ("cpu:gloo,cuda:fake", 2)]:
+            group = dist.new_group(backend=backend)
+            assert len({groups.counter(group, on_host).describe().key for on_host in (True, False)}) == count
+        dist.destroy_process_group()
+    """
+    start(source, ranks=1).finish()

@@ -121,3 +121,41 @@ def test_a_hang_stays_the_verdict_when_the_job_is_then_killed(start):
         process.kill()
     job.wait_for_status(lambda report: report["state"] == "stopped")
     only_finding(job, "hang", [1])
+
+
+def test_a_handler_that_exits_on_a_signal_to_all_ranks_is_stopped_too(start):
+    source = """
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        try:
+            Path(f"ready-{rank}").touch()
+            until("never")
+        finally:
+            dist.destroy_process_group()
+    """
+    job = start(PRELUDE + source, ranks=3)
+    wait_for(lambda: len(list(job.folder.glob("ready-*"))) == 3, "the handlers")
+    for process in job.processes:
+        process.terminate()
+    report = job.wait_for_status(lambda report: report["state"] in ("stopped", "failed"))
+    assert (report["state"], report["findings"]) == ("stopped", [])
+
+
+def test_the_exception_of_a_spawned_worker_is_shown(start):
+    source = """
+        import time, torch, torch.distributed as dist, collexport
+
+        def work(rank):
+            collexport.enable()
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            dist.barrier()
+            if rank == 1:
+                error = ValueError("bad batch")
+                error.__notes__ = ["while loading"]
+                raise error
+            time.sleep(1000)
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+    """
+    finding = only_finding(start(source, ranks=1), "rank_lost", [1], logged=False)
+    assert finding["evidence"]["exception"] == "ValueError: bad batch"

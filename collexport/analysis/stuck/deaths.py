@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from collexport.analysis.stuck.position import Position
-from collexport.events import MILLISECOND_NS, SECOND_NS, Farewell
+from collexport.events import MILLISECOND_NS, SECOND_NS, STOP_SIGNALS, Farewell
 
-STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP})
 # Ranks that end in the same way within this long tie. It takes a while to tear a process down,
 # longer to reach the same error, and where we know no more than the time, only that can decide.
 SIGNAL_TIE_NS = 400 * MILLISECOND_NS
 ERROR_TIE_NS = SECOND_NS
 VANISH_TIE_NS = 50 * MILLISECOND_NS
+# A scheduler does not signal all nodes at the same moment.
+NODES_TIE_NS = SECOND_NS
+# After the first rank has gone, the others get this long to show whether they go the same way.
+SETTLE_NS = 600 * MILLISECOND_NS
 # We see a process end a moment after its peers have.
 NOTICE_NS = 500 * MILLISECOND_NS
 
@@ -43,7 +46,7 @@ class Departure:
     def signal(self) -> int | None:
         """A handler's `sys.exit(128 + signal)` counts too."""
         if self.farewell is not None and self.farewell.outcome == "stopped":
-            return signal.SIGINT
+            return self.farewell.signal or signal.SIGINT
         code = self.exit_code or 0
         return -code if code < 0 else code - 128 if code - 128 in STOP_SIGNALS else None
 
@@ -68,11 +71,16 @@ class Departure:
             return f"exited with code {self.exit_code}"
         return "left the job" if self.is_clean else "vanished"
 
+    @property
+    def may_be_from_outside(self) -> bool:
+        return self.signal in (*STOP_SIGNALS, signal.SIGKILL) or self.manner == "vanished"
+
 
 @dataclass(frozen=True)
 class Loss:
     ranks: Sequence[int]  # empty if the first to go cannot be told
     stopped: bool = False  # all were ended together from outside
+    is_own: bool = False  # no launcher ends a rank like that
 
 
 def first_trouble_ns(departures: Mapping[int, Departure], missed: set[int]) -> int | None:
@@ -80,6 +88,11 @@ def first_trouble_ns(departures: Mapping[int, Departure], missed: set[int]) -> i
     return min(
         (d.time_ns for rank, d in departures.items() if not d.is_clean or rank in missed), default=None
     )
+
+
+def settle_ns(departures: Mapping[int, Departure]) -> int:
+    in_a_wave = sum(departure.may_be_from_outside for departure in departures.values()) > 1
+    return NODES_TIE_NS if in_a_wave else SETTLE_NS
 
 
 def judge(
@@ -96,8 +109,8 @@ def judge(
         for rank, departure in sorted(gone.items())
         if _ties(lead, departure) and (guilt[rank] == guilt[first] or (lead.signal and not departure.error))
     ]
-    from_outside = lead.signal in (*STOP_SIGNALS, signal.SIGKILL) or lead.manner == "vanished"
-    if lead.signal == signal.SIGINT or (from_outside and 2 * len(tied) > size):
+    wave = {*tied, *_same_wave(first, gone)}
+    if lead.signal == signal.SIGINT or (lead.may_be_from_outside and 2 * len(wave) > size):
         return Loss((), stopped=True)
     if guilt[first] is Guilt.VICTIM:
         return Loss(())
@@ -105,7 +118,22 @@ def judge(
     failures = [call.failed_ns for p in positions.values() if (call := p.failed) and call.failed_ns]
     if guilt[first] is Guilt.UNCLEAR and min(failures, default=lead.time_ns) < lead.time_ns - NOTICE_NS:
         return Loss(())
-    return Loss(tied)
+    return Loss(tied, is_own=guilt[first] is Guilt.OWN)
+
+
+def _same_wave(first: int, gone: Mapping[int, Departure]) -> list[int]:
+    """A rank on another node only vanishes, whatever ended it. But a wave does not begin with one alone."""
+    lead = gone[first]
+    apart_ns = {
+        rank: abs(departure.time_ns - lead.time_ns)
+        for rank, departure in gone.items()
+        if rank != first
+        and departure.may_be_from_outside
+        and (departure.manner == lead.manner or "vanished" in (departure.manner, lead.manner))
+    }
+    if min(apart_ns.values(), default=0) > VANISH_TIE_NS:
+        return []
+    return [rank for rank, ns in apart_ns.items() if ns <= NODES_TIE_NS]
 
 
 def _guilt(departure: Departure, position: Position) -> Guilt:
@@ -119,9 +147,8 @@ def _guilt(departure: Departure, position: Position) -> Guilt:
 def _ties(lead: Departure, other: Departure) -> bool:
     apart_ns = abs(other.time_ns - lead.time_ns)
     if lead.error is not None:
-        return (other.error or "").partition(":")[0] == lead.error.partition(":")[
-            0
-        ] and apart_ns <= ERROR_TIE_NS
+        same_type = (other.error or "").partition(":")[0] == lead.error.partition(":")[0]
+        return same_type and apart_ns <= ERROR_TIE_NS
     if other.manner != lead.manner:
         return False
     return apart_ns <= (

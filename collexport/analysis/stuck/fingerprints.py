@@ -70,12 +70,12 @@ class Fingerprints:
         others = (
             list(meeting.calls.values()) if call.operation == Operation.NEW_GROUP else _first(meeting.calls)
         )
+        self._waiting_calls += call.rank not in meeting.calls
         meeting.calls[call.rank] = call
         is_earlier = self._disputed is None or call.start_ns < self._disputed_ns
         if is_earlier and any(self._differing_field(call, other) for other in others):
             self._disputed, self._disputed_ns = meeting, call.start_ns
 
-        self._waiting_calls += 1
         if len(meeting.calls) == meeting.size:
             self._waiting_calls -= len(self._waiting.pop(key).calls)
             if not call.is_message and not self._is_out_of_step(call):

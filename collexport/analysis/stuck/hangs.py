@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from collexport.analysis.stuck.position import Issued, Position
-from collexport.events import SECOND_NS, Activity
+from collexport.events import MAIN_THREAD, SECOND_NS, Activity
 from collexport.report import Cause
 
 # The verdict must come this long before the group's own timeout, or at half of a short one.
@@ -38,6 +38,7 @@ class Hang:
     culprits: Sequence[int]
     is_cycle: bool
     waited_ns: int
+    oldest: Issued  # the call that has been held up longest
 
 
 class Hangs:
@@ -61,9 +62,8 @@ class Hangs:
     @property
     def wants_stacks(self) -> bool:
         return any(
-            self._now_ns - position.last.start_ns > max(SETTLED_NS, self._limit_ns(call) - SAMPLING_NS)
+            self._now_ns - position.still_since_ns(call) > max(SETTLED_NS, self._limit_ns(call) - SAMPLING_NS)
             for position in self._positions.values()
-            if position.last is not None
             for call in position.open.values()
         )
 
@@ -78,10 +78,13 @@ class Hangs:
         roots = {rank for wait in held_up.values() for rank in wait.missing} - held_up.keys()
         # A wait for a rank that has an excuse is no hang, but others may hang at the same time.
         culprits = [rank for rank in sorted(roots) if any(self._is_overdue(wait, [rank]) for wait in overdue)]
-        cycle = [] if roots else _cycle(held_up)
-        if not culprits and (roots or not any(self._is_overdue(wait, cycle) for wait in overdue)):
+        # A call with a root does not need all who are missing, so it may be waiting just for one of `roots`.
+        cycle = _cycle({r: wait for r, wait in held_up.items() if not (roots and _has_root(wait.call))})
+        is_overdue = any(self._is_overdue(wait, cycle) for wait in overdue)
+        cycle = cycle if is_overdue else []
+        culprits = cycle or culprits
+        if not culprits and (roots or not is_overdue):
             return None
-        culprits = culprits or cycle
         # A receive from any source may be a server's, which waits for as long as it must.
         serving = all(wait.call.takes_any_source for wait in overdue)
         if not culprits and serving and len(self.waits) < len(self._positions):
@@ -89,8 +92,8 @@ class Hangs:
         nearest = [wait for wait in held_up.values() if set(wait.missing) & set(culprits)] or overdue
         if cycle:
             nearest = [held_up[rank] for rank in cycle]
-        waited_ns = self._now_ns - min(wait.since_ns for wait in overdue)
-        return Hang(min(nearest, key=lambda wait: wait.since_ns), held_up, culprits, bool(cycle), waited_ns)
+        shown, oldest = (min(waits, key=lambda wait: wait.since_ns) for waits in (nearest, overdue))
+        return Hang(shown, held_up, culprits, bool(cycle), self._now_ns - oldest.since_ns, oldest.call)
 
     def _wait_of(self, position: Position) -> Wait | None:
         """What the rank is blocked in. An `isend` that is open while the rank goes on is no wait."""
@@ -105,11 +108,11 @@ class Hangs:
             calls = [call for call in position.open.values() if not call.is_message][:1]
         if not calls:
             return None
-        call = max(calls, key=lambda call: call.waited_since_ns or 0)
+        call = max(calls, key=lambda call: (call.thread == MAIN_THREAD, call.waited_since_ns or 0))
         threads = {sample.stack.thread for sample in position.samples}
-        if call.description and call.description.thread not in threads and cause_of(position) == "compute":
+        if call.thread and call.thread not in threads and cause_of(position) == "compute":
             return None  # a thread that listens while the rank works
-        since_ns, missing = max(call.waited_since_ns or 0, position.last.start_ns), self._missing(call)
+        since_ns, missing = position.still_since_ns(call), self._missing(call)
         # If the last partner has only just come, the wait is over and we have not heard so yet.
         partners = (self._positions[rank] for rank in call.partners if rank in self._positions)
         whole_ns = 0 if missing else max((partner.latest_ns(call.channel) for partner in partners), default=0)
@@ -160,7 +163,9 @@ class Hangs:
         if wait.call.failed_ns is not None:
             return True
         waited_ns = self._now_ns - max(wait.since_ns, *(position.excused_until_ns for position in involved))
-        limit_ns = self._limit_ns(wait.call, BUSY_FACTOR if any(map(activity_of, behind)) else 1)
+        # What follows a long checkpoint gets the usual time too.
+        is_busy = any(activity_of(p) or self._now_ns - p.busy_until_ns < self._hang_after_ns for p in behind)
+        limit_ns = self._limit_ns(wait.call, BUSY_FACTOR if is_busy else 1)
         lacks_stack = any(len(p.samples) < 2 and p.source.rank not in self._silent for p in behind)
         return waited_ns >= limit_ns + (STACK_GRACE_NS if lacks_stack else 0)
 
@@ -186,6 +191,10 @@ def cause_of(position: Position) -> Cause:
     moves = len({tuple(sample.stack.frames) for sample in position.samples}) > 1
     runs = last.cpu_ns - first.cpu_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
     return "compute" if moves or runs else "blocked"
+
+
+def _has_root(call: Issued) -> bool:
+    return call.description is not None and call.description.root is not None
 
 
 def _timed_out(call: Issued) -> bool:

@@ -1,6 +1,6 @@
 """A finding in the making, and the kinds of evidence that hangs, mismatches and deaths share."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ class Incident:
     lost_ns: int = 0
     details: list[str] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
+    subject: Hashable = None  # it is the same finding for as long as this stays the same
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The verdict on a job that has stopped moving or lost a rank."""
 
 import itertools
+import signal
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,11 +13,9 @@ from collexport.analysis.stuck.hangs import Hangs
 from collexport.analysis.stuck.incident import Incident, Scene
 from collexport.analysis.stuck.phrases import rank_list
 from collexport.analysis.stuck.position import Issued, Position
-from collexport.events import MILLISECOND_NS, SECOND_NS, Batch, JobInfo
+from collexport.events import SECOND_NS, Batch, JobInfo
 from collexport.report import Finding, State
 
-# After the first rank has gone, the others get this long to show whether they go the same way.
-SETTLE_NS = 600 * MILLISECOND_NS
 # A death this soon after a mismatch is its consequence.
 AFTERMATH_NS = 10 * SECOND_NS
 
@@ -39,8 +38,9 @@ class Incidents:
         self._job = job
         self._fingerprints = Fingerprints(self.positions)
         self._mismatch: Incident | None = None
-        self._mismatch_ns = 0
+        self._mismatch_ns = self._mismatch_votes = 0
         self._hang: Incident | None = None
+        self._held_up: Collection[int] = ()
         self._loss: Incident | None = None
         self._ending: State | None = None
         self._identities: dict[object, tuple[str, str]] = {}
@@ -79,12 +79,14 @@ class Incidents:
         scene = Scene(self.positions, self._fingerprints, silent)
         needed = self._needed(hangs)
         trouble_ns = deaths.first_trouble_ns(self.departures, set(needed))
-        settled = trouble_ns is not None and exits_known and now_ns - trouble_ns >= SETTLE_NS
+        settle_ns = deaths.settle_ns(self.departures)
+        settled = trouble_ns is not None and exits_known and now_ns - trouble_ns >= settle_ns
 
-        if self._mismatch is None and (
-            mismatch := self._fingerprints.mismatch(now_ns, no_more_to_come=settled)
-        ):
+        # Ranks that come later may turn the vote.
+        mismatch = self._fingerprints.mismatch(now_ns, no_more_to_come=settled)
+        if mismatch is not None and len(mismatch.calls) > self._mismatch_votes:
             self._mismatch, self._mismatch_ns = wording.mismatch(mismatch, scene), now_ns
+            self._mismatch_votes = len(mismatch.calls)
         # A mismatch explains the hang or the abort that follows it.
         explained = self._fingerprints.in_dispute and (
             self._mismatch is None or not any(self._has_moved_on(p) for p in self.positions.values())
@@ -93,11 +95,11 @@ class Incidents:
             hang = None if explained else hangs.find()
             if hang is None or trouble_ns is None or hang.wait.call.failed_ns is not None:
                 self._hang = None if hang is None else wording.hang(hang, scene)
+                self._held_up = () if hang is None else hang.waits.keys()
         if settled and self._ending is None:
             loss = deaths.judge(self.departures, self.positions, set(needed), self._job.world_size)
             self._ending = "stopped" if loss.stopped else "failed"
-            # Ranks that a hang or a mismatch ended are its victims.
-            if loss.ranks and self._hang is None and not explained:
+            if loss.ranks and not explained and not self._is_victim_of_hang(loss):
                 first = loss.ranks[0]
                 self._loss = wording.loss(loss.ranks, self.departures[first], needed.get(first), scene)
 
@@ -123,6 +125,12 @@ class Incidents:
             return "healthy", f"the job waits, as expected by {rank_list(excusing)}"
         return None, ""
 
+    def _is_victim_of_hang(self, loss: deaths.Loss) -> bool:
+        """A watchdog aborts the ranks that wait, and a person or the launcher ends the rest."""
+        first = loss.ranks[0]
+        may_have_timed_out = first in self._held_up and self.departures[first].signal != signal.SIGKILL
+        return self._hang is not None and (may_have_timed_out or not loss.is_own)
+
     def _has_moved_on(self, position: Position) -> bool:
         return position.last is not None and position.last.start_ns > self._mismatch_ns + AFTERMATH_NS
 
@@ -142,7 +150,7 @@ class Incidents:
         before, self._identities = self._identities, {}
         findings = []
         for incident in incidents:
-            key = (incident.kind, tuple(incident.ranks))
+            key = (incident.kind, incident.subject)
             id, since = self._identities[key] = before.get(key) or (
                 f"{incident.kind}-{next(self._numbers)}",
                 now,

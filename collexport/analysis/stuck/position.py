@@ -11,11 +11,14 @@ from collexport.events import (
     EXPECT,
     FAILED,
     GAP,
+    MAIN_THREAD,
     NO_PEER,
     POINT_TO_POINT,
     REJECTED,
     START,
+    TORCH_THREAD,
     UNEXPECT,
+    UNTIMED,
     WAIT,
     Batch,
     Description,
@@ -51,6 +54,10 @@ class Issued:
     @property
     def is_message(self) -> bool:
         return self.event.operation in POINT_TO_POINT
+
+    @property
+    def thread(self) -> str | None:
+        return self.description and self.description.thread
 
     @property
     def takes_any_source(self) -> bool:
@@ -104,10 +111,12 @@ class Position:
         self.expects_wait = False
         self.excused_until_ns = 0
         self.samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
+        self.busy_until_ns = 0  # when it was last seen saving or compiling
         self.next_position = source.origin
         self._world = range(world_size)
         self._dropped = 0
         self._gaps = 0
+        self._main_moved_ns = 0
         self._issued: OrderedDict[Hashable, _Count] = OrderedDict()  # by channel
 
     def has_issued(self, call: Issued) -> bool | None:
@@ -118,6 +127,14 @@ class Position:
         if count.calls > call.event.sequence:
             return True
         return False if count.gaps == self._gaps else None
+
+    def still_since_ns(self, call: Issued) -> int:
+        """Since when the rank has not moved, if it waits for this call.
+
+        Any later call is a move, unless the main thread is in a collective: then it is only a heartbeat.
+        """
+        later = call if call.thread == MAIN_THREAD and not call.is_message else self.last or call
+        return max(call.waited_since_ns or 0, later.start_ns, self._main_moved_ns)
 
     def latest_ns(self, channel: Hashable) -> int:
         return self._issued.get(channel, _Count()).latest_ns
@@ -153,6 +170,8 @@ class Position:
             self._gap()
         if batch.stack is not None:
             self.samples.append(Sample(batch.until_ns + offset_ns, batch.cpu_ns, batch.stack))
+            if batch.stack.activity:
+                self.busy_until_ns = batch.until_ns + offset_ns
 
     def _start(self, event: Event, group: Group, description: Description | None, time_ns: int) -> Issued:
         waited_since_ns = time_ns if event.flags & BLOCKING else None
@@ -168,7 +187,10 @@ class Position:
             self.takes_any_source = True
         else:
             self._count(call)
-        self.samples.clear()
+        if call.thread in (None, MAIN_THREAD, TORCH_THREAD):
+            self._main_moved_ns = time_ns
+        if self.samples and call.thread in (None, self.samples[-1].stack.thread, TORCH_THREAD):
+            self.samples.clear()
         return call
 
     def _end(self, call: Issued, event: Event, time_ns: int) -> None:
@@ -179,7 +201,7 @@ class Position:
         if event.flags & FAILED and not event.flags & REJECTED:
             call.failed_ns = time_ns
             self.failed = self.failed or call
-        else:
+        elif not event.flags & UNTIMED:
             self.failed = None
 
     def _count(self, call: Issued) -> None:

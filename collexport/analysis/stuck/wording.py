@@ -30,6 +30,8 @@ def hang(found: Hang, scene: Scene) -> Incident:
     call, culprits, seconds = found.wait.call, found.culprits, f"{found.waited_ns / SECOND_NS:.0f} s"
     inside = sorted(rank for rank, wait in found.waits.items() if wait.call.is_part_of(call))
     incident = Incident("hang", culprits, "", f"{_SAME_ORDER}.", site_of(call), lost_ns=found.waited_ns)
+    # Culprits that talk among themselves take turns at being the one who waits for nobody.
+    incident.subject = (found.oldest.channel, found.oldest.event.sequence, bool(culprits))
     incident.evidence.update(collective=call_name(call), waiting=inside, missing=list(found.wait.missing))
     waits = {r: (call_name(w.call) + at(site_of(w.call)), tuple(w.missing)) for r, w in found.waits.items()}
     for (place, missing), ranks in sides(waits):
@@ -84,7 +86,7 @@ def mismatch(found: Mismatch, scene: Scene) -> Incident:
     incident = Incident("mismatch", minority, summary, remedy, site_of(found.calls[minority[0]]))
     incident.evidence.update(collective=call_name(call), field=found.field, sides=[])
 
-    threads = {rank: own.description.thread for rank, own in found.calls.items() if own.description}
+    threads = {rank: own.thread for rank, own in found.calls.items() if own.thread}
     calls = {r: (value, site_of(found.calls[r]), threads.get(r)) for r, value in found.values.items()}
     for (value, site, thread), ranks in sides(calls):
         event = found.calls[ranks[0]].event

@@ -1,0 +1,176 @@
+"""Hangs, mismatches and deaths whose timing real processes cannot be made to repeat."""
+
+import signal
+from collections import Counter
+
+from collexport.analysis.stuck.incidents import Incidents
+from collexport.events import (
+    BLOCKING,
+    END,
+    FAILED,
+    NO_PEER,
+    SECOND_NS,
+    START,
+    UNTIMED,
+    Batch,
+    Description,
+    Event,
+    Farewell,
+    Group,
+    Operation,
+    Source,
+    Stack,
+)
+from tests.simulation import job_info
+
+
+class Script:
+    """Tells the analysis of one event at a time. A wait is a hang after 60 s."""
+
+    def __init__(self, size=4):
+        self.job = job_info(size)
+        self.incidents = Incidents(self.job)
+        self.seconds = 1000.0
+        self._counts = Counter()
+        for rank in range(size):
+            self.tell(rank)
+
+    @property
+    def now_ns(self):
+        return int(self.seconds * SECOND_NS)
+
+    def tell(self, rank, *events, **fields):
+        source = Source(rank, str(rank), "node", "host", rank, "", "python")
+        columns = list(zip(*events, strict=True)) or [() for _ in Event._fields]
+        position = self._counts[rank]
+        self._counts[rank] += len(events)
+        self.incidents.add(
+            Batch(
+                job=self.job,
+                source=source,
+                until_ns=self.now_ns,
+                position=position,
+                columns=columns,
+                **fields,
+            ),
+            0,
+        )
+
+    def start(
+        self, rank, operation=Operation.ALLREDUCE, ranks=None, peer=NO_PEER, thread="MainThread", **own
+    ):
+        channel = (rank, ranks, peer, peer != NO_PEER and operation)
+        sequence, self._counts[channel] = self._counts[channel], self._counts[channel] + 1
+        call = self._counts[rank]
+        event = Event(
+            START, self.now_ns, BLOCKING, -1, call, operation, 0, call, 4, peer, 0, sequence, 0, 0, 0
+        )
+        description = Description(call, operation.name, thread=thread, **own)
+        self.tell(rank, event, groups=[Group(0, str(ranks), "other", ranks)], descriptions=[description])
+        return event
+
+    def end(self, rank, event, flags=0):
+        self.tell(rank, event._replace(phase=END, time_ns=self.now_ns, flags=flags))
+
+    def show(self, rank, activity=None):
+        self.tell(rank, stack=Stack("MainThread", ["train.py:1 in f"], "train.py:1 in f", activity, False))
+
+    def exit(self, rank, code, after=0.0):
+        self.incidents.note_exit(rank, self.now_ns + int(after * SECOND_NS), code)
+
+    def after(self, seconds):
+        self.seconds += seconds
+        self.verdict = self.incidents.verdict(self.now_ns, "now", 60 * SECOND_NS, (), exits_known=True)
+        return [(finding.kind, finding.ranks) for finding in self.verdict.findings]
+
+
+def waiting_for_rank_3():
+    job = Script()
+    for rank in range(3):
+        job.start(rank)
+    return job
+
+
+def test_preemption_of_several_nodes_is_a_stop_though_those_elsewhere_only_vanish():
+    job = Script(6)
+    for rank, code, after in [(0, -signal.SIGTERM, 0), (1, -signal.SIGTERM, 0.01)]:
+        job.exit(rank, code, after)
+    assert job.after(0.7) == []
+    for rank in range(2, 6):
+        job.exit(rank, None, after=0.03 * rank)
+    assert (job.after(2), job.verdict.state) == ([], "stopped")
+
+
+def test_a_call_that_is_given_up_at_exit_does_not_make_a_victim_the_culprit():
+    job = Script(2)
+    first, second = job.start(0), job.start(0)
+    job.end(0, first, FAILED)
+    job.end(0, second, UNTIMED)
+    job.tell(0, farewell=Farewell("failed", job.now_ns, "RuntimeError: connection reset"))
+    job.exit(1, None, after=0.1)
+    assert job.after(2) == [("rank_lost", (1,))]
+
+
+def test_what_follows_a_long_checkpoint_gets_the_usual_time():
+    job = waiting_for_rank_3()
+    for activity in ["checkpoint"] * 200 + [None] * 58:
+        job.show(3, activity)
+        assert job.after(1) == []
+    assert job.after(3) == [("hang", (3,))]
+
+
+def test_culprits_that_take_turns_give_one_finding():
+    job, ids = Script(3), set()
+    job.start(0)
+    job.after(70)
+    for sender, receiver in [(1, 2), (2, 1)] * 2:
+        receive = job.start(receiver, Operation.RECV, peer=sender)
+        assert job.after(5) == [("hang", (sender,))]
+        ids.add(job.verdict.findings[0].id)
+        job.end(sender, job.start(sender, Operation.SEND, peer=receiver))
+        job.end(receiver, receive)
+    assert len(ids) == 1
+
+
+def test_a_death_during_a_hang_is_reported_beside_it():
+    job = waiting_for_rank_3()
+    assert job.after(70) == [("hang", (3,))]
+    job.tell(3, farewell=Farewell("failed", job.now_ns, "OSError: disk full"))
+    assert job.after(2) == [("rank_lost", (3,)), ("hang", (3,))]
+
+
+def test_a_waiting_rank_that_a_watchdog_aborts_is_not_lost():
+    job = waiting_for_rank_3()
+    job.after(70)
+    job.exit(1, -signal.SIGABRT)
+    assert job.after(2) == [("hang", (3,))]
+
+
+def test_another_threads_heartbeat_does_not_hide_a_hang():
+    job = waiting_for_rank_3()
+    for _ in range(70):
+        for rank in range(4):
+            job.end(rank, job.start(rank, ranks=(0, 1, 2, 3), thread="heartbeat"))
+        job.show(3)
+        found = job.after(1)
+    assert found == [("hang", (3,))]
+    assert job.verdict.findings[0].where == "train.py:1 in f"
+
+
+def test_a_deadlock_is_found_beside_a_rank_that_is_meant_to_be_waited_for():
+    job = Script()
+    job.start(0, Operation.SEND, peer=1)
+    job.start(1, Operation.SEND, peer=0)
+    job.start(2)
+    job.tell(3, expects_wait=True)
+    assert job.after(70) == [("hang", (0, 1))]
+
+
+def test_ranks_that_come_late_turn_the_vote_on_a_mismatch():
+    job = Script()
+    job.start(0, dtypes=["int32"])
+    job.start(1, dtypes=["float32"])
+    assert job.after(3) == [("mismatch", (0, 1))]
+    first = job.verdict.findings[0].id
+    job.start(2, dtypes=["float32"])
+    assert (job.after(1), job.verdict.findings[0].id) == ([("mismatch", (0,))], first)
