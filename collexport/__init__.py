@@ -4,6 +4,7 @@ Importing this package starts nothing, and loads neither torch nor any server li
 """
 
 from collexport import hooks
+from collexport.planned import PlannedGc, planned_gc
 from collexport.probe.expected import expect_wait
 from collexport.probe.monitor import disable, enable, on_finding, status
 from collexport.probe.names import name_group
@@ -12,6 +13,7 @@ from collexport.report import Finding, RankInfo, Report
 __version__ = "0.1.0"
 __all__ = [
     "Finding",
+    "PlannedGc",
     "RankInfo",
     "Report",
     "disable",
@@ -20,5 +22,6 @@ __all__ = [
     "hooks",
     "name_group",
     "on_finding",
+    "planned_gc",
     "status",
 ]

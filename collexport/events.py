@@ -13,6 +13,10 @@ from typing import Literal, NamedTuple
 SECOND_NS = 1_000_000_000
 MILLISECOND_NS = 1_000_000
 GENERATIONS = range(3)
+# The mean time between dense samples.
+SAMPLE_NS = 20 * MILLISECOND_NS
+# Under `planned_gc`, a rank that has gained this many container objects collects out of turn.
+PLANNED_GC_MAX_OBJECTS = 3_000_000
 
 # Phases. Every call has a START and an END; WAIT marks where a caller began to wait for an
 # asynchronous one. Phases and flags are plain integers because enums cost microseconds.
@@ -91,7 +95,7 @@ class Group(NamedTuple):
     unseen: int = 0  # calls before we began to count; sequence numbers agree where this does
 
 
-Activity = Literal["checkpoint", "compiling"]
+Activity = Literal["checkpoint", "compiling", "data_loading"]
 
 
 class Description(NamedTuple):
@@ -117,6 +121,23 @@ class Stack(NamedTuple):
     where: str | None  # the user's innermost line
     activity: Activity | None
     in_torch_wait: bool  # at a place where torch waits for collectives out of our sight
+
+
+class Sample(NamedTuple):
+    """How the thread that issues the calls spent a period. For the rest of it, it was asleep."""
+
+    begin_ns: int
+    end_ns: int
+    dense: bool
+    cpu_ns: int
+    run_queue_ns: int
+    gil_ns: int  # waiting for the GIL
+    # What it was at when the period ended.
+    activity: Activity | None
+    where: str | None
+    # The thread that held the GIL, and its line.
+    holder: str | None = None
+    holder_where: str | None = None
 
 
 @dataclass(frozen=True)
@@ -169,8 +190,13 @@ class Batch:
     dropped: int = 0
     gc_collections: Sequence[int] = (0, 0, 0)
     gc_pause_ns: Sequence[int] = (0, 0, 0)
-    cpu_ns: int = 0  # how long the training thread has run
+    gc_threshold: int | None = None  # new objects per automatic collection; 0 if those are off
+    gc_planned_every: int | None = None
+    cpu_ns: int = 0  # how long the thread that issues the calls has run
     run_queue_ns: int = 0  # and how long it has waited for a core
+    samples: Sequence[Sample] = ()
+    # How long native threads have waited for a core, in this batch alone. Taken with dense samples.
+    native_run_queue_ns: int | None = None
     expects_wait: bool = False
     stack: Stack | None = None  # if the hub has asked for it
     farewell: Farewell | None = None

@@ -8,9 +8,19 @@ from typing import Any, Literal
 SCHEMA_VERSION = 1
 
 State = Literal["starting", "healthy", "degraded", "hung", "failed", "stopped", "finished", "unknown"]
-Kind = Literal["straggler", "rotating", "hang", "mismatch", "rank_lost"]
-SLOW_KINDS = ("straggler", "rotating")
-Cause = Literal["gc", "checkpoint", "compiling", "blocked", "compute", "unknown"]
+Kind = Literal["straggler", "rotating", "slow_transfer", "hang", "mismatch", "rank_lost"]
+SLOW_KINDS = ("straggler", "rotating", "slow_transfer")
+Cause = Literal[
+    "gc",
+    "data_loading",
+    "checkpoint",
+    "compiling",
+    "cpu_starved",
+    "gil_contention",
+    "blocked",
+    "compute",
+    "unknown",
+]
 
 
 def timestamp(moment: datetime) -> str:

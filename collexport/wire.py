@@ -12,7 +12,18 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from collexport.events import Batch, Description, Event, Farewell, Group, JobInfo, Pause, Source, Stack
+from collexport.events import (
+    Batch,
+    Description,
+    Event,
+    Farewell,
+    Group,
+    JobInfo,
+    Pause,
+    Sample,
+    Source,
+    Stack,
+)
 
 INGEST_PATH = "/ingest/v1"
 _LENGTH = struct.Struct("<I")
@@ -32,6 +43,7 @@ class Reply:
     hub_ns: int
     interval_seconds: float  # when to send the next batch
     wants_stack: bool
+    wants_dense_samples: bool
     report: dict[str, Any]
     messages: list[tuple[str, int, str]]  # id, logging level and text, for the job's log
 
@@ -97,6 +109,7 @@ def decode_request(body: bytes) -> Request:
             stack=batch["stack"] and Stack(*batch["stack"]),
             farewell=batch["farewell"] and Farewell(*batch["farewell"]),
             pauses=[Pause(*pause) for pause in batch["pauses"]],
+            samples=[Sample(*sample) for sample in batch["samples"]],
             columns=[values[i * count : (i + 1) * count] for i in range(len(Event._fields))],
         )
         if not 0 <= batch["source"].rank < batch["job"].world_size:

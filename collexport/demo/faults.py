@@ -1,23 +1,46 @@
 """The faults that the demo can plant."""
 
 import gc
+import os
+import random
+import socket
+import tempfile
+import threading
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 import collexport
 from collexport.demo.scenarios import CULPRIT, RANKS
 
 FAULTY_STEP = 20
+SO_MAX_PACING_RATE = 47  # from <asm-generic/socket.h>
 
 
 class Fault:
-    """Called once in each step of each rank. This one does nothing."""
+    """Each rank has one, and calls it once in each step. This one does nothing.
 
-    def __init__(self, rank: int) -> None:
+    Where a fault has a size, it delays the culprit by about `seconds` in each step.
+    """
+
+    def __init__(self, rank: int, culprit: int = CULPRIT, seconds: float = 0.04) -> None:
         self.rank = rank
+        self.is_culprit = rank == culprit
+        self.seconds = seconds
+        self.set_up()
+
+    def set_up(self) -> None:
+        pass
 
     def log_step(self, step: int) -> None:
         pass
+
+    def cure(self) -> None:
+        """Instead of `log_step`, in a step without the fault."""
 
     def metrics(self, step: int) -> list[float] | list[int]:
         """What the rank adds to the job's sums."""
@@ -32,13 +55,12 @@ class _Record:
 class KeepsRecords(Fault):
     """Nobody calls the collector: it runs by itself, and each full run must look at all the records."""
 
-    def __init__(self, rank: int) -> None:
-        super().__init__(rank)
+    def set_up(self) -> None:
         self.history: deque[list[_Record]] = deque(maxlen=40)
 
     def log_step(self, step: int) -> None:
-        if self.rank == CULPRIT:
-            self.history.append([_Record() for _ in range(15_000)])
+        if self.is_culprit:
+            self.history.append([_Record() for _ in range(int(375_000 * self.seconds))])
 
 
 class CollectsInTurn(Fault):
@@ -47,9 +69,114 @@ class CollectsInTurn(Fault):
             gc.collect()
 
 
+class _Shards(IterableDataset[int]):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def __iter__(self) -> Iterator[int]:
+        while True:
+            time.sleep(self.seconds)
+            yield 0
+
+
+class ReadsSlowly(Fault):
+    def set_up(self) -> None:
+        self.batches = iter(DataLoader(_Shards(self.seconds * self.is_culprit)))
+
+    def log_step(self, step: int) -> None:
+        next(self.batches)
+
+
+class Uploads(Fault):
+    def log_step(self, step: int) -> None:
+        if self.is_culprit and step % 4 == 0:
+            self.upload_metrics()
+
+    def upload_metrics(self) -> None:
+        time.sleep(4 * self.seconds)
+
+
+class Checkpoints(Fault):
+    def log_step(self, step: int) -> None:
+        until = time.monotonic() + 10 * self.seconds
+        while self.is_culprit and step % 10 == 0 and time.monotonic() < until:
+            with tempfile.TemporaryFile() as file:
+                torch.save([torch.ones(2000) for _ in range(100)], file)
+
+
+class Recompiles(Fault):
+    def set_up(self) -> None:
+        if self.is_culprit:
+            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**6
+            self.pool = torch.compile(lambda x, label: x.sum() + len(label), backend="eager")
+            self.pool(torch.ones(4), "")
+        self.owed = 0.0
+
+    def log_step(self, step: int) -> None:
+        self.owed += self.seconds * self.is_culprit
+        while self.owed > 0:
+            began = time.monotonic()
+            self.pool(torch.ones(4), f"batch of {began}")
+            self.owed -= time.monotonic() - began
+
+
+class Computes(Fault):
+    def log_step(self, step: int) -> None:
+        if self.is_culprit:
+            self.compute_statistics(self.seconds)
+
+    def compute_statistics(self, seconds: float) -> None:
+        until = time.thread_time() + seconds
+        while time.thread_time() < until:
+            torch.ones(64, 64).matmul(torch.ones(64, 64))
+
+
+class HasUnevenBatches(Computes):
+    def log_step(self, step: int) -> None:
+        self.compute_statistics(self.seconds * (random.Random(step).randrange(RANKS) == self.rank))
+
+
+class SharesTheGil(Fault):
+    """In some steps a thread runs Python code, while the training thread needs the GIL after each operator."""
+
+    def set_up(self) -> None:
+        self.busy = threading.Event()
+        threading.Thread(target=self.summarise, name="summariser", daemon=True).start()
+
+    def log_step(self, step: int) -> None:
+        self.busy.clear()
+        if self.is_culprit and step % max(1, round(0.1 / self.seconds)) == 0:
+            self.busy.set()
+
+    def summarise(self) -> None:
+        while self.busy.wait():
+            sum(range(10_000))
+
+    def cure(self) -> None:
+        self.busy.clear()
+
+
+class LosesBandwidth(Fault):
+    """After a while the kernel paces all that the culprit sends, so that 100 kB take `seconds`."""
+
+    def set_up(self) -> None:
+        self.is_slow = False
+
+    def log_step(self, step: int) -> None:
+        if self.is_culprit and step >= FAULTY_STEP and not self.is_slow:
+            self.is_slow = True
+            for fd in map(int, os.listdir("/proc/self/fd")):
+                with suppress(OSError):  # it is no socket
+                    link = socket.socket(fileno=fd)
+                    try:
+                        link.setsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, int(100_000 / self.seconds))
+                    finally:
+                        link.detach()
+
+
 class UploadsForEver(Fault):
     def log_step(self, step: int) -> None:
-        if self.rank == CULPRIT and step == FAULTY_STEP:
+        if self.is_culprit and step == FAULTY_STEP:
             self.upload_metrics()
 
     def upload_metrics(self) -> None:
@@ -61,4 +188,4 @@ class SumsIntegers(Fault):
     """Integers and floats of equal size: gloo adds up their bits and reports no error."""
 
     def metrics(self, step: int) -> list[float] | list[int]:
-        return [1, 0] if self.rank == CULPRIT and step == FAULTY_STEP else super().metrics(step)
+        return [1, 0] if self.is_culprit and step == FAULTY_STEP else super().metrics(step)

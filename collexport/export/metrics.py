@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.totals import DURATION_BOUNDS_SECONDS
 from collexport.events import GENERATIONS, SECOND_NS
-from collexport.report import SLOW_KINDS, Report, State
+from collexport.report import SLOW_KINDS, Cause, Report, State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -122,8 +122,9 @@ def _ranks(job: JobView) -> Iterator[_Sample]:
         yield "collectives_total", (rank,), info.collectives
         yield "events_dropped_total", (rank,), info.dropped
         yield "wait_seconds_total", (rank,), intake.timeline.waited_ns / SECOND_NS
-        for cause in ("gc", "unknown"):
-            yield "caused_delay_seconds_total", (rank, cause), delays_ns[rank, cause] / SECOND_NS
+        for cause in get_args(Cause):
+            if cause in ("gc", "unknown") or delays_ns[rank, cause]:
+                yield "caused_delay_seconds_total", (rank, cause), delays_ns[rank, cause] / SECOND_NS
         for generation in GENERATIONS:
             yield "gc_collections_total", (rank, generation), latest.gc_collections[generation]
             yield "gc_pause_seconds_total", (rank, generation), latest.gc_pause_ns[generation] / SECOND_NS

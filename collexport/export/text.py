@@ -1,20 +1,23 @@
 """A report and its findings as text, for the job's log and the terminal."""
 
+from collexport.analysis.rank_names import who
 from collexport.report import SLOW_KINDS, Finding, Report
 
 MAX_RANK_ROWS = 16
 
 
 def appeared(finding: Finding) -> str:
-    lines = [f"{finding.summary}.", *_evidence(finding), f"Fix: {finding.remedy}"]
+    lines = [f"{finding.summary}.", *finding.evidence.get("details", ()), f"Fix: {finding.remedy}"]
     return "\n  ".join(map(printable, lines))
 
 
 def cleared(finding: Finding) -> str:
     if finding.kind not in SLOW_KINDS:
         return f"cleared: the {finding.kind} is over."
-    who = f"rank {finding.ranks[0]} ({finding.nodes[0]})" if finding.ranks else "the ranks in turn"
-    return printable(f"cleared: the job no longer loses time to {who} ({finding.kind}, {finding.cause}).")
+    if finding.kind == "slow_transfer":
+        return "cleared: the job no longer loses time to slow transfers."
+    whom = who(finding.ranks, finding.nodes) if finding.ranks else "the ranks in turn"
+    return printable(f"cleared: the job no longer loses time to {whom} ({finding.kind}, {finding.cause}).")
 
 
 def full(report: Report) -> str:
@@ -44,18 +47,3 @@ def full(report: Report) -> str:
 def printable(text: str) -> str:
     """Names come from the job: they must not move the cursor or fake a line of the log."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _evidence(finding: Finding) -> list[str]:
-    return [_cost(finding)] if finding.kind in SLOW_KINDS else list(finding.evidence.get("details", ()))
-
-
-def _cost(finding: Finding) -> str:
-    evidence = finding.evidence
-    period = f"in the last {evidence.get('observed_seconds', 0):.0f} s"
-    if "mean_pause_seconds" not in evidence:
-        return f"The job lost {finding.lost_seconds:.1f} s {period}, and GC pauses do not explain it."
-    pauses = f"{evidence['pauses']} generation-{evidence['generation']} pauses"
-    spread = "" if finding.ranks else f" on {evidence['ranks_involved']} ranks"
-    line = f", set off at {finding.where}" if finding.where else ""
-    return f"{pauses} of {evidence['mean_pause_seconds']:.2g} s{spread} {period}{line}."

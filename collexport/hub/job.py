@@ -85,7 +85,12 @@ class Job:
         if farewell and messages:  # it will not be back to confirm them
             self.log.confirm(messages[-1][0])
         return Reply(
-            now_ns, self._interval_ns / SECOND_NS, self.analyzer.wants_stacks, self._report_dict, messages
+            hub_ns=now_ns,
+            interval_seconds=self._interval_ns / SECOND_NS,
+            wants_stack=self.analyzer.wants_stacks,
+            wants_dense_samples=rank in self.analyzer.pace.watched,
+            report=self._report_dict,
+            messages=messages,
         )
 
     def note_closed(self, connection: object, now_ns: int) -> None:

@@ -55,6 +55,8 @@ class LocalRank:
             groups=[Group(*group) for group in groups if group],
             descriptions=[Description(*description) for description in descriptions if description],
             pauses=(),
+            samples=(),
+            native_run_queue_ns=None,
             dropped=view.dropped,
             expects_wait=marks[-1] == EXPECT if marks else batch.expects_wait,
             stack=None,

@@ -1,13 +1,15 @@
 """Makes a batch of all that this rank has seen since the previous one."""
 
+import gc
 import threading
 from time import monotonic_ns
 
 from collexport.events import Batch, Event, Farewell, JobInfo, Source
-from collexport.probe import expected, stacks
+from collexport.probe import expected, stacks, threads
 from collexport.probe.descriptions import Descriptions
-from collexport.probe.gc_timeline import GcTimeline
+from collexport.probe.gc_timeline import GcTimeline, planned_every
 from collexport.probe.groups import Groups
+from collexport.probe.sampler import Sampler
 from collexport.ring import Ring
 
 _TIME, _GROUP, _DESCRIPTION = map(Event._fields.index, ["time_ns", "group", "description"])
@@ -21,16 +23,18 @@ class Batcher:
         self.ring = ring
         self.timeline = GcTimeline()
         self.descriptions = Descriptions(ring)
+        self.sampler = Sampler()
         self._source = source
         self._groups = groups
         self._training_thread = threading.get_ident()
-        self._schedstat = f"/proc/self/task/{threading.get_native_id()}/schedstat"
 
     def take(self, farewell: Farewell | None, with_stack: bool) -> Batch:
         until_ns, position = monotonic_ns(), self.ring.position
         columns = self.ring.drain()
         pauses = self.timeline.take_pauses()
-        cpu_ns, run_queue_ns = self._scheduling_ns()
+        self.sampler.thread = self.descriptions.busiest_thread(columns[_DESCRIPTION]) or self.sampler.thread
+        cpu_ns, run_queue_ns, _ = threads.scheduling(self.sampler.thread.native_id)
+        samples, native_run_queue_ns = self.sampler.take()
         return Batch(
             job=self.job,
             source=self._source,
@@ -43,17 +47,13 @@ class Batcher:
             dropped=self.ring.dropped,
             gc_collections=list(self.timeline.collections),
             gc_pause_ns=list(self.timeline.pause_ns),
+            gc_threshold=gc.get_threshold()[0] if gc.isenabled() else 0,
+            gc_planned_every=next(iter(planned_every[:]), None),
             cpu_ns=cpu_ns,
             run_queue_ns=run_queue_ns,
+            samples=samples,
+            native_run_queue_ns=native_run_queue_ns,
             expects_wait=bool(expected.open_blocks),
             stack=stacks.sample(self._training_thread) if with_stack else None,
             farewell=farewell,
         )
-
-    def _scheduling_ns(self) -> tuple[int, int]:
-        try:
-            with open(self._schedstat, "rb", buffering=0) as file:
-                running, runnable, *_ = file.read(256).split()
-            return int(running), int(runnable)
-        except (OSError, ValueError):
-            return 0, 0

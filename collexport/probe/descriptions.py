@@ -3,8 +3,9 @@
 import itertools
 import sys
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from collexport.events import POINT_TO_POINT, TORCH_THREAD, Description, Operati
 from collexport.probe import torch_internals
 from collexport.probe.call_site import describe, user_place
 from collexport.probe.groups import GroupCounter
+from collexport.probe.sampler import ThreadId, this_thread
 from collexport.ring import MAX_DESCRIPTIONS, Ring
 
 # Operators whose name in c10d's OpType is not simply their own in capitals.
@@ -79,6 +81,7 @@ class Described:
     counter: GroupCounter
     backend: str
     nbytes: int
+    thread: ThreadId = field(default_factory=this_thread)
 
 
 class Descriptions:
@@ -133,6 +136,14 @@ class Descriptions:
 
     def lookup(self, ids: set[int]) -> list[Description]:
         return [entry[1].description for id in ids if (entry := self._by_id.get(id))]
+
+    def busiest_thread(self, ids: Sequence[int]) -> ThreadId | None:
+        """Of Python's threads, the one that made the most of these calls."""
+        calls = Counter[ThreadId]()
+        for id, count in Counter(ids).items():
+            if (entry := self._by_id.get(id)) and entry[1].description.thread != TORCH_THREAD:
+                calls[entry[1].thread] += count
+        return max(calls, key=calls.__getitem__, default=None)
 
     def _add(self, key: tuple[Any, ...], described: Described) -> Described:
         id = described.description.id

@@ -64,10 +64,13 @@ def follow(call: Call, work: dist.Work, outputs: list[torch.Tensor]) -> None:
         lacks_future = call.described.counter.lacks_future
         if not call.flags & BLOCKING and call.operation not in lacks_future:
             try:
-                _end_with(call, work.get_future())
-                return
-            except RuntimeError:
+                future = work.get_future()
+            except RuntimeError as error:
+                _pass_on_if_from_a_handler(error)
                 lacks_future.add(call.operation)
+            else:
+                _end_with(call, future)
+                return
     _unwaited[weakref.ref(watch, _abandoned.append)] = call
     if _abandoned:
         _end_abandoned()
@@ -76,10 +79,16 @@ def follow(call: Call, work: dist.Work, outputs: list[torch.Tensor]) -> None:
 def _end_with(call: Call, future: Any) -> None:
     # The callback goes on a future of our own, which `settle` may complete without disturbing gloo.
     own = _in_flight[call] = join_futures([future])
-    callback = functools.partial(_on_done, call)
     call.has_future = True
+    # If the future is done already, torch calls back on this thread, and throws away what a signal's
+    # handler raises in there. So the callback runs no Python code until it has been added.
+    done_early: list[Any] = []
+    callback: Any = functools.partial(done_early.append)
     _callbacks.add(weakref.ref(callback, _callbacks.discard))
     own.add_done_callback(callback)
+    callback.__setstate__((_on_done, (call,), None, None))
+    if done_early:
+        _on_done(call, own)
 
 
 @untraced
@@ -88,9 +97,16 @@ def _on_done(call: Call, future: Any) -> None:
         if call.open:  # else `settle` has called us, and this would wait for gloo's future
             future.value()
     except Exception as error:
+        _pass_on_if_from_a_handler(error)
         call.end(error=error)
     call.end()
     _in_flight.pop(call, None)
+
+
+def _pass_on_if_from_a_handler(error: Exception) -> None:
+    """For an error around a call into C++, which has no Python frame of its own."""
+    if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+        raise error
 
 
 def _end_abandoned() -> None:

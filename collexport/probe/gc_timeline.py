@@ -20,6 +20,8 @@ from collexport.probe.call_site import user_line
 MAX_STAMPS = 32768
 FULL = GENERATIONS[-1]
 
+planned_every: list[int] = []  # the interval of `planned_gc`, while that is in force
+
 
 def collections_so_far() -> list[int]:
     return [stats["collections"] for stats in gc.get_stats()]

@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
-from collexport.events import Batch, Farewell
+from collexport.events import SECOND_NS, Batch, Farewell
 from collexport.probe import ends
 from collexport.probe.batches import Batcher
 from collexport.probe.client import Client, HubError
@@ -118,8 +118,8 @@ class Sender:
             self._batcher.ring.close()
 
     def _rest(self) -> None:
-        with suppress(queue.Empty):
-            return self._alarm.get(timeout=self._interval)
+        if self._sample_until(time.monotonic() + self._interval):
+            return
         self._early_batches = min(self._early_batches + 1, MAX_EARLY_BATCHES)
         if self._interval < INTERVAL_SECONDS:
             self._interval = min(1.5 * self._interval, INTERVAL_SECONDS)
@@ -127,7 +127,19 @@ class Sender:
         with self._changing:
             if self._paused_at is not None and time.monotonic() - self._paused_at >= PAUSE_SECONDS:
                 self.leave(Farewell("disabled", time.monotonic_ns()))
-        return None
+
+    def _sample_until(self, deadline: float) -> bool:
+        """True if the alarm has cut it short."""
+        sampler = self._batcher.sampler
+        while (now := time.monotonic()) < deadline:
+            seconds = min(deadline - now, sampler.pause_seconds())
+            with suppress(queue.Empty):
+                self._alarm.get(timeout=seconds)
+                return True
+            if self._paused_at is None:
+                with contained("sampling"):
+                    sampler.sample(late_ns=int((time.monotonic() - now - seconds) * SECOND_NS))
+        return False
 
     def _exchange(self, farewell: Farewell | None = None) -> bool:
         try:
@@ -156,6 +168,7 @@ class Sender:
         try:
             self._interval = min(max(reply.interval_seconds, INTERVAL_SECONDS), MAX_INTERVAL_SECONDS)
             self._wants_stack = reply.wants_stack
+            self._batcher.sampler.dense = reply.wants_dense_samples
             # The log first: whoever acts on the report may end the process.
             for self._logged, level, text in reply.messages:
                 say(level, text)
@@ -167,6 +180,7 @@ class Sender:
 
     def _trouble(self, problem: str) -> None:
         self._problem = problem
+        self._batcher.sampler.dense = False
         if not self._warned and self._hub.should_warn(ever_reached=self._latest.report is not None):
             self._warned = True
             warn(problem)

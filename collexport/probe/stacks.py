@@ -1,5 +1,6 @@
-"""What the training thread is doing, for a hub that suspects a hang."""
+"""What a thread is doing, by its stack."""
 
+import functools
 import gc
 import linecache
 import os
@@ -7,13 +8,13 @@ import re
 import sys
 import threading
 from operator import methodcaller
-from types import CodeType
+from types import CodeType, FrameType
 
 from collexport.events import Activity, Stack
 from collexport.probe.call_site import Owner, Place, describe, owner_of, places, user_line
 
 MAX_FRAMES = 40
-# Matched against "path:function" of each frame. Slow but finite work gets more patience.
+# Matched against "path:function" of each frame. The first that matches any frame wins.
 _ACTIVITIES: dict[Activity, re.Pattern[str]] = {
     "compiling": re.compile(
         r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile|codecache)|utils/cpp_extension)\.py:"
@@ -22,13 +23,24 @@ _ACTIVITIES: dict[Activity, re.Pattern[str]] = {
         r"/torch/(serialization\.py:_?(legacy_)?save|distributed/checkpoint/)|/safetensors/.*:save"
         r"|:_?(save|write)_?(\w*_)?(checkpoint|ckpt|pretrained|model|state)\w*$"
     ),
+    "data_loading": re.compile(
+        r"/torch/utils/data/|-packages/(torchdata|datasets|webdataset|litdata|streaming|nvidia/dali|ray/data)/"
+        r"|/accelerate/data_loader\.py:"
+    ),
 }
 # Where torch waits for collectives in C++, out of our sight.
 _TORCH_WAITS = re.compile(r"/torch/(autograd/(graph|__init__)\.py|distributed/|futures/|nn/parallel/)")
 
 
+def glance(ident: int) -> tuple[str | None, Activity | None]:
+    """The user's line that a thread is at, and its activity."""
+    stack = list(places(_frames().get(ident)))
+    return user_line(stack), _activity(stack)
+
+
 def sample(training_thread: int) -> Stack | None:
-    stacks = _all_stacks()
+    """In full, for a hub that suspects a hang."""
+    stacks = {ident: list(places(frame)) for ident, frame in _frames().items()}
     ident = training_thread
     # If that thread only waits for others, show the first of them that runs the user's code.
     if ident not in stacks or any(
@@ -41,28 +53,36 @@ def sample(training_thread: int) -> Stack | None:
 
     stack = stacks[ident]
     shown = [(code, line) for code, line in stack if owner_of(code.co_filename) is not Owner.US] or stack
-    spots = [f"{code.co_filename}:{code.co_name}" for code, _ in shown]
     path, line = shown[0][0].co_filename, shown[0][1]
     return Stack(
         thread=next((thread.name for thread in threading.enumerate() if thread.ident == ident), "?"),
         frames=[describe(code.co_filename, line, code.co_name) for code, line in shown[:MAX_FRAMES]][::-1],
         where=user_line(stack),
-        activity=next(
-            (name for name, pattern in _ACTIVITIES.items() if any(map(pattern.search, spots))), None
-        ),
+        activity=_activity(shown),
         in_torch_wait=bool(_TORCH_WAITS.search(path))
         or (owner_of(path) is Owner.USER and ".wait()" in linecache.getline(path, line or 0)),
     )
+
+
+def _activity(stack: list[Place]) -> Activity | None:
+    found = {_activity_at(code.co_filename, code.co_name) for code, _ in stack}
+    return next((activity for activity in _ACTIVITIES if activity in found), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _activity_at(path: str, function: str) -> Activity | None:
+    return next((name for name, pattern in _ACTIVITIES.items() if pattern.search(f"{path}:{function}")), None)
 
 
 def _is_threading(code: CodeType) -> bool:
     return os.path.basename(code.co_filename) == "threading.py"
 
 
-def _all_stacks() -> dict[int, list[Place]]:
+def _frames() -> dict[int, FrameType]:
+    """Keep none of them: a frame keeps its tensors alive."""
     # A collection during `_current_frames` can deadlock Python 3.11. The three calls are made from
     # C, so that no other thread can run, and see or change the collector's state, between them.
     steps = (gc.disable, sys._current_frames, gc.enable) if gc.isenabled() else (tuple, sys._current_frames)
-    frames = list(map(methodcaller("__call__"), steps))[1]
+    frames: dict[int, FrameType] = list(map(methodcaller("__call__"), steps))[1]
     del frames[threading.get_ident()]
-    return {ident: list(places(frame)) for ident, frame in frames.items()}
+    return frames

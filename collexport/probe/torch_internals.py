@@ -91,6 +91,16 @@ def store_of(group: dist.ProcessGroup) -> Any:
     return _c10d._world.pg_map.get(group, (None, None))[1]
 
 
+def watch_optimizers(before: Callable[..., None], after: Callable[..., None]) -> list[Any]:
+    """Call these around every optimizer's step. Returns handles with `remove()`."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    return [
+        register_optimizer_step_pre_hook(untraced(before)),
+        register_optimizer_step_post_hook(untraced(after)),
+    ]
+
+
 def watch_default_group(callback: Callable[[dist.ProcessGroup | None], None]) -> None:
     """Call back with the default group, now and whenever it is made, and with None when it is destroyed.
 

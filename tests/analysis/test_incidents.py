@@ -21,7 +21,7 @@ from collexport.events import (
     Source,
     Stack,
 )
-from tests.simulation import job_info
+from tests.simulation.probes import job_info
 
 
 class Script:

@@ -8,64 +8,10 @@ from hypothesis import strategies as st
 
 from collexport.analysis.slow.matching import Call
 from collexport.events import BLOCKING, START, UNTIMED, Operation
-from tests.simulation import Watched, steps
-
-
-def ddp(fault, seconds=40, buckets=1):
-    @steps(seconds)
-    def program(rank, step):
-        rank.work(0.03)
-        yield from rank.ddp_backward(0.06, buckets)
-        fault(rank, step)
-        rank.work(0.01)
-
-    return program
-
-
-def fsdp(fault, seconds=40):
-    @steps(seconds)
-    def program(rank, step):
-        for operation in [Operation.ALLGATHER, Operation.REDUCE_SCATTER]:
-            for nbytes in [1000, 4000, 4000]:
-                rank.work(0.015)
-                yield from rank.collective(operation, nbytes=nbytes)
-        fault(rank, step)
-        rank.work(0.01)
-
-    return program
-
-
-def prefetching(fault, seconds=40):
-    @steps(seconds)
-    def program(rank, step):
-        gathering = rank.issue(Operation.ALLGATHER)
-        for _ in range(3):
-            yield from rank.wait(gathering)
-            gathering = rank.issue(Operation.ALLGATHER)
-            rank.work(0.03)
-        yield from rank.wait(gathering)
-        yield from rank.collective(Operation.REDUCE_SCATTER)
-        fault(rank, step)
-        rank.work(0.01)
-
-    return program
-
-
-def many_buckets(fault, seconds=40):
-    return ddp(fault, seconds, buckets=6)
-
-
-def tensor_and_data_parallel(fault, seconds=40):
-    @steps(seconds)
-    def program(rank, step):
-        fault(rank, step)
-        for _ in range(2):
-            rank.work(0.04)
-            yield from rank.collective(ranks=[rank.rank & ~1, rank.rank | 1])
-        rank.work(0.02)
-        yield from rank.collective(ranks=range(rank.rank % 2, rank.size, 2))
-
-    return program
+from tests.simulation.faults import collects, nothing, sleeps
+from tests.simulation.ranks import steps
+from tests.simulation.shapes import SHAPES, ddp, fsdp, many_buckets
+from tests.simulation.watching import Watched
 
 
 def pipeline(fault, seconds=40):
@@ -82,24 +28,7 @@ def pipeline(fault, seconds=40):
     return program
 
 
-SHAPES = [ddp, many_buckets, fsdp, prefetching, tensor_and_data_parallel]
 every_shape = pytest.mark.parametrize("shape", SHAPES)
-
-
-def nothing(rank, step):
-    pass
-
-
-def collects(culprit=2, seconds=0.25, every=5, until=1e9):
-    def fault(rank, step):
-        if rank.rank == culprit and step % every == 0 and rank.seconds < until:
-            rank.collect(seconds)
-
-    return fault
-
-
-def sleeps(seconds, *culprits):
-    return lambda rank, step: rank.work(seconds * (rank.rank in culprits))
 
 
 @every_shape
@@ -119,11 +48,8 @@ def test_the_rank_that_collects_is_named_and_nobody_else(shape):
     "fault", [collects(), sleeps(0.008, 1), sleeps(0.1, 1)], ids=["gc", "slight", "slow"]
 )
 def test_the_cost_is_what_the_job_gains_without_the_fault(shape, fault):
-    def pace(job):
-        return job.last.ranks[0].collectives / job.seconds
-
     slow, healthy = Watched(shape(fault), noise=0), Watched(shape(nothing), noise=0)
-    assert slow.last.findings[0].lost_fraction == pytest.approx(1 - pace(slow) / pace(healthy), abs=0.02)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(healthy.gain_over(slow), abs=0.02)
 
 
 @every_shape
@@ -151,7 +77,7 @@ def test_a_pause_while_waiting_is_not_blamed(shape):
         sleeps(0.3, 3)(rank, step)
         collects(culprit=0, seconds=0.2, every=1)(rank, step)
 
-    assert Watched(shape(fault)).ever_found() == {("straggler", (3,), "unknown")}
+    assert Watched(shape(fault)).ever_found() == {("straggler", (3,), "blocked")}
 
 
 def test_a_pause_that_sometimes_just_outlasts_the_slow_rank_is_not_blamed():
@@ -159,7 +85,7 @@ def test_a_pause_that_sometimes_just_outlasts_the_slow_rank_is_not_blamed():
         sleeps(0.3, 3)(rank, step)
         collects(culprit=0, seconds=0.32 if step % 5 == 0 else 0.2, every=1)(rank, step)
 
-    assert Watched(ddp(fault)).ever_found() == {("straggler", (3,), "unknown")}
+    assert Watched(ddp(fault)).ever_found() == {("straggler", (3,), "blocked")}
 
 
 def test_a_pause_between_issuing_and_waiting_is_not_blamed():
@@ -170,7 +96,7 @@ def test_a_pause_between_issuing_and_waiting_is_not_blamed():
         collects(culprit=0, seconds=0.2, every=1)(rank, step)
         yield from rank.wait(handle)
 
-    assert Watched(program).ever_found() == {("straggler", (1,), "unknown")}
+    assert Watched(program).ever_found() == {("straggler", (1,), "compute")}
 
 
 def test_small_pauses_on_a_slow_rank_are_not_the_cause():
@@ -178,7 +104,7 @@ def test_small_pauses_on_a_slow_rank_are_not_the_cause():
         sleeps(0.1, 2)(rank, step)
         collects(seconds=0.03, every=1)(rank, step)
 
-    assert Watched(ddp(fault)).ever_found() == {("straggler", (2,), "unknown")}
+    assert Watched(ddp(fault)).ever_found() == {("straggler", (2,), "blocked")}
 
 
 def test_two_culprits_are_both_named_with_the_worse_first():
@@ -188,12 +114,12 @@ def test_two_culprits_are_both_named_with_the_worse_first():
 
     assert [(f.ranks, f.cause) for f in Watched(ddp(fault)).last.findings] == [
         ((1,), "gc"),
-        ((3,), "unknown"),
+        ((3,), "blocked"),
     ]
 
 
-def test_two_equally_slow_ranks_are_both_named():
-    assert {ranks for _, ranks, _ in Watched(ddp(sleeps(0.1, 0, 3))).ever_found()} == {(0,), (3,)}
+def test_two_equally_slow_ranks_are_named_together():
+    assert {ranks for _, ranks, _ in Watched(ddp(sleeps(0.1, 0, 3))).ever_found()} == {(0, 3)}
 
 
 def test_a_visible_wait_does_not_hide_those_of_ddp():
@@ -249,7 +175,7 @@ def uneven(rank, step):
 
 
 def test_uneven_work_rotates_and_is_not_put_down_to_gc():
-    assert Watched(ddp(uneven)).ever_found() == {("rotating", (), "unknown")}
+    assert Watched(ddp(uneven)).ever_found() == {("rotating", (), "compute")}
 
 
 def test_the_jitter_of_ranks_that_share_cores_is_no_finding():

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from collexport.events import SECOND_NS, Farewell
 from collexport.wire import Request, decode_request, encode_request
-from tests.simulation import BATCH_NS, BOOT_NS, batches, job_info, play, steps
+from tests.simulation.probes import BATCH_NS, batches, job_info
+from tests.simulation.ranks import BOOT_NS, play, steps
 
 
 def with_pauses(seconds=20, until=1e9, culprit=2):
@@ -37,7 +38,7 @@ def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch):
     until_ns = max(rank.now_ns for rank in ranks)
     clock_of = [clocks_ns[rank.rank // 2 % 2] for rank in ranks]
     logs, logged, echoes, delays = [[] for _ in ranks], {}, {}, random.Random(0)
-    streams = [batches(rank, info, until_ns, clock_ns=clock_of[rank.rank]) for rank in ranks]
+    streams = [batches(rank, info, until_ns, clock=clock_of[rank.rank].__add__) for rank in ranks]
     for number, each in enumerate(zip(*streams, strict=True), 1):
         now_ns = BOOT_NS + number * BATCH_NS
         for rank, batch in enumerate(each):

@@ -6,7 +6,8 @@ from collexport.events import SECOND_NS, Farewell
 from collexport.hub.job_log import JobLog
 from collexport.hub.jobs import Jobs, Refused
 from tests.hub.feeding import feed, leaving, with_pauses
-from tests.simulation import BOOT_NS, job_info
+from tests.simulation.probes import job_info
+from tests.simulation.ranks import BOOT_NS
 
 
 def after(seconds, batch):

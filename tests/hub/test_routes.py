@@ -11,7 +11,8 @@ from collexport.export.metrics import METRICS
 from collexport.report import parse_report
 from collexport.wire import INGEST_PATH, Request, clock_id, decode_request, encode_request
 from tests.hub.feeding import feed, leaving, with_pauses
-from tests.simulation import BOOT_NS, batches, job_info, play, steps
+from tests.simulation.probes import batches, job_info
+from tests.simulation.ranks import BOOT_NS, play, steps
 
 TOKEN = {"Authorization": "Bearer secret"}
 BODY = encode_request(Request(next(batches(play(with_pauses(1))[0], job_info(), BOOT_NS)), 0, None, ""))

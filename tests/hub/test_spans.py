@@ -10,7 +10,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from collexport.export import otlp, span_choice
 from collexport.hub.jobs import Jobs
 from tests.hub.feeding import feed, with_pauses
-from tests.simulation import job_info, steps
+from tests.simulation.probes import job_info
+from tests.simulation.ranks import steps
 
 
 @pytest.fixture

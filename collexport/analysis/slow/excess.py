@@ -1,89 +1,183 @@
 """Charges the ranks on the critical path. Somebody is always on it, so only excess over peers counts."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
+from functools import cached_property
 
-from collexport.analysis.slow.excuses import Excuses
-from collexport.analysis.slow.timeline import Link, Stretch, Timeline, Work
+from collexport.analysis.slow.peers import Cohort, Peers, median_without
+from collexport.analysis.slow.pipelines import Stage
+from collexport.analysis.slow.profile import Profile
+from collexport.analysis.slow.stretch import Link, Stretch
 from collexport.events import Pause
 
 # A pause counts only if it is this many times the peers': ranks that collect together never take
 # quite equally long, and that is no reason to change anything.
 TOGETHER_RATIO = 2
+# Peers share a charge if they are as slow to within this share of it, or within a few times the
+# scatter among the fast ones. Which of them was last is then chance, and curing one would gain nothing.
+TIE_SHARE = 0.1
+TIE_SCATTERS = 3
 
 
-@dataclass(frozen=True, slots=True)
+Culprit = tuple[int, ...]  # one rank, or all of a pipeline stage
+
+
+@dataclass(slots=True)
 class Charge:
+    culprit: Culprit
     stretch: Stretch
-    judged: bool  # False if any excess but a GC pause would have gone unseen
     gc_ns: int = 0
     other_ns: int = 0
-    sole_ns: int = 0  # the part by which even the next latest peer had to wait
+    of_stage: bool = False
+    sole_ns: int = 0  # the part for which all others had to wait, and not just most
+    tied_with: int | None = None  # the lowest of the ranks that share it
     pauses: Sequence[Pause] = ()
+    witness: int | None = None  # a rank whose samples would show what is usual
+    profiles: tuple[Profile, Profile] | None = None  # the rank's and the usual one; they differ by `other_ns`
 
 
-def charges(path: Sequence[Stretch], timelines: Mapping[int, Timeline], excuses: Excuses) -> Iterator[Charge]:
-    """One charge for each stretch of `path`, which runs back in time. Peers come from `timelines`."""
-    on_path = True
-    # A rank cannot have cost more than it was late by. So a wait that we did not see, which ranks
-    # begin apart and end together, is never charged, and neither is a delay that was made up for.
-    lateness_ns = lead_ns = float("inf")
-    for stretch in path:
-        cohorts = (
-            [w for w in cohort if w.rank != stretch.rank and w.rank in timelines]
-            for cohort in stretch.cohorts
+class Excess:
+    """Of one settled part of the job, whose stretches have been compared."""
+
+    def __init__(self, stretches: Sequence[Stretch], peers: Peers, stages: Mapping[Stage, Culprit]) -> None:
+        self.judged_ns = self.unjudged_ns = 0
+        self.seen: list[Stretch] = []  # the path as far as we could follow it
+        self._stretches = stretches
+        self._peers = peers
+        self._stages = stages
+        self._timelines = peers.timelines
+        self._mixes: dict[int, Profile | None] = {}
+
+    def charges(self, path: Sequence[Stretch]) -> Iterator[Charge]:
+        """`path` runs back in time, and so do the charges."""
+        on_path = True
+        # A rank cannot have cost more than it was late by, so a delay that it made up for is not charged.
+        lateness_ns = float("inf")
+        for stretch in path:
+            if on_path and (stretch.judged or len(self._timelines) == 1):
+                self.judged_ns += stretch.length_ns
+            else:
+                self.unjudged_ns += stretch.length_ns
+            if on_path:
+                self.seen.append(stretch)
+                cohort = self._peers.cohort(stretch)
+                if cohort is not None:
+                    doubt_ns = stretch.call.uncertainty_ns + max(
+                        m.call.uncertainty_ns for m in cohort.members
+                    )
+                    late_ns = stretch.end_ns - median_without(cohort.ends, stretch.end_ns) - doubt_ns
+                    # Peers in one pipeline stage may all have paused, and be late together.
+                    late_ns += median_without(cohort.pauses, stretch.paused_ns) - stretch.usual_paused_ns
+                    lateness_ns = min(lateness_ns, late_ns)
+                own_ns = int(max(0, min(stretch.excess_ns, lateness_ns)))
+                lateness_ns -= own_ns
+                if own_ns:
+                    yield from self._own(stretch, cohort, own_ns)
+                if stretch.stage_excess_ns:
+                    yield self._of_stage(stretch, cohort)
+            if stretch.link is not Link.OWN:
+                on_path, lateness_ns = stretch.link is Link.RELEASED, float("inf")
+
+    def _own(self, stretch: Stretch, cohort: Cohort | None, total_ns: int) -> Iterator[Charge]:
+        members = cohort.members if cohort else []
+        tied = _tied(stretch, cohort)
+        others = [member for member in members if member not in tied]
+        lead_ns = stretch.end_ns - max((other.end_ns for other in others), default=stretch.begin_ns)
+        usual_ns = stretch.length_ns - stretch.excess_ns
+        witnesses = sorted(
+            (other for other in others if other.length_ns <= usual_ns + stretch.excess_ns // 4),
+            key=lambda other: (not self._timelines[other.rank].samples.are_dense, other.rank),
         )
-        peers: list[Work] = max(cohorts, key=len, default=[])
-        if not on_path or len(timelines) == 1:
-            yield Charge(stretch, judged=on_path)
-        else:
-            if peers:
-                own_ns = stretch.end_ns - stretch.call.uncertainty_ns - max(p.uncertainty_ns for p in peers)
-                lateness_ns = min(lateness_ns, own_ns - median(peer.end_ns for peer in peers))
-                lead_ns = min(lead_ns, own_ns - max(peer.end_ns for peer in peers))
-            charge = _charge(stretch, peers, timelines, excuses, lateness_ns, lead_ns)
-            lateness_ns -= charge.gc_ns + charge.other_ns
-            lead_ns -= charge.sole_ns
+        gc_ns = min(total_ns, max(0, stretch.paused_ns - stretch.usual_paused_ns))
+        other_ns = total_ns - gc_ns
+        if stretch.paused_ns < TOGETHER_RATIO * stretch.usual_paused_ns:
+            gc_ns = 0
+        witness = witnesses[0] if witnesses else None
+        usual = self._profile(witness) if witness and other_ns else None
+        lowest = min(member.rank for member in tied) if len(tied) > 1 else None
+
+        for member in tied:
+            charge = Charge(
+                (member.rank,), member, gc_ns // len(tied), other_ns // len(tied), tied_with=lowest
+            )
+            charge.sole_ns = max(0, min(gc_ns + other_ns, lead_ns)) // len(tied)
+            charge.witness = None if witness is None else witness.rank
+            if gc_ns:
+                charge.pauses = self._timelines[member.rank].pauses.overlapping(
+                    member.begin_ns, member.end_ns
+                )
+            self._describe(charge, member, usual, usual_ns - stretch.usual_paused_ns)
             yield charge
 
-        if stretch.link is not Link.OWN:
-            on_path = stretch.link is Link.RELEASED
-            lateness_ns = lead_ns = float("inf")
+    def _of_stage(self, stretch: Stretch, cohort: Cohort | None) -> Charge:
+        stage, excess_ns = self._timelines[stretch.rank].stage, stretch.stage_excess_ns
+        culprit = self._stages[stage] if stage is not None else (stretch.rank,)
+        witness = next((rank for rank in self._of_fast_stages if self._timelines[rank].stage != stage), None)
+        charge = Charge(
+            culprit, stretch, other_ns=excess_ns, of_stage=True, sole_ns=excess_ns, witness=witness
+        )
+        if witness is not None:
+            # Only the stage's first ranks are sampled.
+            sampled = min(cohort.members if cohort else [stretch], key=lambda member: member.rank)
+            sampled = sampled if sampled.rank in culprit else stretch
+            self._describe(charge, sampled, self._mix(witness), stretch.cured_ns - stretch.usual_paused_ns)
+        return charge
+
+    def _describe(self, charge: Charge, sampled: Stretch, usual: Profile | None, usual_ns: int) -> None:
+        own = self._profile(sampled) if usual is not None and charge.other_ns else None
+        if own is not None and usual is not None and own.total_ns > usual_ns:
+            weight = min(1.0, charge.other_ns / (own.total_ns - usual_ns))
+            charge.profiles = Profile(), Profile()
+            charge.profiles[0].add(own, weight)
+            charge.profiles[1].add(usual, weight * max(0, usual_ns) / max(1, usual.total_ns))
+
+    def _profile(self, stretch: Stretch) -> Profile | None:
+        return self._timelines[stretch.rank].samples.profile(stretch.begin_ns, stretch.end_ns)
+
+    def _mix(self, rank: int) -> Profile | None:
+        """All of a rank's work here, since no stretch of another stage is the counterpart of this one."""
+        if rank not in self._mixes:
+            mix = Profile()
+            for stretch in self._stretches:
+                if stretch.rank == rank and (profile := self._profile(stretch)):
+                    mix.add(profile)
+            self._mixes[rank] = mix if mix.total_ns else None
+        return self._mixes[rank]
+
+    @cached_property
+    def _of_fast_stages(self) -> list[int]:
+        """The ranks of pipelines, the best witness first."""
+        excess_ns, busy_ns = defaultdict[int, int](int), defaultdict[int, int](int)
+        for stretch in self._stretches:
+            excess_ns[stretch.rank] += stretch.stage_excess_ns
+            busy_ns[stretch.rank] += stretch.length_ns
+        return sorted(
+            (rank for rank, line in self._timelines.items() if line.stage is not None),
+            key=lambda rank: (
+                excess_ns[rank] > TIE_SHARE * busy_ns[rank],
+                not self._timelines[rank].samples.are_dense,
+                rank,
+            ),
+        )
 
 
-def _charge(
-    stretch: Stretch,
-    peers: list[Work],
-    timelines: Mapping[int, Timeline],
-    excuses: Excuses,
-    lateness_ns: float,
-    lead_ns: float,
-) -> Charge:
-    length_ns = stretch.end_ns - stretch.begin_ns
-    judged = stretch.comparable and bool(peers)
-    usual_pause_ns = _usual_pause_ns(stretch, peers, timelines)
-    extra_pause_ns = max(0, stretch.paused_ns - usual_pause_ns)
-    excess_ns = (
-        length_ns - median(peer.end_ns - peer.begin_ns for peer in peers) if judged else extra_pause_ns
-    )
+def _tied(stretch: Stretch, cohort: Cohort | None) -> set[Stretch]:
+    """The stretch, and its peers that were about as slow in the same way."""
+    if cohort is None:
+        return {stretch}
+    excess_ns, lengths = stretch.excess_ns, cohort.lengths
+    noise_ns = TIE_SCATTERS * (lengths[(len(lengths) - 1) // 2] - lengths[len(lengths) // 8])
+    if excess_ns < noise_ns:
+        return {stretch}
 
-    if excess_ns > 0:
-        excess_ns -= excuses.total_ns(stretch.begin_ns, stretch.end_ns)
-    total_ns = int(max(0, min(excess_ns, lateness_ns)))
-    gc_ns = int(min(total_ns, extra_pause_ns))
-    other_ns = total_ns - gc_ns
-    if stretch.paused_ns < TOGETHER_RATIO * usual_pause_ns:
-        gc_ns = 0
-    pauses = timelines[stretch.rank].pauses.overlapping(stretch.begin_ns, stretch.end_ns) if gc_ns else ()
-    return Charge(stretch, judged, gc_ns, other_ns, int(max(0, min(gc_ns + other_ns, lead_ns))), pauses)
+    def has_paused(member: Stretch) -> bool:
+        return 2 * (member.paused_ns - stretch.usual_paused_ns) > excess_ns
 
-
-def _usual_pause_ns(stretch: Stretch, peers: list[Work], timelines: Mapping[int, Timeline]) -> float:
-    if not stretch.paused_ns:
-        return 0
-    if peers:
-        return median(peer.paused_ns for peer in peers)
-    # Ranks with other programs reach a planned collection at about the same time, not at the same call.
-    around = (stretch.begin_ns - stretch.paused_ns, stretch.end_ns + stretch.paused_ns)
-    return median(line.pauses.total_ns(*around) for rank, line in timelines.items() if rank != stretch.rank)
+    margin_ns = min(max(TIE_SHARE * excess_ns, noise_ns), excess_ns / 3)
+    return {
+        member
+        for member in cohort.members
+        if abs(member.length_ns - stretch.length_ns) <= margin_ns
+        and has_paused(member) == has_paused(stretch)
+    }

@@ -21,6 +21,8 @@ class Excuses:
             self._closed.popleft()
 
     def total_ns(self, begin_ns: int, end_ns: int) -> int:
+        if not (self._closed or self._open):
+            return 0
         periods = [*self._closed, *((since_ns, end_ns) for since_ns in self._open.values())]
         total_ns = 0
         for since_ns, until_ns in sorted(periods):

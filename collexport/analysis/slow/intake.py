@@ -3,16 +3,18 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
+from collexport.analysis.slow import gc_advice
 from collexport.analysis.slow.excuses import Excuses
 from collexport.analysis.slow.matching import Call, Collective, Matcher
 from collexport.analysis.slow.path import CriticalPath
-from collexport.analysis.slow.timeline import Stretch
+from collexport.analysis.slow.stretch import Stretch
 from collexport.analysis.totals import Totals
 from collexport.events import (
     BLOCKING,
     END,
     EXPECT,
     FAILED,
+    SECOND_NS,
     START,
     UNEXPECT,
     UNTIMED,
@@ -38,6 +40,7 @@ class Intake:
         self.on_accelerator = False
         self.timeline = path.timeline(first.source.rank)
         self._dropped = 0
+        self._first = first.until_ns, first.gc_collections[0]
         self._matcher = matcher
         self._path = path
         self._totals = totals
@@ -58,6 +61,11 @@ class Intake:
             timing="host",
         )
 
+    def pace(self) -> gc_advice.Pace:
+        seconds = max(1, self.latest.until_ns - self._first[0]) / SECOND_NS
+        collections = self.latest.gc_collections[0] - self._first[1]
+        return gc_advice.Pace(self.timeline.steps.period_ns, collections / seconds)
+
     def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> Iterator[Collective]:
         """Yields the collectives that this rank was the last to report."""
         self.latest = batch
@@ -66,6 +74,7 @@ class Intake:
             self.dropped_at_ns = self.until_ns
         self._dropped = batch.dropped
         self.timeline.pauses.add(batch.pauses, offset_ns)
+        self.timeline.samples.add(batch.samples, offset_ns)
         groups = {g.index_on_rank: g._replace(label=self._totals.label(g.label)) for g in batch.groups}
 
         for event in batch.events(since=self._next_position):

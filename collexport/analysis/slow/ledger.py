@@ -1,98 +1,154 @@
-"""The charges of the current window, folded into a bounded number of sums."""
+"""The charges of the latest windows, folded into a bounded number of sums."""
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from collexport.analysis.slow.excess import Charge
-from collexport.events import SECOND_NS
+from collexport.analysis.slow.excess import Charge, Culprit
+from collexport.analysis.slow.profile import Profile
+from collexport.analysis.slow.stretch import Slowdown, Stretch
+from collexport.events import SECOND_NS, Batch
 
 # Delays count as separate only if they come in different steps and this far apart, so that one
-# checkpoint with many collectives, or a few slow steps at the start, is a single episode.
+# checkpoint with many collectives is a single episode.
 EPISODE_NS = SECOND_NS
 MIN_EPISODES_IN_WINDOW = 10
+# Caches fill and kernels get compiled in a job's first steps: for this share of a window.
+WARM_UP_SPAN = 1 / 12
 MAX_LINES = 16
+MAX_CHANNELS = 64
 
 
-@dataclass(slots=True)
-class Episode:
-    """What one rank cost the job in about a second, or in one step if that is longer."""
+@dataclass
+class Collections:
+    """The GC pauses that were charged."""
 
-    first_ns: int
-    last_ns: int
-    step: int
-    gc_ns: int = 0
-    other_ns: int = 0
-    sole_ns: int = 0
-    pauses: Counter[int] = field(default_factory=Counter)  # by generation
+    counts: Counter[int] = field(default_factory=Counter)  # by generation
     pause_ns: Counter[int] = field(default_factory=Counter)  # by generation
     line_ns: Counter[str] = field(default_factory=Counter)  # by the line that set the pause off
 
 
-@dataclass(slots=True)
-class _Coverage:
+@dataclass
+class SlowChannel:
+    """The slow transfers of one group, or between two ranks."""
+
+    latest: Slowdown
+    excess_ns: int = 0
+
+
+@dataclass
+class Episode:
+    """What one culprit cost the job in about a second, or in one step if that is longer."""
+
     first_ns: int
-    judged_ns: int = 0
-    unjudged_ns: int = 0
+    last_ns: int
+    step: int
+    is_warm_up: bool
+    gc_ns: int = 0
+    other_ns: int = 0
+    stage_ns: int = 0
+    sole_ns: int = 0
+    tied_ns: dict[int, int] = field(default_factory=dict)  # by the lowest of the ranks that shared it
+    witness: int | None = None
+    profiles: tuple[Profile, Profile] | None = None  # the culprit's, and the usual one
+
+    @property
+    def lost_ns(self) -> int:
+        return self.gc_ns + self.other_ns
+
+    # Most episodes are jitter and need neither of these.
+    @cached_property
+    def collections(self) -> Collections:
+        return Collections()
+
+    @cached_property
+    def channels(self) -> dict[object, SlowChannel]:
+        return {}
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.episodes: defaultdict[int, deque[Episode]] = defaultdict(deque)
-        self._coverage: deque[_Coverage] = deque()
+        self.episodes: defaultdict[Culprit, deque[Episode]] = defaultdict(deque)
+        self.transfers: deque[Episode] = deque()
+        self._coverage: deque[tuple[int, int, int]] = deque()  # when, judged time and unjudged time
         self._run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
+        self._native_run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
+        self._first_step_ns: int | None = None
 
     def book(self, charge: Charge, window_ns: int) -> None:
         """Charges come in the order of time."""
-        stretch = charge.stretch
-        if not self._coverage or stretch.end_ns - self._coverage[-1].first_ns >= EPISODE_NS:
-            self._coverage.append(_Coverage(stretch.end_ns))
-        if charge.judged:
-            self._coverage[-1].judged_ns += stretch.end_ns - stretch.begin_ns
-        else:
-            self._coverage[-1].unjudged_ns += stretch.end_ns - stretch.begin_ns
-        if not (charge.gc_ns or charge.other_ns):
-            return
-
-        episodes = self.episodes[stretch.rank]
-        length_ns = min(EPISODE_NS, window_ns // MIN_EPISODES_IN_WINDOW)
-        if not episodes or (
-            stretch.step != episodes[-1].step and stretch.end_ns - episodes[-1].first_ns >= length_ns
-        ):
-            episodes.append(Episode(stretch.end_ns, stretch.end_ns, stretch.step))
-        episode = episodes[-1]
-        episode.last_ns, episode.step = stretch.end_ns, stretch.step
+        episode = self._episode(self.episodes[charge.culprit], charge.stretch, window_ns)
         episode.gc_ns += charge.gc_ns
         episode.other_ns += charge.other_ns
+        episode.stage_ns += charge.other_ns * charge.of_stage
         episode.sole_ns += charge.sole_ns
+        if charge.witness is not None and (episode.witness is None or 4 * charge.other_ns > episode.other_ns):
+            episode.witness = charge.witness
+        if charge.tied_with is not None:
+            before_ns = episode.tied_ns.get(charge.tied_with, 0)
+            episode.tied_ns[charge.tied_with] = before_ns + charge.gc_ns + charge.other_ns
+        if charge.profiles is not None:
+            episode.profiles = episode.profiles or (Profile(), Profile())
+            for total, profile in zip(episode.profiles, charge.profiles, strict=True):
+                total.add(profile)
         for pause in charge.pauses:
-            episode.pauses[pause.generation] += 1
-            episode.pause_ns[pause.generation] += pause.end_ns - pause.start_ns
-            if pause.where and (pause.where in episode.line_ns or len(episode.line_ns) < MAX_LINES):
-                episode.line_ns[pause.where] += pause.end_ns - pause.start_ns
+            collections, pause_ns = episode.collections, pause.end_ns - pause.start_ns
+            collections.counts[pause.generation] += 1
+            collections.pause_ns[pause.generation] += pause_ns
+            if pause.where and (pause.where in collections.line_ns or len(collections.line_ns) < MAX_LINES):
+                collections.line_ns[pause.where] += pause_ns
 
-    def note_run_queue(self, rank: int, time_ns: int, total_ns: int) -> None:
-        samples = self._run_queue[rank]
+    def book_slowdown(self, stretch: Stretch, slowdown: Slowdown, window_ns: int) -> None:
+        episode = self._episode(self.transfers, stretch, window_ns)
+        episode.other_ns += slowdown.excess_ns
+        key = frozenset(slowdown.members) if len(slowdown.members) <= 2 else slowdown.group_key
+        if key in episode.channels or len(episode.channels) < MAX_CHANNELS:
+            episode.channels.setdefault(key, SlowChannel(slowdown)).excess_ns += slowdown.excess_ns
+
+    def note_path(self, last: Stretch, judged_ns: int, unjudged_ns: int) -> None:
+        self._coverage.append((last.end_ns, judged_ns, unjudged_ns))
+        if self._first_step_ns is None and last.step:
+            self._first_step_ns = last.end_ns
+
+    def note_scheduling(self, batch: Batch, time_ns: int) -> None:
+        samples = self._run_queue[batch.source.rank]
         if not samples or time_ns - samples[-1][0] >= EPISODE_NS:
-            samples.append((time_ns, total_ns))
+            samples.append((time_ns, batch.run_queue_ns))
+        if batch.native_run_queue_ns is None:
+            self._native_run_queue.pop(batch.source.rank, None)
+        else:
+            samples = self._native_run_queue[batch.source.rank]
+            samples.append((time_ns, batch.native_run_queue_ns + (samples[-1][1] if samples else 0)))
 
     def forget(self, before_ns: int, episodes_before_ns: int) -> None:
-        for episodes in self.episodes.values():
+        for episodes in (*self.episodes.values(), self.transfers):
             while episodes and episodes[0].first_ns < episodes_before_ns:
                 episodes.popleft()
-        while self._coverage and self._coverage[0].first_ns < before_ns:
+        while self._coverage and self._coverage[0][0] < before_ns:
             self._coverage.popleft()
-        for samples in self._run_queue.values():
+        for samples in (*self._run_queue.values(), *self._native_run_queue.values()):
             while len(samples) > 2 and samples[0][0] < before_ns:
                 samples.popleft()
 
     def judged_share(self) -> float:
         """Of the work on the critical path, the share that could be compared with peers'."""
-        judged_ns = sum(part.judged_ns for part in self._coverage)
-        return judged_ns / max(1, judged_ns + sum(part.unjudged_ns for part in self._coverage))
+        judged_ns = sum(judged for _, judged, _ in self._coverage)
+        return judged_ns / max(1, judged_ns + sum(unjudged for _, _, unjudged in self._coverage))
 
-    def starved_shares(self) -> dict[int, float]:
-        """For each rank, the share of time for which it could have run but had no core."""
-        return {
-            rank: max(0, samples[-1][1] - samples[0][1]) / max(1, samples[-1][0] - samples[0][0])
-            for rank, samples in self._run_queue.items()
-        }
+    def starved_shares(self, since_ns: int, native: bool = False) -> dict[int, float]:
+        """For each rank, the share of time for which it, or its native threads, waited for a core."""
+        shares = {}
+        for rank, samples in (self._native_run_queue if native else self._run_queue).items():
+            first, last = next((s for s in samples if s[0] >= since_ns), samples[0]), samples[-1]
+            shares[rank] = max(0, last[1] - first[1]) / max(1, last[0] - first[0])
+        return shares
+
+    def _episode(self, episodes: deque[Episode], stretch: Stretch, window_ns: int) -> Episode:
+        length_ns = min(EPISODE_NS, window_ns // MIN_EPISODES_IN_WINDOW)
+        if not episodes or (
+            stretch.step != episodes[-1].step and stretch.end_ns - episodes[-1].first_ns >= length_ns
+        ):
+            age_ns = stretch.end_ns - (self._first_step_ns or stretch.end_ns)
+            episodes.append(Episode(stretch.end_ns, 0, stretch.step, age_ns < WARM_UP_SPAN * window_ns))
+        episodes[-1].last_ns, episodes[-1].step = max(episodes[-1].last_ns, stretch.end_ns), stretch.step
+        return episodes[-1]

@@ -60,6 +60,10 @@ class Collective:
         return max(self.calls.values(), key=lambda call: call.start_ns)
 
     @cached_property
+    def nbytes(self) -> int:
+        return max(call.start.nbytes for call in self.calls.values())
+
+    @cached_property
     def first_end_ns(self) -> int | None:
         """The earliest trustworthy end known when first asked, which is after some member has gone on."""
         ends = (call.end_ns for call in self.calls.values() if call.held_since_ns is None)

@@ -1,20 +1,25 @@
 """The verdict on a job's pace: batches in; stragglers, or the reason why none could be seen, out."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from collexport.analysis.slow.excess import Charge, charges
+from collexport.analysis.slow.accounts import REMEMBERED_WINDOWS, Window
+from collexport.analysis.slow.excess import Charge, Excess
 from collexport.analysis.slow.excuses import Excuses
 from collexport.analysis.slow.findings import Findings
 from collexport.analysis.slow.intake import Intake
 from collexport.analysis.slow.ledger import Ledger
 from collexport.analysis.slow.matching import Collective, Matcher
-from collexport.analysis.slow.path import CriticalPath
+from collexport.analysis.slow.path import CriticalPath, Part
+from collexport.analysis.slow.peers import Peers
+from collexport.analysis.slow.replay import Cure, Replay, Scenario
+from collexport.analysis.slow.stages import Stages
 from collexport.analysis.slow.steps import STEPS_IN_WINDOW
-from collexport.analysis.slow.suspects import REMEMBERED_WINDOWS, Window
+from collexport.analysis.slow.suspects import Judge
+from collexport.analysis.slow.wording import Scene
 from collexport.analysis.totals import Totals
 from collexport.events import SECOND_NS, Batch, JobInfo
-from collexport.report import Finding, State
+from collexport.report import Cause, Finding, State
 
 # There is no verdict until the job has been watched for this long, or for a quarter of a window.
 WARM_UP_NS = 3 * SECOND_NS
@@ -38,11 +43,15 @@ class Pace:
         self.job = job
         self.ranks: dict[int, Intake] = {}
         self.totals = Totals()
+        self.watched: set[int] = set()  # the ranks that should be sampled densely
         self._matcher = Matcher(job.world_size)
         self._path = CriticalPath()
         self._ledger = Ledger()
         self._excuses = Excuses()
+        self._stages = Stages()
+        self._replays: dict[Scenario, Replay] = {Cure.LEVEL: Replay(Cure.LEVEL)}
         self._findings = Findings()
+        self._causes: dict[int, Cause] = {}  # of the standing findings, by rank
         self._completed: deque[Collective] = deque(maxlen=MAX_UNEXPORTED)
         self._began_ns: int | None = None
         self._until_ns = 0
@@ -56,15 +65,14 @@ class Pace:
         if rank not in self.ranks:
             self.ranks[rank] = Intake(batch, self._matcher, self._path, self.totals, self._excuses)
         self._completed.extend(self.ranks[rank].add(batch, offset_ns, uncertainty_ns))
-        self._ledger.note_run_queue(rank, batch.until_ns + offset_ns, batch.run_queue_ns)
+        self._ledger.note_scheduling(batch, batch.until_ns + offset_ns)
 
     def advance(self, until_ns: int) -> list[Collective]:
         """Analyse up to a time before which nothing more will come. Returns the collectives now judged."""
         self._until_ns = max(self._until_ns, until_ns)
-        for ranks, path in self._path.advance(self._until_ns):
-            timelines = {rank: line for rank, line in self._path.timelines.items() if rank in ranks}
-            self._book(list(charges(path, timelines, self._excuses)))
-            self._excuses.forget(path[0].end_ns - self._path.patience_ns if path else 0)
+        for part in self._path.advance(self._until_ns):
+            if part.path:
+                self._analyse(part)
         self._ledger.forget(
             self._until_ns - self.window_ns, self._until_ns - REMEMBERED_WINDOWS * self.window_ns
         )
@@ -83,33 +91,59 @@ class Pace:
 
     def verdict(self, now: str, ranks_reporting: int) -> Verdict:
         """As of the latest `advance`."""
-        window = self._window()
-        if window is None:
+        window, settled_ns = self._window(), self._path.settled_ns
+        if window is None or settled_ns is None:
             return Verdict((), *self._state(None, 0.0, ranks_reporting), 0.0)
-        nodes = {rank: intake.latest.source.node for rank, intake in self.ranks.items()}
-        findings = self._findings.update(window, nodes, now)
-        lost_fraction = _lost_fraction(window, findings)
+        everybody = {*((rank,) for rank in self.ranks), *self._path.pipelines.ranks_by_stage().values()}
+        judge = Judge(
+            self._ledger, sorted(everybody), self._replays, window, settled_ns, self._findings.standing
+        )
+        suspicions, inquiry = judge.suspicions(), judge.inquiry()
+        ranks = self.ranks if suspicions else {}
+        scene = Scene({r: i.latest for r, i in ranks.items()}, {r: i.pace() for r, i in ranks.items()})
+        findings = self._findings.update(suspicions, scene, now)
+        lost_fraction = max(
+            judge.lost_fraction(), sum(f.lost_fraction for f in findings if f.kind != "slow_transfer")
+        )
+        lost_fraction = round(min(1.0, lost_fraction), 4)
+
+        self.watched = inquiry.watched
+        self._replays = {s: self._replays.get(s) or Replay(s) for s in inquiry.scenarios}
+        self._causes = {
+            r: s.diagnosis.cause for s in suspicions if s.diagnosis.cause != "gc" for r in s.involved
+        }
         if findings:
             return Verdict(findings, "degraded", findings[0].summary, lost_fraction)
         return Verdict((), *self._state(window, lost_fraction, ranks_reporting), lost_fraction)
 
-    def _book(self, latest_first: list[Charge]) -> None:
-        late_for = None
-        for charge in latest_first:
-            stretch = charge.stretch
-            if not stretch.is_wait:
-                late_for = stretch.call.collective
-            if late_for is not None and stretch.rank in late_for.calls and (charge.gc_ns or charge.other_ns):
-                late_for.delay_ns += charge.gc_ns + charge.other_ns
-                late_for.late_rank = stretch.rank
-                late_for.pauses += charge.pauses
+    def _analyse(self, part: Part) -> None:
+        last, window_ns, pipelines = part.path[0], self.window_ns, self._path.pipelines
+        self._began_ns = self._began_ns or part.path[-1].begin_ns
+        peers = Peers(part.timelines, self._excuses)
+        for stretch in part.stretches:
+            peers.compare(stretch)
+        self._stages.compare(part.stretches, pipelines.stages)
+        excess = Excess(part.stretches, peers, pipelines.ranks_by_stage())
+        charges = [charge for charge in excess.charges(part.path) if charge.gc_ns or charge.other_ns]
+        _mark_late_collectives(part, charges)
 
-        window_ns = self.window_ns
-        for charge in reversed(latest_first):
-            self._began_ns = self._began_ns or charge.stretch.begin_ns
+        self._ledger.note_path(last, excess.judged_ns, excess.unjudged_ns)
+        for charge in reversed(charges):
+            rank = charge.stretch.rank
             self._ledger.book(charge, window_ns)
-            self.totals.caused_delay_ns[charge.stretch.rank, "gc"] += charge.gc_ns
-            self.totals.caused_delay_ns[charge.stretch.rank, "unknown"] += charge.other_ns
+            self.totals.caused_delay_ns[rank, "gc"] += charge.gc_ns
+            self.totals.caused_delay_ns[rank, self._causes.get(rank, "unknown")] += charge.other_ns
+        slowdowns = [(stretch, stretch.slowdown) for stretch in reversed(excess.seen) if stretch.slowdown]
+        for stretch, slowdown in slowdowns:
+            self._ledger.book_slowdown(stretch, slowdown, window_ns)
+
+        for scenario, replay in self._replays.items():
+            excess_ns = sum(c.gc_ns + c.other_ns for c in charges if _is_cured(c, scenario))
+            if scenario is Cure.LINKS:
+                excess_ns = sum(slowdown.excess_ns for _, slowdown in slowdowns)
+            replay.play(part.stretches, last, min(part.timelines), excess_ns)
+            replay.forget(last.end_ns - self._path.patience_ns, last.end_ns - window_ns)
+        self._excuses.forget(last.end_ns - self._path.patience_ns)
 
     def _is_judged(self, collective: Collective) -> bool:
         age_ns = (self._path.settled_ns or 0) - collective.last_arrival.start_ns
@@ -124,14 +158,8 @@ class Pace:
         observed_ns = settled_ns - max(self._began_ns, self._until_ns - length_ns)
         if observed_ns < min(WARM_UP_NS, length_ns // 4):
             return None
-        return Window(
-            episodes={rank: list(self._ledger.episodes[rank]) for rank in self.ranks},
-            starved_shares=self._ledger.starved_shares(),
-            end_ns=self._until_ns,
-            length_ns=length_ns,
-            observed_ns=observed_ns,
-            min_lost_fraction=self.job.min_lost_fraction,
-        )
+        since_ns = self._until_ns - length_ns
+        return Window(self._until_ns, length_ns, since_ns, observed_ns, self.job.min_lost_fraction)
 
     def _state(self, window: Window | None, lost_fraction: float, reporting: int) -> tuple[State, str]:
         """With no finding, a job is healthy only if a straggler would have shown."""
@@ -164,8 +192,22 @@ class Pace:
         )
 
 
-def _lost_fraction(window: Window, findings: tuple[Finding, ...]) -> float:
-    episodes = [episode for own in window.episodes.values() for episode in window.within(own)]
-    other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - window.scheduling_ns)
-    fraction = (sum(episode.gc_ns for episode in episodes) + other_ns) / window.observed_ns
-    return round(min(1.0, max(fraction, sum(finding.lost_fraction for finding in findings))), 4)
+def _is_cured(charge: Charge, scenario: Scenario) -> bool:
+    if isinstance(scenario, frozenset):
+        return scenario.issuperset(charge.culprit)
+    return scenario is Cure.LEVEL or (scenario is Cure.BALANCE and charge.of_stage)
+
+
+def _mark_late_collectives(part: Part, charges: list[Charge]) -> None:
+    """Note each delay on the collective that it made late, for the traces."""
+    late_for, of_stretch = None, defaultdict(list)
+    for charge in charges:
+        of_stretch[charge.stretch].append(charge)
+    for stretch in part.path:
+        if not stretch.is_wait:
+            late_for = stretch.call.collective
+        for charge in of_stretch[stretch]:
+            if late_for is not None and stretch.rank in late_for.calls:
+                late_for.delay_ns += charge.gc_ns + charge.other_ns
+                late_for.late_rank = stretch.rank
+                late_for.pauses += charge.pauses

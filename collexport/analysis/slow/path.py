@@ -3,14 +3,29 @@
 import heapq
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
+from collexport.analysis.slow import unseen_waits
 from collexport.analysis.slow.matching import Call
-from collexport.analysis.slow.timeline import Stretch, Timeline, Work
-from collexport.events import SECOND_NS
+from collexport.analysis.slow.pipelines import Pipelines
+from collexport.analysis.slow.stretch import Stretch
+from collexport.analysis.slow.timeline import Timeline
+from collexport.events import POINT_TO_POINT, SECOND_NS
 
 # All ranks' paths meet within a step if the ranks depend on each other. After this long, or two
 # steps, we take it that they do not.
 PATIENCE_NS = 5 * SECOND_NS
+# In a pipeline, what we take for a step may be one microbatch. So we also allow for its longest wait.
+WAITS_IN_STEP = 3
+
+
+class Part(NamedTuple):
+    """A piece of the job that no later event can change."""
+
+    timelines: dict[int, Timeline]  # of the ranks that the path holds up
+    stretches: list[Stretch]  # all of theirs, in the order of their ends
+    path: list[Stretch]  # the latest first
 
 
 class CriticalPath:
@@ -19,9 +34,11 @@ class CriticalPath:
     def __init__(self) -> None:
         self.timelines: dict[int, Timeline] = {}
         self.settled_ns: int | None = None
+        self.pipelines = Pipelines()
+        self._longest_wait = (0, 0)  # in a pipeline: its length, and until when it counts
         self._arrivals: dict[Call, Stretch] = {}
         self._unsettled: dict[int, deque[Stretch]] = {}
-        self._cohorts: OrderedDict[Hashable, list[Work]] = OrderedDict()
+        self._cohorts: OrderedDict[Hashable, list[Stretch]] = OrderedDict()
         self._active: dict[Hashable, Sequence[int]] = {}  # sets of ranks that have communicated lately
 
     @property
@@ -31,7 +48,7 @@ class CriticalPath:
 
     @property
     def patience_ns(self) -> int:
-        return max(PATIENCE_NS, 2 * self.step_ns)
+        return max(PATIENCE_NS, 2 * self.step_ns, WAITS_IN_STEP * self._longest_wait[0])
 
     def timeline(self, rank: int) -> Timeline:
         if rank not in self.timelines:
@@ -43,11 +60,16 @@ class CriticalPath:
         self.timeline(stretch.rank).unlinked.append(stretch)
         if not stretch.is_wait:
             self._arrivals[stretch.call] = stretch
+            if stretch.call.start.operation in POINT_TO_POINT:
+                self.pipelines.note(stretch.call)
 
-    def advance(self, until_ns: int) -> Iterator[tuple[set[int], list[Stretch]]]:
-        """Yield the newly settled parts, latest stretch first, each with the ranks that it holds up."""
+    def advance(self, until_ns: int) -> Iterator[Part]:
+        """Yield the newly settled parts."""
+        grown: dict[int, list[Stretch]] = {}
         for timeline in self.timelines.values():
-            self._link(timeline, until_ns)
+            self._link(timeline, until_ns, grown)
+        for cohort in grown.values():
+            unseen_waits.relink(cohort, self.timelines)
         heads = {rank: line.head for rank, line in self.timelines.items() if line.head is not None}
         if not heads:
             return
@@ -61,23 +83,35 @@ class CriticalPath:
                 if own := [heads[rank] for rank in ranks if rank in heads]:
                     parts.append((ranks, self._meeting_point(own) or max(own, key=lambda head: head.end_ns)))
         for ranks, last in parts:
-            yield ranks, list(self._walk(last))
-            self._settle(ranks, last.end_ns)
+            path, timelines = (
+                list(self._walk(last)),
+                {r: self.timelines[r] for r in sorted(ranks) if r in heads},
+            )
+            stretches = self._settle(timelines, last.end_ns)
+            yield Part(timelines, stretches, path)
+            for stretch in stretches:
+                stretch.let_go()
         if parts:
             self._active.clear()
             self._forget(self.settled_ns - self.patience_ns)
 
-    def _link(self, timeline: Timeline, until_ns: int) -> None:
+    def _link(self, timeline: Timeline, until_ns: int, grown: dict[int, list[Stretch]]) -> None:
+        timeline.stage = self.pipelines.stages.get(timeline.rank)
         while timeline.unlinked and timeline.unlinked[0].end_ns <= until_ns:
+            before = timeline.head
             stretch, keys = timeline.link_next()
             self._unsettled[timeline.rank].append(stretch)
-            call = stretch.call
-            work = Work(call.rank, stretch.begin_ns, stretch.end_ns, stretch.paused_ns, call.uncertainty_ns)
             stretch.cohorts = tuple(self._cohorts.setdefault(key, []) for key in keys)
             for cohort in stretch.cohorts:
-                cohort.append(work)
+                cohort.append(stretch)
+                grown[id(cohort)] = cohort
+            call = stretch.call
             members = (call.rank,) if call.collective is None else call.collective.members
-            self._active[members if isinstance(members, tuple) else call.group.key] = members
+            self._active[tuple(members) if len(members) <= 2 else call.group.key] = members
+            if timeline.stage is not None and before is not None:
+                waited_ns = stretch.begin_ns - before.end_ns
+                if waited_ns > self._longest_wait[0] or stretch.end_ns > self._longest_wait[1]:
+                    self._longest_wait = (waited_ns, stretch.end_ns + 2 * WAITS_IN_STEP * waited_ns)
         timeline.steps.review()
 
     def _is_open(self, stretch: Stretch) -> bool:
@@ -104,13 +138,14 @@ class CriticalPath:
         meeting = latest_first[0][2]
         return meeting if self._is_open(meeting) else None
 
-    def _settle(self, ranks: set[int], until_ns: int) -> None:
+    def _settle(self, ranks: Iterable[int], until_ns: int) -> list[Stretch]:
         self.settled_ns = max(self.settled_ns or until_ns, until_ns)
-        for rank in ranks & self._unsettled.keys():
+        settled = []
+        for rank in ranks:
             queue = self._unsettled[rank]
             while queue and queue[0].end_ns <= until_ns:
-                stretch = queue.popleft()
-                stretch.previous, stretch.cohorts = None, ()
+                settled.append(queue.popleft())
+        return sorted(settled, key=attrgetter("end_ns"))
 
     def _forget(self, before_ns: int) -> None:
         while self._cohorts and next(iter(self._cohorts.values()))[-1].end_ns < before_ns:
@@ -122,6 +157,7 @@ class CriticalPath:
             queue, head = self._unsettled[rank], timeline.head
             needed_ns = queue[0].begin_ns if queue else head.end_ns if head else before_ns
             timeline.pauses.forget(min(before_ns, needed_ns))
+            timeline.samples.forget(min(before_ns, needed_ns))
 
 
 def _connected(groups: Iterable[Sequence[int]]) -> list[set[int]]:

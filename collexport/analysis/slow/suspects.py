@@ -1,21 +1,18 @@
-"""Decides from the window's episodes whether the job has stragglers, or loses time to all in turn."""
+"""Decides whether a job has stragglers, loses time to all its ranks in turn, or to a slow link."""
 
-import heapq
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from statistics import median
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median, median_low
 
-from collexport.analysis.slow.ledger import Episode
+from collexport.analysis.slow import culprits, links
+from collexport.analysis.slow.accounts import Account, Window, pooled
+from collexport.analysis.slow.causes import Diagnosis, diagnose
+from collexport.analysis.slow.excess import Culprit
+from collexport.analysis.slow.ledger import Episode, Ledger
+from collexport.analysis.slow.profile import Profile
+from collexport.analysis.slow.replay import Cure, Replay, Scenario
 from collexport.report import Cause, Kind
 
-# How many episodes make a repetition. A pause is direct evidence, so it needs fewer.
-GC_REPEATS = 3
-OTHER_REPEATS = 4
-# Full collections of a large heap are long and rare, so their repetition may take this many windows.
-REMEMBERED_WINDOWS = 3
-# No episode counts for more than this many times the last of those, so a one-off counts for little.
-OUTLIER_RATIO = 2
 # A straggler costs this many times what the typical other rank does.
 STAND_OUT_RATIO = 3.5
 # A rank that hardly ever comes in alone, beside one that costs twice as much, is late while it
@@ -29,185 +26,265 @@ MIN_ROTATING_RANKS = 3
 MIN_INVOLVEMENT = 0.1
 # What a standing finding must still reach, of each bar that it had to pass, so that it does not flap.
 HYSTERESIS = 0.7
-# A finding clears when its delay is overdue by this factor, but within these shares of the window.
-TURN_SLACK = 1.5
-MIN_PATIENCE, MAX_PATIENCE = 0.5, 0.85
-# Early in a job a few chance delays are a large fraction. So a loss must also be worth reporting
+# Over a short time a few chance delays are a large fraction. So a loss must also be worth reporting
 # if it is spread over this share of the window.
 GC_MIN_SPAN = 1 / 6
 OTHER_MIN_SPAN = 1 / 2
-# Until this share of the window has passed, we wait to see whether what has happened repeats.
-YOUNG_SPAN = 1 / 4
+# And a delay that is not GC must have gone on for this share of the window.
+MIN_LASTING_SPAN = 1 / 8
+# A rank that waits for a core this many times as much as the typical rank is not just unlucky.
+STARVED_RATIO = 1.4
+# Of a group of tied ranks, so many are sampled.
+MAX_WATCHED_MEMBERS = 2
 
 Key = tuple[Kind, tuple[int, ...], Cause]
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    key: Key
-    gc_ns: float
-    other_ns: float
+    kind: Kind
+    ranks: tuple[int, ...]
+    diagnosis: Diagnosis
+    window: Window
+    lost_ns: float  # what its removal would gain
+    excess_ns: float
+    gc_share: float
     episodes: Sequence[Episode]
-    ranks_involved: int
+    involved: tuple[int, ...]  # the ranks that have a share in it
+    is_stage: bool = False
 
     @property
-    def lost_ns(self) -> float:
-        return self.gc_ns + self.other_ns
-
-
-@dataclass(frozen=True)
-class Window:
-    episodes: Mapping[int, Sequence[Episode]]  # of every rank that reports, earlier ones included
-    starved_shares: Mapping[int, float]
-    end_ns: int
-    length_ns: int
-    observed_ns: int  # less than the length while the job is young
-    min_lost_fraction: float
-
-    def within(self, episodes: Sequence[Episode]) -> list[Episode]:
-        return [episode for episode in episodes if episode.first_ns >= self.end_ns - self.length_ns]
+    def key(self) -> Key:
+        return self.kind, self.ranks, self.diagnosis.cause
 
     @property
-    def is_young(self) -> bool:
-        return self.observed_ns < YOUNG_SPAN * self.length_ns
+    def lost_fraction(self) -> float:
+        return min(1.0, self.lost_ns / self.window.observed_ns)
 
-    @property
-    def scheduling_ns(self) -> float:
+
+@dataclass
+class Inquiry:
+    """What to look into until the next verdict."""
+
+    watched: set[int] = field(default_factory=set)
+    scenarios: set[Scenario] = field(default_factory=lambda: {Cure.LEVEL})
+
+
+class Judge:
+    """For one verdict. `everybody` has each rank that reports, and each stage of several ranks."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        everybody: Collection[Culprit],
+        replays: Mapping[Scenario, Replay],
+        window: Window,
+        settled_ns: int,
+        standing: Collection[Key],
+    ) -> None:
+        self._ledger = ledger
+        self._histories = {culprit: list(ledger.episodes.get(culprit, ())) for culprit in everybody}
+        self._replays = replays
+        self._window = window
+        self._settled_ns = settled_ns
+        self._standing = standing
+        self._accounts: dict[tuple[Culprit, int], Account] = {}
+        self._groups = [
+            part for group in culprits.tied_groups(self._histories, window) for part in self._by_cause(group)
+        ]
+
+    def suspicions(self) -> list[Suspicion]:
+        found, rest = [], []
+        accounts = [(group, self._account(group, self._window)) for group in self._groups]
+        worst_ns = max((account.repeated_ns for _, account in accounts), default=0)
+        least_ns = HYSTERESIS * self._window.min_lost_fraction * GC_MIN_SPAN * self._window.length_ns / 2
+        for group, account in accounts if len(self._histories) > 1 else ():
+            episodes = self._episodes(group, self._window)
+            if account.repeated_ns > least_ns and (usual := self._usual_if_outdone(group, account)):
+                is_shared = sum(episode.sole_ns for episode in episodes) < MIN_SOLE_SHARE * account.raw_ns
+                if is_shared and SHADOW_RATIO * account.repeated_ns < worst_ns:
+                    continue
+                if straggler := self._weigh("straggler", group, *usual):
+                    found.append(straggler)
+                    continue
+            rest += group  # too little alone, but it may add up with others like it
+        found += self._rotating(rest)
+        # Transfers need cores and the GIL too, so a rank that lacks them slows those of all.
+        if not any(s.diagnosis.cause in ("cpu_starved", "gil_contention") for s in found):
+            found += self._slow_transfer()
+        return found
+
+    def lost_fraction(self) -> float:
+        """If all ranks were equally fast."""
+        episodes = self._episodes(list(self._histories), self._window)
+        other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - self._jitter_ns(self._window))
+        excess_ns = sum(episode.gc_ns for episode in episodes) + other_ns
+        gain_ns = self._gain_ns(Cure.LEVEL, excess_ns, self._window)
+        return min(1.0, (excess_ns if gain_ns is None else gain_ns) / self._window.observed_ns)
+
+    def inquiry(self) -> Inquiry:
+        inquiry, window = Inquiry(), self._window
+        jitter = self._jitter_ns(window) / window.observed_ns
+        for group in culprits.suspects(self._groups, self._histories, window, jitter):
+            ranks = culprits.ranks_of(group)
+            inquiry.scenarios.add(frozenset(ranks))
+            inquiry.watched.update(ranks[:MAX_WATCHED_MEMBERS])
+            worst = max(self._episodes(group[:1], window), key=lambda e: e.lost_ns, default=None)
+            if worst is not None and worst.witness is not None:
+                inquiry.watched.add(worst.witness)
+            if worst is not None and worst.stage_ns:
+                inquiry.scenarios.add(Cure.BALANCE)
+        for span in (window, window.last(culprits.RECENT_SPAN)):
+            episodes = span.within(self._ledger.transfers)
+            if sum(episode.other_ns for episode in episodes) > culprits.suspicious_ns(span):
+                inquiry.scenarios.add(Cure.LINKS)
+                inquiry.watched.update(links.worst(episodes).members[: culprits.MAX_SUSPECTS])
+        return inquiry
+
+    def _by_cause(self, group: list[Culprit]) -> list[list[Culprit]]:
+        """Ranks that are equally slow for different reasons are different culprits."""
+        if len(group) == 1:
+            return [group]
+        causes = {culprit: _diagnose(self._episodes([culprit], self._window), 1, None) for culprit in group}
+        known = {c: found.cause for c, found in causes.items() if found and found.cause != "unknown"}
+        first = next(iter(known.values()), None)
+        parts: dict[Cause | None, list[Culprit]] = {}
+        for culprit in group:
+            parts.setdefault(known.get(culprit, first), []).append(culprit)
+        return list(parts.values())
+
+    def _usual_if_outdone(self, group: list[Culprit], account: Account) -> tuple[Account, int, int] | None:
+        """If the group stands out: its account since it does, and the GC and other losses of such a group."""
+        account = account.since_onset(self._settled_ns)
+        others = [
+            self._account([culprit], account.window)
+            for culprit in self._histories
+            if len(culprit) == len(group[0]) and culprit not in group
+        ]
+        gc_ns = len(group) * median_low([other.gc.raw_ns for other in others] or [0])
+        other_ns = len(group) * median_low([other.other.repeated_ns for other in others] or [0])
+        # Judged on the part that costs more, since noise in the other would hide it.
+        own_ns, usual_ns = max(
+            (account.gc.repeated_ns, gc_ns),
+            (account.other.repeated_ns, other_ns),
+            key=lambda ns: ns[0] - ns[1],
+        )
+        ratio = STAND_OUT_RATIO * (HYSTERESIS if self._before("straggler", culprits.ranks_of(group)) else 1)
+        return (account, gc_ns, other_ns) if own_ns > ratio * usual_ns else None
+
+    def _rotating(self, rest: list[Culprit]) -> Iterator[Suspicion]:
+        account = self._account(rest, self._window).since_onset(self._settled_ns)
+        if found := self._weigh("rotating", rest, account, 0, self._jitter_ns(account.window)):
+            parts = [self._account([culprit], account.window) for culprit in rest]
+            shares = [(part.gc if found.diagnosis.cause == "gc" else part.other).raw_ns for part in parts]
+            involved = [c for c, ns in zip(rest, shares, strict=True) if ns >= MIN_INVOLVEMENT * max(shares)]
+            is_spread = max(shares) <= MAX_ROTATING_SHARE * sum(shares)
+            if is_spread and len(involved) >= min(MIN_ROTATING_RANKS, len(rest)):
+                yield Suspicion(**{**vars(found), "involved": culprits.ranks_of(involved)})
+
+    def _slow_transfer(self) -> Iterator[Suspicion]:
+        account = Account(list(self._ledger.transfers), self._window).since_onset(self._settled_ns)
+        window, excess_ns = account.window, account.repeated_ns
+        if not excess_ns:
+            return
+        # A transfer on the host is as late as the threads that make it have had to wait for cores.
+        starved = sum(self._ledger.starved_shares(window.since_ns, native=True).values())
+        sure_ns = excess_ns - starved * window.observed_ns - self._jitter_ns(window)
+        stands = any(kind == "slow_transfer" for kind, _, _ in self._standing)
+        gain_ns = self._gain_ns(Cure.LINKS, excess_ns, window)
+        lost_ns = excess_ns if gain_ns is None else gain_ns
+        if _is_worth_it(account, False, stands, min(sure_ns, lost_ns)):
+            ranks, evidence = links.describe(account.episodes)
+            diagnosis = Diagnosis("unknown", None, evidence)
+            yield Suspicion("slow_transfer", ranks, diagnosis, window, lost_ns, excess_ns, 0, (), ranks)
+
+    def _weigh(
+        self, kind: Kind, group: list[Culprit], account: Account, usual_gc_ns: float, usual_other_ns: float
+    ) -> Suspicion | None:
+        """Name the cause and the cost, if the loss is worth a finding."""
+        window, involved = account.window, culprits.ranks_of(group)
+        ranks = involved if kind == "straggler" else ()
+        gc_ns = max(0.0, account.gc.repeated_ns - usual_gc_ns)
+        other_ns = max(0.0, account.other.repeated_ns - usual_other_ns)
+        excess_ns, before = gc_ns + other_ns, self._before(kind, ranks)
+        is_gc = gc_ns > other_ns * (1 if before is None else HYSTERESIS if before == "gc" else 1 / HYSTERESIS)
+        if not excess_ns or (
+            not is_gc and before is None and account.gc.raw_ns > max(other_ns, 2 * gc_ns) and window.is_young
+        ):
+            return None  # pauses may well explain it, but have not repeated yet
+
+        episodes = self._episodes(group, window)
+        diagnosis = Diagnosis("gc") if is_gc else _diagnose(episodes, other_ns / excess_ns, before)
+        diagnosis = diagnosis or Diagnosis("unknown")
+        is_stage = 2 * sum(episode.stage_ns for episode in episodes) > account.raw_ns
+        # A cure takes the rank's ordinary jitter with it, and the replay has allowed for that.
+        own_ns = self._gain_ns(frozenset(ranks), account.repeated_ns, window) if ranks else None
+        level_ns = self._gain_ns(Cure.LEVEL, excess_ns, window)
+        if is_stage and diagnosis.cause in ("compute", "unknown"):
+            # A stage's layers do not vanish: they can only be moved to the other stages.
+            own_ns = self._gain_ns(Cure.BALANCE, account.repeated_ns, window)
+        lost_ns = next(ns for ns in (own_ns, level_ns, excess_ns) if ns is not None)
+
+        # Where a second rank is nearly as slow, curing one gains little, yet the job does lose the time.
+        at_stake_ns = lost_ns if is_stage else min(excess_ns, max(lost_ns, level_ns or 0))
+        if ranks and diagnosis.cause in ("cpu_starved", "unknown"):
+            at_stake_ns -= self._jitter_ns(window, ranks)
+        if not _is_worth_it(account, is_gc, before is not None, at_stake_ns):
+            return None
+        return Suspicion(
+            kind,
+            ranks,
+            diagnosis,
+            window,
+            lost_ns,
+            excess_ns,
+            gc_ns / excess_ns,
+            episodes,
+            involved,
+            is_stage,
+        )
+
+    def _before(self, kind: Kind, ranks: tuple[int, ...]) -> Cause | None:
+        """The cause of the finding that stands for these ranks."""
+        causes = (c for k, of, c in self._standing if k == kind and (of == ranks or set(of) & set(ranks)))
+        return next(causes, None)
+
+    def _account(self, group: list[Culprit], window: Window) -> Account:
+        if len(group) != 1:
+            return pooled((self._histories[culprit] for culprit in group), window)
+        if (key := (group[0], window.since_ns)) not in self._accounts:
+            self._accounts[key] = Account(self._histories[group[0]], window)
+        return self._accounts[key]
+
+    def _episodes(self, group: list[Culprit], window: Window) -> list[Episode]:
+        return [episode for culprit in group for episode in window.within(self._histories[culprit])]
+
+    def _gain_ns(self, scenario: Scenario, excess_ns: float, window: Window) -> float | None:
+        replay = self._replays.get(scenario)
+        return None if replay is None else replay.gain_ns(excess_ns, window.since_ns)
+
+    def _jitter_ns(self, window: Window, ranks: Collection[int] = ()) -> float:
         """Where ranks wait for cores, differences of about that size are the scheduler's doing."""
-        return median(self.starved_shares.values() or [0.0]) * self.observed_ns
+        shares = self._ledger.starved_shares(window.since_ns)
+        usual = median([share for rank, share in shares.items() if rank not in ranks] or [0.0])
+        is_worse = any(shares.get(rank, 0) > STARVED_RATIO * usual for rank in ranks)
+        return 0 if is_worse else usual * window.observed_ns
 
 
-class _Part:
-    """One cause's part in the window. `amounts` are times and losses, and may reach further back."""
-
-    def __init__(self, amounts: list[tuple[int, int]], repeats: int, window: Window) -> None:
-        largest = heapq.nlargest(repeats, (amount for _, amount in amounts))
-        typical_ns = largest[-1] if len(largest) == repeats else 0
-        inside = [amount for at, amount in amounts if at >= window.end_ns - window.length_ns]
-        self.raw_ns = sum(inside)
-        self.repeated_ns = sum(min(amount, OUTLIER_RATIO * typical_ns) for amount in inside)
-        # A fault that has missed its turn has stopped, and need not wait until it has left the window.
-        times = [at for at, amount in amounts if amount * OUTLIER_RATIO >= typical_ns > 0]
-        turn_ns = max((later - earlier for earlier, later in pairwise(times[-repeats:])), default=0)
-        patience_ns = min(
-            max(MIN_PATIENCE * window.length_ns, TURN_SLACK * turn_ns), MAX_PATIENCE * window.length_ns
-        )
-        self.current = bool(times) and window.end_ns - times[-1] <= patience_ns
-
-
-class _Account:
-    def __init__(self, history: Sequence[Episode], window: Window) -> None:
-        self.history = history
-        self.episodes = episodes = window.within(history)
-        self.gc = _Part([(e.first_ns, e.gc_ns) for e in history], GC_REPEATS, window)
-        self.other = _Part([(e.first_ns, e.other_ns) for e in episodes], OTHER_REPEATS, window)
-        self.repeated_ns = self.gc.repeated_ns + self.other.repeated_ns
-        self.mostly_shared = sum(e.sole_ns for e in episodes) < MIN_SOLE_SHARE * (
-            self.gc.raw_ns + self.other.raw_ns
-        )
-
-
-def suspicions(window: Window, standing: Collection[Key]) -> list[Suspicion]:
-    accounts = {rank: _Account(episodes, window) for rank, episodes in window.episodes.items()}
-    if len(accounts) < 2:
-        return []
-    worst_ns = max(account.repeated_ns for account in accounts.values())
-    by_gc = sorted(account.gc.raw_ns for account in accounts.values())
-    by_other = sorted(account.other.repeated_ns for account in accounts.values())
-
-    stragglers, rest = [], []
-    for rank, account in accounts.items():
-        usual = (
-            _median_without(by_gc, account.gc.raw_ns),
-            _median_without(by_other, account.other.repeated_ns),
-        )
-        stands = any(key[:2] == ("straggler", (rank,)) for key in standing)
-        if not _stands_out(account, *usual, STAND_OUT_RATIO * (HYSTERESIS if stands else 1)):
-            rest.append(account)
-        elif not account.mostly_shared or SHADOW_RATIO * account.repeated_ns >= worst_ns:
-            stragglers.append(_straggler(rank, account, *usual, window, standing))
-            if stragglers[-1] is None:  # too small alone, but it may add up with others like it
-                rest.append(account)
-    return [found for found in [*stragglers, _rotating(rest, window, standing)] if found]
-
-
-def _stands_out(account: _Account, usual_gc_ns: float, usual_other_ns: float, ratio: float) -> bool:
-    """Judged on the cause that costs more, since noise in the other would hide it."""
-    gc_ns, other_ns = account.gc.repeated_ns, account.other.repeated_ns
-    if gc_ns - usual_gc_ns >= other_ns - usual_other_ns:
-        return gc_ns > ratio * usual_gc_ns
-    return other_ns > ratio * usual_other_ns
-
-
-def _straggler(
-    rank: int,
-    account: _Account,
-    usual_gc_ns: float,
-    usual_other_ns: float,
-    window: Window,
-    standing: Collection[Key],
-) -> Suspicion | None:
-    gc_ns = max(0.0, account.gc.repeated_ns - usual_gc_ns)
-    other_ns = max(0.0, account.other.repeated_ns - usual_other_ns)
-    key = _judge("straggler", (rank,), account, gc_ns, other_ns, window, standing)
-    return Suspicion(key, gc_ns, other_ns, account.episodes, 1) if key else None
-
-
-def _rotating(accounts: list[_Account], window: Window, standing: Collection[Key]) -> Suspicion | None:
-    pooled = _Account(_merged([e for account in accounts for e in account.history]), window)
-    gc_ns = pooled.gc.repeated_ns
-    other_ns = max(0.0, pooled.other.repeated_ns - window.scheduling_ns)
-    key = _judge("rotating", (), pooled, gc_ns, other_ns, window, standing)
-    if key is None:
-        return None
-    shares = [(account.gc if key[2] == "gc" else account.other).raw_ns for account in accounts]
-    involved = sum(share >= MIN_INVOLVEMENT * max(shares) for share in shares)
-    if max(shares) > MAX_ROTATING_SHARE * sum(shares) or involved < min(MIN_ROTATING_RANKS, len(accounts)):
-        return None
-    episodes = [episode for account in accounts for episode in account.episodes]
-    return Suspicion(key, gc_ns, other_ns, episodes, involved)
-
-
-def _merged(episodes: list[Episode]) -> list[Episode]:
-    """Several ranks' episodes as the job's, so that one rough start is not taken for a repetition."""
-    merged: list[Episode] = []
-    for episode in sorted(episodes, key=lambda episode: episode.first_ns):
-        if not merged or (episode.first_ns > merged[-1].last_ns and episode.step != merged[-1].step):
-            merged.append(Episode(episode.first_ns, episode.last_ns, episode.step))
-        merged[-1].gc_ns += episode.gc_ns
-        merged[-1].other_ns += episode.other_ns
-    return merged
-
-
-def _judge(
-    kind: Kind,
-    ranks: tuple[int, ...],
-    account: _Account,
-    gc_ns: float,
-    other_ns: float,
-    window: Window,
-    standing: Collection[Key],
-) -> Key | None:
-    """Name the cause, if the loss is worth a finding."""
-    before = next((key[2] for key in standing if key[:2] == (kind, ranks)), None)
-    bar = {None: 1.0, "gc": HYSTERESIS, "unknown": 1 / HYSTERESIS}[before]
-    cause: Cause = "gc" if gc_ns > bar * other_ns else "unknown"
-    if (
-        cause == "unknown"
-        and before is None
-        and account.gc.raw_ns > max(other_ns, 2 * gc_ns)
-        and window.is_young
-    ):
-        return None  # pauses may well explain it, but have not repeated yet
-
-    part, min_span = (account.gc, GC_MIN_SPAN) if cause == "gc" else (account.other, OTHER_MIN_SPAN)
+def _is_worth_it(account: Account, is_gc: bool, stands: bool, lost_ns: float) -> bool:
+    window = account.window
+    part, min_span = (account.gc, GC_MIN_SPAN) if is_gc else (account.other, OTHER_MIN_SPAN)
     needed_ns = window.min_lost_fraction * max(window.observed_ns, min_span * window.length_ns)
-    if part.current and gc_ns + other_ns > needed_ns * (HYSTERESIS if before else 1):
-        return kind, ranks, cause
-    return None
+    if stands:
+        return part.current and lost_ns > HYSTERESIS * needed_ns
+    has_lasted = is_gc or (part.outlives_warm_up and part.lasted_ns >= MIN_LASTING_SPAN * window.length_ns)
+    return part.current and has_lasted and lost_ns > needed_ns
 
 
-def _median_without(ordered: list[int], own: int) -> int:
-    """The lower median of the other ranks' values."""
-    middle = (len(ordered) - 2) // 2
-    return ordered[middle] if ordered[middle] < own else ordered[middle + 1]
+def _diagnose(episodes: Sequence[Episode], part: float, before: Cause | None) -> Diagnosis | None:
+    own, usual = Profile(), Profile()
+    for episode in episodes:
+        if episode.profiles is not None:
+            own.add(episode.profiles[0])
+            usual.add(episode.profiles[1])
+    return diagnose(own, usual, part, before)

@@ -2,12 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from enum import Enum, auto
 
 from collexport.analysis.slow.matching import Call, Collective
 from collexport.analysis.slow.pauses import Pauses
+from collexport.analysis.slow.pipelines import Stage
+from collexport.analysis.slow.profile import Samples
 from collexport.analysis.slow.steps import Steps
+from collexport.analysis.slow.stretch import Link, Need, Slowdown, Stretch
+from collexport.analysis.slow.transfers import Transfers
 from collexport.events import BLOCKING, MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, UNTIMED
 
 # A `wait()` that returns sooner than this, with everybody there already, did not block.
@@ -16,56 +18,18 @@ MAX_UNWAITED = 1024
 MAX_LANES = 4096
 
 
-class Link(Enum):
-    """How a stretch follows from the one before it on the path."""
-
-    OWN = auto()  # the rank went straight on
-    RELEASED = auto()  # it was waiting, and the previous stretch is that of the last rank to arrive
-    BLIND = auto()  # it was waiting, and we cannot tell for whom
-
-
-@dataclass(eq=False, slots=True)
-class Stretch:
-    """A rank's own work, up to the moment at which it issues a call or begins to wait for one."""
-
-    call: Call
-    end_ns: int
-    is_wait: bool
-    backward: int
-    # The rest is set when the stretch is linked.
-    begin_ns: int = 0
-    paused_ns: int = 0
-    step: int = 0
-    previous: "Stretch | None" = None
-    link: Link = Link.OWN
-    comparable: bool = False  # whether its length is known well enough to set it against its peers'
-    cohorts: tuple[list["Work"], ...] = ()
-
-    @property
-    def rank(self) -> int:
-        return self.call.rank
-
-
-@dataclass(frozen=True, slots=True)
-class Work:
-    """What peers need to know of a stretch."""
-
-    rank: int
-    begin_ns: int
-    end_ns: int
-    paused_ns: int
-    uncertainty_ns: int
-
-
 class Timeline:
     def __init__(self, rank: int, arrival_of: Callable[[Call], Stretch | None]) -> None:
         self.rank = rank
         self.pauses = Pauses()
+        self.samples = Samples(self.pauses)
         self.steps = Steps()
+        self.stage: Stage | None = None
         self.unlinked: deque[Stretch] = deque()
         self.head: Stretch | None = None
         self.waited_ns = 0
         self._arrival_of = arrival_of
+        self._transfers = Transfers()
         self._unwaited: deque[Call] = deque(maxlen=MAX_UNWAITED)
         self._waits_in_sight: set[tuple[int, bool]] = set()
         self._lanes: dict[Hashable, int] = {}
@@ -80,18 +44,20 @@ class Timeline:
             self.steps.note(lane, call.start.nbytes, stretch.backward, stretch.end_ns)
         stretch.step = self.steps.count
         if before is None:
-            stretch.begin_ns = stretch.end_ns
+            stretch.begin_ns = stretch.ready_ns = stretch.end_ns
             return stretch, ()
 
         stretch.end_ns = max(stretch.end_ns, before.end_ns)
-        stretch.begin_ns, stretch.previous = before.end_ns, before
+        stretch.begin_ns = stretch.ready_ns = before.end_ns
+        stretch.previous = before
         stretch.comparable = not (call.start.flags | before.call.start.flags) & UNTIMED
         if awaited := self._awaited(before, stretch):
             self._resume(stretch, before, awaited)
+            self.samples.note_wait(before.end_ns, stretch.begin_ns)
         stretch.paused_ns = self.pauses.total_ns(stretch.begin_ns, stretch.end_ns)
 
         # Peers run the same program in other groups, or at least go between the same two collectives.
-        keys: list[Hashable] = [(self._role, self._position(before), self._position(stretch))]
+        keys: list[Hashable] = [(self._role, self.stage, self._position(before), self._position(stretch))]
         if call.start.operation not in POINT_TO_POINT and before.call.start.operation not in POINT_TO_POINT:
             keys.append(
                 tuple((s.call.group.key, s.call.start.sequence, s.is_wait) for s in (before, stretch))
@@ -124,23 +90,30 @@ class Timeline:
 
     def _resume(self, stretch: Stretch, before: Stretch, awaited: list[Call]) -> None:
         """Move the stretch's beginning to the end of the wait, and link it to the rank that ended that."""
-        releasers = []
+        releasers, needs = [], []
         for call in awaited:
             done_ns, collective = self._done_ns(call), _matched(call)
             if done_ns is None or done_ns > stretch.end_ns:
                 stretch.comparable = False
                 if collective is None:
                     stretch.link = Link.BLIND
-                continue
-            stretch.begin_ns = max(stretch.begin_ns, done_ns)
-            if collective is not None:
-                releasers.append(collective.last_arrival_before(done_ns))
-            elif done_ns > before.end_ns:
-                stretch.link = Link.BLIND
+            elif collective is None:
+                if done_ns > before.end_ns:
+                    stretch.link = Link.BLIND
+                    stretch.begin_ns = max(stretch.begin_ns, done_ns)
+                    stretch.ready_ns = max(stretch.ready_ns, done_ns)
+            else:
+                done_ns -= self._hindered_ns(collective, done_ns, before)
+                stretch.begin_ns = max(stretch.begin_ns, done_ns)
+                releasers.append(releaser := collective.last_arrival_before(done_ns))
+                needs.append(_need(stretch, before, collective, releaser, done_ns))
+        stretch.needs = needs
         if stretch.link is Link.BLIND or not releasers:
             return
 
         releaser = max(releasers, key=lambda call: call.start_ns)
+        if stretch.comparable and releaser.collective is not None:
+            self._time_transfers(stretch, releaser.collective, max(stretch.ready_ns, releaser.start_ns))
         self.waited_ns += max(0, releaser.start_ns - before.end_ns)
         if releaser.start_ns < before.end_ns and stretch.begin_ns - before.end_ns < BLOCKED_NS:
             return
@@ -150,6 +123,37 @@ class Timeline:
             stretch.previous, stretch.link = arrival, Link.RELEASED
         else:
             stretch.link = Link.BLIND
+
+    def _hindered_ns(self, collective: Collective, done_ns: int, before: Stretch) -> int:
+        """By how much the rank may have left late for want of a core or the GIL. That is its own time."""
+        if not collective.synchronises or collective.first_end_ns is None:
+            return 0
+        late_ns = done_ns - max(collective.first_end_ns, before.end_ns)
+        return int(max(0, min(late_ns, self.samples.hindered_share * (done_ns - before.begin_ns))))
+
+    def _time_transfers(self, stretch: Stretch, collective: Collective, all_there_ns: int) -> None:
+        """Those that are waited for together queue behind each other, so they are timed as one."""
+        busy_ns, nbytes, until_ns = 0, 0, 0
+        for source, transfer_ns, done_ns in stretch.needs:
+            busy_ns += max(0, min(transfer_ns, done_ns - until_ns))
+            nbytes += source.nbytes if isinstance(source, Collective) else source.start.nbytes
+            until_ns = max(until_ns, done_ns)
+        call = collective.calls[self.rank]
+        usual_ns = self._transfers.usual_if_slow(call, nbytes, busy_ns)
+        if (
+            usual_ns is not None
+            and (excess_ns := min(busy_ns - usual_ns, stretch.begin_ns - all_there_ns)) > 0
+        ):
+            stretch.slowdown = Slowdown(
+                excess_ns,
+                busy_ns,
+                usual_ns,
+                nbytes,
+                collective.operation,
+                call.group.key,
+                call.group.label,
+                collective.members,
+            )
 
     def _done_ns(self, call: Call) -> int | None:
         """When the call really ended on this rank."""
@@ -181,6 +185,18 @@ class Timeline:
     def _position(self, stretch: Stretch) -> Hashable:
         start = stretch.call.start
         return self._lane(stretch.call), start.tag, start.sequence, stretch.is_wait
+
+
+def _need(stretch: Stretch, before: Stretch, collective: Collective, releaser: Call, done_ns: int) -> Need:
+    source = collective if releaser is collective.last_arrival else releaser
+    first_end_ns = collective.first_end_ns if collective.synchronises else None
+    was_over = first_end_ns is not None and first_end_ns < before.end_ns
+    could_have_been_over = before.is_wait and done_ns > before.end_ns > releaser.start_ns
+    if could_have_been_over and (was_over or done_ns - before.end_ns < BLOCKED_NS):
+        # The wait did not block, so its end says nothing of how long the transfer took.
+        stretch.ready_ns = max(stretch.ready_ns, done_ns)
+        done_ns = min(done_ns, first_end_ns or releaser.start_ns)
+    return Need(source, done_ns - releaser.start_ns, done_ns)
 
 
 def _matched(call: Call) -> Collective | None:

@@ -164,10 +164,12 @@ class Hangs:
             return True
         waited_ns = self._now_ns - max(wait.since_ns, *(position.excused_until_ns for position in involved))
         # What follows a long checkpoint gets the usual time too.
-        is_busy = any(activity_of(p) or self._now_ns - p.busy_until_ns < self._hang_after_ns for p in behind)
+        is_busy = any(_is_busy(p) or self._now_ns - p.busy_until_ns < self._hang_after_ns for p in behind)
         limit_ns = self._limit_ns(wait.call, BUSY_FACTOR if is_busy else 1)
         lacks_stack = any(len(p.samples) < 2 and p.source.rank not in self._silent for p in behind)
-        return waited_ns >= limit_ns + (STACK_GRACE_NS if lacks_stack else 0)
+        if lacks_stack:  # with a very short limit, sampling cannot have begun far enough ahead of it
+            limit_ns = max(limit_ns + STACK_GRACE_NS, SETTLED_NS + SAMPLING_NS)
+        return waited_ns >= limit_ns
 
     def _limit_ns(self, call: Issued, factor: int = 1) -> int:
         limit_ns = factor * self._hang_after_ns
@@ -180,6 +182,11 @@ class Hangs:
 def activity_of(position: Position) -> Activity | None:
     """From any recent sample, since a checkpoint of many files is not always inside `torch.save`."""
     return next((sample.stack.activity for sample in position.samples if sample.stack.activity), None)
+
+
+def _is_busy(position: Position) -> bool:
+    """With work that is slow but ends. A loader can wait for ever."""
+    return activity_of(position) in ("checkpoint", "compiling")
 
 
 def cause_of(position: Position) -> Cause:

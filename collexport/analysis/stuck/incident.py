@@ -4,8 +4,9 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from collexport.analysis.rank_names import rank_list, who
 from collexport.analysis.stuck.fingerprints import Fingerprints
-from collexport.analysis.stuck.phrases import at, call_name, operation_name, rank_list, sides, site_of
+from collexport.analysis.stuck.phrases import at, call_name, operation_name, sides, site_of
 from collexport.analysis.stuck.position import Issued, Position
 from collexport.events import NEW_GROUP_KEY
 from collexport.report import Cause, Kind
@@ -36,8 +37,7 @@ class Scene:
     silent: Collection[int]
 
     def who(self, ranks: Sequence[int]) -> str:
-        nodes = list(dict.fromkeys(self.positions[rank].source.node for rank in ranks))
-        return f"{rank_list(ranks)} ({', '.join(nodes) if len(nodes) <= 2 else f'{len(nodes)} nodes'})"
+        return who(ranks, (self.positions[rank].source.node for rank in ranks))
 
     def add_last_calls(self, incident: Incident) -> None:
         lasts = {rank: self.positions[rank].last for rank in incident.ranks}

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from collexport.analysis.rank_names import rank_list
 from collexport.analysis.stuck import deaths, wording
 from collexport.analysis.stuck.deaths import Departure
 from collexport.analysis.stuck.fingerprints import Fingerprints
 from collexport.analysis.stuck.hangs import Hangs
 from collexport.analysis.stuck.incident import Incident, Scene
-from collexport.analysis.stuck.phrases import rank_list
 from collexport.analysis.stuck.position import Issued, Position
 from collexport.events import SECOND_NS, Batch, JobInfo
 from collexport.report import Finding, State

@@ -170,7 +170,7 @@ class Position:
             self._gap()
         if batch.stack is not None:
             self.samples.append(Sample(batch.until_ns + offset_ns, batch.cpu_ns, batch.stack))
-            if batch.stack.activity:
+            if batch.stack.activity in ("checkpoint", "compiling"):
                 self.busy_until_ns = batch.until_ns + offset_ns
 
     def _start(self, event: Event, group: Group, description: Description | None, time_ns: int) -> Issued:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from collexport.analysis.rank_names import agree, rank_list
 from collexport.analysis.stuck.deaths import Departure
 from collexport.analysis.stuck.fingerprints import Mismatch
 from collexport.analysis.stuck.hangs import Hang, cause_of
 from collexport.analysis.stuck.incident import Incident, Scene
-from collexport.analysis.stuck.phrases import agree, at, call_name, operation_name, rank_list, sides, site_of
+from collexport.analysis.stuck.phrases import at, call_name, operation_name, sides, site_of
 from collexport.analysis.stuck.position import Issued
 from collexport.events import SECOND_NS, Operation
 from collexport.report import Cause
@@ -20,6 +21,7 @@ _BUSY = (
 _DOING: dict[Cause, str] = {
     "checkpoint": "is saving a checkpoint",
     "compiling": "is compiling",
+    "data_loading": "is waiting for its data loader",
     "compute": "is still working",
     "blocked": "is blocked",
     "unknown": "has not come",

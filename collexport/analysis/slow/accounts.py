@@ -1,0 +1,123 @@
+"""Sums up a culprit's episodes over a window: how much of its loss repeats, and since when."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from collexport.analysis.slow.ledger import Episode
+
+# How many episodes make a repetition. A pause is direct evidence, so it needs fewer.
+GC_REPEATS = 3
+OTHER_REPEATS = 4
+# Full collections and checkpoints can be long and rare, so their repetition may take this many windows.
+REMEMBERED_WINDOWS = 3
+# No episode counts for more than this many times the last of those, so a one-off counts for little.
+OUTLIER_RATIO = 2
+# A delay is over when it is overdue by this factor, but within these shares of the window.
+TURN_SLACK = 1.5
+MIN_PATIENCE, MAX_PATIENCE = 0.5, 0.85
+# Until this share of the window has passed, we wait to see whether what has happened repeats.
+YOUNG_SPAN = 1 / 4
+# A fault began within the window if that fits its losses this much better than a steady one does.
+ONSET_RATIO = 1.1
+
+
+@dataclass(frozen=True)
+class Window:
+    end_ns: int
+    length_ns: int
+    since_ns: int  # later than a length ago while the job or the fault is young
+    observed_ns: int
+    min_lost_fraction: float
+
+    @property
+    def is_young(self) -> bool:
+        return self.observed_ns < YOUNG_SPAN * self.length_ns
+
+    def within(self, episodes: Iterable[Episode]) -> list[Episode]:
+        return [episode for episode in episodes if episode.first_ns >= self.since_ns]
+
+    def last(self, share: float) -> "Window":
+        length_ns = int(share * self.length_ns)
+        since_ns = max(self.since_ns, self.end_ns - length_ns)
+        return replace(self, since_ns=since_ns, observed_ns=min(self.observed_ns, length_ns))
+
+
+class Part:
+    """The part of an account that is GC, or the part that is not."""
+
+    def __init__(self, amounts: list[tuple[Episode, int]], repeats: int, window: Window) -> None:
+        inside = [(episode, amount) for episode, amount in amounts if episode.first_ns >= window.since_ns]
+        self.raw_ns = sum(amount for _, amount in inside)
+        for known in (inside, amounts):
+            typical_ns = _typical_ns(known, repeats)
+            self.capped = [(episode, min(amount, OUTLIER_RATIO * typical_ns)) for episode, amount in inside]
+            self.repeated_ns = sum(amount for _, amount in self.capped)
+            if 2 * self.repeated_ns >= self.raw_ns:
+                break
+        self.notable = [episode for episode, amount in known if amount * OUTLIER_RATIO >= typical_ns > 0]
+        self.lasted_ns = self.notable[-1].last_ns - self.notable[0].first_ns if self.notable else 0
+        warm_up = sum(episode.is_warm_up for episode in self.notable)
+        self.outlives_warm_up = len(self.notable) - warm_up + min(1, warm_up) >= repeats
+
+        # A fault that has missed its turn has stopped, and need not wait until it has left the window.
+        times = [episode.first_ns for episode in self.notable[-repeats:]]
+        turn_ns = max((later - earlier for earlier, later in pairwise(times)), default=0)
+        patience_ns = min(
+            max(MIN_PATIENCE * window.length_ns, TURN_SLACK * turn_ns), MAX_PATIENCE * window.length_ns
+        )
+        self.current = bool(times) and window.end_ns - times[-1] <= patience_ns
+
+
+class Account:
+    def __init__(self, history: Sequence[Episode], window: Window) -> None:
+        self.history = history
+        self.window = window
+        self.episodes = window.within(history)
+        self.gc = Part([(e, e.gc_ns) for e in history if e.gc_ns], GC_REPEATS, window)
+        self.other = Part(
+            [(e, e.other_ns) for e in history if e.other_ns],
+            OTHER_REPEATS,
+            window,
+        )
+        self.raw_ns = self.gc.raw_ns + self.other.raw_ns
+        self.repeated_ns = self.gc.repeated_ns + self.other.repeated_ns
+
+    def since_onset(self, settled_ns: int) -> "Account":
+        """Narrowed to the time since the fault began, which a whole window would dilute."""
+        part = max(self.gc, self.other, key=lambda part: part.repeated_ns)
+        notable = {id(episode) for episode in part.notable}
+        best, window = ONSET_RATIO * part.repeated_ns**2 / self.window.observed_ns, self.window
+        lost_ns = quiet_ns = count = 0
+        last = later = None
+        for episode, amount_ns in reversed(part.capped):
+            lost_ns += amount_ns
+            if id(episode) not in notable:
+                continue
+            quiet_ns += max(0, later.first_ns - episode.last_ns) if later else 0
+            last, later, count = last or episode, episode, count + 1
+            if count >= GC_REPEATS:
+                # Each delay has a quiet time that goes with it, also the last.
+                span_ns = max(settled_ns, last.last_ns + quiet_ns // (count - 1)) - episode.first_ns
+                if 0 < span_ns < self.window.observed_ns and lost_ns**2 / span_ns > best:
+                    best = lost_ns**2 / span_ns
+                    window = replace(self.window, since_ns=episode.first_ns, observed_ns=span_ns)
+        return self if window is self.window else Account(self.history, window)
+
+
+def pooled(histories: Iterable[Sequence[Episode]], window: Window) -> Account:
+    """Several culprits as one, so that a rough start that they share is not taken for a repetition."""
+    merged: list[Episode] = []
+    for episode in sorted((e for history in histories for e in history), key=lambda e: e.first_ns):
+        if not merged or (episode.first_ns > merged[-1].last_ns and episode.step != merged[-1].step):
+            merged.append(Episode(episode.first_ns, episode.last_ns, episode.step, episode.is_warm_up))
+        merged[-1].gc_ns += episode.gc_ns
+        merged[-1].other_ns += episode.other_ns
+    return Account(merged, window)
+
+
+def _typical_ns(amounts: list[tuple[Episode, int]], repeats: int) -> int:
+    """The largest amount that has come this often."""
+    largest = heapq.nlargest(repeats, (amount for _, amount in amounts))
+    return largest[-1] if len(largest) == repeats else 0

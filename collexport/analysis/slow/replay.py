@@ -1,0 +1,92 @@
+"""Plays the job again with some of its stretches shortened, to see what that would really gain.
+
+A second-slowest rank, a transfer that no longer hides behind compute, or a pipeline's bubble
+can each take over where the excess was.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from collexport.analysis.slow.matching import Call, Collective
+from collexport.analysis.slow.stretch import Stretch
+
+# With less of an excess replayed than this share, the replay says too little about it.
+MIN_REPLAYED_SHARE = 0.25
+
+
+class Cure(Enum):
+    LEVEL = auto()  # all ranks are equally fast
+    BALANCE = auto()  # all pipeline stages are equally busy
+    LINKS = auto()  # transfers are as fast as they used to be
+
+
+Scenario = Cure | frozenset[int]  # or these ranks are like their peers
+
+
+class Replay:
+    """One scenario. It follows the job part by part, and keeps only how far ahead of it each rank is."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self._ahead_ns: dict[int, int] = {}
+        self._arrivals: OrderedDict[Call | Collective, tuple[int, int]] = OrderedDict()  # replayed, real
+        self._job_ahead_ns: dict[int, int] = {}  # as last counted, by the lowest rank of those that meet
+        self._parts: deque[tuple[int, int, int]] = deque()  # end, gain and excess
+
+    def play(self, stretches: Sequence[Stretch], last: Stretch, lowest_rank: int, excess_ns: int) -> None:
+        """`stretches` come in the order of their ends; `excess_ns` is what was charged for them."""
+        unseen_ends: dict[int, int] = {}
+        for stretch in stretches:
+            if not stretch.waited_with:
+                begin_ns = self._begin_ns(stretch)
+            elif (begin_ns := unseen_ends.get(id(stretch.waited_with), 0)) == 0:
+                begin_ns = unseen_ends[id(stretch.waited_with)] = max(
+                    map(self._begin_ns, stretch.waited_with)
+                )
+            end_ns = begin_ns + self._length_ns(stretch)
+            self._ahead_ns[stretch.rank] = stretch.end_ns - end_ns
+            if not stretch.is_wait and (collective := stretch.call.collective) is not None:
+                latest_ns = max(end_ns, self._arrivals.get(collective, (end_ns,))[0])
+                self._arrivals[collective] = (latest_ns, stretch.end_ns)
+                if not collective.synchronises:
+                    self._arrivals[stretch.call] = (end_ns, stretch.end_ns)
+
+        ahead_ns = self._ahead_ns.get(last.rank, 0)
+        if not last.is_wait and (collective := last.call.collective) and collective in self._arrivals:
+            replayed_ns, real_ns = self._arrivals[collective]
+            ahead_ns = real_ns - replayed_ns
+        self._parts.append((last.end_ns, ahead_ns - self._job_ahead_ns.get(lowest_rank, 0), excess_ns))
+        self._job_ahead_ns[lowest_rank] = ahead_ns
+
+    def forget(self, arrivals_before_ns: int, parts_before_ns: int) -> None:
+        while self._arrivals and next(iter(self._arrivals.values()))[1] < arrivals_before_ns:
+            self._arrivals.popitem(last=False)
+        while self._parts and self._parts[0][0] < parts_before_ns:
+            self._parts.popleft()
+
+    def gain_ns(self, excess_ns: float, since_ns: int) -> float | None:
+        """What is to be gained from this excess, going by those parts of it that were replayed."""
+        parts = [part for part in self._parts if part[0] >= since_ns]
+        replayed_ns = sum(excess for _, _, excess in parts)
+        if replayed_ns <= MIN_REPLAYED_SHARE * excess_ns:
+            return None
+        return max(0.0, excess_ns * sum(gain for _, gain, _ in parts) / replayed_ns)
+
+    def _begin_ns(self, stretch: Stretch) -> int:
+        ahead_ns = self._ahead_ns.get(stretch.rank, 0)
+        saved_ns = stretch.slowdown.excess_ns if stretch.slowdown and self.scenario is Cure.LINKS else 0
+        begin_ns = stretch.ready_ns - ahead_ns
+        for source, transfer_ns, done_ns in stretch.needs:
+            if (arrival := self._arrivals.get(source)) is None:  # before the replay began
+                begin_ns = max(begin_ns, done_ns - ahead_ns)
+            else:
+                begin_ns = max(begin_ns, arrival[0] + transfer_ns - saved_ns)
+        return begin_ns
+
+    def _length_ns(self, stretch: Stretch) -> int:
+        if isinstance(self.scenario, frozenset) and stretch.rank in self.scenario:
+            return stretch.cured_ns
+        if self.scenario is Cure.LEVEL:
+            return stretch.level_ns + stretch.balancing_ns
+        return stretch.length_ns + (stretch.balancing_ns if self.scenario is Cure.BALANCE else 0)

@@ -1,0 +1,83 @@
+"""The unit of the analysis: a rank's own work, from the end of one wait to its next call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from collexport.analysis.slow.matching import Call, Collective
+from collexport.events import Operation
+
+
+class Link(Enum):
+    """How a stretch follows from the one before it on the path."""
+
+    OWN = auto()  # the rank went straight on
+    RELEASED = auto()  # it was waiting, and the previous stretch is that of the last rank to arrive
+    BLIND = auto()  # it was waiting, and we cannot tell for whom
+
+
+class Need(NamedTuple):
+    """A stretch cannot begin until `transfer_ns` after this call, or all of this collective's."""
+
+    source: Call | Collective
+    transfer_ns: int
+    done_ns: int
+
+
+class Slowdown(NamedTuple):
+    """A wait that was long because the transfer took longer than it used to."""
+
+    excess_ns: int
+    transfer_ns: int
+    usual_ns: int
+    nbytes: int
+    operation: Operation
+    group_key: str
+    group_label: str
+    members: Sequence[int]
+
+
+@dataclass(eq=False, slots=True)
+class Stretch:
+    """It ends at the moment at which the rank issues a call, or begins to wait for one."""
+
+    call: Call
+    end_ns: int
+    is_wait: bool
+    backward: int
+
+    # Set when it is linked.
+    begin_ns: int = 0
+    ready_ns: int = 0  # when it would have begun if no other rank had been needed
+    needs: Sequence[Need] = ()
+    slowdown: Slowdown | None = None
+    paused_ns: int = 0
+    step: int = 0
+    previous: "Stretch | None" = None
+    link: Link = Link.OWN
+    comparable: bool = False  # whether its length is known well enough to set it against its peers'
+    cohorts: tuple[list["Stretch"], ...] = ()
+    waited_with: Sequence["Stretch"] = ()  # all that ended one unseen wait together
+
+    # Set when it is compared.
+    judged: bool = False  # False if any excess but a GC pause would go unseen
+    usual_paused_ns: int = 0
+    excess_ns: int = 0  # over its peers
+    stage_excess_ns: int = 0  # its part in its pipeline stage's excess over the stages' mean
+    typical_ns: int = 0  # how long this work takes its stage, without pauses and excused time
+    cured_ns: int = 0  # its length if this rank were like the others
+    level_ns: int = 0  # its length if all peers were equally fast
+    balancing_ns: int = 0  # what it would gain or lose if the stages were equally busy
+
+    @property
+    def rank(self) -> int:
+        return self.call.rank
+
+    @property
+    def length_ns(self) -> int:
+        return self.end_ns - self.begin_ns
+
+    def let_go(self) -> None:
+        """Refer to no other stretch, so that the past can be freed."""
+        self.previous, self.cohorts, self.needs, self.waited_with = None, (), (), ()

@@ -1,0 +1,56 @@
+"""How long one rank's transfers usually take, from the last member's arrival to the end."""
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from statistics import median_high, median_low
+
+from collexport.analysis.slow.matching import Call
+from collexport.events import SECOND_NS
+
+# Transfers vary by less than this from one minute to the next on a link that is fine.
+SLOW_RATIO = 2
+# The usual time is the median of the latest blocks that were not slow. A block has this many
+# transfers, and lasts this long.
+BLOCK = 3
+BLOCK_NS = SECOND_NS // 2
+KEPT_BLOCKS = 64
+MAX_CHANNELS = 256
+SIZES_PER_DOUBLING = 4
+
+
+@dataclass(slots=True)
+class _Channel:
+    block_began_ns: int
+    block: deque[int] = field(default_factory=lambda: deque(maxlen=4 * BLOCK))
+    blocks: deque[int] = field(default_factory=lambda: deque(maxlen=KEPT_BLOCKS))
+    usual_ns: int | None = None
+    is_slow: bool = False
+
+
+class Transfers:
+    def __init__(self) -> None:
+        self._channels: OrderedDict[Hashable, _Channel] = OrderedDict()
+
+    def usual_if_slow(self, call: Call, nbytes: int, transfer_ns: int) -> int | None:
+        """Note a transfer. If those like it have become slow, return what they used to take."""
+        size = int(SIZES_PER_DOUBLING * math.log2(nbytes + 1))
+        key = (call.group.key, call.start.operation, call.start.peer, size)
+        channel = self._channels.get(key) or self._channels.setdefault(key, _Channel(call.start_ns))
+        self._channels.move_to_end(key)
+        if len(self._channels) > MAX_CHANNELS:
+            self._channels.popitem(last=False)
+
+        channel.block.append(transfer_ns)
+        if len(channel.block) >= BLOCK and call.start_ns - channel.block_began_ns >= BLOCK_NS:
+            typical_ns = median_low(channel.block)
+            # Clocks are compared here, so their error could pass for a change.
+            bar_ns = SLOW_RATIO * (channel.usual_ns or 0) + 2 * call.uncertainty_ns
+            channel.is_slow = channel.usual_ns is not None and typical_ns > bar_ns
+            if not channel.is_slow:
+                channel.blocks.append(typical_ns)
+                channel.usual_ns = median_high(channel.blocks)
+            channel.block.clear()
+            channel.block_began_ns = call.start_ns
+        return channel.usual_ns if channel.is_slow else None

@@ -1,0 +1,183 @@
+"""Puts a suspicion in words: what it is, the figures that show it, and what to do."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from collexport.analysis.rank_names import agree, who
+from collexport.analysis.slow import gc_advice
+from collexport.analysis.slow.suspects import Suspicion
+from collexport.events import SECOND_NS, Batch
+from collexport.report import Cause, Finding
+
+# If curing a rank gains less than this share of its excess, the reader should know why.
+LIMITED_SHARE = 0.7
+
+# For each cause but `gc`: its name, what the rank does meanwhile, and the remedy.
+_CAUSES: dict[Cause, tuple[str, str, str]] = {
+    "data_loading": (
+        "loading data",
+        "in the data loader",
+        "Give the DataLoader more num_workers and prefetch_factor, and check the storage that it reads.",
+    ),
+    "checkpoint": (
+        "saving checkpoints",
+        "saving",
+        "Save less often, or in the background with torch.distributed.checkpoint.async_save.",
+    ),
+    "compiling": (
+        "compiling again and again",
+        "in torch.compile",
+        "Run with TORCH_LOGS=recompiles to see which guard fails; "
+        "pad the inputs, or mark their sizes as dynamic.",
+    ),
+    "cpu_starved": (
+        "waiting for a CPU core",
+        "ready to run but without a core",
+        "Give each rank cores of its own, keep OMP_NUM_THREADS and num_workers within them, "
+        "and look for other load or a CPU limit on the node.",
+    ),
+    "gil_contention": (
+        "another thread holds the GIL",
+        "waiting for the GIL",
+        "Move that thread's work to a process of its own, or do less of it.",
+    ),
+    "blocked": (
+        "blocked in a sleep, I/O or a lock",
+        "asleep",
+        "Take that wait out of the step: hand it to a background thread or process, or do it less often.",
+    ),
+    "compute": (
+        "computing for longer than the others",
+        "computing",
+        "Spread that work over all ranks, or do it less often. If the work is the same as the others', "
+        "check the node for throttling.",
+    ),
+    "unknown": (
+        "cause unknown",
+        "",
+        "Look at what it does that the others do not (`py-spy dump --pid PID` shows its stack), "
+        "and at its node's load.",
+    ),
+}
+_EVEN_OUT = "Give all ranks equal work in each step: batches of like size, loaded ahead of time."
+_REBALANCE = "Move layers from this pipeline stage to the others."
+_CHECK_LINKS = (
+    "Look for errors, a lower speed or other traffic on {links} "
+    "(`ethtool -S`, `ibstat`, the switch's counters)."
+)
+
+
+@dataclass(frozen=True)
+class Scene:
+    latest: Mapping[int, Batch]  # by rank
+    paces: Mapping[int, gc_advice.Pace]
+
+
+def finding(suspicion: Suspicion, id: str, since: str, scene: Scene) -> Finding:
+    ranks, diagnosis = suspicion.ranks, suspicion.diagnosis
+    nodes = tuple(scene.latest[rank].source.node if rank in scene.latest else "" for rank in ranks)
+    period = f"in the last {suspicion.window.observed_ns / SECOND_NS:.0f} s"
+    cost = f"this job {suspicion.lost_fraction:.0%} of its time"
+    evidence: dict[str, Any] = {
+        "observed_seconds": _seconds(suspicion.window.observed_ns),
+        "excess_seconds": _seconds(suspicion.excess_ns),
+        **diagnosis.evidence,
+    }
+    where = diagnosis.where
+    if suspicion.kind == "slow_transfer":
+        summary = f"slow transfers{f' of {who(ranks, nodes)}' if ranks else ''} cost {cost}"
+        details = [_transfers(evidence)]
+        remedy = _CHECK_LINKS.format(links="the link of those ranks" if ranks else "that group's links")
+    else:
+        evidence.update(gc_share=round(suspicion.gc_share, 3), ranks_involved=len(suspicion.involved))
+        if diagnosis.cause == "gc":
+            why, where = "Python garbage collection", _add_pauses(suspicion, evidence)
+            details = [_pauses(suspicion, evidence, period, where)]
+            remedy = _gc_remedy(suspicion, evidence, scene)
+        else:
+            why, doing, remedy = _CAUSES[diagnosis.cause]
+            details = [_shares(suspicion, evidence, period, doing)]
+            if suspicion.is_stage and diagnosis.cause in ("compute", "unknown"):
+                remedy = _REBALANCE
+            elif not ranks and diagnosis.cause in ("compute", "blocked", "unknown"):
+                remedy = _EVEN_OUT
+        subject = (
+            f"{who(ranks, nodes)} {agree(ranks, 'costs')}" if ranks else "a different rank each time costs"
+        )
+        summary = f"{subject} {cost}: {why}"
+        if ranks and not suspicion.is_stage and suspicion.lost_ns < LIMITED_SHARE * suspicion.excess_ns:
+            late = suspicion.excess_ns / suspicion.window.observed_ns
+            details.append(
+                f"It is late by {late:.0%} of the time, but other ranks or transfers would be next."
+            )
+    return Finding(
+        id=id,
+        since=since,
+        kind=suspicion.kind,
+        ranks=ranks,
+        nodes=nodes,
+        cause=diagnosis.cause,
+        lost_seconds=_seconds(suspicion.lost_ns),
+        lost_fraction=round(suspicion.lost_fraction, 4),
+        where=where,
+        summary=summary,
+        remedy=remedy,
+        evidence={**evidence, "details": details},
+    )
+
+
+def _transfers(evidence: dict[str, Any]) -> str:
+    return (
+        f"Once all have arrived, {evidence['operation']} on {evidence['group']} takes "
+        f"{evidence['transfer_seconds']:.2g} s for {evidence['bytes']:,} bytes. "
+        f"It used to take {evidence['usual_transfer_seconds']:.2g} s."
+    )
+
+
+def _shares(suspicion: Suspicion, evidence: dict[str, Any], period: str, doing: str) -> str:
+    cause, where = suspicion.diagnosis.cause, suspicion.diagnosis.where
+    others = "the other pipeline stages" if suspicion.is_stage else "the other ranks"
+    excess = f"{evidence['excess_seconds']:.1f} s longer than {others} {period}"
+    if cause == "unknown":
+        return f"{excess}, and no one cause explains most of that."
+    holder = f", which the thread {evidence['thread']} held" if evidence.get("thread") else ""
+    return (
+        f"{excess}, {evidence['shares'][cause]:.0%} of that {doing}{holder}{f' at {where}' if where else ''}."
+    )
+
+
+def _add_pauses(suspicion: Suspicion, evidence: dict[str, Any]) -> str | None:
+    """Returns the line that set most of them off."""
+    counts, pause_ns, line_ns = Counter[int](), Counter[int](), Counter[str]()
+    for episode in suspicion.episodes:
+        if episode.gc_ns:
+            counts.update(episode.collections.counts)
+            pause_ns.update(episode.collections.pause_ns)
+            line_ns.update(episode.collections.line_ns)
+    generation, total_ns = pause_ns.most_common(1)[0]
+    evidence.update(
+        generation=generation,
+        pauses=counts[generation],
+        mean_pause_seconds=_seconds(total_ns / counts[generation], digits=6),
+    )
+    return max(line_ns, key=line_ns.__getitem__, default=None)
+
+
+def _pauses(suspicion: Suspicion, evidence: dict[str, Any], period: str, where: str | None) -> str:
+    pauses = f"{evidence['pauses']} generation-{evidence['generation']} pauses"
+    spread = "" if len(suspicion.ranks) == 1 else f" on {len(suspicion.involved)} ranks"
+    line = f", set off at {where}" if where else ""
+    return f"{pauses} of {evidence['mean_pause_seconds']:.2g} s{spread} {period}{line}."
+
+
+def _gc_remedy(suspicion: Suspicion, evidence: dict[str, Any], scene: Scene) -> str:
+    rank = next(rank for rank in suspicion.involved if rank in scene.latest)
+    every = gc_advice.interval(evidence["mean_pause_seconds"], scene.paces[rank], scene.latest[rank])
+    evidence["suggested_every"] = every
+    return gc_advice.remedy(every, scene.latest[rank], evidence["generation"], bool(suspicion.ranks))
+
+
+def _seconds(nanoseconds: float, digits: int = 3) -> float:
+    return round(nanoseconds / SECOND_NS, digits)

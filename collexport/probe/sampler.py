@@ -1,0 +1,123 @@
+"""Samples how the thread that issues the calls spends its time. It runs on the background thread."""
+
+import random
+import sys
+import threading
+import time
+from collections import deque
+from typing import NamedTuple
+
+from collexport.events import SAMPLE_NS, SECOND_NS, Sample
+from collexport.probe import stacks, threads
+from collexport.probe.threads import NativeThreads, Scheduling
+
+MAX_SAMPLES = 2048
+# A thread that ran for less of the time was not working, whatever the native threads did meanwhile.
+WORKING_SHARE = 0.03
+# Other threads must have run for this share of a sleep to have caused it: less than all, as they
+# may have to wait for a core with the GIL in hand.
+HOLDING_SHARE = 0.25
+
+
+class ThreadId(NamedTuple):
+    ident: int
+    native_id: int
+
+
+def this_thread() -> ThreadId:
+    return ThreadId(threading.get_ident(), threading.get_native_id())
+
+
+class _Reading(NamedTuple):
+    time_ns: int
+    thread: ThreadId
+    scheduling: Scheduling
+    python_cpu_ns: dict[int, int]  # of the other Python threads, by native id
+    process_cpu_ns: int
+
+
+class Sampler:
+    """Made on the training thread. It takes one sample per batch, or `dense` ones if the hub asks."""
+
+    def __init__(self) -> None:
+        self.thread = this_thread()
+        self.dense = False
+        self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
+        self._previous: _Reading | None = None
+        self._native = NativeThreads()
+        self._crowding = 0.0  # the share of their runnable time for which native threads had no core
+        self._random = random.Random()  # the module's own generator belongs to the job
+
+    def pause_seconds(self) -> float:
+        """Until the next sample. It varies, so that samples do not fall into step with the job."""
+        return self._random.uniform(0.5, 1.5) * SAMPLE_NS / SECOND_NS if self.dense else float("inf")
+
+    def sample(self, late_ns: int) -> None:
+        """`late_ns` is by how much this thread has overslept, which is mostly its wait for the GIL."""
+        others = {
+            thread.native_id: thread
+            for thread in threading.enumerate()[: threads.MAX_THREADS]
+            if thread.native_id not in (None, self.thread.native_id) and thread.ident
+        }
+        now_ns = time.monotonic_ns()
+        where, activity = stacks.glance(self.thread.ident)
+        cpu_ns = {id: threads.cpu_ns(id) for id in others if id}
+        now = _Reading(now_ns, self.thread, Scheduling(), cpu_ns, time.process_time_ns())
+        now = now._replace(scheduling=threads.scheduling(self.thread.native_id))
+        then, self._previous = self._previous, now
+        if then is None or then.thread != now.thread or not now.scheduling.cpu_ns:
+            return
+
+        length_ns = now.time_ns - then.time_ns
+        running_ns, queued_ns, wakeups = (
+            max(0, a - b) for a, b in zip(now.scheduling, then.scheduling, strict=True)
+        )
+        asleep_ns = max(0, length_ns - running_ns - queued_ns)
+        ran_ns = {id: ns - then.python_cpu_ns.get(id, 0) for id, ns in cpu_ns.items()}
+        native_ns = now.process_cpu_ns - then.process_cpu_ns - running_ns - sum(ran_ns.values())
+        ran_ns.pop(threading.get_native_id(), None)
+
+        gil_ns, holder, holder_where = 0, None, None
+        switch_ns = int(sys.getswitchinterval() * SECOND_NS)
+        if ran_ns and (
+            (late_ns > switch_ns // 2 and sum(ran_ns.values()) > HOLDING_SHARE * asleep_ns)
+            or late_ns - running_ns - queued_ns > 3 * switch_ns
+        ):
+            # A thread that waits for the GIL wakes once in each switch interval; one that sleeps does not.
+            gil_ns = min(asleep_ns, wakeups * switch_ns * 5 // 4)
+        if gil_ns:
+            thread = others[max(ran_ns, key=ran_ns.__getitem__)]
+            holder, holder_where = thread.name, stacks.glance(thread.ident or 0)[0]
+
+        # In a parallel operator the thread also sleeps while its helpers run, or wait for a core.
+        if running_ns > WORKING_SHARE * length_ns:
+            helped_ns = max(0, min(asleep_ns - gil_ns, int(native_ns / (1 - self._crowding))))
+            queued_ns += int(helped_ns * self._crowding)
+            running_ns += int(helped_ns * (1 - self._crowding))
+        self._samples.append(
+            Sample(
+                then.time_ns,
+                now_ns,
+                self.dense,
+                running_ns,
+                queued_ns,
+                gil_ns,
+                activity,
+                where,
+                holder,
+                holder_where,
+            )
+        )
+
+    def take(self) -> tuple[list[Sample], int | None]:
+        """The new samples; and while they are dense, how long native threads have waited for a core."""
+        samples = list(self._samples)
+        self._samples.clear()
+        if not self.dense:
+            self._native.forget()
+            return samples, None
+        running_ns, queued_ns = self._native.since_last_time(
+            {t.native_id or 0 for t in threading.enumerate()}
+        )
+        self._crowding = queued_ns / (running_ns + queued_ns + SAMPLE_NS)
+        return samples, queued_ns

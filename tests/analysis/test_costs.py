@@ -1,0 +1,77 @@
+"""The cost of a finding, against what the same simulated job gains without the fault."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.simulation.faults import DOINGS, both, collects, nothing, sleeps, spends
+from tests.simulation.ranks import steps
+from tests.simulation.shapes import SHAPES, ddp, pipelined, three_dimensions
+from tests.simulation.watching import Watched
+
+
+def test_a_second_slowest_rank_limits_the_gain():
+    slow, cured = Watched(ddp(both(sleeps(0.1, 1), sleeps(0.06, 2)))), Watched(ddp(sleeps(0.06, 2)))
+    (finding,) = slow.last.findings
+    assert finding.ranks == (1,)
+    assert finding.lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
+    assert slow.last.lost_fraction > finding.lost_fraction + 0.1
+    assert "other ranks or transfers would be next" in finding.evidence["details"][-1]
+
+
+def test_each_of_two_culprits_costs_what_its_own_cure_gains():
+    faults = {(1,): spends("data_loading", 0.08, 1), (3,): collects(3, 0.3, every=4)}
+    slow = Watched(ddp(both(*faults.values())))
+    assert {finding.ranks for finding in slow.last.findings} == faults.keys()
+    for finding in slow.last.findings:
+        (left,) = (fault for ranks, fault in faults.items() if ranks != finding.ranks)
+        assert finding.lost_fraction == pytest.approx(Watched(ddp(left)).gain_over(slow), abs=0.02)
+
+
+def test_a_transfer_that_hides_behind_the_fault_limits_the_gain():
+    def overlapped(fault):
+        @steps(30)
+        def program(rank, step):
+            handle = rank.issue()
+            rank.work(0.05)
+            fault(rank, step)
+            yield from rank.wait(handle)
+
+        return Watched(program, transfer=lambda members, seconds: 0.1)
+
+    slow, cured = overlapped(sleeps(0.15, 1)), overlapped(nothing)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
+
+
+def test_the_ranks_of_a_slow_node_are_one_finding():
+    slow, cured = (Watched(ddp(f, 25), size=32, noise=0.05) for f in (sleeps(0.02, *range(8, 16)), nothing))
+    assert slow.ever_found() == {("straggler", tuple(range(8, 16)), "blocked")}
+    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
+
+
+def test_uneven_work_costs_what_evening_it_out_gains():
+    slow = Watched(ddp(lambda rank, step: rank.work(rank.random.uniform(0, 0.1))))
+    even = Watched(ddp(lambda rank, step: rank.work(0.05)))
+    assert slow.last.findings[0].lost_fraction == pytest.approx(even.gain_over(slow), abs=0.03)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(
+    shape=st.sampled_from([*SHAPES, pipelined, three_dimensions]),
+    size=st.sampled_from([8, 16]),
+    cause=st.sampled_from(["gc", *DOINGS]),
+    culprit=st.integers(0, 3),
+    seconds=st.floats(0.03, 0.2),
+    every=st.integers(1, 3),
+    seed=st.integers(0, 1000),
+)
+def test_rank_cause_and_cost_hold_with_noise_and_clocks_of_their_own(
+    shape, size, cause, culprit, seconds, every, seed
+):
+    how = {"size": size, "seed": seed, "noise": 0.04, "own_clocks": True, "unknown_ends": 0.01}
+    slow = Watched(shape(spends(cause, 3 * seconds * every, culprit, every=every), 30, scale=3), **how)
+    assert {found[:2] for found in slow.ever_found()} == {("straggler", (culprit,))}
+    (finding,) = slow.last.findings
+    assert finding.cause == cause
+    gain = Watched(shape(nothing, 10, scale=3), **how).gain_over(slow)
+    assert finding.lost_fraction == pytest.approx(gain, abs=0.05)

@@ -1,0 +1,74 @@
+"""Pipelines, and waits that we do not see, on simulated timelines."""
+
+import pytest
+
+from tests.simulation.faults import collects, nothing, sleeps, spends
+from tests.simulation.ranks import steps
+from tests.simulation.shapes import pipelined
+from tests.simulation.watching import Watched
+
+
+@pytest.mark.parametrize(("size", "tensor"), [(4, 1), (8, 1), (16, 2)])
+@pytest.mark.parametrize(("microbatches", "scale"), [(1, 2), (4, 5), (16, 60)])
+def test_bubbles_are_no_finding(size, tensor, microbatches, scale):
+    job = Watched(
+        pipelined(nothing, 60, scale, tensor=tensor, microbatches=microbatches), size=size, noise=0.05
+    )
+    assert (job.ever_found(), job.last.state) == (set(), "healthy")
+
+
+@pytest.mark.parametrize("size", [4, 8])
+@pytest.mark.parametrize("slow", range(4))
+def test_a_heavy_stage_is_named_with_what_rebalancing_gains(size, slow):
+    job = Watched(pipelined(nothing, scale=5, load=lambda stage: 1 + (stage == slow)), size=size)
+    width = size // 4
+    assert job.ever_found() == {("straggler", tuple(range(slow * width, (slow + 1) * width)), "compute")}
+    balanced = Watched(pipelined(nothing, 10, scale=5, load=lambda stage: 1.25), size=size)
+    assert job.last.findings[0].lost_fraction == pytest.approx(balanced.gain_over(job), abs=0.04)
+    assert "Move layers" in job.last.findings[0].remedy
+
+
+def test_one_slow_replica_is_named_without_the_rest_of_its_stage():
+    assert Watched(pipelined(sleeps(0.2, 1), scale=5), size=8).ever_found() == {
+        ("straggler", (1,), "blocked")
+    }
+
+
+def test_a_light_stage_does_not_get_one_of_the_others_accused():
+    job = Watched(pipelined(nothing, scale=5, load=lambda stage: 0.2 if stage == 0 else 1))
+    assert job.ever_found() == set()
+
+
+def test_a_stall_that_a_bubble_hides_is_no_finding():
+    assert Watched(pipelined(sleeps(0.04, 3), scale=5)).ever_found() == set()
+
+
+@pytest.mark.parametrize("fault", [spends("blocked", 0.6, 0, every=4), collects(2, 0.7, every=4)])
+def test_a_stage_without_replicas_that_stalls_now_and_then(fault):
+    slow, cured = Watched(pipelined(fault, scale=5)), Watched(pipelined(nothing, 10, scale=5))
+    (finding,) = slow.last.findings
+    assert len(slow.ever_found()) == 1
+    assert finding.lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.04)
+
+
+def test_a_whole_stage_that_collects_in_step_is_named():
+    job = Watched(pipelined(spends("gc", 0.5, 2, 3, every=3), scale=5), size=8)
+    assert job.ever_found() == {("straggler", (2, 3), "gc")}
+
+
+def test_a_wait_that_we_do_not_see_is_charged_to_the_rank_that_it_was_for():
+    def program(fault):
+        @steps(30)
+        def step(rank, number):
+            fault(rank, number)
+            rank.work(0.05)
+            yield from rank.collective(ranks=[rank.rank & ~1, rank.rank | 1])
+            yield from rank.unseen_collective(range(4))
+            rank.work(0.05)
+            yield from rank.collective()
+
+        return step
+
+    slow = Watched(program(sleeps(0.1, 2)))
+    assert slow.ever_found() == {("straggler", (2,), "blocked")}
+    assert slow.last.findings[0].lost_fraction == pytest.approx(0.5, abs=0.03)

@@ -1,0 +1,138 @@
+"""A four-rank job of some shape, with faults that are on while the file `fault` exists.
+
+`planted.py SHAPE [FAULT:CULPRIT:SECONDS ...]` forks its ranks, so that torch is imported only once.
+Rank 0 writes the time of each step to `steps`.
+"""
+
+import gc
+import itertools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import shapes
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import collexport
+from collexport.demo import faults
+
+RANKS = 4
+
+
+class ReadsInWorkers(faults.ReadsSlowly):
+    """The worker reads ahead, so it must be slower than a whole step to hold anything up."""
+
+    def set_up(self):
+        seconds = (shapes.ACCELERATOR_SECONDS + 0.02 + self.seconds) * self.is_culprit
+        self.batches = iter(DataLoader(faults._Shards(seconds), num_workers=int(self.is_culprit)))
+
+
+class SharesItsCore(faults.Computes):
+    """The culprit is pinned to a core that other processes want too. All ranks compute alike."""
+
+    WORK_SECONDS = 0.01
+
+    def set_up(self):
+        self.burners, self.cores = [], os.sched_getaffinity(0)
+
+    def log_step(self, step):
+        if self.is_culprit and not self.burners:
+            os.sched_setaffinity(0, {max(self.cores)})
+            for _ in range(round(self.seconds / self.WORK_SECONDS)):
+                self.burners.append(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+        self.compute_statistics(self.WORK_SECONDS)
+
+    def cure(self):
+        while self.burners:
+            self.burners.pop().kill()
+            os.sched_setaffinity(0, self.cores)
+        self.compute_statistics(self.WORK_SECONDS)
+
+
+class HasTooManyThreads(faults.Fault):
+    def set_up(self):
+        self.numbers = torch.ones(2_200_000)
+
+    def log_step(self, step):
+        self.scale(threads=64 * len(os.sched_getaffinity(0)) if self.is_culprit else 1)
+
+    def cure(self):
+        self.scale(threads=1)
+
+    def scale(self, threads):
+        torch.set_num_threads(threads)
+        for _ in range(6):
+            self.numbers.mul_(1.0)
+        torch.set_num_threads(1)
+
+
+class SlowsItsLayers(faults.Fault):
+    def log_step(self, step):
+        if self.is_culprit:
+            shapes.Layer.slowness = 1 + self.seconds / shapes.ACCELERATOR_SECONDS
+
+    def cure(self):
+        shapes.Layer.slowness = 1.0
+
+
+class CollectsInStep(faults.Fault):
+    def log_step(self, step):
+        if step % 8 == 0:
+            gc.collect()
+
+
+class Collects(faults.Fault):
+    def log_step(self, step):
+        if self.is_culprit:
+            gc.collect()
+
+
+class Sleeps(faults.Fault):
+    def log_step(self, step):
+        time.sleep(self.seconds * self.is_culprit)
+
+
+class WarmsUpEvaluatesAndSaves(faults.Fault):
+    def log_step(self, step):
+        time.sleep(0.4 * (self.is_culprit and step < 6))
+        for _ in range(20 * (step == 40)):
+            time.sleep(0.15 if self.is_culprit else 0.02)
+            dist.all_reduce(torch.ones(1))
+        if self.is_culprit and step == 70:
+            faults.Checkpoints(self.rank, self.rank, 0.3).log_step(0)
+
+
+def plant(description, rank):
+    name, culprit, seconds = description.split(":")
+    return (globals().get(name) or getattr(faults, name))(rank, int(culprit), float(seconds))
+
+
+def main(shape, *descriptions):
+    rank = next((rank for rank in range(1, RANKS) if os.fork() == 0), 0)
+    collexport.enable()
+    if os.environ.get("RECORD_CALLS"):
+        calls = open(f"calls-{rank}", "w", buffering=1)  # noqa: SIM115
+        collexport.hooks.register_collective_end_hook(
+            lambda s: print(s.pg_name, s.sequence_number, s.operation, s.fingerprint.timestamp, s.duration, file=calls)
+        )
+    dist.init_process_group("gloo", rank=rank, world_size=RANKS)
+    torch.manual_seed(0)
+    step, planted = getattr(shapes, shape)(), [plant(description, rank) for description in descriptions]
+    dist.barrier()
+    with open("steps", "a", buffering=1) as times:
+        for number in itertools.count():
+            if rank == 0:
+                print(time.monotonic(), file=times)
+            step()
+            is_on = Path("fault").exists()
+            for fault in planted:
+                fault.log_step(number) if is_on else fault.cure()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

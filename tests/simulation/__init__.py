@@ -1,0 +1,1 @@
+"""Seeded, simulated jobs of any size, for the tests of the analysis and for the accuracy benchmark."""

@@ -1,0 +1,84 @@
+"""What the probe of a simulated rank sends."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+
+from collexport.events import SAMPLE_NS, SECOND_NS, Batch, Event, JobInfo, Sample, Source
+from tests.simulation.ranks import BOOT_NS, Doing
+
+BATCH_NS = SECOND_NS // 2
+WAITING = Doing("asleep", where="train.py:45 in step")
+
+
+def job_info(size=4, window=60.0, name="sim", launch="launch"):
+    return JobInfo(
+        name,
+        launch,
+        attempt=0,
+        world_size=size,
+        window_seconds=window,
+        min_lost_fraction=0.05,
+        hang_after_seconds=60,
+    )
+
+
+def batches(
+    rank,
+    job,
+    until_ns,
+    *,
+    keep=None,
+    clock=lambda time_ns: time_ns,
+    starved=0.0,
+    unknown_ends=0.0,
+    is_watched=lambda rank: False,
+    batch_ns=BATCH_NS,
+    **fields,
+):
+    """`keep(rank, event)` says which events are not dropped; `clock` gives the rank's reading of a true time."""
+    node = f"node-{rank.rank // 2}"
+    source = Source(rank.rank, f"member-{rank.rank}", node, "host", 100 + rank.rank, "", "python")
+    events, pauses = defaultdict(list), defaultdict(list)
+    for event in rank.all_events(unknown_ends):
+        events[(event.time_ns - BOOT_NS) // batch_ns].append(event)
+    for pause in rank.pauses:
+        pauses[(pause.start_ns - BOOT_NS) // batch_ns].append(pause)
+    position = dropped = run_queue_ns = 0
+    for number in range((until_ns - BOOT_NS) // batch_ns + 1):
+        begin_ns, dense = BOOT_NS + number * batch_ns, is_watched(rank.rank)
+        made = events.pop(number, [])
+        kept = [(e.phase, clock(e.time_ns), *e[2:]) for e in made if not keep or keep(rank.rank, e)]
+        dropped += len(made) - len(kept)
+        samples = list(_samples(rank, begin_ns, begin_ns + batch_ns, dense, clock))
+        run_queue_ns += int(starved * batch_ns) + sum(sample.run_queue_ns for sample in samples)
+        yield Batch(
+            job=job,
+            source=source,
+            until_ns=clock(begin_ns + batch_ns),
+            position=position,
+            columns=list(zip(*kept, strict=True)) or [() for _ in Event._fields],
+            groups=list(rank.groups.values()),
+            pauses=[p._replace(start_ns=clock(p.start_ns), end_ns=clock(p.end_ns)) for p in pauses[number]],
+            dropped=dropped,
+            run_queue_ns=run_queue_ns,
+            samples=samples,
+            **{"native_run_queue_ns": 0 if dense else None, "gc_threshold": 700, **fields},
+        )
+        position += len(kept)
+
+
+def _samples(rank, begin_ns, until_ns, dense, clock):
+    while begin_ns < until_ns:
+        end_ns = (
+            min(until_ns, begin_ns + int(rank.random.uniform(0.5, 1.5) * SAMPLE_NS)) if dense else until_ns
+        )
+        spent, last, holder = Counter(), WAITING, None
+        for index in range(bisect_left(rank.doings, (begin_ns,)), len(rank.doings)):
+            to_ns, from_ns, doing = rank.doings[index]
+            if from_ns >= end_ns:
+                break
+            spent[doing.state] += min(to_ns, end_ns) - max(from_ns, begin_ns)
+            last, holder = doing if to_ns >= end_ns else WAITING, doing.holder or holder
+        times = (clock(begin_ns), clock(end_ns), dense, spent["cpu"], spent["run_queue"], spent["gil"])
+        yield Sample(*times, last.activity, last.where, holder, holder and "train.py:20 in summarise")
+        begin_ns = end_ns
