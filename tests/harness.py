@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "tests" / "jobs" / "train.py"
+PLANTED = ROOT / "tests" / "jobs" / "planted.py"
 # Far beyond what anything takes, even on a busy machine. It only keeps a broken test from hanging.
 PATIENCE_SECONDS = 120
 

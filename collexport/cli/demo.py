@@ -13,38 +13,78 @@ from pathlib import Path
 from collexport.cli.outcome import CommandError
 from collexport.demo.scenarios import RANKS, SCENARIOS
 from collexport.export import text
-from collexport.report import parse_report
+from collexport.report import Finding, Report, parse_report
 
 STOP_SECONDS = 10.0
+RUN_SECONDS = 8
+# Two runs' paces can be compared only if each has averaged over many pauses.
+MEASURING_SECONDS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    described = "; ".join(f"{name}: {scenario.story}" for name, scenario in SCENARIOS.items())
     parser.add_argument(
-        "scenario", nargs="?", default="gc", choices=SCENARIOS, metavar="SCENARIO", help=described
+        "scenario",
+        nargs="?",
+        default="gc",
+        choices=SCENARIOS,
+        metavar="SCENARIO",
+        help="see --list; gc by default",
+    )
+    parser.add_argument("--list", action="store_true", help="show the scenarios")
+    parser.add_argument(
+        "--fix",
+        action="store_true",
+        help="for gc: run the job again with planned_gc(), and compare the gains",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.list:
+        width = max(map(len, SCENARIOS))
+        print("\n".join(f"{name:{width}}  {scenario.story}" for name, scenario in SCENARIOS.items()))
+        return 0
+    if arguments.fix and arguments.scenario != "gc":
+        raise CommandError(
+            "--fix shows planned_gc(), which cures the scenario gc. Run `collexport demo gc --fix`."
+        )
     if importlib.util.find_spec("torch") is None:
         raise CommandError("the demo trains a model, and torch is not installed. Run `pip install torch`.")
     scenario = SCENARIOS[arguments.scenario]
     print(f"Training a small model on {RANKS} ranks, where {scenario.story}.", flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="collexport-demo-") as folder:
-        result = Path(folder, "report.json")
-        code = _launch(arguments.scenario, result)
-        if code != 0 or not result.exists():
-            raise CommandError(f"the demo's job failed with exit code {code}. Its output is above.")
-        report = parse_report(json.loads(result.read_text()))
+    report, step_seconds = _train(arguments.scenario, MEASURING_SECONDS if arguments.fix else RUN_SECONDS)
 
-    print(f"\nThe verdict, as `collexport status` shows it:\n\n{text.full(report)}")
+    print(f"\nThe verdict, as `collexport status` shows it:\n\n{text.full(report)}", flush=True)
     if not scenario.is_answered_by(report):
         raise CommandError("that is not what was planted. Is this machine very busy?")
+    if arguments.fix:
+        _fix(arguments.scenario, report.findings[0], step_seconds)
     return 0
 
 
-def _launch(scenario: str, result: Path) -> int:
+def _fix(scenario: str, finding: Finding, step_seconds: float) -> None:
+    every = finding.evidence["suggested_every"]
+    print(f"\nTraining it again, with collexport.planned_gc(every={every}).", flush=True)
+    _, fixed_seconds = _train(scenario, MEASURING_SECONDS, every)
+    print(
+        f"\nA step took {1000 * step_seconds:.0f} ms without it, and {1000 * fixed_seconds:.0f} ms with it."
+    )
+    print(f"Predicted gain: {finding.evidence['planned_gc_gain']:.0%}")
+    print(f"Measured gain: {1 - fixed_seconds / step_seconds:.0%}")
+
+
+def _train(scenario: str, min_seconds: float, every: int = 0) -> tuple[Report, float]:
+    """The report, and the mean time of a step."""
+    with tempfile.TemporaryDirectory(prefix="collexport-demo-") as folder:
+        result = Path(folder, "result.json")
+        code = _launch(scenario, str(result), str(min_seconds), str(every))
+        if code != 0 or not result.exists():
+            raise CommandError(f"the demo's job failed with exit code {code}. Its output is above.")
+        report, step_seconds = json.loads(result.read_text())
+    return parse_report(report), step_seconds
+
+
+def _launch(*arguments: str) -> int:
     environment = {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
@@ -53,9 +93,7 @@ def _launch(scenario: str, result: Path) -> int:
     }
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    job = subprocess.Popen(
-        [*torchrun, *rendezvous, "-m", "collexport.demo.job", scenario, result], env=environment
-    )
+    job = subprocess.Popen([*torchrun, *rendezvous, "-m", "collexport.demo.job", *arguments], env=environment)
     try:
         return job.wait()
     finally:

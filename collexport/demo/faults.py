@@ -47,20 +47,19 @@ class Fault:
         return [0.5, 0.25]
 
 
-class _Record:
-    def __init__(self) -> None:
-        self.children = [self]
-
-
-class KeepsRecords(Fault):
-    """Nobody calls the collector: it runs by itself, and each full run must look at all the records."""
+class KeepsAGraph(Fault):
+    """Nobody calls the collector. It runs by itself, and each full run must follow all edges of the graph."""
 
     def set_up(self) -> None:
-        self.history: deque[list[_Record]] = deque(maxlen=40)
+        self.graph: list[list[object]] = [[] for _ in range(30_000 * self.is_culprit)]
+        shuffled = random.Random(0).sample(self.graph, len(self.graph))
+        for number, node in enumerate(self.graph):
+            node += shuffled[number : number + 400]
+        self.history: deque[list[list[int]]] = deque(maxlen=40)
 
     def log_step(self, step: int) -> None:
         if self.is_culprit:
-            self.history.append([_Record() for _ in range(int(375_000 * self.seconds))])
+            self.history.append([[step] for _ in range(int(200_000 * self.seconds))])
 
 
 class CollectsInTurn(Fault):
@@ -154,6 +153,25 @@ class SharesTheGil(Fault):
 
     def cure(self) -> None:
         self.busy.clear()
+
+
+class HasTooManyThreads(Fault):
+    """All ranks do the same small operations, which the culprit splits among threads that have no cores."""
+
+    def set_up(self) -> None:
+        self.numbers = torch.ones(2**21, dtype=torch.int8)
+
+    def log_step(self, step: int) -> None:
+        self.scale(threads=32 * (os.cpu_count() or 1) if self.is_culprit else 1)
+
+    def cure(self) -> None:
+        self.scale(threads=1)
+
+    def scale(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        for _ in range(round(1000 * self.seconds)):
+            self.numbers.add_(1)
+        torch.set_num_threads(1)
 
 
 class LosesBandwidth(Fault):

@@ -1,4 +1,4 @@
-"""One rank of the demo's job. torchrun starts it with a scenario's name and a file for the report."""
+"""One rank of the demo's job, which torchrun starts."""
 
 import json
 import sys
@@ -15,11 +15,12 @@ from collexport.demo.scenarios import SCENARIOS
 
 ACCELERATOR_SECONDS = 0.05  # sleeping stands in for a GPU, so that the ranks fit on any laptop
 HANG_AFTER_SECONDS = 5
-MIN_SECONDS = 8
 MAX_SECONDS = 60
+WARM_UP_STEPS = 5
 
 
-def main(scenario: str, result: str) -> None:
+def main(scenario: str, result: str, min_seconds: float, every: int) -> None:
+    """Writes the report and the mean step time to the file `result`. With `every`, collections are planned."""
     collexport.enable(
         job=f"demo-{scenario}", disabled=False, hang_after_seconds=HANG_AFTER_SECONDS, linger_seconds=0
     )
@@ -29,7 +30,9 @@ def main(scenario: str, result: str) -> None:
     rank = dist.get_rank()
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    fault = getattr(faults, SCENARIOS[scenario].fault)(rank)
+    fault = getattr(faults, SCENARIOS[scenario].fault)(rank, seconds=SCENARIOS[scenario].seconds)
+    if every:
+        collexport.planned_gc(every)
 
     began, step, done = time.monotonic(), 0, torch.zeros(1)
     while not done.item():
@@ -45,17 +48,21 @@ def main(scenario: str, result: str) -> None:
             torch.tensor(metrics, dtype=torch.int32 if isinstance(metrics[0], int) else torch.float32)
         )
         step += 1
+        if step == WARM_UP_STEPS:
+            began = time.monotonic()
 
         report, elapsed = collexport.status(), time.monotonic() - began
         report = report if report.findings or not verdicts else verdicts[0]
         has_verdict = bool(report.findings) if SCENARIOS[scenario].answer else report.state == "healthy"
-        done.fill_(elapsed > MAX_SECONDS or (elapsed > MIN_SECONDS and has_verdict))
+        if every:  # whole intervals, so that the mean has its true share of collections
+            has_verdict = step > WARM_UP_STEPS and (step - WARM_UP_STEPS) % every == 0
+        done.fill_(elapsed > MAX_SECONDS or (elapsed > min_seconds and has_verdict))
         dist.broadcast(done, src=0)
 
     if rank == 0:
-        Path(result).write_text(json.dumps(report.to_dict()))
+        Path(result).write_text(json.dumps([report.to_dict(), elapsed / (step - WARM_UP_STEPS)]))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1], sys.argv[2], float(sys.argv[3]), int(sys.argv[4]))

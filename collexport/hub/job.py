@@ -26,6 +26,10 @@ ROLL_CALL_NS = 10 * SECOND_NS
 IN_TRANSIT_NS = 20 * MILLISECOND_NS
 
 
+def batch_interval_ns(world_size: int) -> int:
+    return int(max(MIN_INTERVAL_SECONDS, world_size / MAX_REQUESTS_PER_SECOND) * SECOND_NS)
+
+
 class Job:
     def __init__(self, info: JobInfo, now_ns: int) -> None:
         self.info = info
@@ -36,9 +40,7 @@ class Job:
         self.heard_ns = self._began_ns = now_ns
         self._clocks: dict[str, ClockOffset] = {}
         self._own_clock = clock_id()
-        self._interval_ns = int(
-            max(MIN_INTERVAL_SECONDS, info.world_size / MAX_REQUESTS_PER_SECOND) * SECOND_NS
-        )
+        self._interval_ns = batch_interval_ns(info.world_size)
         self._speaker = 0
         self._publish(self.analyzer.report(Presence(now_ns, datetime.now(), reporting=())))
 

@@ -44,6 +44,8 @@ class Sampler:
         self.dense = False
         self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self._previous: _Reading | None = None
+        # Any one wait for the GIL may be cut short, when another thread has just asked for it.
+        self._lateness_ns: deque[int] = deque(maxlen=4)
         self._native = NativeThreads()
         self._crowding = 0.0  # the share of their runnable time for which native threads had no core
         self._random = random.Random()  # the module's own generator belongs to the job
@@ -77,10 +79,11 @@ class Sampler:
         native_ns = now.process_cpu_ns - then.process_cpu_ns - running_ns - sum(ran_ns.values())
         ran_ns.pop(threading.get_native_id(), None)
 
+        self._lateness_ns.append(late_ns)
         gil_ns, holder, holder_where = 0, None, None
         switch_ns = int(sys.getswitchinterval() * SECOND_NS)
         if ran_ns and (
-            (late_ns > switch_ns // 2 and sum(ran_ns.values()) > HOLDING_SHARE * asleep_ns)
+            (max(self._lateness_ns) > switch_ns // 2 and sum(ran_ns.values()) > HOLDING_SHARE * asleep_ns)
             or late_ns - running_ns - queued_ns > 3 * switch_ns
         ):
             # A thread that waits for the GIL wakes once in each switch interval; one that sleeps does not.

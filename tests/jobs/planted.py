@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import shapes
@@ -24,6 +25,17 @@ from collexport.demo import faults
 RANKS = 4
 
 
+class KeepsRecords(faults.Fault):
+    def set_up(self):
+        self.history = deque(maxlen=40)
+
+    def log_step(self, step):
+        if self.is_culprit:
+            self.history.append(records := [{} for _ in range(int(600_000 * self.seconds))])
+            for record in records:
+                record["batch"] = records
+
+
 class ReadsInWorkers(faults.ReadsSlowly):
     """The worker reads ahead, so it must be slower than a whole step to hold anything up."""
 
@@ -33,42 +45,23 @@ class ReadsInWorkers(faults.ReadsSlowly):
 
 
 class SharesItsCore(faults.Computes):
-    """The culprit is pinned to a core that other processes want too. All ranks compute alike."""
+    """All ranks compute alike, and the culprit has a core to itself, until other processes want that too."""
 
-    WORK_SECONDS = 0.01
+    WORK_SECONDS = 0.005
 
     def set_up(self):
-        self.burners, self.cores = [], os.sched_getaffinity(0)
+        self.burners, cores = [], sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[-1:] if self.is_culprit else cores[:-1] or cores)
 
     def log_step(self, step):
-        if self.is_culprit and not self.burners:
-            os.sched_setaffinity(0, {max(self.cores)})
-            for _ in range(round(self.seconds / self.WORK_SECONDS)):
-                self.burners.append(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+        while self.is_culprit and len(self.burners) < self.seconds / self.WORK_SECONDS:
+            self.burners.append(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
         self.compute_statistics(self.WORK_SECONDS)
 
     def cure(self):
         while self.burners:
             self.burners.pop().kill()
-            os.sched_setaffinity(0, self.cores)
         self.compute_statistics(self.WORK_SECONDS)
-
-
-class HasTooManyThreads(faults.Fault):
-    def set_up(self):
-        self.numbers = torch.ones(2_200_000)
-
-    def log_step(self, step):
-        self.scale(threads=64 * len(os.sched_getaffinity(0)) if self.is_culprit else 1)
-
-    def cure(self):
-        self.scale(threads=1)
-
-    def scale(self, threads):
-        torch.set_num_threads(threads)
-        for _ in range(6):
-            self.numbers.mul_(1.0)
-        torch.set_num_threads(1)
 
 
 class SlowsItsLayers(faults.Fault):
@@ -118,7 +111,9 @@ def main(shape, *descriptions):
     if os.environ.get("RECORD_CALLS"):
         calls = open(f"calls-{rank}", "w", buffering=1)  # noqa: SIM115
         collexport.hooks.register_collective_end_hook(
-            lambda s: print(s.pg_name, s.sequence_number, s.operation, s.fingerprint.timestamp, s.duration, file=calls)
+            lambda s: print(
+                s.pg_name, s.sequence_number, s.operation, s.fingerprint.timestamp, s.duration, file=calls
+            )
         )
     dist.init_process_group("gloo", rank=rank, world_size=RANKS)
     torch.manual_seed(0)

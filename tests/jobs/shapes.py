@@ -99,7 +99,9 @@ def _pipeline(stages, other):
     number, microbatches = mesh["pp"].get_local_rank(), 4
     layer = Layer(1.5 * ACCELERATOR_SECONDS / (microbatches + stages - 1))
     if other == "tp":  # by hand, since a pipeline sends plain tensors
-        layer.register_forward_hook(lambda *_: dist.all_reduce(torch.ones(WIDTH), group=mesh["tp"].get_group()))
+        layer.register_forward_hook(
+            lambda *_: dist.all_reduce(torch.ones(WIDTH), group=mesh["tp"].get_group())
+        )
     stage = PipelineStage(layer, number, stages, torch.device("cpu"), group=mesh["pp"].get_group())
     schedule = Schedule1F1B(stage, microbatches, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.SGD(layer.parameters(), lr=1e-3)

@@ -26,6 +26,8 @@ def collects(culprit=2, seconds=0.25, every=5, until=1e9):
 
 
 def spends(cause, seconds, *culprits, every=1):
+    culprits = set(culprits)
+
     def fault(rank, step):
         if rank.rank in culprits and step % every == 0:
             rank.collect(seconds) if cause == "gc" else rank.work(seconds, DOINGS[cause])
@@ -35,6 +37,10 @@ def spends(cause, seconds, *culprits, every=1):
 
 def sleeps(seconds, *culprits):
     return spends("blocked", seconds, *culprits)
+
+
+def slows(factor, *culprits):
+    return lambda rank, step: setattr(rank, "stall", (factor - 1) * (rank.rank in culprits))
 
 
 def both(*faults):

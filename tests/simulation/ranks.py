@@ -65,6 +65,7 @@ class Rank:
     backward: int = NO_BACKWARD
     flags: int = 0
     steps: int = 0
+    stall: float = 0.0  # it sleeps for this share of each computation on top
     events: list = field(default_factory=list)
     handles: list = field(default_factory=list)
     pauses: list = field(default_factory=list)
@@ -81,6 +82,8 @@ class Rank:
         self.now_ns += int(seconds * SECOND_NS * (1 + self.noise * self.random.random()))
         if seconds:
             self.doings.append((self.now_ns, begin_ns, doing))
+        if self.stall and doing is COMPUTING:
+            self.work(self.stall * seconds, Doing("asleep"))
 
     def collect(self, seconds, where="train.py:88 in log_step"):
         start_ns = self.now_ns

@@ -47,10 +47,13 @@ class Watched:
         own_clocks=False,
         batch_ns=BATCH_NS,
         on_collective=None,
+        analyse=True,
         **how,
     ):
         ranks = play(program, size, seed, noise, *([how.pop("transfer")] if "transfer" in how else []))
         self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
+        if not analyse:
+            return
         self.batch_seconds = batch_ns / SECOND_NS
         self.analyzer = analyzer = Analyzer(job_info(size, window), "run")
         self.reports, self.collectives, self.ever_watched = [], [], set()

@@ -103,7 +103,8 @@ class Pace:
         scene = Scene({r: i.latest for r, i in ranks.items()}, {r: i.pace() for r, i in ranks.items()})
         findings = self._findings.update(suspicions, scene, now)
         lost_fraction = max(
-            judge.lost_fraction(), sum(f.lost_fraction for f in findings if f.kind != "slow_transfer")
+            *map(judge.lost_fraction, {window, *(suspicion.window for suspicion in suspicions)}),
+            sum(f.lost_fraction for f in findings if f.kind != "slow_transfer"),
         )
         lost_fraction = round(min(1.0, lost_fraction), 4)
 
@@ -122,7 +123,7 @@ class Pace:
         peers = Peers(part.timelines, self._excuses)
         for stretch in part.stretches:
             peers.compare(stretch)
-        self._stages.compare(part.stretches, pipelines.stages)
+        self._stages.compare(part.stretches, pipelines.stages, self._path.step_ns)
         excess = Excess(part.stretches, peers, pipelines.ranks_by_stage())
         charges = [charge for charge in excess.charges(part.path) if charge.gc_ns or charge.other_ns]
         _mark_late_collectives(part, charges)

@@ -16,8 +16,6 @@ from collexport.events import POINT_TO_POINT, SECOND_NS
 # All ranks' paths meet within a step if the ranks depend on each other. After this long, or two
 # steps, we take it that they do not.
 PATIENCE_NS = 5 * SECOND_NS
-# In a pipeline, what we take for a step may be one microbatch. So we also allow for its longest wait.
-WAITS_IN_STEP = 3
 
 
 class Part(NamedTuple):
@@ -35,7 +33,6 @@ class CriticalPath:
         self.timelines: dict[int, Timeline] = {}
         self.settled_ns: int | None = None
         self.pipelines = Pipelines()
-        self._longest_wait = (0, 0)  # in a pipeline: its length, and until when it counts
         self._arrivals: dict[Call, Stretch] = {}
         self._unsettled: dict[int, deque[Stretch]] = {}
         self._cohorts: OrderedDict[Hashable, list[Stretch]] = OrderedDict()
@@ -48,7 +45,7 @@ class CriticalPath:
 
     @property
     def patience_ns(self) -> int:
-        return max(PATIENCE_NS, 2 * self.step_ns, WAITS_IN_STEP * self._longest_wait[0])
+        return max(PATIENCE_NS, 2 * self.step_ns)
 
     def timeline(self, rank: int) -> Timeline:
         if rank not in self.timelines:
@@ -98,7 +95,6 @@ class CriticalPath:
     def _link(self, timeline: Timeline, until_ns: int, grown: dict[int, list[Stretch]]) -> None:
         timeline.stage = self.pipelines.stages.get(timeline.rank)
         while timeline.unlinked and timeline.unlinked[0].end_ns <= until_ns:
-            before = timeline.head
             stretch, keys = timeline.link_next()
             self._unsettled[timeline.rank].append(stretch)
             stretch.cohorts = tuple(self._cohorts.setdefault(key, []) for key in keys)
@@ -108,10 +104,6 @@ class CriticalPath:
             call = stretch.call
             members = (call.rank,) if call.collective is None else call.collective.members
             self._active[tuple(members) if len(members) <= 2 else call.group.key] = members
-            if timeline.stage is not None and before is not None:
-                waited_ns = stretch.begin_ns - before.end_ns
-                if waited_ns > self._longest_wait[0] or stretch.end_ns > self._longest_wait[1]:
-                    self._longest_wait = (waited_ns, stretch.end_ns + 2 * WAITS_IN_STEP * waited_ns)
         timeline.steps.review()
 
     def _is_open(self, stretch: Stretch) -> bool:

@@ -66,7 +66,8 @@ class Peers:
             stretch.cured_ns = min(length_ns, stretch.cured_ns + excused_ns)
             stretch.level_ns = min(length_ns, stretch.level_ns + excused_ns)
             stretch.typical_ns = max(0, min(stretch.typical_ns, length_ns - excused_ns))
-        stretch.excess_ns = max(0, length_ns - stretch.cured_ns)
+        # We cannot tell how much of it was the wait.
+        stretch.excess_ns = 0 if stretch.waited_with else max(0, length_ns - stretch.cured_ns)
 
     def _usual_pause_ns(self, stretch: Stretch, cohort: Cohort | None) -> int:
         usual_ns = stretch.paused_ns if cohort is None else median_without(cohort.pauses, stretch.paused_ns)

@@ -9,8 +9,8 @@ from collexport.analysis.slow.pipelines import Stage
 from collexport.analysis.slow.stretch import Stretch
 from collexport.events import SECOND_NS
 
-# Stages are compared over a period that holds a step. A step is taken to be no longer than this many
-# bubbles; if it is, the bubbles are too small to mislead us.
+# Stages are compared over a period that holds a step. Where we cannot tell the steps, one is taken
+# to be no longer than this many bubbles; if it is, the bubbles are too small to mislead us.
 MIN_PERIOD_NS = 3 * SECOND_NS
 BUBBLES_IN_PERIOD = 5
 MAX_ENTRIES = 100_000
@@ -49,7 +49,10 @@ class _Pipeline:
         balance_ns = self._busy_ns[stage] - self._total_ns / len(self._busy_ns)
         self._entries.append(_Entry(stretch.end_ns, stage, stretch.typical_ns, waited_ns, balance_ns))
 
-    def targets(self) -> list[_Target] | None:
+    def forget(self) -> None:
+        self._entries.clear()
+
+    def targets(self, least_period_ns: int) -> list[_Target] | None:
         """None until all stages have been seen for long enough."""
         stages: list[list[_Entry]] = [[] for _ in self._busy_ns]
         for entry in self._entries:
@@ -57,7 +60,7 @@ class _Pipeline:
         if not all(stages):
             return None
         bubble_ns = min(max(entry.waited_ns for entry in entries) for entries in stages)
-        period_ns = max(MIN_PERIOD_NS, BUBBLES_IN_PERIOD * bubble_ns)
+        period_ns = max(MIN_PERIOD_NS, least_period_ns, BUBBLES_IN_PERIOD * bubble_ns)
         middle_ns = self._entries[-1].end_ns - period_ns
         while self._entries[0].end_ns < middle_ns - 2 * period_ns:
             self._entries.popleft()
@@ -87,7 +90,7 @@ class Stages:
     def __init__(self) -> None:
         self._pipelines: dict[tuple[int, ...], _Pipeline] = {}
 
-    def compare(self, stretches: Sequence[Stretch], stages: Mapping[int, Stage]) -> None:
+    def compare(self, stretches: Sequence[Stretch], stages: Mapping[int, Stage], step_ns: int) -> None:
         """Add each stage's excess to its stretches, which come in the order of their ends."""
         staged = [(stages[s.rank], s) for s in stretches if s.rank in stages and s.comparable]
         if not staged:
@@ -100,10 +103,14 @@ class Stages:
             chains[stage.of] += (rank,)
         self._pipelines = {c: self._pipelines.get(c) or _Pipeline(size) for size, c in chains.items()}
 
+        replicated = {stage for rank, stage in stages.items() if rank != delegates[stage]}
         for stage, stretch in staged:
             if delegates[stage] == stretch.rank:
+                if stage in replicated and not stretch.judged:  # its own excess would pass for the stage's
+                    self._pipelines[chains[stage.of]].forget()
                 self._pipelines[chains[stage.of]].add(stage.number, stretch)
-        targets = {size: self._pipelines[chain].targets() for size, chain in chains.items()}
+        period_ns = max(step_ns, stretches[-1].end_ns - stretches[0].end_ns)
+        targets = {size: self._pipelines[chain].targets(period_ns) for size, chain in chains.items()}
         for stage, stretch in staged:
             if of_all := targets[stage.of]:
                 target, typical_ns = of_all[stage.number], stretch.typical_ns

@@ -4,6 +4,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from statistics import median_low
 
 from collexport.events import NO_BACKWARD, SECOND_NS
 
@@ -15,11 +16,14 @@ MIN_TRAFFIC_SHARE = 0.05
 MIN_RECURRENCES = 3
 # After this long without a backward pass, or five steps, the job has gone over to other work.
 TRAINING_GAP_NS = 60 * SECOND_NS
+# A collective that comes only after this many messages does not come with each microbatch.
+MESSAGES_IN_STEP = 8
 
 
 @dataclass(eq=False, slots=True)
 class _Kind:
     traffic: int = 0
+    messages_before: int = 0  # the rank's, when it last came
     times_ns: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_IN_WINDOW + 1))
 
     @property
@@ -33,6 +37,24 @@ class _Kind:
         return gaps[-2] if len(gaps) > 1 else 0
 
 
+class _Flushes:
+    """In a pipeline each microbatch has a backward pass. The step ends with collectives of its own."""
+
+    def __init__(self) -> None:
+        self.messages = 0
+        self._latest = _Kind()
+
+    @property
+    def period_ns(self) -> int:
+        return median_low([later - earlier for earlier, later in pairwise(self._latest.times_ns)] or [0])
+
+    def note(self, kind: _Kind, time_ns: int) -> None:
+        if self.messages - max(kind.messages_before, self._latest.messages_before) >= MESSAGES_IN_STEP:
+            self._latest.times_ns.append(time_ns)
+            self._latest.messages_before = self.messages
+        kind.messages_before = self.messages
+
+
 class Steps:
     """A step is a backward pass that makes calls, so an evaluation or a checkpoint has none.
 
@@ -41,14 +63,19 @@ class Steps:
 
     def __init__(self) -> None:
         self.count = 0
-        self.period_ns = 0
+        self._period_ns = 0
+        self._flushes = _Flushes()
         self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
         self._marker: _Kind | None = None
         self._latest_ns = 0
         self._passes = _Kind()
         self._backward = NO_BACKWARD
 
-    def note(self, lane: int, nbytes: int, backward: int, time_ns: int) -> None:
+    @property
+    def period_ns(self) -> int:
+        return max(self._period_ns, self._flushes.period_ns)
+
+    def note(self, lane: int, nbytes: int, is_message: bool, backward: int, time_ns: int) -> None:
         key = (lane, nbytes.bit_length())  # sizes may vary a little from step to step
         kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
         self._kinds.move_to_end(key)
@@ -57,6 +84,10 @@ class Steps:
         kind.traffic += nbytes + 1
         kind.times_ns.append(time_ns)
         self._latest_ns = time_ns
+        if is_message:
+            self._flushes.messages += 1
+        else:
+            self._flushes.note(kind, time_ns)
 
         if backward not in (NO_BACKWARD, self._backward):
             self._backward = backward
@@ -69,7 +100,7 @@ class Steps:
 
     def review(self) -> None:
         if self._is_training():
-            self.period_ns = self._passes.period_ns
+            self._period_ns = self._passes.period_ns
             return
         current = [
             kind
@@ -88,7 +119,7 @@ class Steps:
             or rarest.period_ns > 1.5 * self._marker.period_ns
         ):
             self._marker = rarest
-        self.period_ns = self._marker.period_ns
+        self._period_ns = self._marker.period_ns
 
     def _is_training(self) -> bool:
         times_ns = self._passes.times_ns

@@ -1,7 +1,7 @@
 """Decides whether a job has stragglers, loses time to all its ranks in turn, or to a slow link."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median, median_low
 
 from collexport.analysis.slow import culprits, links
@@ -110,17 +110,22 @@ class Judge:
             rest += group  # too little alone, but it may add up with others like it
         found += self._rotating(rest)
         # Transfers need cores and the GIL too, so a rank that lacks them slows those of all.
-        if not any(s.diagnosis.cause in ("cpu_starved", "gil_contention") for s in found):
-            found += self._slow_transfer()
-        return found
+        for place, suspicion in enumerate(found):
+            if suspicion.diagnosis.cause in ("cpu_starved", "gil_contention"):
+                more_ns = sum(episode.other_ns for episode in suspicion.window.within(self._ledger.transfers))
+                # The replay kept those transfers as long as they were, so it may promise too little.
+                lead_ns = min(suspicion.excess_ns, sum(episode.sole_ns for episode in suspicion.episodes))
+                found[place] = replace(suspicion, lost_ns=max(suspicion.lost_ns + more_ns, lead_ns))
+                return found
+        return [*found, *self._slow_transfer()]
 
-    def lost_fraction(self) -> float:
+    def lost_fraction(self, window: Window) -> float:
         """If all ranks were equally fast."""
-        episodes = self._episodes(list(self._histories), self._window)
-        other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - self._jitter_ns(self._window))
+        episodes = self._episodes(list(self._histories), window)
+        other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - self._jitter_ns(window))
         excess_ns = sum(episode.gc_ns for episode in episodes) + other_ns
-        gain_ns = self._gain_ns(Cure.LEVEL, excess_ns, self._window)
-        return min(1.0, (excess_ns if gain_ns is None else gain_ns) / self._window.observed_ns)
+        gain_ns = self._gain_ns(Cure.LEVEL, excess_ns, window)
+        return (excess_ns if gain_ns is None else gain_ns) / window.observed_ns
 
     def inquiry(self) -> Inquiry:
         inquiry, window = Inquiry(), self._window
@@ -180,7 +185,7 @@ class Judge:
             involved = [c for c, ns in zip(rest, shares, strict=True) if ns >= MIN_INVOLVEMENT * max(shares)]
             is_spread = max(shares) <= MAX_ROTATING_SHARE * sum(shares)
             if is_spread and len(involved) >= min(MIN_ROTATING_RANKS, len(rest)):
-                yield Suspicion(**{**vars(found), "involved": culprits.ranks_of(involved)})
+                yield replace(found, involved=culprits.ranks_of(involved))
 
     def _slow_transfer(self) -> Iterator[Suspicion]:
         account = Account(list(self._ledger.transfers), self._window).since_onset(self._settled_ns)

@@ -41,7 +41,8 @@ class Timeline:
         self.head = stretch
         call, lane = stretch.call, self._lane(stretch.call)
         if not stretch.is_wait:
-            self.steps.note(lane, call.start.nbytes, stretch.backward, stretch.end_ns)
+            is_message = call.start.operation in POINT_TO_POINT
+            self.steps.note(lane, call.start.nbytes, is_message, stretch.backward, stretch.end_ns)
         stretch.step = self.steps.count
         if before is None:
             stretch.begin_ns = stretch.ready_ns = stretch.end_ns
@@ -93,6 +94,10 @@ class Timeline:
         releasers, needs = [], []
         for call in awaited:
             done_ns, collective = self._done_ns(call), _matched(call)
+            if collective is not None and (done_ns is None or done_ns > stretch.end_ns):
+                # We do not know when the wait ended; but the rank has gone on, so it was after all had come.
+                stretch.comparable = False
+                done_ns = collective.last_arrival_before(stretch.end_ns).start_ns
             if done_ns is None or done_ns > stretch.end_ns:
                 stretch.comparable = False
                 if collective is None:

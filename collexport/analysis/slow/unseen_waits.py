@@ -8,7 +8,7 @@ from collexport.events import MILLISECOND_NS
 
 MIN_APART_NS = 5 * MILLISECOND_NS
 # Their ends are this many times closer than their beginnings.
-TOGETHER_RATIO = 10
+TOGETHER_RATIO = 4
 
 
 def relink(cohort: list[Stretch], timelines: Mapping[int, Timeline]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from collexport.analysis.rank_names import agree, who
 from collexport.analysis.slow import gc_advice
 from collexport.analysis.slow.suspects import Suspicion
-from collexport.events import SECOND_NS, Batch
+from collexport.events import GENERATIONS, SECOND_NS, Batch
 from collexport.report import Cause, Finding
 
 # If curing a rank gains less than this share of its excess, the reader should know why.
@@ -176,6 +176,10 @@ def _gc_remedy(suspicion: Suspicion, evidence: dict[str, Any], scene: Scene) -> 
     rank = next(rank for rank in suspicion.involved if rank in scene.latest)
     every = gc_advice.interval(evidence["mean_pause_seconds"], scene.paces[rank], scene.latest[rank])
     evidence["suggested_every"] = every
+    # Making and freeing the objects takes as long as before: only the full collections go.
+    full_ns = sum(e.collections.pause_ns[GENERATIONS[-1]] for e in suspicion.episodes if e.gc_ns)
+    share = min(suspicion.gc_share, full_ns / suspicion.excess_ns)
+    evidence["planned_gc_gain"] = round(share * suspicion.lost_fraction, 4)
     return gc_advice.remedy(every, scene.latest[rank], evidence["generation"], bool(suspicion.ranks))
 
 

@@ -1,0 +1,159 @@
+"""Four-rank gloo jobs for the accuracy benchmark. Each runs with and without its fault."""
+
+import random
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.scores import Baselines, Outcome
+from tests.harness import PLANTED, Job, wait_for
+
+SHAPES = ["ddp", "buckets", "fsdp", "overlapped", "tp_dp", "pp", "pp_dp", "pp_tp"]
+DATA_PARALLEL = SHAPES[:5]
+WITH_SECONDS, WITHOUT_SECONDS, HEALTHY_SECONDS = 20, 7, 240
+TURN_SECONDS = 4  # of a fault that comes and goes
+# By the benchmark's name for it: the class that plants it, and the right cause.
+STRAGGLERS = {
+    "gc": ("KeepsRecords", "gc"),
+    "data_loading": ("ReadsSlowly", "data_loading"),
+    "checkpoint": ("Checkpoints", "checkpoint"),
+    "compiling": ("Recompiles", "compiling"),
+    "shared core": ("SharesItsCore", "cpu_starved"),
+    "too many threads": ("HasTooManyThreads", "cpu_starved"),
+    "gil_contention": ("SharesTheGil", "gil_contention"),
+    "blocked": ("Uploads", "blocked"),
+    "compute": ("Computes", "compute"),
+    "comes and goes": ("Sleeps", "blocked"),
+}
+FAULTS = [*STRAGGLERS, "slow stage", "two culprits", "rotating gc", "rotating compute", "slow link"]
+
+
+def faulty(number):
+    chance, fault = random.Random(number), FAULTS[number % len(FAULTS)]
+    shape, planted, expected = _plan(fault, chance)
+    is_late = fault == "slow link" or chance.random() < 0.5
+    with _running(shape, *planted, fault=not is_late) as job:
+        without = _watch(job, WITHOUT_SECONDS) if is_late else None
+        during = _watch(job, WITH_SECONDS + 4 * (fault == "comes and goes"), True, fault == "comes and goes")
+        baselines = _baselines(job.folder, during.began)
+        without = without or _watch(job, WITHOUT_SECONDS)
+        steps = _steps(job)
+    return Outcome(
+        fault,
+        f"{shape} with {' '.join(planted)}, {'late' if is_late else 'from the start'}",
+        expected,
+        ever_found=without.ever_found | during.ever_found,
+        last_found=_found(during.report),
+        seconds=WITH_SECONDS,
+        state=during.report["state"],
+        delay_seconds=during.delay_seconds,
+        predicted=_predicted(during.report),
+        gained=1 - without.step_seconds(steps) / during.step_seconds(steps),
+        baselines=baselines,
+    )
+
+
+def healthy(number):
+    shape = SHAPES[number % len(SHAPES)]
+    with _running(shape, fault=False) as job:
+        period = _watch(job, HEALTHY_SECONDS)
+    state, lost = period.report["state"], period.report["lost_fraction"]
+    return Outcome("none", shape, set(), period.ever_found, set(), HEALTHY_SECONDS, state, predicted=lost)
+
+
+def _plan(fault, chance):
+    shape, (culprit, second) = chance.choice(SHAPES), chance.sample(range(4), 2)
+    seconds = round(chance.uniform(0.03, 0.08), 3)
+    if fault in STRAGGLERS:
+        name, cause = STRAGGLERS[fault]
+        seconds *= 2 if fault == "comes and goes" or shape not in DATA_PARALLEL else 1
+        return shape, [f"{name}:{culprit}:{seconds}"], {("straggler", (culprit,), cause)}
+    if fault == "slow stage":
+        shape = chance.choice(SHAPES[5:])
+        ranks = (culprit,) if shape == "pp" else (culprit & ~1, culprit | 1)
+        return (
+            shape,
+            [f"SlowsItsLayers:{rank}:{seconds + 0.02:.3f}" for rank in ranks],
+            {("straggler", ranks, "blocked")},
+        )
+    shape = chance.choice(DATA_PARALLEL)
+    if fault == "two culprits":
+        expected = {("straggler", (culprit,), "data_loading"), ("straggler", (second,), "gc")}
+        return shape, [f"ReadsSlowly:{culprit}:{seconds}", f"KeepsRecords:{second}:0.06"], expected
+    if fault == "slow link":
+        return (
+            chance.choice(SHAPES[:3]),
+            [f"LosesBandwidth:{culprit}:{seconds}"],
+            {("slow_transfer", (), "unknown")},
+        )
+    name = "CollectsInTurn" if fault == "rotating gc" else "HasUnevenBatches"
+    return shape, [f"{name}:0:{seconds}"], {("rotating", (), fault.split()[1])}
+
+
+class _Period:
+    def __init__(self):
+        self.began = self.ended = time.monotonic()
+        self.ever_found, self.report, self.delay_seconds = set(), None, None
+
+    def step_seconds(self, steps):
+        inside = [at for at in steps if self.began < at < self.ended][
+            2:
+        ]  # the first may still feel the change
+        return (inside[-1] - inside[0]) / (len(inside) - 1)
+
+
+@contextmanager
+def _running(*arguments, fault):
+    with tempfile.TemporaryDirectory() as folder:
+        if fault:
+            Path(folder, "fault").touch()
+        job = Job(Path(folder), PLANTED, *arguments, ranks=1, env={"RECORD_CALLS": "1"})
+        try:
+            wait_for(lambda: _steps(job), lambda: f"the first step:\n{job.log}")
+            yield job
+        finally:
+            job.kill()
+
+
+def _watch(job, seconds, fault=False, in_turns=False):
+    period, switch = _Period(), job.folder / "fault"
+    while (age := period.ended - period.began) < seconds:
+        is_on = fault and not (in_turns and age // TURN_SECONDS % 2)
+        switch.touch() if is_on else switch.unlink(missing_ok=True)
+        time.sleep(0.25)
+        period.report, period.ended = job.status() or period.report, time.monotonic()
+        if period.report and period.report["findings"]:
+            period.ever_found |= _found(period.report)
+            period.delay_seconds = period.delay_seconds or period.ended - period.began
+    return period
+
+
+def _found(report):
+    return {(f["kind"], tuple(f["ranks"]), f["cause"]) for f in report["findings"]}
+
+
+def _predicted(report):
+    """With two culprits, both are cured at once."""
+    findings = report["findings"]
+    return findings[0]["lost_fraction"] if len(findings) == 1 else report["lost_fraction"]
+
+
+def _steps(job):
+    path = job.folder / "steps"
+    return [float(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def _baselines(folder, since):
+    baselines, calls = Baselines(), defaultdict(dict)
+    for rank in range(4):
+        for line in (folder / f"calls-{rank}").read_text().split("\n")[:-1]:
+            group, sequence, operation, start, duration = line.split()
+            if float(start) > since:
+                baselines.waited[rank] += 0 if duration == "None" else float(duration)
+                if operation not in ("SEND", "RECV"):
+                    calls[group, sequence][rank] = float(start)
+    for starts in calls.values():
+        baselines.note(starts, {})
+    return baselines

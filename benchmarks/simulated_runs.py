@@ -1,0 +1,134 @@
+"""Simulated jobs of 8 to 4,096 ranks for the accuracy benchmark."""
+
+import functools
+import random
+
+from benchmarks.scores import Baselines, Outcome
+from collexport.hub.job import batch_interval_ns
+from tests.simulation import faults, shapes
+from tests.simulation.watching import Watched
+
+SHAPES = [*shapes.SHAPES, functools.partial(shapes.pipelined, microbatches=4), shapes.three_dimensions]
+FAULTS = ["gc", *faults.DOINGS, "slow node", "slow stage", "two culprits", "rotating gc", "slow link"]
+STEPS = 40
+FIRST_FAULTY_STEP = 10
+
+
+class _Job:
+    """Most are small, since a large one takes minutes; but every 120th has 4,096 ranks."""
+
+    def __init__(self, number):
+        self.chance = chance = random.Random(number)
+        sizes = [2**power for power in range(3, 12)]
+        self.size = 4096 if number % 120 == 119 else chance.choices(sizes, [size**-1.2 for size in sizes])[0]
+        self.shape = chance.choice(
+            SHAPES if self.size <= 512 else [shapes.ddp, shapes.tensor_and_data_parallel]
+        )
+        self.step_seconds = chance.uniform(0.5, 1.0) * (1 if self.size <= 512 else 3)
+        loser, gap = chance.randrange(self.size), chance.randrange(10**9)
+        self.drops = chance.random() < 0.2
+        self.how = {
+            "size": self.size,
+            "seed": number,
+            "noise": chance.uniform(0.01, 0.06),
+            "own_clocks": True,
+            "unknown_ends": chance.choice([0, 0.01]),
+            "batch_ns": batch_interval_ns(self.size),
+        }
+        if self.drops:  # one rank loses five calls in each hundred
+            self.how["keep"] = lambda rank, event: rank != loser or (event.call + gap) % 100 >= 5
+
+    def watch(self, fault, steps=STEPS, **how):
+        program = self.shape(fault, steps * self.step_seconds, scale=10 * self.step_seconds)
+        return Watched(program, **{"on_collective": lambda collective: None, **self.how, **how})
+
+    def __str__(self):
+        name = getattr(self.shape, "func", self.shape).__name__
+        return f"{name} of {self.size} ranks{', with drops' * self.drops}"
+
+
+def faulty(number):
+    job, name, baselines = _Job(number), FAULTS[number % len(FAULTS)], Baselines()
+    fault, expected, how = _plan(name, job)
+    began = FIRST_FAULTY_STEP * job.step_seconds * (name == "slow link" or job.chance.random() < 0.5)
+
+    def note(collective):
+        calls = collective.calls
+        if collective.operation.name != "SEND":
+            baselines.note({rank: call.start_ns for rank, call in calls.items()}, {})
+        baselines.waited.update(
+            {rank: call.end_ns - call.start_ns for rank, call in calls.items() if call.end_ns}
+        )
+
+    late = {
+        key: (lambda members, age, f=f: f(members, age) if age > began else 0.001) for key, f in how.items()
+    }
+    steps = STEPS + FIRST_FAULTY_STEP
+    watched = job.watch(faults.during(lambda age: age >= began, fault), steps, on_collective=note, **late)
+    slow, cured = (job.watch(f, 15, analyse=False, **h) for f, h in ((fault, how), (faults.nothing, {})))
+    findings, first = watched.last.findings, watched.seconds_with_finding()[:1]
+    return Outcome(
+        name,
+        str(job),
+        expected,
+        watched.ever_found(),
+        {(f.kind, f.ranks, f.cause) for f in findings},
+        watched.seconds,
+        watched.last.state,
+        first[0] - began if first else None,
+        findings[0].lost_fraction if len(findings) == 1 else watched.last.lost_fraction,
+        cured.gain_over(slow),
+        baselines,
+    )
+
+
+def healthy(number):
+    job = _Job(number)
+    watched = job.watch(faults.nothing)
+    last = watched.last
+    return Outcome(
+        "none",
+        str(job),
+        set(),
+        watched.ever_found(),
+        set(),
+        watched.seconds,
+        last.state,
+        None,
+        last.lost_fraction,
+    )
+
+
+def _plan(name, job):
+    """The fault, its right findings, and how it changes the network."""
+    chance, size = job.chance, job.size
+    (culprit, second), seconds = chance.sample(range(size), 2), chance.uniform(0.2, 0.7) * job.step_seconds
+    if name == "slow stage":
+        job.shape, stage = SHAPES[-2], chance.randrange(4)
+        ranks = tuple(range(stage * size // 4, (stage + 1) * size // 4))
+        return faults.slows(1 + 2 * seconds / job.step_seconds, *ranks), {("straggler", ranks, "blocked")}, {}
+    if name in ("slow node", "two culprits", "rotating gc", "slow link"):
+        job.shape = chance.choice(shapes.SHAPES[: 4 if size <= 512 else 1])
+    if name == "slow node":
+        ranks = tuple(range(first := culprit - culprit % (width := min(8, size // 4)), first + width))
+        return faults.spends("compute", seconds, *ranks), {("straggler", ranks, "compute")}, {}
+    if name == "two culprits":
+        fault = faults.both(
+            faults.spends("data_loading", seconds, culprit), faults.collects(second, 4 * seconds, 3)
+        )
+        return fault, {("straggler", (culprit,), "data_loading"), ("straggler", (second,), "gc")}, {}
+    if name == "rotating gc":
+        turns = [chance.randrange(size) for _ in range(4 * STEPS)]
+        return (
+            lambda rank, step: turns[step] == rank.rank and rank.collect(seconds),
+            {("rotating", (), "gc")},
+            {},
+        )
+    if name == "slow link":
+        return (
+            faults.nothing,
+            {("slow_transfer", (), "unknown")},
+            {"transfer": lambda members, age: seconds / 2},
+        )
+    every = chance.choice([1, 3])
+    return faults.spends(name, seconds * every, culprit, every=every), {("straggler", (culprit,), name)}, {}
