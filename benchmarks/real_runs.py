@@ -12,7 +12,7 @@ from tests.harness import PLANTED, Job, wait_for
 
 SHAPES = ["ddp", "buckets", "fsdp", "overlapped", "tp_dp", "pp", "pp_dp", "pp_tp"]
 DATA_PARALLEL = SHAPES[:5]
-WITH_SECONDS, WITHOUT_SECONDS, HEALTHY_SECONDS = 20, 7, 240
+WITH_SECONDS, WITHOUT_SECONDS, HEALTHY_SECONDS = 17, 6, 240
 TURN_SECONDS = 4  # of a fault that comes and goes
 # By the benchmark's name for it: the class that plants it, and the right cause.
 STRAGGLERS = {
@@ -33,10 +33,11 @@ FAULTS = [*STRAGGLERS, "slow stage", "two culprits", "rotating gc", "rotating co
 def faulty(number):
     chance, fault = random.Random(number), FAULTS[number % len(FAULTS)]
     shape, planted, expected = _plan(fault, chance)
+    in_turns = fault == "comes and goes"
     is_late = fault == "slow link" or chance.random() < 0.5
     with _running(shape, *planted, fault=not is_late) as job:
         without = _watch(job, WITHOUT_SECONDS) if is_late else None
-        during = _watch(job, WITH_SECONDS + 4 * (fault == "comes and goes"), True, fault == "comes and goes")
+        during = _watch(job, 4 * TURN_SECONDS + 4 if in_turns else WITH_SECONDS, True, in_turns)
         baselines = _baselines(job.folder, during.began)
         without = without or _watch(job, WITHOUT_SECONDS)
         steps = _steps(job)

@@ -65,7 +65,10 @@ def faulty(number):
     }
     steps = STEPS + FIRST_FAULTY_STEP
     watched = job.watch(faults.during(lambda age: age >= began, fault), steps, on_collective=note, **late)
-    slow, cured = (job.watch(f, 15, analyse=False, **h) for f, h in ((fault, how), (faults.nothing, {})))
+    slow, cured = (
+        job.watch(f, 90 if job.size <= 256 else 30, analyse=False, **h)
+        for f, h in ((fault, how), (faults.nothing, {}))
+    )
     findings, first = watched.last.findings, watched.seconds_with_finding()[:1]
     return Outcome(
         name,

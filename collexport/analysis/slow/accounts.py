@@ -50,6 +50,8 @@ class Part:
     def __init__(self, amounts: list[tuple[Episode, int]], repeats: int, window: Window) -> None:
         inside = [(episode, amount) for episode, amount in amounts if episode.first_ns >= window.since_ns]
         self.raw_ns = sum(amount for _, amount in inside)
+        # The size of the delays, one per step, of which that mostly consists.
+        self.delay_ns = sum(ns * min(ns, e.worst_step_ns) for e, ns in inside) // max(1, self.raw_ns)
         for known in (inside, amounts):
             typical_ns = _typical_ns(known, repeats)
             self.capped = [(episode, min(amount, OUTLIER_RATIO * typical_ns)) for episode, amount in inside]

@@ -48,6 +48,9 @@ class Episode:
     other_ns: int = 0
     stage_ns: int = 0
     sole_ns: int = 0
+    # The largest delay in any one of its steps, and that in its latest step.
+    worst_step_ns: int = 0
+    last_step_ns: int = 0
     tied_ns: dict[int, int] = field(default_factory=dict)  # by the lowest of the ranks that shared it
     witness: int | None = None
     profiles: tuple[Profile, Profile] | None = None  # the culprit's, and the usual one
@@ -82,6 +85,8 @@ class Ledger:
         episode.other_ns += charge.other_ns
         episode.stage_ns += charge.other_ns * charge.of_stage
         episode.sole_ns += charge.sole_ns
+        episode.last_step_ns += charge.gc_ns + charge.other_ns
+        episode.worst_step_ns = max(episode.worst_step_ns, episode.last_step_ns)
         if charge.witness is not None and (episode.witness is None or 4 * charge.other_ns > episode.other_ns):
             episode.witness = charge.witness
         if charge.tied_with is not None:
@@ -150,5 +155,7 @@ class Ledger:
         ):
             age_ns = stretch.end_ns - (self._first_step_ns or stretch.end_ns)
             episodes.append(Episode(stretch.end_ns, 0, stretch.step, age_ns < WARM_UP_SPAN * window_ns))
+        if stretch.step != episodes[-1].step:
+            episodes[-1].last_step_ns = 0
         episodes[-1].last_ns, episodes[-1].step = max(episodes[-1].last_ns, stretch.end_ns), stretch.step
         return episodes[-1]

@@ -4,6 +4,7 @@ import heapq
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
+from statistics import median_high
 from typing import NamedTuple
 
 from collexport.analysis.slow import unseen_waits
@@ -32,16 +33,12 @@ class CriticalPath:
     def __init__(self) -> None:
         self.timelines: dict[int, Timeline] = {}
         self.settled_ns: int | None = None
+        self.step_ns = 0
         self.pipelines = Pipelines()
         self._arrivals: dict[Call, Stretch] = {}
         self._unsettled: dict[int, deque[Stretch]] = {}
         self._cohorts: OrderedDict[Hashable, list[Stretch]] = OrderedDict()
         self._active: dict[Hashable, Sequence[int]] = {}  # sets of ranks that have communicated lately
-
-    @property
-    def step_ns(self) -> int:
-        periods = sorted(timeline.steps.period_ns for timeline in self.timelines.values())
-        return periods[len(periods) // 2] if periods else 0
 
     @property
     def patience_ns(self) -> int:
@@ -65,6 +62,7 @@ class CriticalPath:
         grown: dict[int, list[Stretch]] = {}
         for timeline in self.timelines.values():
             self._link(timeline, until_ns, grown)
+        self.step_ns = median_high([timeline.steps.period_ns for timeline in self.timelines.values()] or [0])
         for cohort in grown.values():
             unseen_waits.relink(cohort, self.timelines)
         heads = {rank: line.head for rank, line in self.timelines.items() if line.head is not None}

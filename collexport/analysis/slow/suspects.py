@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from statistics import median, median_low
 
 from collexport.analysis.slow import culprits, links
 from collexport.analysis.slow.accounts import Account, Window, pooled
 from collexport.analysis.slow.causes import Diagnosis, diagnose
+from collexport.analysis.slow.chance import could_be_bad_luck
 from collexport.analysis.slow.excess import Culprit
 from collexport.analysis.slow.ledger import Episode, Ledger
 from collexport.analysis.slow.profile import Profile
@@ -30,8 +32,9 @@ HYSTERESIS = 0.7
 # if it is spread over this share of the window.
 GC_MIN_SPAN = 1 / 6
 OTHER_MIN_SPAN = 1 / 2
-# And a delay that is not GC must have gone on for this share of the window.
-MIN_LASTING_SPAN = 1 / 8
+# And it must have gone on for this share of the window.
+GC_LASTING_SPAN = 1 / 15
+OTHER_LASTING_SPAN = 1 / 8
 # A rank that waits for a core this many times as much as the typical rank is not just unlucky.
 STARVED_RATIO = 1.4
 # Of a group of tied ranks, so many are sampled.
@@ -169,13 +172,15 @@ class Judge:
         gc_ns = len(group) * median_low([other.gc.raw_ns for other in others] or [0])
         other_ns = len(group) * median_low([other.other.repeated_ns for other in others] or [0])
         # Judged on the part that costs more, since noise in the other would hide it.
-        own_ns, usual_ns = max(
-            (account.gc.repeated_ns, gc_ns),
-            (account.other.repeated_ns, other_ns),
-            key=lambda ns: ns[0] - ns[1],
-        )
-        ratio = STAND_OUT_RATIO * (HYSTERESIS if self._before("straggler", culprits.ranks_of(group)) else 1)
-        return (account, gc_ns, other_ns) if own_ns > ratio * usual_ns else None
+        is_gc = account.gc.repeated_ns - gc_ns >= account.other.repeated_ns - other_ns
+        part, usual_ns = (attrgetter("gc"), gc_ns) if is_gc else (attrgetter("other"), other_ns)
+        stands = self._before("straggler", culprits.ranks_of(group)) is not None
+        if part(account).repeated_ns <= STAND_OUT_RATIO * (HYSTERESIS if stands else 1) * usual_ns:
+            return None
+        own = [part(self._account([culprit], account.window)) for culprit in group]
+        if could_be_bad_luck(own, [part(other) for other in others], stands):
+            return None
+        return account, gc_ns, other_ns
 
     def _rotating(self, rest: list[Culprit]) -> Iterator[Suspicion]:
         account = self._account(rest, self._window).since_onset(self._settled_ns)
@@ -282,8 +287,8 @@ def _is_worth_it(account: Account, is_gc: bool, stands: bool, lost_ns: float) ->
     needed_ns = window.min_lost_fraction * max(window.observed_ns, min_span * window.length_ns)
     if stands:
         return part.current and lost_ns > HYSTERESIS * needed_ns
-    has_lasted = is_gc or (part.outlives_warm_up and part.lasted_ns >= MIN_LASTING_SPAN * window.length_ns)
-    return part.current and has_lasted and lost_ns > needed_ns
+    has_lasted = part.lasted_ns >= (GC_LASTING_SPAN if is_gc else OTHER_LASTING_SPAN) * window.length_ns
+    return part.current and has_lasted and (is_gc or part.outlives_warm_up) and lost_ns > needed_ns
 
 
 def _diagnose(episodes: Sequence[Episode], part: float, before: Cause | None) -> Diagnosis | None:
