@@ -86,15 +86,13 @@ def table(outcomes):
     lines = [f"| {' | '.join(map(str, row))} |" for row in rows] if counted else []
 
     if faulty:
-        lines.append(
-            f"\nLeft out, since their fault cost less than {MIN_COST:.0%}: {len(faulty) - len(counted)} runs. "
-            f"Of all {len(faulty)}, {sum(o.accuses_an_innocent for o in faulty)} ever named an innocent rank."
-        )
+        cheap, unjust = len(faulty) - len(counted), sum(outcome.accuses_an_innocent for outcome in faulty)
+        lines.append(f"\nLeft out, since their fault cost less than {MIN_COST:.0%}: {cheap} runs.")
+        lines.append(f"Of all {len(faulty)} runs, {unjust} ever named an innocent rank.")
     if healthy := [outcome for outcome in outcomes if not outcome.expected]:
-        lines.append(
-            f"Healthy: {sum(bool(o.ever_found) for o in healthy)} of {len(healthy)} runs ever had a finding, in "
-            f"{sum(o.seconds for o in healthy) / 60:.0f} minutes. Last states: {dict(Counter(o.state for o in healthy))}."
-        )
+        alarms, minutes = sum(bool(o.ever_found) for o in healthy), sum(o.seconds for o in healthy) / 60
+        lines.append(f"Healthy: {alarms} of {len(healthy)} runs had a finding, in {minutes:.0f} minutes.")
+        lines.append(f"Their last states: {dict(Counter(outcome.state for outcome in healthy))}.")
     return "\n".join(lines)
 
 

@@ -65,9 +65,10 @@ def faulty(number):
     }
     steps = STEPS + FIRST_FAULTY_STEP
     watched = job.watch(faults.during(lambda age: age >= began, fault), steps, on_collective=note, **late)
+    steps = 90 if job.size <= 256 else 30
     slow, cured = (
-        job.watch(f, 90 if job.size <= 256 else 30, analyse=False, **h)
-        for f, h in ((fault, how), (faults.nothing, {}))
+        job.watch(fault, steps, analyse=False, **how),
+        job.watch(faults.nothing, steps, analyse=False),
     )
     findings, first = watched.last.findings, watched.seconds_with_finding()[:1]
     return Outcome(

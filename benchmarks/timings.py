@@ -58,36 +58,6 @@ def finding(runs):
         show(f"{parallel}: job's end to hub's end", gone, "s")
 
 
-def cost(runs):
-    """The reported loss, beside what the same job gains when the fault is taken away."""
-    for parallel in ("ddp", "fsdp"):
-        with running(TRAIN, "--parallel", parallel, "--fault", "hoard") as job:
-
-            def pace(job=job):
-                before = job.status()["ranks"][0]["collectives"]
-                time.sleep(30)
-                return job.status()["ranks"][0]["collectives"] - before
-
-            job.wait_for_status(lambda report: report["findings"])
-            slow, predicted = pace(), job.status()["findings"][0]["lost_fraction"]
-            job.tell("cure")
-            print(f"{parallel}: reported {predicted:.2f}, gained {1 - slow / pace():.2f}", flush=True)
-
-
-def healthy(runs):
-    """Five minutes each, with sleep standing for a GPU and with all ranks competing for the cores."""
-    for arguments in ("--parallel ddp", "--parallel fsdp", "--parallel buckets --sleep 0"):
-        with running(TRAIN, *arguments.split()) as job:
-            first_step(job)
-            time.sleep(300)
-            report = job.status()
-            job.finish()
-            print(
-                f"{arguments}: {report['state']}, lost {report['lost_fraction']}, logged {job.said()}",
-                flush=True,
-            )
-
-
 def stuck(runs):
     """From the fault to the finding in /status. For a hang, from the end of HANG_AFTER_SECONDS."""
     faults = {
@@ -135,7 +105,7 @@ def enable(runs):
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (enable, finding, stuck, cost, healthy)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (enable, finding, stuck)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
     parser.add_argument("--runs", type=int, default=3)

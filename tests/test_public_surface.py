@@ -21,6 +21,9 @@ SIGNATURES = {
     "status": "()",
     "on_finding": "(fn)",
     "expect_wait": "()",
+    "planned_gc": "(every=50, *, manual=False)",
+    "PlannedGc.step": "(self)",
+    "PlannedGc.close": "(self)",
     "name_group": "(group, name)",
     "hooks.register_process_group_hook": "(hook)",
     "hooks.register_collective_start_hook": "(hook)",
@@ -41,8 +44,8 @@ RECORDS = {
 }
 VALUES = {
     "State": "starting healthy degraded hung failed stopped finished unknown",
-    "Kind": "straggler rotating hang mismatch rank_lost",
-    "Cause": "gc checkpoint compiling blocked compute unknown",
+    "Kind": "straggler rotating slow_transfer hang mismatch rank_lost",
+    "Cause": "gc data_loading checkpoint compiling cpu_starved gil_contention blocked compute unknown",
 }
 SETTINGS = """listen hub token job node window_seconds min_lost_fraction hang_after_seconds linger_seconds
     queue_size capture disabled"""
@@ -53,8 +56,10 @@ DEFAULTS = {
     "min_lost_fraction": 0.05,
     "linger_seconds": 120,
 }
-COMMANDS = {"demo": "scenario", "status": "url --job --json --fail-on", "serve": "--listen"}
-SCENARIOS = "gc rotating hang mismatch healthy"
+COMMANDS = {"demo": "scenario --list --fix", "status": "url --job --json --fail-on", "serve": "--listen"}
+SCENARIOS = (
+    "gc rotating loader upload gil threads compile checkpoint compute uneven link hang mismatch healthy"
+)
 ROUTES = {"/status": "job", "/metrics": "", "/healthz": ""}
 LABELS = {
     "job_state": "state",

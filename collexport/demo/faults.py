@@ -136,7 +136,7 @@ class HasUnevenBatches(Computes):
 
 
 class SharesTheGil(Fault):
-    """In some steps a thread runs Python code, while the training thread needs the GIL after each operator."""
+    """In some steps a thread runs Python code, and the training thread needs the GIL after each operator."""
 
     def set_up(self) -> None:
         self.busy = threading.Event()

@@ -20,7 +20,7 @@ WARM_UP_STEPS = 5
 
 
 def main(scenario: str, result: str, min_seconds: float, every: int) -> None:
-    """Writes the report and the mean step time to the file `result`. With `every`, collections are planned."""
+    """Writes the report and the mean step time to `result`. With `every`, collections are planned."""
     collexport.enable(
         job=f"demo-{scenario}", disabled=False, hang_after_seconds=HANG_AFTER_SECONDS, linger_seconds=0
     )

@@ -178,6 +178,15 @@ def test_uneven_work_rotates_and_is_not_put_down_to_gc():
     assert Watched(ddp(uneven)).ever_found() == {("rotating", (), "compute")}
 
 
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("size", [4, 16])
+def test_where_pauses_fall_at_random_no_rank_is_accused_of_bad_luck(size, seed):
+    job = Watched(
+        ddp(lambda rank, step: rank.random.random() < 0.5 / size and rank.collect(0.3)), size, seed=seed
+    )
+    assert job.ever_found() == {("rotating", (), "gc")}
+
+
 def test_the_jitter_of_ranks_that_share_cores_is_no_finding():
     assert Watched(ddp(uneven), starved=0.4).ever_found() == set()
 

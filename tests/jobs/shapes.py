@@ -1,6 +1,7 @@
 """Real four-rank jobs of each shape. Each returns its step. Sleeping stands for an accelerator's work."""
 
 import time
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -65,7 +66,7 @@ def fsdp():
     for layer in model:
         fully_shard(layer, mesh=mesh)
     fully_shard(model, mesh=mesh)
-    for layer, following in zip(model, model[1:], strict=False):
+    for layer, following in pairwise(model):
         layer.set_modules_to_forward_prefetch([following])
     return _training(model)
 

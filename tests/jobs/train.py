@@ -1,10 +1,8 @@
 """The example transformer with a planted fault. The test steers it through files in its folder."""
 
 import argparse
-import gc
 import itertools
 import json
-import random
 import sys
 import time
 from collections import deque
@@ -29,60 +27,11 @@ from train_fsdp2 import shard  # noqa: E402
 from transformer import Transformer, keep_records, loss_on_next_batch  # noqa: E402
 
 history = deque(maxlen=40)
-kept = []
-
-
-class Node:
-    def __init__(self):
-        self.me = self
 
 
 def hoard(rank, step):
     if rank == options.culprit:
         keep_records(history)
-
-
-def leak(rank, step):
-    if rank == options.culprit:
-        kept.extend(Node() for _ in range(20_000))
-
-
-def churn(rank, step):
-    if rank == options.culprit:
-        if not kept:
-            kept.extend(Node() for _ in range(1_000_000))
-        history.append([Node() for _ in range(30_000)])
-
-
-def take_turns(rank, step):
-    if step % 8 == 2 * rank:
-        gc.collect()
-
-
-def all_hoard(rank, step):
-    if step >= 7 * rank:
-        keep_records(history)
-
-
-def together(rank, step):
-    if step % 8 == 0:
-        gc.collect()
-
-
-def sleep(rank, step):
-    if rank == options.culprit:
-        time.sleep(0.04)
-
-
-def collect_while_waiting(rank, step):
-    if rank == options.culprit:
-        time.sleep(0.6)
-    elif rank == 0:
-        gc.collect()
-
-
-def uneven(rank, step):
-    time.sleep(random.Random(f"{rank} {step}").uniform(0, 0.08))
 
 
 def none(rank, step):

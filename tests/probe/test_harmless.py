@@ -225,6 +225,33 @@ def test_a_collection_at_every_allocation_deadlocks_nothing_and_stays_set(start)
     assert_quiet(start(IMPORTS + INIT + source, ranks=1))
 
 
+def test_dense_sampling_disturbs_neither_the_collector_nor_the_random_numbers(start):
+    source = """
+        import random
+        from collexport.probe import sampler
+        sampler.SAMPLE_NS = 200_000
+        random.seed(1)
+        gc.set_threshold(20, 2, 2)
+        def work():
+            until = time.monotonic() + 0.1 * (1 + rank)
+            while time.monotonic() < until:
+                [[n] for n in range(100)]
+                assert gc.isenabled()
+        while not [f for f in collexport.status().findings if f.cause != "unknown"]:
+            thread = threading.Thread(target=work)
+            thread.start()
+            work()
+            thread.join()
+            dist.barrier()
+        assert random.random() == random.Random(1).random()
+        Path(f"sampled-{rank}").touch()
+        os._exit(0)
+    """
+    job = start(IMPORTS + INIT + source, ranks=2)
+    wait_for(lambda: list(job.folder.glob("sampled-*")), lambda: job.log)
+    assert "AssertionError" not in job.log
+
+
 def test_what_a_signal_handler_raises_always_reaches_the_job(start):
     source = """
         import signal

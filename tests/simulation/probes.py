@@ -35,7 +35,7 @@ def batches(
     batch_ns=BATCH_NS,
     **fields,
 ):
-    """`keep(rank, event)` says which events are not dropped; `clock` gives the rank's reading of a true time."""
+    """`keep(rank, event)` says which events are not dropped; `clock` turns a true time into the rank's."""
     node = f"node-{rank.rank // 2}"
     source = Source(rank.rank, f"member-{rank.rank}", node, "host", 100 + rank.rank, "", "python")
     events, pauses = defaultdict(list), defaultdict(list)

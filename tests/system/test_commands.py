@@ -7,13 +7,14 @@ import threading
 import pytest
 
 from collexport.cli.main import main
+from collexport.demo.scenarios import SCENARIOS
 from tests.harness import PATIENCE_SECONDS, clean_environment, free_port
 
 
 @pytest.mark.job
 @pytest.mark.parametrize(
     ("scenario", "verdict"),
-    [([], "Python garbage collection"), (["hang"], "in upload_metrics"), (["mismatch"], "int32 on rank 2")],
+    [(["--fix"], "Measured gain: "), (["hang"], "in upload_metrics"), (["mismatch"], "int32 on rank 2")],
 )
 def test_the_demo_shows_its_verdict_and_ends(tmp_path, scenario, verdict):
     environment = clean_environment() | {"COLLEXPORT_LISTEN": f"127.0.0.1:{free_port()}"}
@@ -24,6 +25,16 @@ def test_the_demo_shows_its_verdict_and_ends(tmp_path, scenario, verdict):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "rank 2 (" in done.stdout
     assert verdict in done.stdout
+
+
+def test_the_demo_lists_its_scenarios(capsys):
+    assert main(["demo", "--list"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(SCENARIOS)
+
+
+def test_the_demo_has_a_fix_only_for_gc(capsys):
+    assert main(["demo", "loader", "--fix"]) == 2
+    assert "collexport demo gc --fix" in capsys.readouterr().err
 
 
 def test_status_without_a_hub_says_what_to_do(capsys):

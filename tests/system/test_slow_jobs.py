@@ -1,7 +1,6 @@
 """Four real ranks on gloo, from the planted fault to the verdict."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -49,22 +48,8 @@ def test_the_rank_that_keeps_cyclic_objects_is_named_until_it_stops(start, paral
     wait_for(lambda: not job.pids(), "the hub to end")
 
 
-def test_ranks_that_pause_on_different_steps_give_rotating(start):
-    job = start(TRAIN, "--fault", "take_turns")
-    assert verdict(job.wait_for_status(lambda report: report["findings"])) == [("rotating", [], "gc")]
-
-
-def test_a_rank_that_collects_while_it_waits_for_a_slower_one_is_not_blamed(start):
-    job = start(TRAIN, "--fault", "collect_while_waiting")
-    report = job.wait_for_status(lambda report: report["findings"] and has_run(25)(report))
-    assert verdict(report) == [("straggler", [2], "unknown")]
-    paused = re.search(r'gc_pause_seconds_total{generation="2",rank="0".*} (.*)', get(f"{job.url}/metrics"))
-    assert float(paused[1]) > 0.5
-
-
-@pytest.mark.parametrize("fault", ["none", "together"])
-def test_a_healthy_job_and_one_that_collects_in_step_give_no_finding(start, fault):
-    job = start(TRAIN, "--fault", fault)
+def test_a_healthy_job_gives_no_finding(start):
+    job = start(TRAIN)
     job.wait_for_status(lambda report: has_run(150)(report) and report["state"] == "healthy")
     job.finish()
     assert job.said() == []

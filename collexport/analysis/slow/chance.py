@@ -13,11 +13,11 @@ STANDING_MAX_CHANCE = 1e-2
 def could_be_bad_luck(own: Sequence[Part], others: Sequence[Part], stands: bool) -> bool:
     """`own` has the part of each rank of the culprit, and `others` those of all other ranks."""
     unit_ns = sum(part.delay_ns for part in own)
-    count = sum(part.raw_ns for part in own) / max(1, unit_ns)
+    if not unit_ns:
+        return True
+    count = sum(part.raw_ns for part in own) / unit_ns
     # Many small delays are no sign that large ones like the culprit's go round.
-    rivals = [
-        min(count, part.raw_ns / unit_ns * min(1, part.delay_ns / unit_ns)) for part in others if unit_ns
-    ]
+    rivals = [min(count, part.raw_ns / unit_ns * min(1, part.delay_ns / unit_ns)) for part in others]
     if sum(rivals) < 0.5:
         return False
 

@@ -1,0 +1,162 @@
+"""`planned_gc`, each case in a process of its own, since it changes the collector."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import collexport
+from tests.harness import PATIENCE_SECONDS
+
+PRELUDE = """
+import gc, os, sys, collexport
+
+full, step = [], 0
+gc.callbacks.append(lambda phase, info: phase == "start" and info["generation"] == 2 and full.append(step))
+
+def state():
+    return gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 1000
+
+def cycles(count):
+    made = [[] for _ in range(count)]
+    for one in made:
+        one.append(made)
+    return made
+"""
+OPTIMIZERS = """
+import torch
+
+def parameters():
+    return [torch.nn.Parameter(torch.ones(2))]
+
+class Subclass(torch.optim.SGD):
+    def step(self):
+        return super().step()
+"""
+
+
+def run(*sources):
+    source = "\n".join(map(textwrap.dedent, (PRELUDE, *sources)))
+    done = subprocess.run(
+        [sys.executable, "-c", source], capture_output=True, text=True, timeout=PATIENCE_SECONDS
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.job
+def test_it_collects_after_the_same_step_whatever_the_optimizers():
+    run("plan = collexport.planned_gc(every=4); assert 'torch' not in sys.modules", OPTIMIZERS, """
+        import torch.distributed as dist
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        sgd = torch.optim.SGD(parameters())
+        compiled = torch.optim.Adam(weights := parameters())
+        weights[0].grad = torch.ones(2)
+        for steppers in (
+            [sgd.step],
+            [Subclass(parameters()).step],
+            [ZeroRedundancyOptimizer(parameters(), torch.optim.SGD, lr=0.1).step],
+            [sgd.step, torch.optim.Adam(parameters()).step, Subclass(parameters()).step],
+            [torch.compile(compiled.step, backend="eager")],
+        ):
+            full.clear()
+            for step in range(1, 14):
+                for stepper in steppers:
+                    stepper()
+            assert full == [1, 4, 8, 12], (steppers, full)
+            plan = collexport.planned_gc(every=4)
+
+        plan.close()
+        hooks = sys.modules["torch.optim.optimizer"]
+        assert not hooks._global_optimizer_pre_hooks and not hooks._global_optimizer_post_hooks
+        dist.destroy_process_group()
+    """)  # fmt: skip
+
+
+def test_no_full_collection_comes_out_of_turn():
+    run("""
+        def train(after_step):
+            global step
+            kept = []
+            full.clear()
+            for step in range(1, 31):
+                kept.append(cycles(20_000))
+                after_step()
+            return list(full)
+
+        assert len(train(lambda: None)) > 2
+        assert train(collexport.planned_gc(every=15, manual=True).step) == [1, 15, 30]
+    """)
+
+
+def test_the_start_up_heap_is_frozen_and_close_restores_all():
+    run("""
+        gc.set_threshold(500, 7, 9)
+        before = state()
+        plan = collexport.planned_gc(manual=True)
+        model = cycles(50_000)
+        plan.step()
+        assert len(gc.get_objects()) < 1000
+        plan.close()
+        plan.close()
+        assert state() == before
+        full.clear()
+        for _ in range(100):
+            plan.step()
+        assert full == []
+    """)
+
+
+def test_a_job_that_has_its_own_arrangement_keeps_it():
+    run("""
+        gc.disable()
+        gc.freeze()
+        before = state()
+        collexport.planned_gc(manual=True)
+        collexport.planned_gc(manual=True).close()
+        assert state() == before
+    """)
+
+
+def test_a_rank_with_too_many_new_objects_collects_even_if_no_step_comes():
+    run("""
+        collexport.planned_gc(every=10**6)
+        most = 0
+        for _ in range(80):
+            garbage = cycles(100_000)
+            most = max(most, sys.getallocatedblocks())
+        assert most < 9_000_000, most  # two blocks each, so 16 million without a collection
+    """)
+
+
+def test_a_rank_whose_few_cycles_hold_much_memory_collects_too():
+    run("""
+        gc.disable()
+        plan = collexport.planned_gc(every=10**6, manual=True)
+        for step in range(1, 25):
+            cycles(1).append(b"x" * 2**26)
+            plan.step()
+        assert len([at for at in full if at > 1]) >= 2, full
+    """)
+
+
+def test_a_forked_worker_gets_the_normal_collector_back():
+    run("""
+        thresholds = gc.get_threshold()
+        collexport.planned_gc(manual=True)
+        if os.fork() == 0:
+            full.clear()
+            kept = [cycles(20_000) for _ in range(20)]
+            os._exit(0 if full and gc.get_threshold() == thresholds else 1)
+        assert os.wait()[1] == 0
+        assert gc.get_threshold() != thresholds
+    """)
+
+
+@pytest.mark.parametrize(
+    ("every", "error"), [(0, ValueError), (2.5, TypeError), ("50", TypeError), (True, TypeError)]
+)
+def test_a_wrong_interval_is_refused(every, error):
+    with pytest.raises(error, match="every must be"):
+        collexport.planned_gc(every)
