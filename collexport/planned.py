@@ -27,16 +27,17 @@ class PlannedGc:
         self._every = every
         self._manual = manual
         self._steps = 0
-        self._thresholds = young, middle, full = gc.get_threshold()
+        young, middle, self._full_threshold = gc.get_threshold()
         # Thawing is all or nothing, so a heap that the job has frozen itself is left to the job.
         self._freezes = gc.get_freeze_count() < FROZEN_BY_PYTHON
         self._hooks: list[Any] = []
         self._in_step = False
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
 
-        self._collect(freeze=True)
+        self._collect(whole_heap=True)
         # The collector itself keeps the bound on objects, so that it holds even if no step ever comes.
-        gc.set_threshold(young, middle, max(full, PLANNED_GC_MAX_OBJECTS // max(1, young * (middle + 1))))
+        bound = PLANNED_GC_MAX_OBJECTS // max(1, young * (middle + 1))
+        gc.set_threshold(young, middle, max(self._full_threshold, bound))
         _current.append(self)
         gc_timeline.planned_every[:] = [every]
         if not manual:
@@ -57,7 +58,7 @@ class PlannedGc:
             return False
         _current.clear()
         gc_timeline.planned_every.clear()
-        gc.set_threshold(*self._thresholds)
+        gc.set_threshold(*gc.get_threshold()[:2], self._full_threshold)
         for hook in self._hooks:
             hook.remove()
         return True
@@ -86,12 +87,17 @@ class PlannedGc:
             return
         self._steps += 1
         # Only after the first step do the model, the optimizer's state and the loader all exist.
-        if self._steps == 1 or self._steps % self._every == 0 or _resident_bytes() > self._limit_bytes:
-            self._collect(freeze=self._steps == 1)
+        if self._steps == 1 or _resident_bytes() > self._limit_bytes:
+            self._collect(whole_heap=True)
+        elif self._steps % self._every == 0:
+            self._collect(whole_heap=False)
 
-    def _collect(self, freeze: bool) -> None:
+    def _collect(self, whole_heap: bool) -> None:
+        refreezes = whole_heap and self._freezes
+        if refreezes:
+            gc.unfreeze()
         gc.collect()
-        if freeze and self._freezes:
+        if refreezes:
             gc.freeze()
         resident = _resident_bytes()
         self._limit_bytes = resident + max(MAX_GROWTH_BYTES, resident // 2)

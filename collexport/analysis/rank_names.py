@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sized
 
 # With thousands of ranks a finding must still fit on a screen.
 MAX_RANK_RUNS = 8
-_PLURALS = {"is": "are", "has": "have", "was": "were", "costs": "cost"}
+_PLURALS = {"is": "are", "has": "have", "was": "were", "costs": "cost", "holds": "hold"}
 
 
 def rank_list(ranks: Iterable[int]) -> str:

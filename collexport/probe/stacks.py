@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import threading
+from itertools import chain
 from operator import methodcaller
 from types import CodeType, FrameType
 
@@ -80,9 +81,11 @@ def _is_threading(code: CodeType) -> bool:
 
 def _frames() -> dict[int, FrameType]:
     """Keep none of them: a frame keeps its tensors alive."""
-    # A collection during `_current_frames` can deadlock Python 3.11. The three calls are made from
-    # C, so that no other thread can run, and see or change the collector's state, between them.
-    steps = (gc.disable, sys._current_frames, gc.enable) if gc.isenabled() else (tuple, sys._current_frames)
-    frames: dict[int, FrameType] = list(map(methodcaller("__call__"), steps))[1]
+    # A collection during `_current_frames` can deadlock Python 3.11. All calls are made from C, so
+    # that no other thread can run, and see or change the collector's state, between them.
+    call = methodcaller("__call__")
+    steps = {True: (gc.disable, sys._current_frames, gc.enable), False: (tuple, sys._current_frames)}
+    chosen = chain.from_iterable(map(steps.__getitem__, map(call, [gc.isenabled])))
+    frames: dict[int, FrameType] = list(map(call, chosen))[1]
     del frames[threading.get_ident()]
     return frames

@@ -81,6 +81,12 @@ def test_checkpoints_that_keep_coming_are_a_finding():
     assert job.ever_found() == {("straggler", (0,), "checkpoint")}
 
 
+def test_a_regular_delay_is_reported_after_its_third_time():
+    job = Watched(ddp(during(lambda seconds: seconds > 20, spends("blocked", 1.25, 0, every=50)), 45))
+    assert job.ever_found() == {("straggler", (0,), "blocked")}
+    assert job.seconds_with_finding()[0] < 37  # the first is at 20.4 s, and the fourth at 39 s
+
+
 def test_warm_up_an_evaluation_and_a_checkpoint_on_one_rank_are_not():
     def fault(rank, step):
         sleeps(0.5 * (step < 10) + 3 * (step in (80, 160)), 0)(rank, step)

@@ -15,8 +15,43 @@ def test_a_second_slowest_rank_limits_the_gain():
     (finding,) = slow.last.findings
     assert finding.ranks == (1,)
     assert finding.lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
-    assert slow.last.lost_fraction > finding.lost_fraction + 0.1
-    assert "other ranks or transfers would be next" in finding.evidence["details"][-1]
+    assert slow.last.lost_fraction == pytest.approx(Watched(ddp(nothing, 10)).gain_over(slow), abs=0.02)
+    assert "would be next" in finding.evidence["details"][-1]
+
+
+def test_the_rank_that_is_nearly_as_slow_is_shown():
+    (finding,) = Watched(ddp(both(sleeps(0.1, 1), sleeps(0.08, 2)))).last.findings
+    assert finding.evidence["details"][-1].endswith("but rank 2 would be next.")
+
+
+def test_a_straggler_is_not_billed_for_the_pauses_that_all_ranks_have():
+    def in_turn(rank, step):
+        collects(step // 3 % 4, 0.3, every=3)(rank, step)
+
+    slow, cured = Watched(ddp(both(in_turn, sleeps(0.05, 2)))), Watched(ddp(in_turn))
+    (finding,) = (finding for finding in slow.last.findings if finding.ranks)
+    assert finding.lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.05)
+
+
+def test_a_fault_that_moves_to_another_rank_is_not_counted_twice():
+    job = Watched(ddp(lambda rank, step: sleeps(0.1, 1 if rank.seconds < 20 else 3)(rank, step)))
+    assert max(report.lost_fraction for report in job.reports) < 0.55
+
+
+def test_two_culprits_in_different_groups_that_hide_each_other():
+    @steps(30)
+    def program(rank, step):
+        rank.work(0.04)
+        sleeps(0.05, 0)(rank, step)
+        yield from rank.collective(ranks=[rank.rank & ~1, rank.rank | 1])
+        rank.work(0.04)
+        sleeps(0.05, 3)(rank, step)
+        yield from rank.collective()
+
+    job = Watched(program)
+    assert {ranks for _, ranks, _ in job.ever_found()} == {(0,), (3,)}
+    assert "healthy" not in {report.state for report in job.reports}
+    assert job.last.lost_fraction == pytest.approx(0.38, abs=0.04)
 
 
 def test_each_of_two_culprits_costs_what_its_own_cure_gains():

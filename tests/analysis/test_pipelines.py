@@ -19,13 +19,29 @@ def test_bubbles_are_no_finding(size, tensor, microbatches, scale):
 
 @pytest.mark.parametrize("size", [4, 8])
 @pytest.mark.parametrize("slow", range(4))
-def test_a_heavy_stage_is_named_with_what_rebalancing_gains(size, slow):
+def test_a_heavy_stage_is_named_with_what_lightening_and_rebalancing_gain(size, slow):
     job = Watched(pipelined(nothing, scale=5, load=lambda stage: 1 + (stage == slow)), size=size)
     width = size // 4
     assert job.ever_found() == {("straggler", tuple(range(slow * width, (slow + 1) * width)), "compute")}
     balanced = Watched(pipelined(nothing, 10, scale=5, load=lambda stage: 1.25), size=size)
-    assert job.last.findings[0].lost_fraction == pytest.approx(balanced.gain_over(job), abs=0.04)
-    assert "Move layers" in job.last.findings[0].remedy
+    light = Watched(pipelined(nothing, 10, scale=5), size=size)
+    (finding,) = job.last.findings
+    assert finding.lost_fraction == pytest.approx(light.gain_over(job), abs=0.04)
+    assert finding.evidence["rebalancing_gain"] == pytest.approx(balanced.gain_over(job), abs=0.04)
+    assert "Move layers" in finding.remedy
+
+
+def test_a_ring_of_equals_is_no_pipeline():
+    @steps(30)
+    def program(rank, step):
+        rank.work(0.1 if rank.rank == 2 else 0.05)
+        exchanges = [rank.send((rank.rank + 1) % 4), rank.recv((rank.rank - 1) % 4)]
+        for exchange in exchanges[:: -1 if rank.rank % 2 else 1]:
+            yield from exchange
+
+    (finding,) = Watched(program).last.findings
+    assert (finding.ranks, finding.cause) == ((2,), "compute")
+    assert "Move layers" not in finding.remedy
 
 
 def test_one_slow_replica_is_named_without_the_rest_of_its_stage():

@@ -3,7 +3,7 @@
 import pytest
 
 from collexport.events import SECOND_NS
-from tests.simulation.faults import during, nothing, sleeps
+from tests.simulation.faults import during, nothing, sleeps, spends
 from tests.simulation.shapes import SHAPES, ddp, many_buckets, pipelined, tensor_and_data_parallel
 from tests.simulation.watching import Watched
 
@@ -31,6 +31,16 @@ def test_the_finding_clears_when_the_link_recovers():
     job = Watched(ddp(nothing, 70), transfer=slow_link(2, until=25))
     assert job.ever_found()
     assert job.last.state == "healthy"
+
+
+def test_a_steady_link_that_slows_by_less_than_half_is_found():
+    job = Watched(ddp(nothing), transfer=lambda members, age: 0.1 if age < 15 else 0.17)
+    assert job.ever_found() == {("slow_transfer", (), "unknown")}
+
+
+def test_a_slow_link_is_not_billed_to_a_rank_that_lacks_the_gil():
+    job = Watched(ddp(spends("gil_contention", 0.03, 1), 60), transfer=slow_link(2, seconds=0.1))
+    assert [(f.kind, f.ranks) for f in job.last.findings] == [("slow_transfer", ()), ("straggler", (1,))]
 
 
 def test_a_link_that_was_always_slow_is_no_finding():

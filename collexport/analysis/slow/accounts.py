@@ -4,12 +4,15 @@ import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import itemgetter
 
 from collexport.analysis.slow.ledger import Episode
 
 # How many episodes make a repetition. A pause is direct evidence, so it needs fewer.
 GC_REPEATS = 3
 OTHER_REPEATS = 4
+# So do delays whose sizes and gaps differ by no more than this factor.
+REGULAR_RATIO = 1.3
 # Full collections and checkpoints can be long and rare, so their repetition may take this many windows.
 REMEMBERED_WINDOWS = 3
 # No episode counts for more than this many times the last of those, so a one-off counts for little.
@@ -52,6 +55,7 @@ class Part:
         self.raw_ns = sum(amount for _, amount in inside)
         # The size of the delays, one per step, of which that mostly consists.
         self.delay_ns = sum(ns * min(ns, e.worst_step_ns) for e, ns in inside) // max(1, self.raw_ns)
+        repeats = GC_REPEATS if _is_regular(inside) else repeats
         for known in (inside, amounts):
             typical_ns = _typical_ns(known, repeats)
             self.capped = [(episode, min(amount, OUTLIER_RATIO * typical_ns)) for episode, amount in inside]
@@ -117,6 +121,15 @@ def pooled(histories: Iterable[Sequence[Episode]], window: Window) -> Account:
         merged[-1].gc_ns += episode.gc_ns
         merged[-1].other_ns += episode.other_ns
     return Account(merged, window)
+
+
+def _is_regular(amounts: list[tuple[Episode, int]]) -> bool:
+    """Whether the three largest are alike and evenly spaced, which unrelated one-offs are not."""
+    largest = heapq.nlargest(3, (pair for pair in amounts if not pair[0].is_warm_up), key=itemgetter(1))
+    if len(largest) < 3 or largest[0][1] > REGULAR_RATIO * largest[-1][1]:
+        return False
+    shorter, longer = sorted(b - a for a, b in pairwise(sorted(episode.last_ns for episode, _ in largest)))
+    return longer <= REGULAR_RATIO * shorter
 
 
 def _typical_ns(amounts: list[tuple[Episode, int]], repeats: int) -> int:

@@ -20,7 +20,7 @@ MAX_ACTIVITY_SHARE = 0.3
 MIN_LINE_SHARE = 0.25
 
 # Whatever a thread is at takes longer without a core or the GIL, so those come first.
-_HINDRANCES: tuple[Cause, ...] = ("gil_contention", "cpu_starved")
+HINDRANCES: tuple[Cause, ...] = ("gil_contention", "cpu_starved")
 _ACTIVITIES: tuple[Cause, ...] = ("compiling", "checkpoint", "data_loading")
 _STATES: tuple[Cause, ...] = ("blocked", "compute")
 
@@ -48,7 +48,7 @@ def diagnose(own: Profile, usual: Profile, part: float, before: Cause | None) ->
         "shares": {c: round(share, 2) for c, share in shares.items() if share >= 0.005}
     }
 
-    candidates = [*_HINDRANCES, *_ACTIVITIES]
+    candidates = [*HINDRANCES, *_ACTIVITIES]
     if before in _STATES or sum(shares.get(cause, 0) for cause in _ACTIVITIES) <= MAX_ACTIVITY_SHARE:
         candidates += _STATES
     cause = next((c for c in candidates if shares.get(c, 0) > (STILL_MOST if c == before else MOST)), None)

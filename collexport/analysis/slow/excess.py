@@ -32,6 +32,7 @@ class Charge:
     of_stage: bool = False
     sole_ns: int = 0  # the part for which all others had to wait, and not just most
     tied_with: int | None = None  # the lowest of the ranks that share it
+    runner_up: int | None = None  # a peer that was nearly as late
     pauses: Sequence[Pause] = ()
     witness: int | None = None  # a rank whose samples would show what is usual
     profiles: tuple[Profile, Profile] | None = None  # the rank's and the usual one; they differ by `other_ns`
@@ -52,7 +53,8 @@ class Excess:
     def charges(self, path: Sequence[Stretch]) -> Iterator[Charge]:
         """`path` runs back in time, and so do the charges."""
         on_path = True
-        # A rank cannot have cost more than it was late by, so a delay that it made up for is not charged.
+        # A rank cannot have cost more than it was behind the early ones, so a delay that it made up
+        # for is not charged.
         lateness_ns = float("inf")
         for stretch in path:
             if on_path and (stretch.judged or len(self._timelines) == 1):
@@ -66,7 +68,7 @@ class Excess:
                     doubt_ns = stretch.call.uncertainty_ns + max(
                         m.call.uncertainty_ns for m in cohort.members
                     )
-                    late_ns = stretch.end_ns - median_without(cohort.ends, stretch.end_ns) - doubt_ns
+                    late_ns = stretch.end_ns - cohort.ends[len(cohort.ends) // 8] - doubt_ns
                     # Peers in one pipeline stage may all have paused, and be late together.
                     late_ns += median_without(cohort.pauses, stretch.paused_ns) - stretch.usual_paused_ns
                     lateness_ns = min(lateness_ns, late_ns)
@@ -83,7 +85,8 @@ class Excess:
         members = cohort.members if cohort else []
         tied = _tied(stretch, cohort)
         others = [member for member in members if member not in tied]
-        lead_ns = stretch.end_ns - max((other.end_ns for other in others), default=stretch.begin_ns)
+        runner_up = max(others, key=lambda other: other.end_ns, default=None)
+        lead_ns = stretch.end_ns - (runner_up.end_ns if runner_up else stretch.begin_ns)
         usual_ns = stretch.length_ns - stretch.excess_ns
         witnesses = sorted(
             (other for other in others if other.length_ns <= usual_ns + stretch.excess_ns // 4),
@@ -103,6 +106,7 @@ class Excess:
             )
             charge.sole_ns = max(0, min(gc_ns + other_ns, lead_ns)) // len(tied)
             charge.witness = None if witness is None else witness.rank
+            charge.runner_up = runner_up.rank if runner_up and 2 * lead_ns < total_ns else None
             if gc_ns:
                 charge.pauses = self._timelines[member.rank].pauses.overlapping(
                     member.begin_ns, member.end_ns

@@ -53,6 +53,7 @@ class Episode:
     last_step_ns: int = 0
     tied_ns: dict[int, int] = field(default_factory=dict)  # by the lowest of the ranks that shared it
     witness: int | None = None
+    runner_up: int | None = None
     profiles: tuple[Profile, Profile] | None = None  # the culprit's, and the usual one
 
     @property
@@ -89,6 +90,8 @@ class Ledger:
         episode.worst_step_ns = max(episode.worst_step_ns, episode.last_step_ns)
         if charge.witness is not None and (episode.witness is None or 4 * charge.other_ns > episode.other_ns):
             episode.witness = charge.witness
+        if 2 * (charge.gc_ns + charge.other_ns) >= episode.worst_step_ns:
+            episode.runner_up = charge.runner_up
         if charge.tied_with is not None:
             before_ns = episode.tied_ns.get(charge.tied_with, 0)
             episode.tied_ns[charge.tied_with] = before_ns + charge.gc_ns + charge.other_ns

@@ -102,11 +102,7 @@ class Pace:
         ranks = self.ranks if suspicions else {}
         scene = Scene({r: i.latest for r, i in ranks.items()}, {r: i.pace() for r, i in ranks.items()})
         findings = self._findings.update(suspicions, scene, now)
-        lost_fraction = max(
-            *map(judge.lost_fraction, {window, *(suspicion.window for suspicion in suspicions)}),
-            sum(f.lost_fraction for f in findings if f.kind != "slow_transfer"),
-        )
-        lost_fraction = round(min(1.0, lost_fraction), 4)
+        lost_fraction = round(min(1.0, judge.lost_fraction(suspicions)), 4)
 
         self.watched = inquiry.watched
         self._replays = {s: self._replays.get(s) or Replay(s) for s in inquiry.scenarios}
@@ -115,7 +111,10 @@ class Pace:
         }
         if findings:
             return Verdict(findings, "degraded", findings[0].summary, lost_fraction)
-        return Verdict((), *self._state(window, lost_fraction, ranks_reporting), lost_fraction)
+        state, summary = self._state(window, lost_fraction, ranks_reporting)
+        if state == "healthy" and (suspicions or judge.keeps_losing()):
+            state, summary = "unknown", "ranks keep holding this job up, but it is not yet clear which"
+        return Verdict((), state, summary, lost_fraction)
 
     def _analyse(self, part: Part) -> None:
         last, window_ns, pipelines = part.path[0], self.window_ns, self._path.pipelines
@@ -196,7 +195,7 @@ class Pace:
 def _is_cured(charge: Charge, scenario: Scenario) -> bool:
     if isinstance(scenario, frozenset):
         return scenario.issuperset(charge.culprit)
-    return scenario is Cure.LEVEL or (scenario is Cure.BALANCE and charge.of_stage)
+    return scenario in (Cure.LEVEL, Cure.FAST) or (scenario is Cure.BALANCE and charge.of_stage)
 
 
 def _mark_late_collectives(part: Part, charges: list[Charge]) -> None:

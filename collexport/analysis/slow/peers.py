@@ -61,10 +61,12 @@ class Peers:
             )
             stretch.cured_ns = max(0, work_ns) + stretch.usual_paused_ns
         stretch.level_ns = level_ns + shared_pause_ns
+        stretch.fast_ns = stretch.typical_ns + shared_pause_ns
 
         if excused_ns := self._excuses.total_ns(stretch.begin_ns, stretch.end_ns):
             stretch.cured_ns = min(length_ns, stretch.cured_ns + excused_ns)
             stretch.level_ns = min(length_ns, stretch.level_ns + excused_ns)
+            stretch.fast_ns = min(length_ns, stretch.fast_ns + excused_ns)
             stretch.typical_ns = max(0, min(stretch.typical_ns, length_ns - excused_ns))
         # We cannot tell how much of it was the wait.
         stretch.excess_ns = 0 if stretch.waited_with else max(0, length_ns - stretch.cured_ns)

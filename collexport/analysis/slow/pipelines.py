@@ -58,12 +58,14 @@ class Pipelines:
         return members
 
     def _in_order(self, members: set[int]) -> list[int]:
-        """Empty for a star or a mesh, and for ranks that all begin alike: those are peers, not stages."""
+        """Empty for a star or a mesh, and for a ring or pair that no one rank sets going: those are peers."""
         if any(len(self._neighbours[rank]) > 2 for rank in members):
             return []
         ends = {rank for rank in members if len(self._neighbours[rank]) == 1}
         senders = [rank for rank in ends or members if rank in self._first_send]
-        if not senders or len({self._first_operation.get(rank) for rank in members}) == 1:
+        begin_by_sending = sum(self._first_operation.get(rank) == Operation.SEND for rank in members)
+        is_chain = bool(ends) and len(members) > 2
+        if not senders or not (is_chain or begin_by_sending == 1):
             return []
         first = min(senders, key=self._first_send.__getitem__)
         chain = [first, self._first_send[first][1]]

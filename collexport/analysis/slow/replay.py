@@ -17,6 +17,7 @@ MIN_REPLAYED_SHARE = 0.25
 
 class Cure(Enum):
     LEVEL = auto()  # all ranks are equally fast
+    FAST = auto()  # and as fast as the faster half, which differs where half of them are culprits
     BALANCE = auto()  # all pipeline stages are equally busy
     LINKS = auto()  # transfers are as fast as they used to be
 
@@ -87,6 +88,8 @@ class Replay:
     def _length_ns(self, stretch: Stretch) -> int:
         if isinstance(self.scenario, frozenset) and stretch.rank in self.scenario:
             return stretch.cured_ns
+        if self.scenario is Cure.FAST:
+            return stretch.fast_ns + stretch.balancing_ns
         if self.scenario is Cure.LEVEL:
             return stretch.level_ns + stretch.balancing_ns
         return stretch.length_ns + (stretch.balancing_ns if self.scenario is Cure.BALANCE else 0)

@@ -68,6 +68,7 @@ class Stretch:
     typical_ns: int = 0  # how long this work takes its stage, without pauses and excused time
     cured_ns: int = 0  # its length if this rank were like the others
     level_ns: int = 0  # its length if all peers were equally fast
+    fast_ns: int = 0  # and if the faster half set the pace
     balancing_ns: int = 0  # what it would gain or lose if the stages were equally busy
 
     @property

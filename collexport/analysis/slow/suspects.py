@@ -7,7 +7,7 @@ from statistics import median, median_low
 
 from collexport.analysis.slow import culprits, links
 from collexport.analysis.slow.accounts import Account, Window, pooled
-from collexport.analysis.slow.causes import Diagnosis, diagnose
+from collexport.analysis.slow.causes import HINDRANCES, Diagnosis, diagnose
 from collexport.analysis.slow.chance import could_be_bad_luck
 from collexport.analysis.slow.excess import Culprit
 from collexport.analysis.slow.ledger import Episode, Ledger
@@ -37,6 +37,8 @@ GC_LASTING_SPAN = 1 / 15
 OTHER_LASTING_SPAN = 1 / 8
 # A rank that waits for a core this many times as much as the typical rank is not just unlucky.
 STARVED_RATIO = 1.4
+# Transfers that have slowed by more than this many times such a rank's excess are not its doing.
+MAX_TRANSFER_RATIO = 2
 # Of a group of tied ranks, so many are sampled.
 MAX_WATCHED_MEMBERS = 2
 
@@ -55,6 +57,7 @@ class Suspicion:
     episodes: Sequence[Episode]
     involved: tuple[int, ...]  # the ranks that have a share in it
     is_stage: bool = False
+    balanced_ns: float | None = None  # what spreading it over all stages would gain
 
     @property
     def key(self) -> Key:
@@ -114,28 +117,40 @@ class Judge:
         found += self._rotating(rest)
         # Transfers need cores and the GIL too, so a rank that lacks them slows those of all.
         for place, suspicion in enumerate(found):
-            if suspicion.diagnosis.cause in ("cpu_starved", "gil_contention"):
-                more_ns = sum(episode.other_ns for episode in suspicion.window.within(self._ledger.transfers))
+            more_ns = sum(episode.other_ns for episode in suspicion.window.within(self._ledger.transfers))
+            if suspicion.diagnosis.cause in HINDRANCES and more_ns < MAX_TRANSFER_RATIO * suspicion.excess_ns:
                 # The replay kept those transfers as long as they were, so it may promise too little.
                 lead_ns = min(suspicion.excess_ns, sum(episode.sole_ns for episode in suspicion.episodes))
                 found[place] = replace(suspicion, lost_ns=max(suspicion.lost_ns + more_ns, lead_ns))
                 return found
         return [*found, *self._slow_transfer()]
 
-    def lost_fraction(self, window: Window) -> float:
+    def lost_fraction(self, suspicions: Sequence[Suspicion]) -> float:
         """If all ranks were equally fast."""
-        episodes = self._episodes(list(self._histories), window)
-        other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - self._jitter_ns(window))
-        excess_ns = sum(episode.gc_ns for episode in episodes) + other_ns
-        gain_ns = self._gain_ns(Cure.LEVEL, excess_ns, window)
-        return (excess_ns if gain_ns is None else gain_ns) / window.observed_ns
+        fractions = [s.lost_fraction for s in suspicions if s.kind != "slow_transfer"]
+        cure = Cure.FAST if any(s.kind == "straggler" for s in suspicions) else Cure.LEVEL
+        for window in {self._window, *(suspicion.window for suspicion in suspicions)}:
+            episodes = self._episodes(list(self._histories), window)
+            other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - self._jitter_ns(window))
+            excess_ns = sum(episode.gc_ns for episode in episodes) + other_ns
+            gain_ns = self._gain_ns(cure, excess_ns, window)
+            fractions.append((excess_ns if gain_ns is None else gain_ns) / window.observed_ns)
+        return max(fractions)
+
+    def keeps_losing(self) -> bool:
+        """Whether the job loses much time again and again, to whomever."""
+        account = self._account(list(self._histories), self._window)
+        excess_ns = account.repeated_ns - self._jitter_ns(self._window)
+        gain_ns = self._gain_ns(Cure.LEVEL, excess_ns, self._window) if excess_ns > 0 else None
+        is_gc = account.gc.repeated_ns > account.other.repeated_ns
+        return _is_worth_it(account, is_gc, False, (gain_ns or 0) / 2)
 
     def inquiry(self) -> Inquiry:
         inquiry, window = Inquiry(), self._window
         jitter = self._jitter_ns(window) / window.observed_ns
         for group in culprits.suspects(self._groups, self._histories, window, jitter):
             ranks = culprits.ranks_of(group)
-            inquiry.scenarios.add(frozenset(ranks))
+            inquiry.scenarios |= {frozenset(ranks), Cure.FAST}
             inquiry.watched.update(ranks[:MAX_WATCHED_MEMBERS])
             worst = max(self._episodes(group[:1], window), key=lambda e: e.lost_ns, default=None)
             if worst is not None and worst.witness is not None:
@@ -228,15 +243,18 @@ class Judge:
         diagnosis = diagnosis or Diagnosis("unknown")
         is_stage = 2 * sum(episode.stage_ns for episode in episodes) > account.raw_ns
         # A cure takes the rank's ordinary jitter with it, and the replay has allowed for that.
-        own_ns = self._gain_ns(frozenset(ranks), account.repeated_ns, window) if ranks else None
-        level_ns = self._gain_ns(Cure.LEVEL, excess_ns, window)
-        if is_stage and diagnosis.cause in ("compute", "unknown"):
-            # A stage's layers do not vanish: they can only be moved to the other stages.
-            own_ns = self._gain_ns(Cure.BALANCE, account.repeated_ns, window)
-        lost_ns = next(ns for ns in (own_ns, level_ns, excess_ns) if ns is not None)
-
+        own_ns = account.repeated_ns - min(usual_gc_ns, account.gc.repeated_ns)
+        cured_ns = self._gain_ns(frozenset(ranks), own_ns, window) if ranks else None
+        level_ns = self._gain_ns(Cure.FAST if ranks else Cure.LEVEL, excess_ns, window)
+        lost_ns = next(ns for ns in (cured_ns, level_ns, excess_ns) if ns is not None)
         # Where a second rank is nearly as slow, curing one gains little, yet the job does lose the time.
         at_stake_ns = lost_ns if is_stage else min(excess_ns, max(lost_ns, level_ns or 0))
+
+        balanced_ns = self._gain_ns(Cure.BALANCE, own_ns, window) if is_stage else None
+        if balanced_ns is not None and diagnosis.cause in ("compute", "unknown"):
+            # This may be just the stage's share of the model, which can only be moved to other stages.
+            at_stake_ns = balanced_ns
+            lost_ns = balanced_ns if diagnosis.cause == "unknown" else lost_ns
         if ranks and diagnosis.cause in ("cpu_starved", "unknown"):
             at_stake_ns -= self._jitter_ns(window, ranks)
         if not _is_worth_it(account, is_gc, before is not None, at_stake_ns):
@@ -252,6 +270,7 @@ class Judge:
             episodes,
             involved,
             is_stage,
+            balanced_ns,
         )
 
     def _before(self, kind: Kind, ranks: tuple[int, ...]) -> Cause | None:

@@ -11,6 +11,9 @@ from collexport.events import SECOND_NS
 
 # Transfers vary by less than this from one minute to the next on a link that is fine.
 SLOW_RATIO = 2
+# Where they have hardly varied in this many blocks, a smaller change is enough.
+STEADY_SLOW_RATIO = 1.4
+STEADY_BLOCKS = 8
 # The usual time is the median of the latest blocks that were not slow. A block has this many
 # transfers, and lasts this long.
 BLOCK = 3
@@ -27,6 +30,13 @@ class _Channel:
     blocks: deque[int] = field(default_factory=lambda: deque(maxlen=KEPT_BLOCKS))
     usual_ns: int | None = None
     is_slow: bool = False
+
+
+def _slow_ratio(channel: _Channel) -> float:
+    if len(channel.blocks) < STEADY_BLOCKS:
+        return SLOW_RATIO
+    spread = max(channel.blocks) / max(1, min(channel.blocks))
+    return min(SLOW_RATIO, max(STEADY_SLOW_RATIO, spread))
 
 
 class Transfers:
@@ -46,7 +56,7 @@ class Transfers:
         if len(channel.block) >= BLOCK and call.start_ns - channel.block_began_ns >= BLOCK_NS:
             typical_ns = median_low(channel.block)
             # Clocks are compared here, so their error could pass for a change.
-            bar_ns = SLOW_RATIO * (channel.usual_ns or 0) + 2 * call.uncertainty_ns
+            bar_ns = _slow_ratio(channel) * (channel.usual_ns or 0) + 2 * call.uncertainty_ns
             channel.is_slow = channel.usual_ns is not None and typical_ns > bar_ns
             if not channel.is_slow:
                 channel.blocks.append(typical_ns)

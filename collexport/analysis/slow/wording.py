@@ -107,11 +107,19 @@ def finding(suspicion: Suspicion, id: str, since: str, scene: Scene) -> Finding:
             f"{who(ranks, nodes)} {agree(ranks, 'costs')}" if ranks else "a different rank each time costs"
         )
         summary = f"{subject} {cost}: {why}"
-        if ranks and not suspicion.is_stage and suspicion.lost_ns < LIMITED_SHARE * suspicion.excess_ns:
-            late = suspicion.excess_ns / suspicion.window.observed_ns
-            details.append(
-                f"It is late by {late:.0%} of the time, but other ranks or transfers would be next."
+        if suspicion.balanced_ns is not None:
+            evidence["rebalancing_gain"] = gain = round(
+                suspicion.balanced_ns / suspicion.window.observed_ns, 4
             )
+            details += [f"Spreading that over all stages would gain {gain:.0%}."] * (remedy == _REBALANCE)
+        elif ranks and suspicion.lost_ns < LIMITED_SHARE * suspicion.excess_ns:
+            late = f"{suspicion.excess_ns / suspicion.window.observed_ns:.0%}"
+            details.append(f"It is late by {late} of the time, but {_next_in_line(suspicion)} would be next.")
+            if suspicion.lost_fraction < suspicion.window.min_lost_fraction:
+                holds = agree(ranks, "holds")
+                summary = (
+                    f"{who(ranks, nodes)} {holds} this job up for {late} of its time, but not alone: {why}"
+                )
     return Finding(
         id=id,
         since=since,
@@ -125,6 +133,13 @@ def finding(suspicion: Suspicion, id: str, since: str, scene: Scene) -> Finding:
         summary=summary,
         remedy=remedy,
         evidence={**evidence, "details": details},
+    )
+
+
+def _next_in_line(suspicion: Suspicion) -> str:
+    rank, count = Counter(episode.runner_up for episode in suspicion.episodes).most_common(1)[0]
+    return (
+        "other ranks or transfers" if rank is None or 2 * count < len(suspicion.episodes) else f"rank {rank}"
     )
 
 
