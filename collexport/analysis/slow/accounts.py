@@ -65,7 +65,11 @@ class Part:
         self.notable = [episode for episode, amount in known if amount * OUTLIER_RATIO >= typical_ns > 0]
         self.lasted_ns = self.notable[-1].last_ns - self.notable[0].first_ns if self.notable else 0
         warm_up = sum(episode.is_warm_up for episode in self.notable)
-        self.outlives_warm_up = len(self.notable) - warm_up + min(1, warm_up) >= repeats
+        latest = self.notable[-OTHER_REPEATS:]
+        keeps_its_beat = (
+            len(latest) == OTHER_REPEATS and not latest[-1].is_warm_up and _is_evenly_spaced(latest)
+        )
+        self.outlives_warm_up = keeps_its_beat or len(self.notable) - warm_up + min(1, warm_up) >= repeats
 
         # A fault that has missed its turn has stopped, and need not wait until it has left the window.
         times = [episode.first_ns for episode in self.notable[-repeats:]]
@@ -128,8 +132,14 @@ def _is_regular(amounts: list[tuple[Episode, int]]) -> bool:
     largest = heapq.nlargest(3, (pair for pair in amounts if not pair[0].is_warm_up), key=itemgetter(1))
     if len(largest) < 3 or largest[0][1] > REGULAR_RATIO * largest[-1][1]:
         return False
-    shorter, longer = sorted(b - a for a, b in pairwise(sorted(episode.last_ns for episode, _ in largest)))
-    return longer <= REGULAR_RATIO * shorter
+    return _is_evenly_spaced([episode for episode, _ in largest])
+
+
+def _is_evenly_spaced(episodes: list[Episode]) -> bool:
+    gaps = [
+        later - earlier for earlier, later in pairwise(sorted(e.worst_at_ns or e.last_ns for e in episodes))
+    ]
+    return max(gaps) <= REGULAR_RATIO * min(gaps)
 
 
 def _typical_ns(amounts: list[tuple[Episode, int]], repeats: int) -> int:

@@ -48,8 +48,9 @@ class Episode:
     other_ns: int = 0
     stage_ns: int = 0
     sole_ns: int = 0
-    # The largest delay in any one of its steps, and that in its latest step.
+    # The largest delay in any one of its steps, when that was, and the delay in its latest step.
     worst_step_ns: int = 0
+    worst_at_ns: int = 0
     last_step_ns: int = 0
     tied_ns: dict[int, int] = field(default_factory=dict)  # by the lowest of the ranks that shared it
     witness: int | None = None
@@ -87,7 +88,8 @@ class Ledger:
         episode.stage_ns += charge.other_ns * charge.of_stage
         episode.sole_ns += charge.sole_ns
         episode.last_step_ns += charge.gc_ns + charge.other_ns
-        episode.worst_step_ns = max(episode.worst_step_ns, episode.last_step_ns)
+        if episode.last_step_ns > episode.worst_step_ns:
+            episode.worst_step_ns, episode.worst_at_ns = episode.last_step_ns, charge.stretch.end_ns
         if charge.witness is not None and (episode.witness is None or 4 * charge.other_ns > episode.other_ns):
             episode.witness = charge.witness
         if 2 * (charge.gc_ns + charge.other_ns) >= episode.worst_step_ns:

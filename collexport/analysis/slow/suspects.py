@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from statistics import median, median_low
+from statistics import mean, median, median_low
 
 from collexport.analysis.slow import culprits, links
 from collexport.analysis.slow.accounts import Account, Window, pooled
@@ -213,7 +213,7 @@ class Judge:
         if not excess_ns:
             return
         # A transfer on the host is as late as the threads that make it have had to wait for cores.
-        starved = sum(self._ledger.starved_shares(window.since_ns, native=True).values())
+        starved = mean(self._ledger.starved_shares(window.since_ns, native=True).values() or [0.0])
         sure_ns = excess_ns - starved * window.observed_ns - self._jitter_ns(window)
         stands = any(kind == "slow_transfer" for kind, _, _ in self._standing)
         gain_ns = self._gain_ns(Cure.LINKS, excess_ns, window)
