@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from collexport.analysis.slow.suspects import Key, Suspicion
+from collexport.analysis.slow.suspicion import Key, Suspicion
 from collexport.analysis.slow.wording import Scene, finding
 from collexport.events import SECOND_NS
 from collexport.report import Finding

@@ -4,9 +4,11 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from collexport.analysis.slow.accounts import REMEMBERED_WINDOWS, Window
+from collexport.analysis.slow.books import Books
 from collexport.analysis.slow.excess import Charge, Excess
 from collexport.analysis.slow.excuses import Excuses
 from collexport.analysis.slow.findings import Findings
+from collexport.analysis.slow.inquiry import inquire
 from collexport.analysis.slow.intake import Intake
 from collexport.analysis.slow.ledger import Ledger
 from collexport.analysis.slow.matching import Collective, Matcher
@@ -95,10 +97,9 @@ class Pace:
         if window is None or settled_ns is None:
             return Verdict((), *self._state(None, 0.0, ranks_reporting), 0.0)
         everybody = {*((rank,) for rank in self.ranks), *self._path.pipelines.ranks_by_stage().values()}
-        judge = Judge(
-            self._ledger, sorted(everybody), self._replays, window, settled_ns, self._findings.standing
-        )
-        suspicions, inquiry = judge.suspicions(), judge.inquiry()
+        books = Books(self._ledger, sorted(everybody), self._replays, window, settled_ns)
+        judge = Judge(books, self._findings.standing)
+        suspicions, inquiry = judge.suspicions(), inquire(books)
         ranks = self.ranks if suspicions else {}
         scene = Scene({r: i.latest for r, i in ranks.items()}, {r: i.pace() for r, i in ranks.items()})
         findings = self._findings.update(suspicions, scene, now)

@@ -1,18 +1,18 @@
 """Decides whether a job has stragglers, loses time to all its ranks in turn, or to a slow link."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from operator import attrgetter
-from statistics import mean, median, median_low
+from statistics import mean, median_low
 
 from collexport.analysis.slow import culprits, links
-from collexport.analysis.slow.accounts import Account, Window, pooled
-from collexport.analysis.slow.causes import HINDRANCES, Diagnosis, diagnose
+from collexport.analysis.slow.accounts import Account
+from collexport.analysis.slow.books import Books, diagnose_episodes
+from collexport.analysis.slow.causes import HINDRANCES, Diagnosis
 from collexport.analysis.slow.chance import could_be_bad_luck
 from collexport.analysis.slow.excess import Culprit
-from collexport.analysis.slow.ledger import Episode, Ledger
-from collexport.analysis.slow.profile import Profile
-from collexport.analysis.slow.replay import Cure, Replay, Scenario
+from collexport.analysis.slow.replay import Cure
+from collexport.analysis.slow.suspicion import Key, Suspicion
 from collexport.report import Cause, Kind
 
 # A straggler costs this many times what the typical other rank does.
@@ -35,77 +35,24 @@ OTHER_MIN_SPAN = 1 / 2
 # And it must have gone on for this share of the window.
 GC_LASTING_SPAN = 1 / 15
 OTHER_LASTING_SPAN = 1 / 8
-# A rank that waits for a core this many times as much as the typical rank is not just unlucky.
-STARVED_RATIO = 1.4
 # Transfers that have slowed by more than this many times such a rank's excess are not its doing.
 MAX_TRANSFER_RATIO = 2
-# Of a group of tied ranks, so many are sampled.
-MAX_WATCHED_MEMBERS = 2
-
-Key = tuple[Kind, tuple[int, ...], Cause]
-
-
-@dataclass(frozen=True)
-class Suspicion:
-    kind: Kind
-    ranks: tuple[int, ...]
-    diagnosis: Diagnosis
-    window: Window
-    lost_ns: float  # what its removal would gain
-    excess_ns: float
-    gc_share: float
-    episodes: Sequence[Episode]
-    involved: tuple[int, ...]  # the ranks that have a share in it
-    is_stage: bool = False
-    balanced_ns: float | None = None  # what spreading it over all stages would gain
-
-    @property
-    def key(self) -> Key:
-        return self.kind, self.ranks, self.diagnosis.cause
-
-    @property
-    def lost_fraction(self) -> float:
-        return min(1.0, self.lost_ns / self.window.observed_ns)
-
-
-@dataclass
-class Inquiry:
-    """What to look into until the next verdict."""
-
-    watched: set[int] = field(default_factory=set)
-    scenarios: set[Scenario] = field(default_factory=lambda: {Cure.LEVEL})
 
 
 class Judge:
-    """For one verdict. `everybody` has each rank that reports, and each stage of several ranks."""
-
-    def __init__(
-        self,
-        ledger: Ledger,
-        everybody: Collection[Culprit],
-        replays: Mapping[Scenario, Replay],
-        window: Window,
-        settled_ns: int,
-        standing: Collection[Key],
-    ) -> None:
-        self._ledger = ledger
-        self._histories = {culprit: list(ledger.episodes.get(culprit, ())) for culprit in everybody}
-        self._replays = replays
-        self._window = window
-        self._settled_ns = settled_ns
+    def __init__(self, books: Books, standing: Collection[Key]) -> None:
+        self._books = books
         self._standing = standing
-        self._accounts: dict[tuple[Culprit, int], Account] = {}
-        self._groups = [
-            part for group in culprits.tied_groups(self._histories, window) for part in self._by_cause(group)
-        ]
 
     def suspicions(self) -> list[Suspicion]:
         found, rest = [], []
-        accounts = [(group, self._account(group, self._window)) for group in self._groups]
+        accounts = [(group, self._books.account(group, self._books.window)) for group in self._books.groups]
         worst_ns = max((account.repeated_ns for _, account in accounts), default=0)
-        least_ns = HYSTERESIS * self._window.min_lost_fraction * GC_MIN_SPAN * self._window.length_ns / 2
-        for group, account in accounts if len(self._histories) > 1 else ():
-            episodes = self._episodes(group, self._window)
+        least_ns = (
+            HYSTERESIS * self._books.window.min_lost_fraction * GC_MIN_SPAN * self._books.window.length_ns / 2
+        )
+        for group, account in accounts if len(self._books.histories) > 1 else ():
+            episodes = self._books.episodes(group, self._books.window)
             if account.repeated_ns > least_ns and (usual := self._usual_if_outdone(group, account)):
                 is_shared = sum(episode.sole_ns for episode in episodes) < MIN_SOLE_SHARE * account.raw_ns
                 if is_shared and SHADOW_RATIO * account.repeated_ns < worst_ns:
@@ -117,7 +64,9 @@ class Judge:
         found += self._rotating(rest)
         # Transfers need cores and the GIL too, so a rank that lacks them slows those of all.
         for place, suspicion in enumerate(found):
-            more_ns = sum(episode.other_ns for episode in suspicion.window.within(self._ledger.transfers))
+            more_ns = sum(
+                episode.other_ns for episode in suspicion.window.within(self._books.ledger.transfers)
+            )
             if suspicion.diagnosis.cause in HINDRANCES and more_ns < MAX_TRANSFER_RATIO * suspicion.excess_ns:
                 # The replay kept those transfers as long as they were, so it may promise too little.
                 lead_ns = min(suspicion.excess_ns, sum(episode.sole_ns for episode in suspicion.episodes))
@@ -129,59 +78,28 @@ class Judge:
         """If all ranks were equally fast."""
         fractions = [s.lost_fraction for s in suspicions if s.kind != "slow_transfer"]
         cure = Cure.FAST if any(s.kind == "straggler" for s in suspicions) else Cure.LEVEL
-        for window in {self._window, *(suspicion.window for suspicion in suspicions)}:
-            episodes = self._episodes(list(self._histories), window)
-            other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - self._jitter_ns(window))
+        for window in {self._books.window, *(suspicion.window for suspicion in suspicions)}:
+            episodes = self._books.episodes(list(self._books.histories), window)
+            other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - self._books.jitter_ns(window))
             excess_ns = sum(episode.gc_ns for episode in episodes) + other_ns
-            gain_ns = self._gain_ns(cure, excess_ns, window)
+            gain_ns = self._books.gain_ns(cure, excess_ns, window)
             fractions.append((excess_ns if gain_ns is None else gain_ns) / window.observed_ns)
         return max(fractions)
 
     def keeps_losing(self) -> bool:
         """Whether the job loses much time again and again, to whomever."""
-        account = self._account(list(self._histories), self._window)
-        excess_ns = account.repeated_ns - self._jitter_ns(self._window)
-        gain_ns = self._gain_ns(Cure.LEVEL, excess_ns, self._window) if excess_ns > 0 else None
+        account = self._books.account(list(self._books.histories), self._books.window)
+        excess_ns = account.repeated_ns - self._books.jitter_ns(self._books.window)
+        gain_ns = self._books.gain_ns(Cure.LEVEL, excess_ns, self._books.window) if excess_ns > 0 else None
         is_gc = account.gc.repeated_ns > account.other.repeated_ns
         return _is_worth_it(account, is_gc, False, (gain_ns or 0) / 2)
 
-    def inquiry(self) -> Inquiry:
-        inquiry, window = Inquiry(), self._window
-        jitter = self._jitter_ns(window) / window.observed_ns
-        for group in culprits.suspects(self._groups, self._histories, window, jitter):
-            ranks = culprits.ranks_of(group)
-            inquiry.scenarios |= {frozenset(ranks), Cure.FAST}
-            inquiry.watched.update(ranks[:MAX_WATCHED_MEMBERS])
-            worst = max(self._episodes(group[:1], window), key=lambda e: e.lost_ns, default=None)
-            if worst is not None and worst.witness is not None:
-                inquiry.watched.add(worst.witness)
-            if worst is not None and worst.stage_ns:
-                inquiry.scenarios.add(Cure.BALANCE)
-        for span in (window, window.last(culprits.RECENT_SPAN)):
-            episodes = span.within(self._ledger.transfers)
-            if sum(episode.other_ns for episode in episodes) > culprits.suspicious_ns(span):
-                inquiry.scenarios.add(Cure.LINKS)
-                inquiry.watched.update(links.worst(episodes).members[: culprits.MAX_SUSPECTS])
-        return inquiry
-
-    def _by_cause(self, group: list[Culprit]) -> list[list[Culprit]]:
-        """Ranks that are equally slow for different reasons are different culprits."""
-        if len(group) == 1:
-            return [group]
-        causes = {culprit: _diagnose(self._episodes([culprit], self._window), 1, None) for culprit in group}
-        known = {c: found.cause for c, found in causes.items() if found and found.cause != "unknown"}
-        first = next(iter(known.values()), None)
-        parts: dict[Cause | None, list[Culprit]] = {}
-        for culprit in group:
-            parts.setdefault(known.get(culprit, first), []).append(culprit)
-        return list(parts.values())
-
     def _usual_if_outdone(self, group: list[Culprit], account: Account) -> tuple[Account, int, int] | None:
         """If the group stands out: its account since it does, and the GC and other losses of such a group."""
-        account = account.since_onset(self._settled_ns)
+        account = account.since_onset(self._books.settled_ns)
         others = [
-            self._account([culprit], account.window)
-            for culprit in self._histories
+            self._books.account([culprit], account.window)
+            for culprit in self._books.histories
             if len(culprit) == len(group[0]) and culprit not in group
         ]
         gc_ns = len(group) * median_low([other.gc.raw_ns for other in others] or [0])
@@ -192,15 +110,15 @@ class Judge:
         stands = self._before("straggler", culprits.ranks_of(group)) is not None
         if part(account).repeated_ns <= STAND_OUT_RATIO * (HYSTERESIS if stands else 1) * usual_ns:
             return None
-        own = [part(self._account([culprit], account.window)) for culprit in group]
+        own = [part(self._books.account([culprit], account.window)) for culprit in group]
         if could_be_bad_luck(own, [part(other) for other in others], stands):
             return None
         return account, gc_ns, other_ns
 
     def _rotating(self, rest: list[Culprit]) -> Iterator[Suspicion]:
-        account = self._account(rest, self._window).since_onset(self._settled_ns)
-        if found := self._weigh("rotating", rest, account, 0, self._jitter_ns(account.window)):
-            parts = [self._account([culprit], account.window) for culprit in rest]
+        account = self._books.account(rest, self._books.window).since_onset(self._books.settled_ns)
+        if found := self._weigh("rotating", rest, account, 0, self._books.jitter_ns(account.window)):
+            parts = [self._books.account([culprit], account.window) for culprit in rest]
             shares = [(part.gc if found.diagnosis.cause == "gc" else part.other).raw_ns for part in parts]
             involved = [c for c, ns in zip(rest, shares, strict=True) if ns >= MIN_INVOLVEMENT * max(shares)]
             is_spread = max(shares) <= MAX_ROTATING_SHARE * sum(shares)
@@ -208,15 +126,17 @@ class Judge:
                 yield replace(found, involved=culprits.ranks_of(involved))
 
     def _slow_transfer(self) -> Iterator[Suspicion]:
-        account = Account(list(self._ledger.transfers), self._window).since_onset(self._settled_ns)
+        account = Account(list(self._books.ledger.transfers), self._books.window).since_onset(
+            self._books.settled_ns
+        )
         window, excess_ns = account.window, account.repeated_ns
         if not excess_ns:
             return
         # A transfer on the host is as late as the threads that make it have had to wait for cores.
-        starved = mean(self._ledger.starved_shares(window.since_ns, native=True).values() or [0.0])
-        sure_ns = excess_ns - starved * window.observed_ns - self._jitter_ns(window)
+        starved = mean(self._books.ledger.starved_shares(window.since_ns, native=True).values() or [0.0])
+        sure_ns = excess_ns - starved * window.observed_ns - self._books.jitter_ns(window)
         stands = any(kind == "slow_transfer" for kind, _, _ in self._standing)
-        gain_ns = self._gain_ns(Cure.LINKS, excess_ns, window)
+        gain_ns = self._books.gain_ns(Cure.LINKS, excess_ns, window)
         lost_ns = excess_ns if gain_ns is None else gain_ns
         if _is_worth_it(account, False, stands, min(sure_ns, lost_ns)):
             ranks, evidence = links.describe(account.episodes)
@@ -238,25 +158,25 @@ class Judge:
         ):
             return None  # pauses may well explain it, but have not repeated yet
 
-        episodes = self._episodes(group, window)
-        diagnosis = Diagnosis("gc") if is_gc else _diagnose(episodes, other_ns / excess_ns, before)
+        episodes = self._books.episodes(group, window)
+        diagnosis = Diagnosis("gc") if is_gc else diagnose_episodes(episodes, other_ns / excess_ns, before)
         diagnosis = diagnosis or Diagnosis("unknown")
         is_stage = 2 * sum(episode.stage_ns for episode in episodes) > account.raw_ns
         # A cure takes the rank's ordinary jitter with it, and the replay has allowed for that.
         own_ns = account.repeated_ns - min(usual_gc_ns, account.gc.repeated_ns)
-        cured_ns = self._gain_ns(frozenset(ranks), own_ns, window) if ranks else None
-        level_ns = self._gain_ns(Cure.FAST if ranks else Cure.LEVEL, excess_ns, window)
+        cured_ns = self._books.gain_ns(frozenset(ranks), own_ns, window) if ranks else None
+        level_ns = self._books.gain_ns(Cure.FAST if ranks else Cure.LEVEL, excess_ns, window)
         lost_ns = next(ns for ns in (cured_ns, level_ns, excess_ns) if ns is not None)
         # Where a second rank is nearly as slow, curing one gains little, yet the job does lose the time.
         at_stake_ns = lost_ns if is_stage else min(excess_ns, max(lost_ns, level_ns or 0))
 
-        balanced_ns = self._gain_ns(Cure.BALANCE, own_ns, window) if is_stage else None
+        balanced_ns = self._books.gain_ns(Cure.BALANCE, own_ns, window) if is_stage else None
         if balanced_ns is not None and diagnosis.cause in ("compute", "unknown"):
             # This may be just the stage's share of the model, which can only be moved to other stages.
             at_stake_ns = balanced_ns
             lost_ns = balanced_ns if diagnosis.cause == "unknown" else lost_ns
         if ranks and diagnosis.cause in ("cpu_starved", "unknown"):
-            at_stake_ns -= self._jitter_ns(window, ranks)
+            at_stake_ns -= self._books.jitter_ns(window, ranks)
         if not _is_worth_it(account, is_gc, before is not None, at_stake_ns):
             return None
         return Suspicion(
@@ -278,27 +198,6 @@ class Judge:
         causes = (c for k, of, c in self._standing if k == kind and (of == ranks or set(of) & set(ranks)))
         return next(causes, None)
 
-    def _account(self, group: list[Culprit], window: Window) -> Account:
-        if len(group) != 1:
-            return pooled((self._histories[culprit] for culprit in group), window)
-        if (key := (group[0], window.since_ns)) not in self._accounts:
-            self._accounts[key] = Account(self._histories[group[0]], window)
-        return self._accounts[key]
-
-    def _episodes(self, group: list[Culprit], window: Window) -> list[Episode]:
-        return [episode for culprit in group for episode in window.within(self._histories[culprit])]
-
-    def _gain_ns(self, scenario: Scenario, excess_ns: float, window: Window) -> float | None:
-        replay = self._replays.get(scenario)
-        return None if replay is None else replay.gain_ns(excess_ns, window.since_ns)
-
-    def _jitter_ns(self, window: Window, ranks: Collection[int] = ()) -> float:
-        """Where ranks wait for cores, differences of about that size are the scheduler's doing."""
-        shares = self._ledger.starved_shares(window.since_ns)
-        usual = median([share for rank, share in shares.items() if rank not in ranks] or [0.0])
-        is_worse = any(shares.get(rank, 0) > STARVED_RATIO * usual for rank in ranks)
-        return 0 if is_worse else usual * window.observed_ns
-
 
 def _is_worth_it(account: Account, is_gc: bool, stands: bool, lost_ns: float) -> bool:
     window = account.window
@@ -308,12 +207,3 @@ def _is_worth_it(account: Account, is_gc: bool, stands: bool, lost_ns: float) ->
         return part.current and lost_ns > HYSTERESIS * needed_ns
     has_lasted = part.lasted_ns >= (GC_LASTING_SPAN if is_gc else OTHER_LASTING_SPAN) * window.length_ns
     return part.current and has_lasted and (is_gc or part.outlives_warm_up) and lost_ns > needed_ns
-
-
-def _diagnose(episodes: Sequence[Episode], part: float, before: Cause | None) -> Diagnosis | None:
-    own, usual = Profile(), Profile()
-    for episode in episodes:
-        if episode.profiles is not None:
-            own.add(episode.profiles[0])
-            usual.add(episode.profiles[1])
-    return diagnose(own, usual, part, before)

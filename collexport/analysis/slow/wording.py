@@ -7,7 +7,7 @@ from typing import Any
 
 from collexport.analysis.rank_names import agree, who
 from collexport.analysis.slow import gc_advice
-from collexport.analysis.slow.suspects import Suspicion
+from collexport.analysis.slow.suspicion import Suspicion
 from collexport.events import GENERATIONS, SECOND_NS, Batch
 from collexport.report import Cause, Finding
 

@@ -1,0 +1,82 @@
+"""The ledger and the replays as one verdict sees them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from statistics import median
+
+from collexport.analysis.slow import culprits
+from collexport.analysis.slow.accounts import Account, Window, pooled
+from collexport.analysis.slow.causes import Diagnosis, diagnose
+from collexport.analysis.slow.excess import Culprit
+from collexport.analysis.slow.ledger import Episode, Ledger
+from collexport.analysis.slow.profile import Profile
+from collexport.analysis.slow.replay import Replay, Scenario
+from collexport.report import Cause
+
+# A rank that waits for a core this many times as much as the typical rank is not just unlucky.
+STARVED_RATIO = 1.4
+
+
+class Books:
+    """For one verdict. `everybody` has each rank that reports, and each stage of several ranks."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        everybody: Collection[Culprit],
+        replays: Mapping[Scenario, Replay],
+        window: Window,
+        settled_ns: int,
+    ) -> None:
+        self.ledger = ledger
+        self.histories = {culprit: list(ledger.episodes.get(culprit, ())) for culprit in everybody}
+        self._replays = replays
+        self.window = window
+        self.settled_ns = settled_ns
+        self._accounts: dict[tuple[Culprit, int], Account] = {}
+        self.groups = [
+            part for group in culprits.tied_groups(self.histories, window) for part in self._by_cause(group)
+        ]
+
+    def account(self, group: list[Culprit], window: Window) -> Account:
+        if len(group) != 1:
+            return pooled((self.histories[culprit] for culprit in group), window)
+        if (key := (group[0], window.since_ns)) not in self._accounts:
+            self._accounts[key] = Account(self.histories[group[0]], window)
+        return self._accounts[key]
+
+    def episodes(self, group: list[Culprit], window: Window) -> list[Episode]:
+        return [episode for culprit in group for episode in window.within(self.histories[culprit])]
+
+    def gain_ns(self, scenario: Scenario, excess_ns: float, window: Window) -> float | None:
+        replay = self._replays.get(scenario)
+        return None if replay is None else replay.gain_ns(excess_ns, window.since_ns)
+
+    def jitter_ns(self, window: Window, ranks: Collection[int] = ()) -> float:
+        """Where ranks wait for cores, differences of about that size are the scheduler's doing."""
+        shares = self.ledger.starved_shares(window.since_ns)
+        usual = median([share for rank, share in shares.items() if rank not in ranks] or [0.0])
+        is_worse = any(shares.get(rank, 0) > STARVED_RATIO * usual for rank in ranks)
+        return 0 if is_worse else usual * window.observed_ns
+
+    def _by_cause(self, group: list[Culprit]) -> list[list[Culprit]]:
+        """Ranks that are equally slow for different reasons are different culprits."""
+        if len(group) == 1:
+            return [group]
+        causes = {
+            culprit: diagnose_episodes(self.episodes([culprit], self.window), 1, None) for culprit in group
+        }
+        known = {c: found.cause for c, found in causes.items() if found and found.cause != "unknown"}
+        first = next(iter(known.values()), None)
+        parts: dict[Cause | None, list[Culprit]] = {}
+        for culprit in group:
+            parts.setdefault(known.get(culprit, first), []).append(culprit)
+        return list(parts.values())
+
+
+def diagnose_episodes(episodes: Sequence[Episode], part: float, before: Cause | None) -> Diagnosis | None:
+    own, usual = Profile(), Profile()
+    for episode in episodes:
+        if episode.profiles is not None:
+            own.add(episode.profiles[0])
+            usual.add(episode.profiles[1])
+    return diagnose(own, usual, part, before)

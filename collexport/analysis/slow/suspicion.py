@@ -1,0 +1,34 @@
+"""A loss that is worth a finding, before it is confirmed and put in words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from collexport.analysis.slow.accounts import Window
+from collexport.analysis.slow.causes import Diagnosis
+from collexport.analysis.slow.ledger import Episode
+from collexport.report import Cause, Kind
+
+Key = tuple[Kind, tuple[int, ...], Cause]
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    kind: Kind
+    ranks: tuple[int, ...]
+    diagnosis: Diagnosis
+    window: Window
+    lost_ns: float  # what its removal would gain
+    excess_ns: float
+    gc_share: float
+    episodes: Sequence[Episode]
+    involved: tuple[int, ...]  # the ranks that have a share in it
+    is_stage: bool = False
+    balanced_ns: float | None = None  # what spreading it over all stages would gain
+
+    @property
+    def key(self) -> Key:
+        return self.kind, self.ranks, self.diagnosis.cause
+
+    @property
+    def lost_fraction(self) -> float:
+        return min(1.0, self.lost_ns / self.window.observed_ns)
