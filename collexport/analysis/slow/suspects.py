@@ -37,6 +37,8 @@ GC_LASTING_SPAN = 1 / 15
 OTHER_LASTING_SPAN = 1 / 8
 # Transfers that have slowed by more than this many times such a rank's excess are not its doing.
 MAX_TRANSFER_RATIO = 2
+# The ranks' waits for cores add up along a transfer, so this share of its excess on each can explain all.
+STARVED_TRANSFER_SHARE = 0.6
 
 
 class Judge:
@@ -134,6 +136,8 @@ class Judge:
             return
         # A transfer on the host is as late as the threads that make it have had to wait for cores.
         starved = mean(self._books.ledger.starved_shares(window.since_ns, native=True).values() or [0.0])
+        if starved * window.observed_ns > STARVED_TRANSFER_SHARE * excess_ns:
+            return
         sure_ns = excess_ns - starved * window.observed_ns - self._books.jitter_ns(window)
         stands = any(kind == "slow_transfer" for kind, _, _ in self._standing)
         gain_ns = self._books.gain_ns(Cure.LINKS, excess_ns, window)
