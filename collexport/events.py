@@ -29,6 +29,7 @@ BLOCKING = 1  # the caller waits from the START on
 UNTIMED = 2  # the END says only that we lost sight of the call, not that it had finished
 FAILED = 4
 REJECTED = 8  # it failed on being issued, for its own arguments, and not because of another rank
+UNSEEN_WAIT = 16  # there is no WAIT; the caller is taken to have waited if it ended before their next call
 
 NO_PEER = -1  # a collective, or a receive from any source until its END names the sender
 NO_BACKWARD = -1

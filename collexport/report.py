@@ -1,13 +1,14 @@
 """The report: the one record that every output shows."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime, timezone
 from typing import Any, Literal
 
 SCHEMA_VERSION = 1
 
 State = Literal["starting", "healthy", "degraded", "hung", "failed", "stopped", "finished", "unknown"]
+ENDED_STATES = ("finished", "failed", "stopped")
 Kind = Literal["straggler", "rotating", "slow_transfer", "hang", "mismatch", "rank_lost"]
 SLOW_KINDS = ("straggler", "rotating", "slow_transfer")
 Cause = Literal[
@@ -43,7 +44,7 @@ class Finding:
     summary: str
     remedy: str
     evidence: dict[str, Any] = field(hash=False)
-    cleared: bool = False  # True only in the call of an `on_finding` function that says so
+    cleared: bool = False  # it is over: in the call of an `on_finding` function, or in `analyze`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,10 +78,18 @@ class Report:
     lost_fraction: float = 0.0
     findings: tuple[Finding, ...] = ()
     ranks: tuple[RankInfo, ...] = ()
+    notes: tuple[str, ...] = ()  # about the input: what was missing, and where to look further
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `GET /status` gives it: plain dicts, lists and values."""
         return asdict(self, dict_factory=lambda items: {name: _plain(value) for name, value in items})
+
+
+def partial(report: Report, note: str) -> Report:
+    """The report on an input of which a part is missing. It says so, and calls no job healthy."""
+    state = report.state if report.findings or report.state == "failed" else "unknown"
+    summary = f"{report.summary} (the input is incomplete)"
+    return replace(report, state=state, summary=summary, notes=(*report.notes, note))
 
 
 def parse_report(data: Mapping[str, Any]) -> Report:

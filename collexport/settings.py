@@ -50,6 +50,13 @@ def _token(value: object) -> str:
     return token
 
 
+def _folder(value: object) -> str | None:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or "\0" in path:
+        raise ValueError(value)
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
 def _number(kind: type, low: float, high: float) -> Callable[[object], float]:
     def parse(value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, (str, int, kind)):
@@ -86,6 +93,11 @@ def _node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
+def _state_folder() -> str:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "collexport")
+
+
 def _setting(default: object, parse: Callable[[object], object], allowed: str) -> Any:
     factory = default if callable(default) else lambda: default
     return field(default_factory=factory, metadata={"parse": parse, "allowed": allowed})
@@ -101,6 +113,8 @@ class Settings:
     token: str | None = _setting(None, _token, f"1 to {MAX_NAME_LENGTH} printable ASCII characters")
     job: str = _setting(_job_name, _text, _A_NAME)
     node: str = _setting(_node_name, _text, _A_NAME)
+    recording_dir: str | None = _setting(_state_folder, _folder, "a folder's path, or empty for none")
+    recording_megabytes: float = _setting(32.0, _number(float, 1, 10**6), "a number from 1 to 1000000")
     window_seconds: float = _setting(60.0, _number(float, 1, 86400), "a number from 1 to 86400")
     min_lost_fraction: float = _setting(0.05, _number(float, 0, 1), "a number from 0 to 1")
     hang_after_seconds: float = _setting(60.0, _number(float, 0.1, 86400), "a number from 0.1 to 86400")
@@ -125,8 +139,8 @@ def load(keywords: Mapping[str, object], warn: Callable[[str], None]) -> Setting
     for name, rule in rules.items():
         given = keywords.get(name)
         label = name if given is not None else PREFIX + name.upper()
-        value = given if given is not None else os.environ.get(label) or None
-        if value is None:
+        value = given if given is not None else os.environ.get(label)
+        if value is None or (value == "" and given is None and name != "recording_dir"):
             continue
         try:
             values[name] = rule["parse"](value)

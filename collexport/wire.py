@@ -58,6 +58,8 @@ class HubOrder:
     listen: str
     linger_seconds: float
     owner_pid: int
+    recording_dir: str | None
+    recording_megabytes: float
 
 
 def hand_over_name(ingest_url: str) -> str:
@@ -85,14 +87,26 @@ def clock_id() -> str:
 
 
 def encode_request(request: Request) -> bytes:
-    batch = request.batch
-    described = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
-    header = json.dumps({**vars(request), "batch": described}, separators=(",", ":")).encode()
-    return b"".join([_LENGTH.pack(len(header)), header, *(array("q", c).tobytes() for c in batch.columns)])
+    return encode_batch(**vars(request))
 
 
 def decode_request(body: bytes) -> Request:
     """Raises ValueError if `body` is no request."""
+    try:
+        return Request(**decode_batch(body))
+    except TypeError as error:
+        raise ValueError(f"not a request: {error!r}") from error
+
+
+def encode_batch(batch: Batch, **beside: object) -> bytes:
+    """Recordings hold this too. So a record may only gain fields, at its end and with a default."""
+    described = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
+    header = json.dumps({**beside, "batch": described}, separators=(",", ":")).encode()
+    return b"".join([_LENGTH.pack(len(header)), header, *(array("q", c).tobytes() for c in batch.columns)])
+
+
+def decode_batch(body: bytes) -> dict[str, Any]:
+    """The arguments that `encode_batch` was given. Raises ValueError if `body` is no batch."""
     try:
         end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
         header = json.loads(body[_LENGTH.size : end])
@@ -114,6 +128,6 @@ def decode_request(body: bytes) -> Request:
         )
         if not 0 <= batch["source"].rank < batch["job"].world_size:
             raise ValueError("the rank is outside the job")
-        return Request(**{**header, "batch": Batch(**batch)})
+        return {**header, "batch": Batch(**batch)}
     except (struct.error, AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"not a batch: {error!r}") from error

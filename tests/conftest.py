@@ -8,6 +8,11 @@ import pytest
 from tests.harness import Job, clean_environment
 
 
+@pytest.fixture(autouse=True)
+def _no_recordings_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
 @pytest.fixture
 def start(tmp_path):
     """Starts a job, and ends what is left of it afterwards. An error that we contained fails the test."""

@@ -18,6 +18,7 @@ TRAIN = ROOT / "tests" / "jobs" / "train.py"
 PLANTED = ROOT / "tests" / "jobs" / "planted.py"
 # Far beyond what anything takes, even on a busy machine. It only keeps a broken test from hanging.
 PATIENCE_SECONDS = 120
+GREETINGS = ("the report is at ", "this run is recorded in ")
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports_given = set()
@@ -75,6 +76,7 @@ class Job:
             (folder / "job.py").write_text(textwrap.dedent(program))
             program = folder / "job.py"
         settings.setdefault("listen", f"127.0.0.1:{free_port()}")
+        settings.setdefault("recording_dir", folder / "recordings")
         self.url = settings.get("hub") or f"http://{settings['listen']}"
         # Every process that the job starts inherits this, which is how we know our own.
         self._mark = f"JOB_UNDER_TEST={uuid.uuid4().hex}"
@@ -106,8 +108,9 @@ class Job:
         return (self.folder / "log").read_text()
 
     def said(self):
-        """The first line of each of our messages in the job's log."""
-        return [line.partition("collexport: ")[2] for line in self.log.splitlines() if "collexport: " in line]
+        """The first line of each of our messages in the job's log, but for those that every job gets."""
+        lines = [line.partition("collexport: ")[2] for line in self.log.splitlines()]
+        return [line for line in lines if line and not line.startswith(GREETINGS)]
 
     def status(self):
         return get_json(f"{self.url}/status")

@@ -33,7 +33,7 @@ SIGNATURES = {
 }
 RECORDS = {
     "Report": "schema_version job run_id attempt generated_at state summary world_size ranks_reporting "
-    "window_seconds lost_fraction findings ranks",
+    "window_seconds lost_fraction findings ranks notes",
     "Finding": """id since kind ranks nodes cause lost_seconds lost_fraction where summary remedy evidence
         cleared""",
     "RankInfo": "rank node host pid collectives dropped capture timing",
@@ -48,7 +48,7 @@ VALUES = {
     "Cause": "gc data_loading checkpoint compiling cpu_starved gil_contention blocked compute unknown",
 }
 SETTINGS = """listen hub token job node window_seconds min_lost_fraction hang_after_seconds linger_seconds
-    queue_size capture disabled"""
+    queue_size capture disabled recording_dir recording_megabytes"""
 DEFAULTS = {
     "hang_after_seconds": 60,
     "listen": "127.0.0.1:10074",
@@ -56,7 +56,12 @@ DEFAULTS = {
     "min_lost_fraction": 0.05,
     "linger_seconds": 120,
 }
-COMMANDS = {"demo": "scenario --list --fix", "status": "url --job --json --fail-on", "serve": "--listen"}
+COMMANDS = {
+    "demo": "scenario --list --fix",
+    "status": "url --job --json --fail-on",
+    "analyze": "path --job --json --fail-on",
+    "serve": "--listen",
+}
 SCENARIOS = (
     "gc rotating loader upload gil threads compile checkpoint compute uneven link hang mismatch healthy"
 )

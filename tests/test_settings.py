@@ -16,6 +16,7 @@ WRONG = [
     ("queue_size", 0, "whole number"),
     ("queue_size", 1.5, "whole number"),
     ("queue_size", True, "whole number"),
+    ("recording_megabytes", 0, "from 1 to"),
     ("capture", "magic", "auto or python"),
     ("disabled", "maybe", "0 or 1"),
 ]
@@ -70,6 +71,14 @@ def test_a_token_is_never_shown():
     with pytest.raises(ValueError, match="ASCII") as raised:
         load({"token": "sécret"}, pytest.fail)
     assert "sécret" not in str(raised.value)
+
+
+def test_the_recording_folder_follows_xdg_and_can_be_switched_off(monkeypatch, tmp_path):
+    assert Settings().recording_dir == str(tmp_path / "state" / "collexport")
+    assert load({"recording_dir": tmp_path}, pytest.fail).recording_dir == str(tmp_path)
+    assert load({"recording_dir": ""}, pytest.fail).recording_dir is None
+    monkeypatch.setenv("COLLEXPORT_RECORDING_DIR", "")
+    assert load({}, pytest.fail).recording_dir is None
 
 
 def test_names_come_from_slurm_else_from_the_script(monkeypatch):

@@ -1,27 +1,14 @@
 """The analysis of one job: batches in, Report out."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from datetime import datetime
-
+from collexport.analysis.inputs import Arrival, Exit, News, Presence, Return, Unsent
 from collexport.analysis.slow import pace
+from collexport.analysis.slow.matching import Collective
 from collexport.analysis.stuck.incidents import Incidents
-from collexport.events import SECOND_NS, Batch, JobInfo
-from collexport.report import Report, timestamp
+from collexport.events import SECOND_NS, JobInfo
+from collexport.report import ENDED_STATES, Report, timestamp
 
 # Ranks do not leave at quite the same moment. For this long, that some have is no news.
 LEAVING_NS = 5 * SECOND_NS
-
-
-@dataclass(frozen=True)
-class Presence:
-    """What only the one who receives the batches can know. `now_ns` is on the common clock."""
-
-    now_ns: int
-    now: datetime
-    reporting: Collection[int]
-    silent: Collection[int] = ()  # those whose next batch is overdue
-    exits_known: bool = True  # False while a rank may have gone that has not been noted yet
 
 
 class Analyzer:
@@ -31,23 +18,36 @@ class Analyzer:
         self.pace = pace.Pace(job)
         self.incidents = Incidents(job)
         self.wants_stacks = False
+        self.notes: tuple[str, ...] = ()
         self._slow: pace.Verdict | None = None
 
-    def add(self, batch: Batch, offset_ns: int = 0, uncertainty_ns: int = 0) -> None:
-        """Take a rank's next batch. Adding `offset_ns` to its times puts them on the common clock."""
-        self.pace.add(batch, offset_ns, uncertainty_ns)
-        self.incidents.add(batch, offset_ns)
+    def take(self, news: News) -> None:
+        match news:
+            case Arrival(batch, offset_ns, uncertainty_ns):
+                self.pace.add(batch, offset_ns, uncertainty_ns)
+                self.incidents.add(batch, offset_ns)
+            case Unsent(batch):
+                self.incidents.add(batch, 0)
+            case Exit(rank, gone_ns, exit_code):
+                self.incidents.note_exit(rank, gone_ns, exit_code)
+            case Return(rank):
+                self.incidents.note_return(rank)
 
-    def report(self, presence: Presence) -> Report:
+    def judge(self, presence: Presence) -> tuple[Report, list[Collective]]:
+        """The report, and the collectives that have been judged since the previous one."""
+        judged = [] if presence.whole_until_ns is None else self.pace.advance(presence.whole_until_ns)
+        return self._report(presence), judged
+
+    def _report(self, presence: Presence) -> Report:
         now, window_ns = timestamp(presence.now), self.pace.window_ns
         stuck = self.incidents.verdict(presence.now_ns, now, window_ns, presence.silent, presence.exits_known)
         self.wants_stacks = stuck.wants_stacks
 
         # The report of a job that has ended keeps the last word on its pace.
         left_ns = min((departure.time_ns for departure in self.incidents.departures.values()), default=None)
-        has_ended = stuck.state in ("finished", "failed", "stopped")
+        has_ended = stuck.state in ENDED_STATES
         if self._slow is None or not (has_ended or (left_ns and presence.now_ns - left_ns < LEAVING_NS)):
-            self._slow = self.pace.verdict(now, len(presence.reporting))
+            self._slow = self.pace.verdict(now, presence.reporting)
 
         findings = stuck.findings + self._slow.findings
         state, summary = self._slow.state, self._slow.summary
@@ -67,9 +67,10 @@ class Analyzer:
             state=state,
             summary=summary,
             world_size=self.job.world_size,
-            ranks_reporting=len(ranks if state == "finished" else presence.reporting),
+            ranks_reporting=len(ranks) if state == "finished" else presence.reporting,
             window_seconds=round(window_ns / SECOND_NS, 3),
             lost_fraction=max([self._slow.lost_fraction, *(finding.lost_fraction for finding in findings)]),
             findings=findings,
             ranks=tuple(ranks[rank].info() for rank in sorted(ranks)),
+            notes=self.notes,
         )

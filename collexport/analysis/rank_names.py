@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sized
 
 # With thousands of ranks a finding must still fit on a screen.
 MAX_RANK_RUNS = 8
-_PLURALS = {"is": "are", "has": "have", "was": "were", "costs": "cost", "holds": "hold"}
+_PLURALS = {"is": "are", "has": "have", "was": "were", "costs": "cost", "holds": "hold", "waits": "wait"}
 
 
 def rank_list(ranks: Iterable[int]) -> str:
@@ -28,5 +28,7 @@ def agree(ranks: Sized, phrase: str) -> str:
 
 
 def who(ranks: Iterable[int], nodes: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(nodes))
+    distinct = [node for node in dict.fromkeys(nodes) if node]
+    if not distinct:
+        return rank_list(ranks)
     return f"{rank_list(ranks)} ({', '.join(distinct) if len(distinct) <= 2 else f'{len(distinct)} nodes'})"

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from collexport.cli import demo, serve, status
+from collexport.cli import analyze, demo, serve, status
 from collexport.cli.outcome import COULD_NOT_TELL, INTERRUPTED, CommandError
 from collexport.export.text import printable
 
@@ -15,7 +15,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Says which rank holds up a distributed PyTorch job, why, and what that costs.",
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for name, module in {"demo": demo, "status": status, "serve": serve}.items():
+    for name, module in {"demo": demo, "status": status, "analyze": analyze, "serve": serve}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -28,8 +28,10 @@ def run(arguments: argparse.Namespace) -> int:
         # Imported here to keep the other commands quick.
         from collexport.hub import routes, server
         from collexport.hub.jobs import Jobs
+        from collexport.recording.recorder import archive_at
 
-        jobs = Jobs(shared=True)
+        archive = archive_at(chosen.recording_dir, chosen.recording_megabytes, port.url_of(listener))
+        jobs = Jobs(shared=True, archive=archive)
         app = routes.application(routes.for_readers(jobs), routes.for_ranks(jobs, chosen.token))
         print(f"collexport: serving at {port.url_of(listener)}", flush=True)
         server.run(jobs, {listener: app})

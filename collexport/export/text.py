@@ -22,26 +22,34 @@ def cleared(finding: Finding) -> str:
 
 def full(report: Report) -> str:
     """The verdict first, then the job, then its ranks."""
-    lines = [appeared(finding) for finding in report.findings] or [printable(f"{report.summary}.")]
+    lines = [_with_its_end(finding) for finding in report.findings] or [printable(f"{report.summary}.")]
+    run = f" (run {report.run_id})" if report.run_id else ""
     lines += [
         "",
         printable(
-            f"job {report.job} (run {report.run_id}): {report.state}, "
+            f"job {report.job}{run}: {report.state}, "
             f"{report.ranks_reporting} of {report.world_size} ranks reporting"
         ),
     ]
     culprits = {rank for finding in report.findings for rank in finding.ranks}
     shown = sorted(report.ranks, key=lambda info: info.rank not in culprits)[:MAX_RANK_ROWS]
-    rows = [("rank", "node", "pid", "collectives", "dropped")] if shown else []
+    rows: list[tuple[str, ...]] = [("rank", "node", "pid", "collectives", "dropped")] if shown else []
     for info in sorted(shown, key=lambda info: info.rank):
         rows.append(
             (str(info.rank), printable(info.node), str(info.pid), str(info.collectives), str(info.dropped))
         )
+    if not any(info.pid for info in shown):  # another tool's trace
+        rows = [(row[0], row[3]) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if len(report.ranks) > len(shown):
         lines.append(f"  and {len(report.ranks) - len(shown)} more")
-    return "\n".join(lines)
+    return "\n".join([*lines, *[""] * bool(report.notes), *map(printable, report.notes)])
+
+
+def _with_its_end(finding: Finding) -> str:
+    over = f"It began at {finding.since} and was over by {finding.evidence.get('cleared_at')}."
+    return appeared(finding) + f"\n  {printable(over)}" * finding.cleared
 
 
 def printable(text: str) -> str:

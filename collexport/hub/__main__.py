@@ -39,8 +39,10 @@ def main() -> None:
     from collexport.hub.jobs import Jobs
     from collexport.hub.lifetime import Lifetime
     from collexport.hub.reception import open_reception
+    from collexport.recording.recorder import archive_at
 
-    jobs = Jobs(shared=False, greeting=[greeting])
+    archive = archive_at(order.recording_dir, order.recording_megabytes, port.url_of(readers))
+    jobs = Jobs(shared=False, archive=archive, greeting=greeting)
     ingest = socket.socket(fileno=order.ingest_fd)
     ingest.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     apps = {

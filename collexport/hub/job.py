@@ -3,14 +3,16 @@
 import secrets
 from datetime import datetime
 
-from collexport.analysis.analyzer import Analyzer, Presence
+from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.clocks import ClockOffset
+from collexport.analysis.inputs import Arrival, Exit, News, Presence, Return, Unsent
 from collexport.analysis.slow.matching import Collective
 from collexport.events import MILLISECOND_NS, SECOND_NS, JobInfo, Source
 from collexport.hub.job_log import JobLog
 from collexport.hub.local_rank import LocalRank
 from collexport.hub.member import Member
-from collexport.report import Report
+from collexport.recording.recorder import Archive, Recorder
+from collexport.report import ENDED_STATES, Report
 from collexport.wire import Reply, Request, clock_id
 
 MIN_INTERVAL_SECONDS = 0.5
@@ -31,22 +33,23 @@ def batch_interval_ns(world_size: int) -> int:
 
 
 class Job:
-    def __init__(self, info: JobInfo, now_ns: int) -> None:
+    def __init__(self, info: JobInfo, now_ns: int, archive: Archive | None = None) -> None:
         self.info = info
         self.run_id = secrets.token_hex(4)
         self.analyzer = Analyzer(info, self.run_id)
         self.log = JobLog()
+        self.recorder = archive and Recorder(archive, info, self.run_id)
         self.members: dict[int, Member] = {}
         self.heard_ns = self._began_ns = now_ns
         self._clocks: dict[str, ClockOffset] = {}
         self._own_clock = clock_id()
         self._interval_ns = batch_interval_ns(info.world_size)
         self._speaker = 0
-        self._publish(self.analyzer.report(Presence(now_ns, datetime.now(), reporting=())))
+        self._judge(Presence(now_ns, datetime.now(), reporting=0))
 
     @property
     def has_ended(self) -> bool:
-        return self.report.state in ("finished", "failed", "stopped")
+        return self.report.state in ENDED_STATES
 
     def knows(self, source: Source) -> bool:
         return source.rank in self.members and self.members[source.rank].source.member == source.member
@@ -70,13 +73,13 @@ class Job:
         member.has_left = batch.farewell is not None
         if member.is_gone and not member.is_watched:  # only its connection had gone
             member.is_gone = False
-            self.analyzer.incidents.note_return(batch.source.rank)
+            self._tell(Return(batch.source.rank))
         if member.latest is None or batch.until_ns != member.latest.until_ns or batch.farewell:
             member.latest = batch  # else it is sent again, because our reply was lost
             member.unplaced.append(batch)
         if (offset := self._clock_offset(request, now_ns)) is not None:
             while member.unplaced:
-                self.analyzer.add(member.unplaced.popleft(), *offset)
+                self._tell(Arrival(member.unplaced.popleft(), *offset))
         self.log.confirm(request.logged)
 
     def reply(self, request: Request, now_ns: int) -> Reply:
@@ -114,15 +117,17 @@ class Job:
         # The ranks that are left may be killed any moment, so what they have not sent yet counts too.
         for rank in self.members if self.analyzer.incidents.departures else silent:
             if self.members[rank].is_present and (batch := self.members[rank].unsent(now_ns)):
-                self.analyzer.incidents.add(batch, 0)
+                self._tell(Unsent(batch))
         self._speaker = min(heard, default=0)
 
-        until_ns = self._whole_until_ns(now_ns)
-        judged = [] if until_ns is None else self.analyzer.pace.advance(until_ns)
-        reporting = self._heard_within(NOT_REPORTING_NS, now_ns)
-        self._publish(self.analyzer.report(Presence(now_ns, datetime.now(), reporting, silent, exits_known)))
+        until_ns, reporting = self._whole_until_ns(now_ns), len(self._heard_within(NOT_REPORTING_NS, now_ns))
+        judged = self._judge(Presence(now_ns, datetime.now(), reporting, until_ns, silent, exits_known))
         self.log.announce(self.report.findings)
         return judged + self.analyzer.pace.rest() if self.has_ended else judged
+
+    def close(self) -> None:
+        if self.recorder:
+            self.recorder.close(self.report)
 
     def restart_analysis(self, error: Exception) -> None:
         self.log.say_once(
@@ -148,12 +153,25 @@ class Job:
     def _note_gone(self, member: Member, gone_ns: int, exit_code: int | None, now_ns: int) -> None:
         member.is_gone = True
         if batch := member.unsent(now_ns):
-            self.analyzer.add(batch)
-        self.analyzer.incidents.note_exit(member.source.rank, gone_ns, exit_code)
+            self._tell(Arrival(batch))
+        self._tell(Exit(member.source.rank, gone_ns, exit_code))
 
-    def _publish(self, report: Report) -> None:
-        self.report = report
+    def _tell(self, news: News) -> None:
+        if self.recorder:
+            self.recorder.write(news)
+        self.analyzer.take(news)
+
+    def _judge(self, presence: Presence) -> list[Collective]:
+        if self.recorder:
+            self.recorder.write(presence)
+        report, judged = self.analyzer.judge(presence)
+        self.report: Report = report
         self._report_dict = report.to_dict()
+        if self.recorder:
+            self.recorder.publish(report)
+            if self.recorder.problem:
+                self.log.say_once(self.recorder.problem)
+        return judged
 
     def _heard_within(self, limit_ns: int, now_ns: int) -> list[int]:
         since_ns = now_ns - limit_ns - self._interval_ns

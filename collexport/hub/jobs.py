@@ -1,13 +1,14 @@
 """The jobs that a hub holds, and which of them a batch belongs to."""
 
+import logging
 from collections import Counter
-from collections.abc import Sequence
 
 from collexport.events import SECOND_NS, JobInfo, Source
 from collexport.export.metrics import JobView
 from collexport.hub.job import Job
 from collexport.hub.local_rank import LocalRank
 from collexport.hub.tracing import Tracing
+from collexport.recording.recorder import Archive
 from collexport.wire import Request
 
 # How long a shared hub keeps a job that it no longer hears from.
@@ -22,10 +23,13 @@ class Refused(Exception):
 class Jobs:
     """A job's own hub holds that one run. A shared hub holds many."""
 
-    def __init__(self, shared: bool, greeting: Sequence[tuple[str, int]] = ()) -> None:
+    def __init__(
+        self, shared: bool, archive: Archive | None = None, greeting: tuple[str, int] | None = None
+    ) -> None:
         self.all: list[Job] = []
         self.tracing = Tracing()
         self._shared = shared
+        self._archive = archive
         self._greeting = greeting  # for each job's log, with the logging level
 
     def receive(self, request: Request, now_ns: int, connection: object = None) -> Job:
@@ -49,6 +53,15 @@ class Jobs:
             if self._shared and now_ns - job.heard_ns > KEEP_NS:
                 self.all.remove(job)
                 self.tracing.forget(job)
+                job.close()
+
+    def close(self) -> None:
+        for job in self.all:
+            job.close()
+        self.tracing.flush()
+        for job in self.all:
+            if job.recorder:
+                job.recorder.join()
 
     def find(self, name: str | None) -> list[Job]:
         """The runs that `name` may mean, as a job's name or a run id: those that go on, else the latest."""
@@ -87,7 +100,9 @@ class Jobs:
             raise Refused(f"this hub already holds {MAX_JOBS} jobs")
         if runs:  # a new process has taken a rank's place
             runs[-1].give_up_on_all(now_ns)
-        self.all.append(job := Job(info, now_ns))
-        for message, level in self._greeting:
-            job.log.say(message, level)
+        self.all.append(job := Job(info, now_ns, self._archive))
+        if self._greeting:
+            job.log.say(*self._greeting)
+        if job.recorder and not job.recorder.problem:
+            job.log.say(f"this run is recorded in {job.recorder.path}", logging.INFO)
         return job

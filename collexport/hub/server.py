@@ -60,4 +60,4 @@ def run(
     try:
         asyncio.run(main())
     finally:
-        jobs.tracing.flush()
+        jobs.close()

@@ -36,7 +36,14 @@ class HubProcess:
                 listener.listen(socket.SOMAXCONN)
                 local = listener.fileno()
             order = HubOrder(
-                self.token, ingest.fileno(), local, settings.listen, settings.linger_seconds, os.getpid()
+                self.token,
+                ingest.fileno(),
+                local,
+                settings.listen,
+                settings.linger_seconds,
+                os.getpid(),
+                settings.recording_dir,
+                settings.recording_megabytes,
             )
             self._tell(json.dumps(vars(order)))
             self._launcher = subprocess.Popen(

@@ -16,7 +16,12 @@ _failed_stages: set[str] = set()
 
 def say(level: int, message: str) -> None:
     # The prefix is part of the text because a job with no logging set-up prints the text alone.
-    logger.log(level, "collexport: %s", message)
+    text = "collexport: %s"
+    if logger.isEnabledFor(level) or logger.level or not logger.isEnabledFor(logging.WARNING):
+        logger.log(level, text, message)
+    # Where the report and the recording are must be in the log of a job that has chosen no level for us.
+    elif receiver := logger if logger.hasHandlers() else logging.lastResort:
+        receiver.handle(logger.makeRecord(logger.name, level, __file__, 0, text, (message,), None))
 
 
 def warn(message: str) -> None:

@@ -3,8 +3,9 @@
 import random
 from datetime import datetime, timezone
 
-from collexport.analysis.analyzer import Analyzer, Presence
+from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.clocks import ClockOffset
+from collexport.analysis.inputs import Arrival, Presence
 from collexport.events import SECOND_NS
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play
@@ -71,11 +72,13 @@ class Watched:
             now_ns = BOOT_NS + number * batch_ns
             for batch in each:
                 node = nodes and nodes[batch.source.rank // RANKS_PER_NODE]
-                analyzer.add(batch, *(node.round_trip(now_ns) if node else ()))
-            for collective in analyzer.pace.advance(now_ns - (2 * LATENCY_NS[1] if nodes else 0)):
-                (on_collective or self.collectives.append)(collective)
+                analyzer.take(Arrival(batch, *(node.round_trip(now_ns) if node else ())))
             now = datetime.fromtimestamp(now_ns / SECOND_NS, timezone.utc)
-            self.reports.append(analyzer.report(Presence(now_ns, now, heard)))
+            whole_until_ns = now_ns - (2 * LATENCY_NS[1] if nodes else 0)
+            report, judged = analyzer.judge(Presence(now_ns, now, len(heard), whole_until_ns))
+            self.reports.append(report)
+            for collective in judged:
+                (on_collective or self.collectives.append)(collective)
             self.ever_watched |= analyzer.pace.watched
         self.last = self.reports[-1]
 

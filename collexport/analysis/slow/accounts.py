@@ -33,6 +33,7 @@ class Window:
     since_ns: int  # later than a length ago while the job or the fault is young
     observed_ns: int
     min_lost_fraction: float
+    is_whole: bool = False  # it holds all of a job that is over, so a fault that had stopped counts too
 
     @property
     def is_young(self) -> bool:
@@ -77,7 +78,7 @@ class Part:
         patience_ns = min(
             max(MIN_PATIENCE * window.length_ns, TURN_SLACK * turn_ns), MAX_PATIENCE * window.length_ns
         )
-        self.current = bool(times) and window.end_ns - times[-1] <= patience_ns
+        self.current = bool(times) and (window.is_whole or window.end_ns - times[-1] <= patience_ns)
 
 
 class Account:

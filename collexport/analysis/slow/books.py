@@ -29,6 +29,7 @@ class Books:
     ) -> None:
         self.ledger = ledger
         self.histories = {culprit: list(ledger.episodes.get(culprit, ())) for culprit in everybody}
+        self._stages = [culprit for culprit in everybody if len(culprit) > 1]
         self._replays = replays
         self.window = window
         self.settled_ns = settled_ns
@@ -46,6 +47,12 @@ class Books:
 
     def episodes(self, group: list[Culprit], window: Window) -> list[Episode]:
         return [episode for culprit in group for episode in window.within(self.histories[culprit])]
+
+    def stage_mates(self, group: list[Culprit]) -> list[Culprit]:
+        """The other ranks of the pipeline stage that holds all of these."""
+        ranks = set(culprits.ranks_of(group))
+        stage = next((stage for stage in self._stages if ranks.issubset(stage)), ())
+        return [(rank,) for rank in stage if rank not in ranks and (rank,) in self.histories]
 
     def gain_ns(self, scenario: Scenario, excess_ns: float, window: Window) -> float | None:
         replay = self._replays.get(scenario)

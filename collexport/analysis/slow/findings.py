@@ -36,7 +36,8 @@ class Findings:
         for suspicion in sorted(found, key=lambda s: (-s.lost_fraction, s.ranks)):
             case = self._cases[suspicion.key]
             replaces_one = any(key[:2] == suspicion.key[:2] for key in standing)
-            if case.id is None and (replaces_one or suspicion.window.end_ns - case.first_ns >= CONFIRM_NS):
+            has_lasted = suspicion.window.is_whole or suspicion.window.end_ns - case.first_ns >= CONFIRM_NS
+            if case.id is None and (replaces_one or has_lasted):
                 case.id, case.since = f"{suspicion.kind}-{next(self._numbers)}", now
             if case.id is not None:
                 findings.append(finding(suspicion, case.id, case.since, scene))

@@ -11,7 +11,7 @@ from collexport.events import NO_PEER, POINT_TO_POINT, Event, Group, Operation, 
 MAX_UNMATCHED = 50_000
 
 # In these, every member needs something from every other, so nobody ends before the last arrives.
-_SYNCHRONISING = frozenset(
+SYNCHRONISING = frozenset(
     {Operation.ALLGATHER, Operation.ALLREDUCE, Operation.BARRIER, Operation.REDUCE_SCATTER}
 )
 
@@ -53,7 +53,7 @@ class Collective:
 
     @property
     def synchronises(self) -> bool:
-        return self.operation in _SYNCHRONISING
+        return self.operation in SYNCHRONISING
 
     @cached_property
     def last_arrival(self) -> Call:

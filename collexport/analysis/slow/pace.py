@@ -41,8 +41,9 @@ class Verdict:
 
 
 class Pace:
-    def __init__(self, job: JobInfo) -> None:
+    def __init__(self, job: JobInfo, in_hindsight: bool = False) -> None:
         self.job = job
+        self._in_hindsight = in_hindsight
         self.ranks: dict[int, Intake] = {}
         self.totals = Totals()
         self.watched: set[int] = set()  # the ranks that should be sampled densely
@@ -93,29 +94,43 @@ class Pace:
 
     def verdict(self, now: str, ranks_reporting: int) -> Verdict:
         """As of the latest `advance`."""
-        window, settled_ns = self._window(), self._path.settled_ns
-        if window is None or settled_ns is None:
+        if (books := self._books()) is None:
             return Verdict((), *self._state(None, 0.0, ranks_reporting), 0.0)
-        everybody = {*((rank,) for rank in self.ranks), *self._path.pipelines.ranks_by_stage().values()}
-        books = Books(self._ledger, sorted(everybody), self._replays, window, settled_ns)
         judge = Judge(books, self._findings.standing)
-        suspicions, inquiry = judge.suspicions(), inquire(books)
+        suspicions = judge.suspicions()
         ranks = self.ranks if suspicions else {}
         scene = Scene({r: i.latest for r, i in ranks.items()}, {r: i.pace() for r, i in ranks.items()})
         findings = self._findings.update(suspicions, scene, now)
         lost_fraction = round(min(1.0, judge.lost_fraction(suspicions)), 4)
 
-        self.watched = inquiry.watched
-        self._replays = {s: self._replays.get(s) or Replay(s) for s in inquiry.scenarios}
+        self._inquire(books)
         self._causes = {
             r: s.diagnosis.cause for s in suspicions if s.diagnosis.cause != "gc" for r in s.involved
         }
         if findings:
             return Verdict(findings, "degraded", findings[0].summary, lost_fraction)
-        state, summary = self._state(window, lost_fraction, ranks_reporting)
+        state, summary = self._state(books.window, lost_fraction, ranks_reporting)
         if state == "healthy" and (suspicions or judge.keeps_losing()):
             state, summary = "unknown", "ranks keep holding this job up, but it is not yet clear which"
         return Verdict((), state, summary, lost_fraction)
+
+    def inquire(self) -> bool:
+        """Choose what to look into, as each verdict does. False if it is too early."""
+        if (books := self._books()) is not None:
+            self._inquire(books)
+        return books is not None
+
+    def _inquire(self, books: Books) -> None:
+        inquiry = inquire(books)
+        self.watched = inquiry.watched
+        self._replays = {s: self._replays.get(s) or Replay(s) for s in inquiry.scenarios}
+
+    def _books(self) -> Books | None:
+        window, settled_ns = self._window(), self._path.settled_ns
+        if window is None or settled_ns is None:
+            return None
+        everybody = {*((rank,) for rank in self.ranks), *self._path.pipelines.ranks_by_stage().values()}
+        return Books(self._ledger, sorted(everybody), self._replays, window, settled_ns)
 
     def _analyse(self, part: Part) -> None:
         last, window_ns, pipelines = part.path[0], self.window_ns, self._path.pipelines
@@ -160,7 +175,9 @@ class Pace:
         if observed_ns < min(WARM_UP_NS, length_ns // 4):
             return None
         since_ns = self._until_ns - length_ns
-        return Window(self._until_ns, length_ns, since_ns, observed_ns, self.job.min_lost_fraction)
+        return Window(
+            self._until_ns, length_ns, since_ns, observed_ns, self.job.min_lost_fraction, self._in_hindsight
+        )
 
     def _state(self, window: Window | None, lost_fraction: float, reporting: int) -> tuple[State, str]:
         """With no finding, a job is healthy only if a straggler would have shown."""

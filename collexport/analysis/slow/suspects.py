@@ -113,7 +113,9 @@ class Judge:
         if part(account).repeated_ns <= STAND_OUT_RATIO * (HYSTERESIS if stands else 1) * usual_ns:
             return None
         own = [part(self._books.account([culprit], account.window)) for culprit in group]
-        if could_be_bad_luck(own, [part(other) for other in others], stands):
+        # In a pipeline the path may keep to one stage, whose ranks then have all the bad luck.
+        of_stage = [self._books.account([rival], account.window) for rival in self._books.stage_mates(group)]
+        if any(could_be_bad_luck(own, list(map(part, rivals)), stands) for rivals in (others, of_stage)):
             return None
         return account, gc_ns, other_ns
 

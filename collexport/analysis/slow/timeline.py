@@ -10,7 +10,7 @@ from collexport.analysis.slow.profile import Samples
 from collexport.analysis.slow.steps import Steps
 from collexport.analysis.slow.stretch import Link, Need, Slowdown, Stretch
 from collexport.analysis.slow.transfers import Transfers
-from collexport.events import BLOCKING, MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, UNTIMED
+from collexport.events import BLOCKING, MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, UNSEEN_WAIT, UNTIMED
 
 # A `wait()` that returns sooner than this, with everybody there already, did not block.
 BLOCKED_NS = MILLISECOND_NS
@@ -31,6 +31,7 @@ class Timeline:
         self._arrival_of = arrival_of
         self._transfers = Transfers()
         self._unwaited: deque[Call] = deque(maxlen=MAX_UNWAITED)
+        self._in_flight: list[Call] = []
         self._waits_in_sight: set[tuple[int, bool]] = set()
         self._lanes: dict[Hashable, int] = {}
         self._role = 0
@@ -67,8 +68,14 @@ class Timeline:
 
     def _awaited(self, before: Stretch, stretch: Stretch) -> list[Call]:
         """The calls that the rank waited for between the two."""
-        awaited = []
+        awaited: list[Call] = []
         call = before.call
+        if call.start.flags & UNSEEN_WAIT:
+            calls, self._in_flight = [*self._in_flight[-MAX_UNWAITED:], call], []
+            for call in calls:
+                is_over = call.over and (call.end_ns or 0) <= stretch.end_ns
+                (awaited if is_over else self._in_flight).append(call)
+            return awaited
         if before.is_wait:
             self._waits_in_sight.add(self._habit(call))
         if before.is_wait or call.start.flags & BLOCKING:
@@ -144,7 +151,8 @@ class Timeline:
             nbytes += source.nbytes if isinstance(source, Collective) else source.start.nbytes
             until_ns = max(until_ns, done_ns)
         call = collective.calls[self.rank]
-        usual_ns = self._transfers.usual_if_slow(call, nbytes, busy_ns)
+        # Without sizes, a larger transfer would pass for a slower one.
+        usual_ns = self._transfers.usual_if_slow(call, nbytes, busy_ns) if nbytes else None
         if (
             usual_ns is not None
             and (excess_ns := min(busy_ns - usual_ns, stretch.begin_ns - all_there_ns)) > 0

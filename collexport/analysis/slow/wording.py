@@ -156,6 +156,8 @@ def _shares(suspicion: Suspicion, evidence: dict[str, Any], period: str, doing: 
     others = "the other pipeline stages" if suspicion.is_stage else "the other ranks"
     excess = f"{evidence['excess_seconds']:.1f} s longer than {others} {period}"
     if cause == "unknown":
+        if suspicion.window.is_whole:
+            return f"{excess}. A trace of collectives does not show why."
         return f"{excess}, and no one cause explains most of that."
     holder = f", which the thread {evidence['thread']} held" if evidence.get("thread") else ""
     return (

@@ -8,8 +8,8 @@ from collexport.analysis.rank_names import rank_list, who
 from collexport.analysis.stuck.fingerprints import Fingerprints
 from collexport.analysis.stuck.phrases import at, call_name, operation_name, sides, site_of
 from collexport.analysis.stuck.position import Issued, Position
-from collexport.events import NEW_GROUP_KEY
-from collexport.report import Cause, Kind
+from collexport.events import NEW_GROUP_KEY, SECOND_NS
+from collexport.report import Cause, Finding, Kind
 
 LOGGED_FRAMES = 8
 
@@ -35,9 +35,26 @@ class Scene:
     positions: Mapping[int, Position]
     fingerprints: Fingerprints
     silent: Collection[int]
+    knows_counts: bool = True  # False if only the ranks' last calls are known
 
     def who(self, ranks: Sequence[int]) -> str:
         return who(ranks, (self.positions[rank].source.node for rank in ranks))
+
+    def finding(self, incident: Incident, id: str, since: str, window_ns: int) -> Finding:
+        return Finding(
+            id=id,
+            since=since,
+            kind=incident.kind,
+            ranks=tuple(incident.ranks),
+            nodes=tuple(self.positions[rank].source.node for rank in incident.ranks),
+            cause=incident.cause,
+            lost_seconds=round(incident.lost_ns / SECOND_NS, 3),
+            lost_fraction=round(min(1.0, incident.lost_ns / window_ns), 4),
+            where=incident.where,
+            summary=incident.summary,
+            remedy=incident.remedy,
+            evidence={**incident.evidence, "details": incident.details},
+        )
 
     def add_last_calls(self, incident: Incident) -> None:
         lasts = {rank: self.positions[rank].last for rank in incident.ranks}
@@ -47,7 +64,7 @@ class Scene:
 
     def add_counts(self, incident: Incident, call: Issued) -> None:
         """How many such calls each member has made."""
-        if call.is_message:
+        if call.is_message or not self.knows_counts:
             return
         members = [rank for rank in call.members if rank in self.positions]
         counts = {rank: self.positions[rank].counts[call.group.key, call.operation] for rank in members}

@@ -106,7 +106,7 @@ class Incidents:
         incidents = [
             incident for incident in (self._loss, self._hang, self._mismatch) if incident is not None
         ]
-        findings = self._findings(incidents, now, window_ns)
+        findings = self._findings(incidents, scene, now, window_ns)
         in_dispute = any(self._fingerprints.is_disputed(wait.call) for wait in hangs.waits.values())
         stuck = self._hang is not None or (self._mismatch is not None and (in_dispute or bool(hangs.find())))
         state, summary = self._state(trouble_ns is not None, stuck, hangs)
@@ -146,7 +146,9 @@ class Incidents:
             and self.positions[rank].has_issued(call) is False
         }
 
-    def _findings(self, incidents: list[Incident], now: str, window_ns: int) -> tuple[Finding, ...]:
+    def _findings(
+        self, incidents: list[Incident], scene: Scene, now: str, window_ns: int
+    ) -> tuple[Finding, ...]:
         before, self._identities = self._identities, {}
         findings = []
         for incident in incidents:
@@ -155,19 +157,5 @@ class Incidents:
                 f"{incident.kind}-{next(self._numbers)}",
                 now,
             )
-            finding = Finding(
-                id=id,
-                since=since,
-                kind=incident.kind,
-                ranks=tuple(incident.ranks),
-                nodes=tuple(self.positions[rank].source.node for rank in incident.ranks),
-                cause=incident.cause,
-                lost_seconds=round(incident.lost_ns / SECOND_NS, 3),
-                lost_fraction=round(min(1.0, incident.lost_ns / window_ns), 4),
-                where=incident.where,
-                summary=incident.summary,
-                remedy=incident.remedy,
-                evidence={**incident.evidence, "details": incident.details},
-            )
-            findings.append(finding)
+            findings.append(scene.finding(incident, id, since, window_ns))
         return tuple(findings)

@@ -24,7 +24,8 @@ def call_name(call: Issued) -> str:
         return f"new_group #{event.sequence}"
     group = call.group.label if call.group.label != "other" else f"the group of {rank_list(call.members)}"
     if not call.is_message:
-        return f"{call.operation.name} #{event.sequence} on {group}"
+        name = "collective" if call.operation == Operation.OTHER else call.operation.name
+        return f"{name} #{event.sequence} on {group}"
     peer = "any rank" if event.peer == NO_PEER else f"rank {event.peer}"
     tag = f" with tag {event.tag}" if event.tag else ""
     return (

@@ -30,35 +30,48 @@ _DOING: dict[Cause, str] = {
 
 def hang(found: Hang, scene: Scene) -> Incident:
     call, culprits, seconds = found.wait.call, found.culprits, f"{found.waited_ns / SECOND_NS:.0f} s"
-    inside = sorted(rank for rank, wait in found.waits.items() if wait.call.is_part_of(call))
-    incident = Incident("hang", culprits, "", f"{_SAME_ORDER}.", site_of(call), lost_ns=found.waited_ns)
-    # Culprits that talk among themselves take turns at being the one who waits for nobody.
-    incident.subject = (found.oldest.channel, found.oldest.event.sequence, bool(culprits))
-    incident.evidence.update(collective=call_name(call), waiting=inside, missing=list(found.wait.missing))
-    waits = {r: (call_name(w.call) + at(site_of(w.call)), tuple(w.missing)) for r, w in found.waits.items()}
-    for (place, missing), ranks in sides(waits):
-        whom = f", waiting for {rank_list(missing)}" if missing else ""
-        incident.details.append(f"{rank_list(ranks)}: in {place}{whom}")
-
+    incident = waits(found)
+    inside, incident.lost_ns = incident.evidence["waiting"], found.waited_ns
     if found.is_cycle:
-        names = " and ".join(dict.fromkeys(operation_name(found.waits[rank].call) for rank in culprits))
-        incident.summary = f"{scene.who(culprits)} have waited for each other for {seconds}, in {names}"
-        incident.evidence["cycle"] = {str(rank): list(found.waits[rank].missing) for rank in culprits}
-        if call.is_message:
-            incident.remedy = "Let one side receive first, or post both directions with batch_isend_irecv."
+        waited = f"have waited for each other for {seconds}"
+        incident.summary = f"{scene.who(culprits)} {waited}, in {cycle_calls(found)}"
     elif culprits:
         waiting = f"{rank_list(inside)} {agree(inside, 'has waited')} {seconds} in {call_name(call)}"
         incident.summary = f"{scene.who(culprits)} {_blame(incident, scene)}; {waiting}"
         scene.add_last_calls(incident)
     else:
         incident.summary = f"{call_name(call)} has not finished for {seconds}, and no rank can be blamed"
-        incident.remedy = "Check the network, and any rank that does not report or has dropped events."
     if call.operation == Operation.NEW_GROUP:
         incident.remedy = _NEW_GROUP
     scene.add_counts(incident, call)
     scene.add_parting(incident, call)
     scene.add_stacks(incident, found.waits)
     return incident
+
+
+def waits(found: Hang) -> Incident:
+    """Who waits where and for whom, with no summary yet."""
+    call, culprits = found.wait.call, found.culprits
+    inside = sorted(rank for rank, wait in found.waits.items() if wait.call.is_part_of(call))
+    incident = Incident("hang", culprits, "", f"{_SAME_ORDER}.", site_of(call))
+    # Culprits that talk among themselves take turns at being the one who waits for nobody.
+    incident.subject = (found.oldest.channel, found.oldest.event.sequence, bool(culprits))
+    incident.evidence.update(collective=call_name(call), waiting=inside, missing=list(found.wait.missing))
+    places = {r: (call_name(w.call) + at(site_of(w.call)), tuple(w.missing)) for r, w in found.waits.items()}
+    for (place, missing), ranks in sides(places):
+        whom = f", waiting for {rank_list(missing)}" if missing else ""
+        incident.details.append(f"{rank_list(ranks)}: in {place}{whom}")
+    if found.is_cycle:
+        incident.evidence["cycle"] = {str(rank): list(found.waits[rank].missing) for rank in culprits}
+        if call.is_message:
+            incident.remedy = "Let one side receive first, or post both directions with batch_isend_irecv."
+    elif not culprits:
+        incident.remedy = "Check the network, and any rank that does not report or has dropped events."
+    return incident
+
+
+def cycle_calls(found: Hang) -> str:
+    return " and ".join(dict.fromkeys(operation_name(found.waits[rank].call) for rank in found.culprits))
 
 
 def _blame(incident: Incident, scene: Scene) -> str:

@@ -1,0 +1,1 @@
+"""Other tools' files, read into a Trace and played back as events."""

@@ -1,0 +1,120 @@
+"""What one rank's dump says of its calls."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from collexport.events import NO_PEER, POINT_TO_POINT, Description, Operation
+from collexport.importers.dump import Dump, Entry, GroupConfig, GroupStatus
+from collexport.importers.trace import Row, operation_named
+
+# Of the finished calls, so many of the latest are kept, and each group's last.
+MAX_FINISHED = 512
+FINISHED_MESSAGE = -1  # its sequence number: only unfinished messages can be paired
+_MESSAGE = re.compile(r"(send|recv) (\d{1,9})(?:->|<-)(\d{1,9})")  # its own rank in the group, and its peer's
+# Their inputs must be alike on all ranks.
+_SAME_INPUTS = re.compile(r":_?(all_?reduce|broadcast|reduce|all_?gather_base|reduce_scatter_base)$")
+
+_Identity = tuple[str, bool, int]  # the group, whether it is a message, and its number
+
+
+class Call(NamedTuple):
+    row: Row  # a message's peer is still a rank in its group
+    place: int | None  # this rank's in the group, which only a message tells
+    has_begun: bool  # on the device; never True unless NCCL times its calls
+
+
+@dataclass(frozen=True)
+class RankDump:
+    calls: Sequence[Call]
+    configs: dict[str, GroupConfig]  # by the group's name, as are the next two
+    descriptions: dict[str, str]
+    statuses: dict[str, GroupStatus]
+    is_vague: bool  # it lists no finished calls, and its counters of them are of no use
+    since_ns: int  # calls before this may have left the ring
+
+
+def digest(dump: Dump) -> RankDump:
+    is_gloo = any(map(_is_gloo, dump.entries))
+    statuses = {} if is_gloo else _statuses(dump)  # gloo's count messages too, and its entries do not
+    calls = list(_calls(dump.entries, statuses))
+    latest = {call.row.group: number for number, call in enumerate(calls) if call.row.peer == NO_PEER}
+    kept = {*latest.values(), *range(len(calls))[-MAX_FINISHED:]}
+    has_finished = any(call.row.end_ns is not None for call in calls)
+    return RankDump(
+        calls=[call for number, call in enumerate(calls) if number in kept or call.row.end_ns is None],
+        configs=dump.pg_config,
+        descriptions=dict(entry.process_group for entry in dump.entries),
+        statuses=statuses,
+        is_vague=bool(calls) and not has_finished and len(statuses) < len(dump.pg_status) and not is_gloo,
+        since_ns=dump.entries[0].time_created_ns if dump.entries and dump.entries[0].record_id else 0,
+    )
+
+
+def _statuses(dump: Dump) -> dict[str, GroupStatus]:
+    """The dump has them by number. Names count up in the same order, unless they are hashes."""
+    names = {entry.pg_id: entry.process_group[0] for entry in dump.entries if entry.pg_id is not None}
+    if len(dump.pg_config) == len(dump.pg_status) and all(
+        re.fullmatch("[0-9]{1,9}", n) for n in dump.pg_config
+    ):
+        in_order = dict(zip(sorted(dump.pg_status), sorted(dump.pg_config, key=int), strict=True))
+        names = in_order if names.items() <= in_order.items() else names
+    return {names[number]: status for number, status in dump.pg_status.items() if number in names}
+
+
+def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterator[Call]:
+    # The calls of a batch share its number, and only its last entry ever changes its state.
+    batches = {_identity(entry): entry for entry in entries}
+    finished = _finished(entries, batches, statuses)
+    seen, unfinished = set(), Counter[object]()
+    for id, entry in enumerate(entries, 1):
+        group, is_message, number = identity = _identity(entry)
+        batch, is_done = batches[identity], identity in finished
+        start_ns, end_ns = batch.time_created_ns, batch.time_created_ns if is_done else None
+        if message := _MESSAGE.search(entry.profiling_name):
+            operation, place, peer = operation_named(message[1]), int(message[2]), int(message[3])
+            sequence = FINISHED_MESSAGE if is_done else unfinished[group, operation, peer]
+            unfinished[group, operation, peer] += not is_done
+            row = Row(start_ns, group, operation, sequence, peer, end_ns, _describe(entry, id))
+            yield Call(row, place, batch.state == "started")
+        elif not is_message and identity not in seen:
+            seen.add(identity)
+            operation = operation_named(batch.profiling_name)
+            operation = Operation.OTHER if operation in POINT_TO_POINT else operation  # it has no peer
+            row = Row(start_ns, group, operation, number, NO_PEER, end_ns, _describe(batch, id))
+            yield Call(row, None, batch.state == "started")
+
+
+def _finished(
+    entries: Sequence[Entry], batches: dict[_Identity, Entry], statuses: dict[str, GroupStatus]
+) -> set[_Identity]:
+    # gloo never changes an entry's state.
+    finished = {i for i, e in batches.items() if e.state == "completed" or (_is_gloo(e) and e.retired)}
+    if finished or len(batches) == len(entries):
+        return finished
+    # A dump of only the active entries has lost the last one of each finished batch, and kept the others.
+    counts_messages = {entry.process_group[0]: entry.is_p2p for entry in entries}
+    return {
+        (group, is_message, number)
+        for (group, is_message, number), last in batches.items()
+        if not last.profiling_name.endswith("coalesced")
+        and is_message == counts_messages[group]
+        and number <= statuses.get(group, GroupStatus()).last_completed_collective
+    }
+
+
+def _identity(entry: Entry) -> _Identity:
+    return entry.process_group[0], entry.is_p2p, entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id
+
+
+def _is_gloo(entry: Entry) -> bool:
+    return entry.profiling_name.startswith("gloo")
+
+
+def _describe(entry: Entry, id: int) -> Description:
+    description = Description(id, entry.profiling_name, thread=entry.thread_name, site=entry.site)
+    if _SAME_INPUTS.search(entry.profiling_name):
+        return description._replace(dtypes=tuple(dict.fromkeys(entry.input_dtypes)), shapes=entry.input_sizes)
+    return description

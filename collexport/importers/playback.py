@@ -1,0 +1,130 @@
+"""Plays a Trace to the analysis."""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from collexport.analysis import postmortem
+from collexport.analysis.slow.matching import SYNCHRONISING
+from collexport.analysis.stuck import standstill
+from collexport.events import (
+    END,
+    MILLISECOND_NS,
+    SECOND_NS,
+    START,
+    UNSEEN_WAIT,
+    UNTIMED,
+    Batch,
+    Event,
+    JobInfo,
+    Operation,
+    Source,
+)
+from collexport.importers.last_calls import LastCalls
+from collexport.importers.trace import Row, Trace
+from collexport.reading import Progress, quietly
+from collexport.report import RankInfo, Report, partial, timestamp
+
+# A round of batches has so many calls of each rank, unless that would make too few rounds.
+CALLS_IN_ROUND = 64
+MIN_ROUNDS = 4 * postmortem.INQUIRIES
+# A call that overlaps the next by less than this was over first: a tracer's stamps are no more exact.
+OVERLAP_NS = MILLISECOND_NS
+# Calls that end this long before their last member came do not belong together, whatever the clocks.
+MAX_SKEW_NS = 50 * MILLISECOND_NS
+
+_Fields = tuple[int, ...]
+
+
+def report(trace: Trace, min_lost_fraction: float, progress: Progress = quietly) -> Report:
+    now = timestamp(datetime.now())
+    starts = sorted(row.start_ns for rows in trace.rows.values() for row in rows) if trace.is_timed else [0]
+    seconds = max(MILLISECOND_NS, starts[-1] - starts[0]) / SECOND_NS
+    job = JobInfo(trace.name, "", 0, trace.world_size, seconds, min_lost_fraction, hang_after_seconds=0)
+    sources = {rank: Source(rank, "", "", "", 0, "", trace.capture) for rank in sorted(trace.rows)}
+
+    slow = None
+    if trace.is_timed:
+        rounds = _rounds(trace, job, sources, starts, progress)
+        slow = postmortem.pace_of(job, rounds, _skew_ns(trace) // 2, now)
+    stuck = standstill.Standstill()
+    if not (trace.is_timed and trace.cut_off):  # the call that a rank seems not to have made may be cut off
+        last_calls = LastCalls(trace)
+        stuck = standstill.judge((last_calls.batch(job, s) for s in sources.values()), trace.suspects, now)
+
+    ranks = [
+        RankInfo(
+            rank=rank,
+            node="",
+            host="",
+            pid=0,
+            collectives=sum(row.start_ns > 0 for row in trace.rows[rank]),
+            dropped=0,
+            capture=trace.capture,
+            timing="host",
+        )
+        for rank in sources
+    ]
+    whole = replace(postmortem.report(job, now, ranks, slow, stuck), notes=tuple(trace.notes))
+    return partial(whole, trace.cut_off) if trace.cut_off else whole
+
+
+def _rounds(
+    trace: Trace, job: JobInfo, sources: dict[int, Source], starts: Sequence[int], progress: Progress
+) -> Iterator[list[Batch]]:
+    calls = max(len(sources), min(CALLS_IN_ROUND * len(sources), len(starts) // MIN_ROUNDS))
+    limits = [*starts[calls:-1:calls], starts[-1]]
+    streams = [_batches(trace, job, source, limits) for source in sources.values()]
+    for number, batches in enumerate(zip(*streams, strict=True)):
+        progress("analysing", number / len(limits))
+        yield list(batches)
+
+
+def _batches(trace: Trace, job: JobInfo, source: Source, limits: Sequence[int]) -> Iterator[Batch]:
+    rows, position = trace.rows[source.rank], 0
+    groups = [trace.groups[key] for key in dict.fromkeys(row.group for row in rows)]
+    events = _events(trace, rows)
+    event = next(events, None)
+    for until_ns in limits:
+        due = []
+        while event is not None and event[1] <= until_ns:
+            due.append(event)
+            event = next(events, None)
+        columns = list(zip(*due, strict=True)) or [() for _ in Event._fields]
+        yield Batch(
+            job=job, source=source, until_ns=until_ns, position=position, columns=columns, groups=groups
+        )
+        position += len(due)
+
+
+def _events(trace: Trace, rows: Sequence[Row]) -> Iterator[_Fields]:
+    """In the order of time."""
+    starts = [row.start_ns for row in rows]
+    ends: list[tuple[int, int, _Fields]] = []
+    for call, row in enumerate(rows):
+        while ends and ends[0][0] <= row.start_ns:
+            yield heapq.heappop(ends)[2]
+        fields = trace.fields(row, call)
+        yield START, row.start_ns, UNSEEN_WAIT, *fields
+        end_ns = row.start_ns if row.end_ns is None else row.end_ns
+        later = bisect_left(starts, max(end_ns - OVERLAP_NS, (row.start_ns + end_ns) // 2 + 1), call)
+        end_ns = min(end_ns, starts[later]) if later < len(starts) else end_ns
+        heapq.heappush(ends, (end_ns, call, (END, end_ns, UNTIMED if row.end_ns is None else 0, *fields)))
+    yield from (event for _, _, event in sorted(ends))
+
+
+def _skew_ns(trace: Trace) -> int:
+    """By how much the ranks' clocks differ, as far as that shows: no call ends before what it needs began."""
+    began_ns: dict[Hashable, int] = {}
+    ended_ns: dict[Hashable, int] = {}
+    for rank, rows in trace.rows.items():
+        for row in rows:
+            key, meets = (row.channel(rank), row.sequence), row.operation in SYNCHRONISING
+            if meets or row.operation is Operation.SEND:
+                began_ns[key] = max(row.start_ns, began_ns.get(key, 0))
+            if row.end_ns is not None and (meets or row.operation is Operation.RECV):
+                ended_ns[key] = min(row.end_ns, ended_ns.get(key, row.end_ns))
+    early = (began_ns.get(key, 0) - end_ns for key, end_ns in ended_ns.items())
+    return max((ns for ns in early if 0 < ns <= MAX_SKEW_NS), default=0)

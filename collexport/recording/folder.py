@@ -1,0 +1,79 @@
+"""Writes one run's files, and keeps them within the cap. Every method may raise OSError."""
+
+import fcntl
+import json
+import os
+import zlib
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from collexport.recording.runs import MANIFEST, UNFINISHED, Manifest, manifest_bytes, segment_name
+
+# The oldest events go in this many steps.
+SEGMENTS = 8
+_GZIP = 16 + zlib.MAX_WBITS
+
+
+class Folder:
+    def __init__(self, path: Path, manifest: Manifest, cap_bytes: int) -> None:
+        self._path = path
+        self._cap_bytes = cap_bytes
+        self._closed: deque[tuple[Path, int]] = deque()  # segments, with their sizes
+        self._sizes = {MANIFEST: len(text := manifest_bytes(manifest))}
+        self._number = 0
+        path.mkdir(mode=0o700, parents=True)  # stacks and names are nobody else's business
+        try:
+            (path / MANIFEST).write_bytes(text)
+        except OSError:
+            (path / MANIFEST).unlink(missing_ok=True)  # pruning would not know it for ours
+            path.rmdir()
+            raise
+        self._lock = os.open(path / MANIFEST, os.O_RDWR)
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._file: BinaryIO | None = None  # the open segment
+        self._deflater = zlib.compressobj()
+
+    def append(self, record: bytes) -> None:
+        if self._file is None:
+            self._file = (self._path / segment_name(self._number)).open("xb")
+            self._deflater = zlib.compressobj(level=4, wbits=_GZIP)
+        self._file.write(self._deflater.compress(record))
+        if self._file.tell() >= self._cap_bytes // SEGMENTS:
+            self._end_segment()
+            self._make_room()
+
+    def flush(self) -> None:
+        """From here on, what has been appended survives this process."""
+        if self._file is not None:
+            self._file.write(self._deflater.flush(zlib.Z_SYNC_FLUSH))
+            self._file.flush()
+
+    def replace(self, name: str, content: object) -> int:
+        """A reader sees the old file or the new one, never a part. Returns the size."""
+        unfinished = self._path / (name + UNFINISHED)
+        self._sizes[name] = unfinished.write_bytes(json.dumps(content).encode())
+        unfinished.replace(self._path / name)
+        self._make_room()
+        return self._sizes[name]
+
+    def close(self) -> None:
+        try:
+            self._end_segment()
+        finally:
+            os.close(self._lock)
+
+    def _end_segment(self) -> None:
+        if (file := self._file) is not None:
+            self._file, self._number = None, self._number + 1
+            with file:
+                file.write(self._deflater.flush())
+                self._closed.append((Path(file.name), file.tell()))
+
+    def _make_room(self) -> None:
+        """For the open segment, which outgrows its share by a record, and for a second copy of each file."""
+        room = self._cap_bytes - 2 * self._cap_bytes // SEGMENTS - 2 * sum(self._sizes.values())
+        while len(self._closed) > 1 and sum(size for _, size in self._closed) > room:
+            self._closed.popleft()[0].unlink(missing_ok=True)

@@ -1,0 +1,125 @@
+"""Records a run on a thread of its own, so that a slow or dead disk never holds up the hub."""
+
+import re
+import socket
+import threading
+import time
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from queue import SimpleQueue
+
+from collexport.analysis.history import History
+from collexport.events import JobInfo
+from collexport.recording import records
+from collexport.recording.folder import Folder
+from collexport.recording.pruning import prune
+from collexport.recording.runs import CLEARED, REPORT, VERSION, Manifest
+from collexport.report import Finding, Report
+
+MAX_BACKLOG_BYTES = 256 * 2**20
+# How long the hub waits for the disk, at the beginning and at the end of a run.
+PATIENCE_SECONDS = 1.0
+# The report is written when its verdict changes, and otherwise this often; a large one, at this rate.
+REPORT_SECONDS = 1.0
+REPORT_BYTES_PER_SECOND = 100_000
+
+
+@dataclass(frozen=True)
+class Archive:
+    """Where a hub records, and at which URL it says that it can be read."""
+
+    root: Path
+    cap_bytes: int
+    url: str
+
+
+def archive_at(folder: str | None, megabytes: float, url: str) -> Archive | None:
+    return None if folder is None else Archive(Path(folder), int(megabytes * 10**6), url)
+
+
+class Recorder:
+    """After the first error it records no more, and `problem` says why."""
+
+    def __init__(self, archive: Archive, job: JobInfo, run_id: str) -> None:
+        began = datetime.now(timezone.utc)
+        name = f"{began:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_.]+', '_', job.name)[:40]}-{run_id}"
+        manifest = Manifest(
+            format="collexport recording",
+            version=VERSION,
+            folder=name,
+            run_id=run_id,
+            began=began,
+            job=job,
+            host=socket.gethostname(),
+            url=archive.url,
+        )
+        self.path = archive.root / name
+        self.problem: str | None = None
+        self._history = History()
+        self._queue: SimpleQueue[bytes | tuple[Report, list[Finding]] | None] = SimpleQueue()
+        self._queued_bytes = self._written_bytes = 0  # each is changed by one thread only
+        self._verdict: object = None
+        self._due = 0.0
+        self._opened = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(archive, manifest), daemon=True)
+        self._thread.start()
+        self._opened.wait(PATIENCE_SECONDS)
+
+    def write(self, record: records.Record) -> None:
+        if self.problem is None and self._queued_bytes - self._written_bytes > MAX_BACKLOG_BYTES:
+            self._give_up("the disk does not keep up")
+        if self.problem is None:
+            self._queued_bytes += len(data := records.encode(record))
+            self._queue.put(data)
+
+    def publish(self, report: Report) -> None:
+        self._history.note(report)
+        verdict = (report.state, [(finding.id, finding.ranks, finding.cause) for finding in report.findings])
+        if self.problem is None and (verdict != self._verdict or time.monotonic() >= self._due):
+            self._verdict, self._due = verdict, float("inf")  # until it has been written
+            self._queue.put((report, self._history.cleared()))
+
+    def close(self, last: Report) -> None:
+        self._due = 0.0
+        self.publish(last)
+        self._queue.put(None)
+
+    def join(self, seconds: float = PATIENCE_SECONDS) -> None:
+        self._thread.join(seconds)
+
+    def _run(self, archive: Archive, manifest: Manifest) -> None:
+        try:
+            with closing(Folder(self.path, manifest, archive.cap_bytes)) as folder:
+                self._opened.set()
+                threading.Thread(target=prune, args=(archive.root,), daemon=True).start()
+                self._drain(folder)
+        except (OSError, ValueError) as error:
+            self._give_up(getattr(error, "strerror", None) or str(error))
+            prune(archive.root)  # old runs may be what has filled the disk
+
+    def _drain(self, folder: Folder) -> None:
+        written = None
+        while (item := self._queue.get()) is not None:
+            if isinstance(item, bytes):
+                folder.append(item)
+                self._written_bytes += len(item)
+                if self._queue.empty():
+                    folder.flush()
+                continue
+            report, cleared = item
+            folder.flush()
+            if cleared != written:
+                folder.replace(CLEARED, [asdict(finding) for finding in cleared])
+                written = cleared
+            size = folder.replace(REPORT, report.to_dict())
+            self._due = time.monotonic() + max(REPORT_SECONDS, size / REPORT_BYTES_PER_SECOND)
+
+    def _give_up(self, reason: str) -> None:
+        self.problem = self.problem or (
+            f"this run cannot be recorded in {self.path.parent} ({reason}). Monitoring goes on. "
+            "Set COLLEXPORT_RECORDING_DIR to another folder, or to nothing."
+        )
+        self._opened.set()
+        self._queue.put(None)

@@ -1,0 +1,73 @@
+"""The analysis's inputs as bytes. A segment is a gzip stream of such records."""
+
+import gzip
+import json
+import struct
+import zlib
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from typing import BinaryIO
+
+from collexport import wire
+from collexport.analysis.inputs import Arrival, Exit, News, Presence, Return, Unsent
+
+Record = News | Presence
+
+MAX_RECORD_BYTES = 256 * 2**20
+_HEAD = struct.Struct("<cII")  # the kind, and the body's length and CRC-32
+_KINDS = {Arrival: b"A", Unsent: b"U", Exit: b"E", Return: b"R", Presence: b"P"}
+_TYPES = {kind: type for type, kind in _KINDS.items()}
+
+
+class CutOff(Exception):
+    """The segment ends in the middle of a record."""
+
+
+def encode(record: Record) -> bytes:
+    fields = vars(record)
+    if isinstance(record, Arrival | Unsent):
+        body = wire.encode_batch(**fields)
+    elif isinstance(record, Presence):
+        body = json.dumps({**fields, "now": record.now.timestamp(), "silent": list(record.silent)}).encode()
+    else:
+        body = json.dumps(fields).encode()
+    return _HEAD.pack(_KINDS[type(record)], len(body), zlib.crc32(body)) + body
+
+
+def read(file: BinaryIO) -> Iterator[Record]:
+    """Raises CutOff after the last whole record, and ValueError where the segment is damaged."""
+    try:
+        with gzip.GzipFile(fileobj=file, mode="rb") as stream:
+            while first := stream.read(1):
+                kind, length, checksum = _HEAD.unpack(first + _take(stream, _HEAD.size - 1))
+                if kind not in _TYPES or length > MAX_RECORD_BYTES:
+                    raise ValueError("a record has no known kind or size")
+                if zlib.crc32(body := _take(stream, length)) != checksum:
+                    raise ValueError("a record fails its checksum")
+                yield _decode(kind, body)
+    except EOFError:
+        # A hub that was killed, or still runs, has flushed the stream and not closed it.
+        file.seek(max(0, file.seek(0, 2) - 4))
+        if file.read() != b"\0\0\xff\xff":
+            raise CutOff from None
+    except (gzip.BadGzipFile, zlib.error, LookupError, TypeError, OverflowError) as error:
+        raise ValueError(error) from error
+
+
+def _take(stream: gzip.GzipFile, length: int) -> bytes:
+    try:
+        data = stream.read(length)
+    except EOFError:
+        raise CutOff from None
+    if len(data) < length:
+        raise CutOff
+    return data
+
+
+def _decode(kind: bytes, body: bytes) -> Record:
+    type = _TYPES[kind]
+    fields = wire.decode_batch(body) if type in (Arrival, Unsent) else json.loads(body)
+    if type is Presence:
+        fields["now"] = datetime.fromtimestamp(fields["now"], timezone.utc)
+    record: Record = type(**fields)
+    return record

@@ -1,0 +1,254 @@
+"""Flight Recorder dumps as NCCL writes them. tests/system/test_gloo_dumps.py has real ones."""
+
+import json
+import os
+import pickle
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collexport.importers import dump, plain_pickle
+from tests.analysing import analyze, damaged, refusal, report_or_none, seeded
+from tests.harness import verdict
+
+# Two pipeline stages of two ranks.
+GROUPS = {"0": [0, 1, 2, 3], "1": [0, 1], "2": [2, 3], "3": [0, 2], "4": [1, 3]}
+
+
+def dump_of(rank, calls, only_active=False):
+    """A call is `GROUP NAME NUMBER`, with `.` after it if it has finished, or `!` if it has begun."""
+    own = [name for name, ranks in GROUPS.items() if rank in ranks]
+    status = {name: {"last_enqueued_collective": -1, "last_completed_collective": -1} for name in own}
+    descriptions = {name: "default_pg" if name == "0" else f"group {name}" for name in own}
+    entries = []
+    for record_id, call in enumerate(calls):
+        group, name, number, mark = re.fullmatch(r"(\d) (.*) (\d+)([.!]?)", call).groups()
+        is_p2p = bool(re.match("send|recv|coalesced", name))
+        status[group]["last_enqueued_collective"] = int(number)
+        if mark == ".":
+            status[group]["last_completed_collective"] = int(number)
+        entry = {
+            "record_id": record_id,
+            "pg_id": own.index(group),
+            "process_group": (group, descriptions[group]),
+            "collective_seq_id": 0 if is_p2p else int(number),
+            "p2p_seq_id": int(number) if is_p2p else 0,
+            "is_p2p": is_p2p,
+            "profiling_name": f"nccl:{name}",
+            "time_created_ns": 10**18 + record_id,
+            "state": {".": "completed", "!": "started", "": "scheduled"}[mark],
+            "retired": mark == ".",
+            "input_sizes": [[8]],
+            "input_dtypes": ["Float"],
+            "frames": [
+                {"name": "all_reduce", "filename": "/lib/site-packages/torch/distributed/c10d.py", "line": 9},
+                {"name": "step", "filename": "/src/train.py", "line": 40},
+            ],
+        }
+        entries += [entry] * (mark != "." or not only_active)
+    return {
+        "version": "2.10",
+        "pg_config": {n: {"name": n, "desc": descriptions[n], "ranks": str(GROUPS[n])} for n in own},
+        "pg_status": {str(own.index(name)): status[name] for name in own},
+        "entries": entries,
+    }
+
+
+START = ["0 all_reduce 1."]
+# Rank 3 does not come. Rank 2 waits for it, and the first stage for the second.
+STUCK = [
+    [*START, "1 all_reduce 1.", "3 recv 0<-1 1", "1 all_reduce 2"],
+    [*START, "1 all_reduce 1.", "4 recv 0<-1 1", "1 all_reduce 2"],
+    [*START, "2 all_reduce 1.", "2 all_reduce 2", "3 send 1->0 1"],
+    [*START, "2 all_reduce 1."],
+]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(calls=STUCK, name="trace_{}", only_active=False, pack=pickle.dumps):
+        for rank, own in enumerate(calls):
+            if own is not None:
+                (tmp_path / name.format(rank)).write_bytes(pack(dump_of(rank, own, only_active)))
+        return tmp_path
+
+    return save
+
+
+def as_json(content):
+    return json.dumps(content).encode()
+
+
+def found(path):
+    return [(kind, ranks) for kind, ranks, _ in verdict(analyze(path))]
+
+
+@pytest.mark.parametrize("only_active", [False, True])
+@pytest.mark.parametrize(
+    ("calls", "expected"),
+    [
+        pytest.param(STUCK, [("hang", [3])], id="a rank does not come"),
+        pytest.param([*STUCK[:3], None], [("hang", [3])], id="the culprit left no dump"),
+        pytest.param([None, *STUCK[1:]], [("hang", [3])], id="a waiting rank left no dump"),
+        pytest.param([START] * 4, [], id="nobody waits"),
+        pytest.param(
+            [[*START, "0 all_reduce 2"]] * 2
+            + [[*START, "2 all_reduce 1.", "0 all_reduce 2"], [*START, "2 all_reduce 1", "0 all_reduce 2"]],
+            [("hang", [3])],
+            id="a device has stopped in a collective that its peer has finished",
+        ),
+        pytest.param([[*START, "0 all_reduce 2"]] * 4, [("hang", [])], id="all have come"),
+        pytest.param(
+            [[*START, "0 all_reduce 2!"]] * 3 + [[*START, "0 all_reduce 2"]],
+            [("hang", [3])],
+            id="all have queued it, and one device has not begun it",
+        ),
+        pytest.param(
+            [[*START, "0 all_reduce 2"]] * 3 + [[*START, "0 broadcast 2"]], [("mismatch", [3])], id="mismatch"
+        ),
+        pytest.param(
+            [
+                [*START, "3 recv 0<-1 1", "3 send 0->1 2"],
+                START,
+                [*START, "3 recv 1<-0 1", "3 send 1->0 2"],
+                START,
+            ],
+            [("hang", [0, 2])],
+            id="both receive first",
+        ),
+        pytest.param(
+            [
+                [*START, "3 recv 0<-1 1", "3 send 0->1 1", "3 coalesced 1.", "0 all_reduce 2"],
+                [*START, "0 all_reduce 2"],
+                [*START, "3 recv 1<-0 1", "3 send 1->0 1", "3 coalesced 1."],
+                [*START, "0 all_reduce 2"],
+            ],
+            [("hang", [2])],
+            id="the messages of a finished batch stay scheduled",
+        ),
+    ],
+)
+def test_who_is_named(save, calls, expected, only_active):
+    assert found(save(calls, only_active=only_active)) == expected
+
+
+def test_the_finding_gives_the_collective_and_the_culprits_last_line(save):
+    report = analyze(save())
+    (finding,) = report["findings"]
+    assert (report["state"], finding["where"]) == ("hung", "train.py:40 in step")
+    assert finding["summary"] == "rank 3 has not come; rank 2 waits in ALLREDUCE #2 on group 2"
+
+
+def test_a_missing_dump_is_never_healthy_and_accuses_nobody_by_itself(save):
+    report = analyze(save([START, None, START, START]))
+    assert (report["state"], report["findings"]) == ("unknown", [])
+    assert report["notes"] == ["There is no dump of rank 1."]
+
+
+def test_a_rank_that_was_dumped_while_the_job_ran_is_not_accused(save):
+    later = [f"0 all_reduce {number}." for number in range(1, 100)]
+    report = analyze(save([later, later, later[:10], later]))
+    assert (report["state"], report["findings"]) == ("unknown", [])
+
+
+@pytest.mark.parametrize("pack", [pickle.dumps, as_json])
+@pytest.mark.parametrize(
+    "name",
+    ["{}", "nccl_trace_rank_{}", "job42{}", "v2.1-{}.json", "rank{}_20261225.pkl", "dump_{}_attempt_0"],
+)
+def test_any_prefix_and_both_formats(save, name, pack):
+    folder = save(name=name, pack=pack)
+    (folder / "stdout_0.log").write_text("step 1\n")
+    assert found(folder) == found(folder / name.format(1)) == [("hang", [3])]
+
+
+def test_two_jobs_in_one_folder_are_told_apart_by_their_prefix(save):
+    save(name="old_{}")
+    folder = save([START] * 4, name="new_{}")
+    assert "Give the prefix" in refusal(folder)
+    assert (found(folder / "old_"), found(folder / "new_")) == ([("hang", [3])], [])
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_a_pickle_loads_no_global(save, tmp_path, protocol):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    refusal(save(pack=lambda content: pickle.dumps({**content, "more": MakesAFolder()}, protocol)))
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_damaged_index_does_not_make_the_unpickler_fill_the_memory():
+    with pytest.raises(ValueError, match="damaged"):
+        plain_pickle.loads(b"\x80\x02}r\xff\xff\xff\x01.")
+
+
+@pytest.mark.parametrize(
+    ("pack", "cause"),
+    [
+        (lambda content: b"", "holds no recording and no Flight Recorder dump"),
+        (lambda content: pickle.dumps(content)[:-40], "is cut off"),
+        (lambda content: as_json(content)[:-40], "is cut off"),
+        (lambda content: as_json({**content, "entries": [7]}), "is damaged .entries.0"),
+        (lambda content: as_json({**content, "version": "3.0"}), "format 3.* Upgrade"),
+        (lambda content: as_json({**content, "entries": [], "pg_status": {}}), "TORCH_FR_BUFFER_SIZE"),
+        (lambda content: pickle.dumps([1, 2]), "holds no recording and no Flight Recorder dump"),
+    ],
+)
+def test_dumps_that_cannot_be_read_get_one_line(save, pack, cause):
+    assert re.search(cause, refusal(save(pack=pack)))
+
+
+def test_dumps_that_are_too_large(save, monkeypatch):
+    monkeypatch.setattr(dump, "MAX_BYTES", 100)
+    assert "larger than the limit" in refusal(save())
+
+
+@pytest.mark.parametrize("rank", range(4))
+@pytest.mark.parametrize("length", [0, 300])
+def test_one_cut_off_dump_leaves_the_verdict_and_is_mentioned(save, rank, length):
+    path = save() / f"trace_{rank}"
+    path.write_bytes(path.read_bytes()[:length])
+    report = analyze(path.parent)
+    assert [finding["ranks"] for finding in report["findings"]] == [[3]]
+    assert path.name in report["notes"][-1]
+
+
+plain = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**70), 2**70) | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+    max_leaves=6,
+)
+
+
+@seeded
+@given(plain, st.integers(2, 5))
+def test_plain_data_loads_whole_or_is_known_to_be_cut_off(content, protocol):
+    data = pickle.dumps(content, protocol)
+    assert plain_pickle.loads(data) == content
+    with pytest.raises(EOFError):
+        plain_pickle.loads(data[: len(data) // 2])
+
+
+@seeded
+@given(st.one_of(damaged(pickle.dumps(dump_of(2, STUCK[2]), 2)), damaged(as_json(dump_of(2, STUCK[2])))))
+def test_no_damage_gives_a_traceback(save, data):
+    (save() / "trace_2").write_bytes(data)
+    report_or_none(save([*STUCK[:2], None, STUCK[3]]))
+
+
+@seeded
+@given(st.data(), plain)
+def test_no_value_in_any_place_gives_a_traceback(save, data, value):
+    holder = content = dump_of(0, STUCK[0])
+    while True:
+        key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
+        if not isinstance(holder[key], dict | list) or data.draw(st.integers(0, 4)) == 0:
+            break
+        holder = holder[key]
+    holder[key] = value
+    (save() / "trace_0").write_bytes(pickle.dumps(content))
+    report_or_none(save([None, *STUCK[1:]]))

@@ -1,0 +1,102 @@
+"""What is found in event tables."""
+
+import random
+
+import pytest
+
+from tests.analysing import analyze, command
+from tests.harness import verdict
+from tests.simulation import faults, shapes
+from tests.simulation.ranks import play
+from tests.simulation.tables import HEADER, as_text, rows_of
+
+SHAPES = [*shapes.SHAPES, shapes.pipelined, shapes.three_dimensions]
+
+
+@pytest.fixture
+def table(tmp_path):
+    def table(rows):
+        rows = [row.split(",") for row in rows.split()] if isinstance(rows, str) else rows
+        (tmp_path / "job.csv").write_text(as_text(rows, header=HEADER))
+        return tmp_path / "job.csv"
+
+    return table
+
+
+def step_seconds(program, size):
+    first = play(program, size)[0]
+    return first.seconds / first.steps
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_slow_rank_is_named_with_its_cost(table, shape):
+    slow, fine = (shape(fault, seconds=60, scale=20) for fault in (faults.sleeps(1.0, 5), faults.nothing))
+    report = analyze(table(rows_of(slow, 8)))
+    assert verdict(report) == [("straggler", [5], "unknown")]
+    gained = 1 - step_seconds(fine, 8) / step_seconds(slow, 8)
+    assert report["findings"][0]["lost_fraction"] == pytest.approx(gained, abs=0.05)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_balanced_job_is_healthy(table, shape):
+    report = analyze(table(rows_of(shape(faults.nothing, seconds=60, scale=20), 8)))
+    assert (report["state"], report["findings"]) == ("healthy", [])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_stage_is_named_however_the_ranks_are_numbered_and_the_rows_ordered(table, seed):
+    chance = random.Random(seed)
+    numbers = chance.sample(range(8), 8)
+    program = shapes.pipelined(faults.nothing, 60, 20, load=lambda stage: 1.6 if stage == 2 else 1)
+    rows = rows_of(program, 8, numbers.__getitem__)
+    chance.shuffle(rows)
+    assert verdict(analyze(table(rows))) == [("straggler", sorted(numbers[4:6]), "unknown")]
+
+
+@pytest.mark.parametrize("shape", [shapes.ddp, shapes.pipelined])
+@pytest.mark.parametrize("seed", range(5))
+def test_sequences_of_uneven_length_have_no_culprit(table, shape, seed):
+    def uneven(rank, step):
+        replica = rank.rank % 4 if shape is shapes.pipelined else rank.rank
+        rank.stall = random.Random(f"{seed} {step} {replica}").expovariate(1.5)
+
+    report = analyze(table(rows_of(shape(uneven, seconds=80, scale=20), 16)))
+    assert verdict(report) == [("rotating", [], "unknown")]
+
+
+def test_a_fault_that_stopped_long_before_the_end_is_found(table):
+    early = faults.during(lambda seconds: seconds < 60, faults.sleeps(0.5, 1))
+    report = analyze(table(rows_of(shapes.ddp(early, seconds=240, scale=5))))
+    assert verdict(report) == [("straggler", [1], "unknown")]
+    assert report["lost_fraction"] == pytest.approx(0.125, abs=0.03)
+
+
+def test_the_text_leads_with_the_verdict_and_fail_on_narrows_the_exit_code(table):
+    path = table(rows_of(shapes.ddp(faults.sleeps(0.05, 2), seconds=10)))
+    code, out, _ = command("analyze", path)
+    assert (code, out[:22]) == (1, "rank 2 costs this job ")
+    assert command("analyze", path, "--fail-on", "hang")[0] == 0
+
+
+DONE = " ".join(f"{rank},all,ALLREDUCE,0,0,1," for rank in range(3))
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("0,all,ALLREDUCE,1,2,, 1,all,ALLREDUCE,1,2,,", [("hang", [2])]),
+        ("0,all,ALLREDUCE,1,2,, 1,p,RECV,0,2,,2", [("hang", [2])]),
+        ("0,p,SEND,0,2,,1 1,p,SEND,0,2,,0", [("hang", [0, 1])]),
+        ("0,all,ALLREDUCE,1,2,, 1,all,ALLREDUCE,1,2,, 2,all,ALLREDUCE,1,2,,", [("hang", [])]),
+        ("0,all,ALLREDUCE,1,2,, 1,all,ALLREDUCE,1,2,, 2,all,BARRIER,1,2,,", [("mismatch", [2])]),
+        # A receive that is never answered, while the job goes on.
+        ("0,p,RECV,0,0.5,,1 0,all,BARRIER,1,2,3, 1,all,BARRIER,1,2,3, 2,all,BARRIER,1,2,3,", []),
+    ],
+)
+def test_calls_that_never_finished(table, rows, expected):
+    assert [found[:2] for found in verdict(analyze(table(f"{DONE} {rows}")))] == expected
+
+
+def test_a_table_that_lacks_a_rank_is_not_healthy(table):
+    rows = [row for row in rows_of(shapes.ddp(faults.nothing, seconds=10)) if row[0] != "1"]
+    assert analyze(table(rows))["summary"] == "only 3 of 4 ranks left a trace"

@@ -1,0 +1,161 @@
+import errno
+import json
+import shutil
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collexport.hub.jobs import Jobs
+from collexport.recording import recorder, runs
+from collexport.recording.folder import Folder
+from tests.analysing import analyze, command, damaged, refusal, report_or_none, seeded
+from tests.harness import verdict
+from tests.hub.feeding import feed, leaving, with_pauses
+from tests.recording.recorded import record
+from tests.simulation.probes import job_info
+
+GC = [("straggler", [2], "gc")]
+EVENTS = "events-000000.gz"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    job, _ = record(tmp_path_factory.mktemp("runs"), with_pauses(9), alter=leaving("finished", 8))
+    return job.recorder.path
+
+
+@pytest.fixture
+def copy(original, tmp_path):
+    return lambda: Path(shutil.copytree(original, tmp_path / "run", dirs_exist_ok=True))
+
+
+def test_a_recording_gives_the_hubs_report_from_its_events_alone(tmp_path):
+    job, log = record(tmp_path, with_pauses(20), alter=leaving("finished", 18))
+    folder = job.recorder.path
+    assert log[0] == f"this run is recorded in {folder}"
+    assert json.loads((folder / "report.json").read_text()) == job.report.to_dict()
+    (folder / "report.json").unlink()
+    assert analyze(folder) == analyze(folder / EVENTS) == job.report.to_dict()
+    assert verdict(job.report.to_dict()) == GC
+
+
+@pytest.mark.parametrize("cap_bytes", [10**8, 100_000])
+def test_a_finding_that_has_cleared_is_reported_also_when_its_events_are_gone(tmp_path, cap_bytes):
+    job, _ = record(tmp_path, with_pauses(150, until=20), cap_bytes, alter=leaving("finished", 145))
+    folder = job.recorder.path
+    assert job.report.findings == ()
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= cap_bytes
+    assert (folder / EVENTS).exists() == (cap_bytes == 10**8)
+    report = analyze(folder)
+    assert (report["state"], verdict(report), report["findings"][0]["cleared"]) == ("finished", GC, True)
+    assert report["findings"][0]["lost_fraction"] == pytest.approx(0.33, abs=0.05)
+    assert "was over by" in command("analyze", folder)[1]
+
+
+def test_the_newest_events_of_a_capped_recording_can_be_analysed(tmp_path):
+    job, _ = record(tmp_path, with_pauses(150), 100_000)
+    (job.recorder.path / "report.json").unlink()
+    report = analyze(job.recorder.path)
+    assert (verdict(report), report["generated_at"]) == (GC, job.report.generated_at)
+    assert "its beginning is gone" in report["notes"][-1]
+
+
+def test_a_run_whose_end_was_not_recorded_is_not_healthy(tmp_path):
+    job, _ = record(tmp_path, with_pauses(10, culprit=None))
+    assert (job.report.state, analyze(job.recorder.path)["state"]) == ("healthy", "unknown")
+
+
+def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    job, log = record(tmp_path / "file" / "runs", with_pauses(10))
+    assert verdict(job.report.to_dict()) == GC
+    assert [line[:27] for line in log if "record" in line] == ["this run cannot be recorded"]
+
+
+def test_a_disk_that_fills_costs_one_warning_and_what_was_written_opens(tmp_path, monkeypatch):
+    append, room = Folder.append, iter(range(120))
+
+    def append_until_full(self, data):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        append(self, data)
+
+    def in_step(batch):
+        if batch.until_ns > 1015 * 10**9:
+            jobs.all[0].recorder.join(60)
+        return batch
+
+    monkeypatch.setattr(Folder, "append", append_until_full)
+    jobs = Jobs(shared=False, archive=recorder.Archive(tmp_path, 10**8, ""))
+    job, logs = feed(jobs, with_pauses(20), alter=in_step)
+    assert sum("No space left on device" in line for line in logs[0]) == 1
+    assert verdict(analyze(job.recorder.path)) == verdict(job.report.to_dict()) == GC
+
+
+def test_a_disk_that_hangs_does_not_hold_up_the_hub(tmp_path, monkeypatch):
+    is_back = threading.Event()
+    monkeypatch.setattr(Folder, "append", lambda self, data: is_back.wait())
+    monkeypatch.setattr(recorder, "MAX_BACKLOG_BYTES", 50_000)
+    job, logs = feed(Jobs(shared=False, archive=recorder.Archive(tmp_path, 10**8, "")), with_pauses(10))
+    is_back.set()
+    assert verdict(job.report.to_dict()) == GC
+    assert sum("the disk does not keep up" in line for line in logs[0]) == 1
+
+
+def test_a_jobs_name_cannot_lead_out_of_the_folder(tmp_path):
+    job, _ = record(tmp_path, with_pauses(1), info=replace(job_info(), name="../../a/b"))
+    assert job.recorder.path.parent == tmp_path
+    assert analyze(job.recorder.path)["job"] == "../../a/b"
+
+
+def test_a_newer_format_says_to_upgrade(copy):
+    folder = copy()
+    (folder / "run.json").write_text(
+        json.dumps({"format": "collexport recording", "version": runs.VERSION + 1})
+    )
+    assert "Upgrade collexport" in refusal(folder)
+    assert "Upgrade collexport" in refusal(folder.parent)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("run.json", "missing, damaged"), (EVENTS, "cut off")])
+def test_an_empty_file_gets_one_line(copy, name, cause):
+    folder = copy()
+    (folder / name).write_bytes(b"")
+    assert cause in refusal(folder)
+
+
+@seeded
+@given(st.floats(0.05, 0.99))
+def test_what_is_left_of_a_cut_off_recording_is_used_and_the_report_says_so(copy, share):
+    folder = copy()
+    (folder / "report.json").unlink()
+    data = (folder / EVENTS).read_bytes()
+    (folder / EVENTS).write_bytes(data[: int(share * len(data))])
+    report = analyze(folder)
+    assert verdict(report) in ([], GC)
+    assert report["state"] != "healthy"
+    assert report["notes"]
+
+
+@seeded
+@given(st.data(), st.sampled_from([EVENTS, "run.json", "report.json", "cleared.json"]))
+def test_no_damage_gives_a_traceback_or_another_culprit(copy, data, name):
+    path = copy() / name
+    path.write_bytes(data.draw(damaged(path.read_bytes().ljust(16))))
+    report = report_or_none(path.parent)
+    assert report is None or verdict(report) in ([], GC)
+
+
+@pytest.mark.parametrize("version", range(1, runs.VERSION + 1))
+def test_a_recording_of_each_released_format_opens_whole(version):
+    """These were written by the release that brought the format, and are never made anew.
+
+    Four real ranks: rank 2 collects for a while, then rank 1 sleeps until all are killed.
+    """
+    report = analyze(Path(__file__).parent / f"format-{version}")
+    assert (report["state"], report["notes"]) == ("failed", [])
+    assert {(kind, *ranks) for kind, ranks, _ in verdict(report)} >= {("straggler", 2), ("hang", 1)}
