@@ -6,6 +6,7 @@ All times are nanoseconds of the rank's monotonic clock.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from itertools import islice
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from typing import Literal, NamedTuple
@@ -76,6 +77,7 @@ class Event(NamedTuple):
     gc2: int
 
 
+_AS_EVENT = partial(tuple.__new__, Event)  # Event() itself runs Python code
 CAPTURED_FIELDS = len(Event._fields) - len(GENERATIONS)
 
 
@@ -208,4 +210,5 @@ class Batch:
 
     def events(self, since: int = 0) -> Iterator[Event]:
         """The events from position `since` on."""
-        return islice(map(Event, *self.columns), max(0, since - self.position), None)
+        rows = islice(zip(*self.columns, strict=True), max(0, since - self.position), None)
+        return map(_AS_EVENT, rows)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
-from collexport.events import SECOND_NS, Operation
+from collexport.events import SECOND_NS
 
 DURATION_BOUNDS_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 MAX_GROUP_LABELS = 32
@@ -26,7 +26,7 @@ class Traffic:
 
 class Totals:
     def __init__(self) -> None:
-        self.traffic: dict[tuple[Operation, str], Traffic] = {}
+        self.traffic: dict[tuple[int, str], Traffic] = {}
         self.caused_delay_ns: Counter[tuple[int, str]] = Counter()
         self._labels = {"world", OTHER_GROUP}
 
@@ -36,5 +36,5 @@ class Totals:
         return wanted if wanted in self._labels else OTHER_GROUP
 
     def traffic_of(self, operation: int, label: str) -> Traffic:
-        key = (Operation(operation), label)
+        key = (operation, label)
         return self.traffic.get(key) or self.traffic.setdefault(key, Traffic())

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.totals import DURATION_BOUNDS_SECONDS
-from collexport.events import GENERATIONS, SECOND_NS
+from collexport.events import GENERATIONS, SECOND_NS, Operation
 from collexport.report import SLOW_KINDS, Cause, Report, State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -132,7 +132,8 @@ def _ranks(job: JobView) -> Iterator[_Sample]:
 
 def _traffic(job: JobView) -> Iterator[_Sample | _Histogram]:
     bounds = [*map(str, DURATION_BOUNDS_SECONDS), "+Inf"]
-    for (operation, group), traffic in sorted(job.analyzer.pace.totals.traffic.items()):
+    for (number, group), traffic in sorted(job.analyzer.pace.totals.traffic.items()):
+        operation = Operation(number)
         buckets = list(zip(bounds, itertools.accumulate(traffic.buckets), strict=True))
         yield "collective_bytes_total", (operation.name, group), traffic.nbytes
         yield "collective_duration_seconds", (operation.name, group), buckets, traffic.duration_ns / SECOND_NS

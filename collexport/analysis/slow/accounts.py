@@ -17,6 +17,8 @@ REGULAR_RATIO = 1.3
 REMEMBERED_WINDOWS = 3
 # No episode counts for more than this many times the last of those, so a one-off counts for little.
 OUTLIER_RATIO = 2
+# The episodes by which we tell since when a fault has lasted hold at least this share of its loss.
+MIN_NOTABLE_SHARE = 0.2
 # A delay is over when it is overdue by this factor, but within these shares of the window.
 TURN_SLACK = 1.5
 MIN_PATIENCE, MAX_PATIENCE = 0.5, 0.85
@@ -63,7 +65,7 @@ class Part:
             self.repeated_ns = sum(amount for _, amount in self.capped)
             if 2 * self.repeated_ns >= self.raw_ns:
                 break
-        self.notable = [episode for episode, amount in known if amount * OUTLIER_RATIO >= typical_ns > 0]
+        self.notable = _notable(known, typical_ns)
         self.lasted_ns = self.notable[-1].last_ns - self.notable[0].first_ns if self.notable else 0
         warm_up = sum(episode.is_warm_up for episode in self.notable)
         latest = self.notable[-OTHER_REPEATS:]
@@ -141,6 +143,15 @@ def _is_evenly_spaced(episodes: list[Episode]) -> bool:
         later - earlier for earlier, later in pairwise(sorted(e.worst_at_ns or e.last_ns for e in episodes))
     ]
     return max(gaps) <= REGULAR_RATIO * min(gaps)
+
+
+def _notable(amounts: list[tuple[Episode, int]], typical_ns: int) -> list[Episode]:
+    """The large ones; but a few of those do not hide a steady loss that costs much more."""
+    capped = [(episode, min(amount, OUTLIER_RATIO * typical_ns)) for episode, amount in amounts]
+    needed_ns, least_ns = MIN_NOTABLE_SHARE * sum(ns for _, ns in capped), typical_ns / OUTLIER_RATIO
+    while sum(ns for _, ns in capped if ns >= least_ns) < needed_ns:
+        least_ns /= OUTLIER_RATIO
+    return [episode for episode, ns in capped if ns >= least_ns > 0]
 
 
 def _typical_ns(amounts: list[tuple[Episode, int]], repeats: int) -> int:

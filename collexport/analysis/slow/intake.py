@@ -77,22 +77,23 @@ class Intake:
         self.timeline.samples.add(batch.samples, offset_ns)
         groups = {g.index_on_rank: g._replace(label=self._totals.label(g.label)) for g in batch.groups}
 
+        rank, recent, new_group = batch.source.rank, self._recent, int(Operation.NEW_GROUP)
         for event in batch.events(since=self._next_position):
-            time_ns = event.time_ns + offset_ns
-            if event.phase in (EXPECT, UNEXPECT):
-                self._excuses.set(batch.source.rank, event.phase == EXPECT, time_ns)
-            if event.phase > END or event.operation == Operation.NEW_GROUP:
+            phase, time_ns, call = event.phase, event.time_ns + offset_ns, recent.get(event.call)
+            if phase in (EXPECT, UNEXPECT):
+                self._excuses.set(rank, phase == EXPECT, time_ns)
+            if phase > END or event.operation == new_group:
                 continue
-            if event.phase == START and event.group in groups:
-                group = groups[event.group]
-                self._start(Call(batch.source.rank, event, group, time_ns, uncertainty_ns, batch.dropped))
-            call = self._recent.get(event.call)
-            if call is None:  # its START was dropped
+            if phase == START and event.group in groups:
+                self._start(
+                    call := Call(rank, event, groups[event.group], time_ns, uncertainty_ns, batch.dropped)
+                )
+            elif call is None:  # its START was dropped
                 continue
-            if event.phase == WAIT:
+            elif phase == WAIT:
                 call.waited_for = True
-                self._path.add(Stretch(call, time_ns, is_wait=True, backward=event.backward))
-            elif event.phase == END:
+                self._path.add(Stretch(rank, call, time_ns, True, event.backward))
+            elif phase == END:
                 self._end(call, event, time_ns)
             # A receive from any source can be matched only at its end.
             if call.collective is None and (completed := self._matcher.join(call, event)):
@@ -107,7 +108,7 @@ class Intake:
         self.collectives += 1
         self.on_accelerator |= bool(event.flags & UNTIMED)
         self._totals.traffic_of(event.operation, call.group.label).nbytes += event.nbytes
-        self._path.add(Stretch(call, call.start_ns, is_wait=False, backward=event.backward))
+        self._path.add(Stretch(call.rank, call, call.start_ns, False, event.backward))
         self._recent[event.call] = call
         if len(self._recent) > MAX_RECENT_CALLS:
             self._recent.popitem(last=False)

@@ -2,8 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 from collexport.events import NO_PEER, POINT_TO_POINT, Event, Group, Operation, Pause
 
@@ -14,6 +13,8 @@ MAX_UNMATCHED = 50_000
 SYNCHRONISING = frozenset(
     {Operation.ALLGATHER, Operation.ALLREDUCE, Operation.BARRIER, Operation.REDUCE_SCATTER}
 )
+# Looked up once: enums are slow, and these are needed for every call.
+_OPERATIONS, _SEND = {int(operation): operation for operation in Operation}, Operation.SEND
 
 
 @dataclass(eq=False, slots=True)
@@ -28,62 +29,63 @@ class Call:
     dropped: int  # the rank's drop count at the time
     end_ns: int | None = None  # None while it runs, and for good if its end is not known
     held_since_ns: int | None = None  # the start of a GC pause that may have delayed the stamp on the end
+    lane: int = -1  # which kind of call it is on its rank
     over: bool = False
     waited_for: bool = False
     collective: "Collective | None" = None
 
 
-@dataclass(eq=False)
 class Collective:
-    """A message counts as a collective of two. The properties are for use once it is complete."""
+    """A message counts as a collective of two. But for `calls`, all is for use once it is complete."""
 
-    operation: Operation
-    group_label: str
-    sequence: int
-    members: Sequence[int]
-    calls: dict[int, Call] = field(default_factory=dict)
     # Filled in if a late arrival here lies on the critical path.
-    delay_ns: int = 0
+    delay_ns = 0
     late_rank: int | None = None
-    pauses: list[Pause] = field(default_factory=list)
+    pauses: tuple[Pause, ...] = ()
+
+    complete = False
+    last_arrival: Call
+    nbytes: int
+    uncertainty_ns: int  # how wrong a comparison of two members' times can be
+    _ending: tuple[int | None, bool] | None = None
+
+    def __init__(self, operation: Operation, group_label: str, sequence: int, members: Sequence[int]) -> None:
+        self.operation = operation
+        self.group_label = group_label
+        self.sequence = sequence
+        self.members = members
+        self.synchronises = operation in SYNCHRONISING
+        self.calls: dict[int, Call] = {}
+
+    def add(self, call: Call) -> None:
+        if not self.calls:
+            self.last_arrival, self.nbytes, self.uncertainty_ns = call, 0, 0
+        elif call.start_ns > self.last_arrival.start_ns:
+            self.last_arrival = call
+        if call.start.nbytes > self.nbytes:
+            self.nbytes = call.start.nbytes
+        if 2 * call.uncertainty_ns > self.uncertainty_ns:
+            self.uncertainty_ns = 2 * call.uncertainty_ns
+        self.calls[call.rank], call.collective = call, self
+        self.complete = len(self.calls) == len(self.members)
 
     @property
-    def complete(self) -> bool:
-        return len(self.calls) == len(self.members)
-
-    @property
-    def synchronises(self) -> bool:
-        return self.operation in SYNCHRONISING
-
-    @cached_property
-    def last_arrival(self) -> Call:
-        return max(self.calls.values(), key=lambda call: call.start_ns)
-
-    @cached_property
-    def nbytes(self) -> int:
-        return max(call.start.nbytes for call in self.calls.values())
-
-    @cached_property
     def first_end_ns(self) -> int | None:
         """The earliest trustworthy end known when first asked, which is after some member has gone on."""
-        ends = (call.end_ns for call in self.calls.values() if call.held_since_ns is None)
-        return min((end_ns for end_ns in ends if end_ns is not None), default=None)
+        return (self._ending or self._look_at_ends())[0]
 
-    @cached_property
-    def uncertainty_ns(self) -> int:
-        """How wrong a comparison of two members' times can be."""
-        return 2 * max(call.uncertainty_ns for call in self.calls.values())
-
-    @cached_property
+    @property
     def plausible(self) -> bool:
         """False if these calls cannot belong together, as when ranks began to count at different points."""
-        if self.operation in POINT_TO_POINT:
-            return True
-        if any(call.start.operation != self.operation for call in self.calls.values()):
-            return False
-        if not self.synchronises or self.first_end_ns is None:
-            return True
-        return self.first_end_ns >= self.last_arrival.start_ns - self.uncertainty_ns
+        return self.operation in POINT_TO_POINT or (self._ending or self._look_at_ends())[1]
+
+    def _look_at_ends(self) -> tuple[int | None, bool]:
+        calls, earliest_ns = self.calls.values(), self.last_arrival.start_ns - self.uncertainty_ns
+        ends = (call.end_ns for call in calls if call.held_since_ns is None)
+        first_ns = min((end_ns for end_ns in ends if end_ns is not None), default=None)
+        is_in_order = not self.synchronises or first_ns is None or first_ns >= earliest_ns
+        self._ending = first_ns, is_in_order and all(call.start.operation == self.operation for call in calls)
+        return self._ending
 
     def last_arrival_before(self, time_ns: int) -> Call:
         """Whom a member that ended at `time_ns` can have waited for. The root of a broadcast need not."""
@@ -100,15 +102,15 @@ class Matcher:
 
     def join(self, call: Call, event: Event) -> Collective | None:
         """Put the call with its counterparts. Returns the collective if that has completed it."""
-        operation = Operation(event.operation)
+        operation = _OPERATIONS[event.operation]
         members = call.group.ranks or self._world
         key: Hashable = (call.group.key, event.sequence)
         if operation in POINT_TO_POINT:
             if event.peer == NO_PEER:
                 return None
-            members = (call.rank, event.peer) if operation == Operation.SEND else (event.peer, call.rank)
+            members = (call.rank, event.peer) if operation is _SEND else (event.peer, call.rank)
             key = (call.group.key, event.sequence, members, event.tag)
-            operation = Operation.SEND
+            operation = _SEND
 
         collective = self._unmatched.get(key)
         if collective is None:
@@ -117,8 +119,7 @@ class Matcher:
             )
             if len(self._unmatched) > MAX_UNMATCHED:
                 self._unmatched.popitem(last=False)
-        collective.calls[call.rank] = call
-        call.collective = collective
+        collective.add(call)
         return self._unmatched.pop(key) if collective.complete else None
 
     def forget(self, before_ns: int) -> None:

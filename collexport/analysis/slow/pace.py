@@ -228,4 +228,4 @@ def _mark_late_collectives(part: Part, charges: list[Charge]) -> None:
             if late_for is not None and stretch.rank in late_for.calls:
                 late_for.delay_ns += charge.gc_ns + charge.other_ns
                 late_for.late_rank = stretch.rank
-                late_for.pauses += charge.pauses
+                late_for.pauses += tuple(charge.pauses)

@@ -95,7 +95,7 @@ class CriticalPath:
         while timeline.unlinked and timeline.unlinked[0].end_ns <= until_ns:
             stretch, keys = timeline.link_next()
             self._unsettled[timeline.rank].append(stretch)
-            stretch.cohorts = tuple(self._cohorts.setdefault(key, []) for key in keys)
+            stretch.cohorts = [self._cohorts.setdefault(key, []) for key in keys]
             for cohort in stretch.cohorts:
                 cohort.append(stretch)
                 grown[id(cohort)] = cohort

@@ -33,12 +33,15 @@ class Pauses:
 
     def holding_up(self, stamp_ns: int) -> int | None:
         """The start of the pause that a stamp may have had to wait for."""
-        pauses = self.overlapping(stamp_ns - SWITCH_NS, stamp_ns)
+        if not (self._pauses and (pauses := self.overlapping(stamp_ns - SWITCH_NS, stamp_ns))):
+            return None
         return next(
             (pause.start_ns for pause in pauses if pause.end_ns - pause.start_ns >= DELAYING_NS), None
         )
 
     def total_ns(self, begin_ns: int, end_ns: int) -> int:
+        if not self._pauses:
+            return 0
         return sum(
             min(p.end_ns, end_ns) - max(p.start_ns, begin_ns) for p in self.overlapping(begin_ns, end_ns)
         )

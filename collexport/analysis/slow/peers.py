@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from statistics import median, median_low
+from statistics import median
 
 from collexport.analysis.slow.excuses import Excuses
 from collexport.analysis.slow.pauses import DELAYING_NS
@@ -19,12 +19,13 @@ class Cohort:
 
     def __init__(self, members: list[Stretch]) -> None:
         self.members = members
-        self.lengths = sorted(member.length_ns for member in members)
-        self.ends = sorted(member.end_ns for member in members)
-        self.pauses = sorted(member.paused_ns for member in members)
-        unpaused = [member.length_ns - member.paused_ns for member in members]
-        self.mean_work_ns = int(median(unpaused))  # a median, so that one slow rank does not set the norm
-        self.typical_work_ns = median_low(unpaused)
+        self.lengths = sorted([member.end_ns - member.begin_ns for member in members])
+        self.ends = sorted([member.end_ns for member in members])
+        self.pauses = sorted([member.paused_ns for member in members])
+        unpaused = sorted([member.end_ns - member.begin_ns - member.paused_ns for member in members])
+        self.typical_work_ns = unpaused[(len(members) - 1) // 2]
+        # A median, so that one slow rank does not set the norm.
+        self.mean_work_ns = (self.typical_work_ns + unpaused[len(members) // 2]) // 2
 
 
 class Peers:
@@ -49,16 +50,16 @@ class Peers:
 
     def compare(self, stretch: Stretch) -> None:
         cohort, length_ns = self.cohort(stretch), stretch.length_ns
-        stretch.usual_paused_ns = self._usual_pause_ns(stretch, cohort)
+        has_pauses = stretch.paused_ns or (cohort is not None and cohort.pauses[-1])
+        stretch.usual_paused_ns = self._usual_pause_ns(stretch, cohort) if has_pauses else 0
         stretch.typical_ns = level_ns = length_ns - stretch.paused_ns
         shared_pause_ns = min(stretch.paused_ns, stretch.usual_paused_ns)
         stretch.cured_ns = level_ns + shared_pause_ns
         if cohort is not None and stretch.comparable:
             stretch.judged = True
             stretch.typical_ns, level_ns = cohort.typical_work_ns, cohort.mean_work_ns
-            work_ns = median_without(cohort.lengths, length_ns) - median_without(
-                cohort.pauses, stretch.paused_ns
-            )
+            work_ns = median_without(cohort.lengths, length_ns)
+            work_ns -= median_without(cohort.pauses, stretch.paused_ns) if has_pauses else 0
             stretch.cured_ns = max(0, work_ns) + stretch.usual_paused_ns
         stretch.level_ns = level_ns + shared_pause_ns
         stretch.fast_ns = stretch.typical_ns + shared_pause_ns

@@ -38,20 +38,21 @@ class Replay:
     def play(self, stretches: Sequence[Stretch], last: Stretch, lowest_rank: int, excess_ns: int) -> None:
         """`stretches` come in the order of their ends; `excess_ns` is what was charged for them."""
         unseen_ends: dict[int, int] = {}
-        for stretch in stretches:
+        arrivals = self._arrivals
+        for stretch, length_ns in zip(stretches, self._lengths_ns(stretches), strict=True):
             if not stretch.waited_with:
                 begin_ns = self._begin_ns(stretch)
             elif (begin_ns := unseen_ends.get(id(stretch.waited_with), 0)) == 0:
                 begin_ns = unseen_ends[id(stretch.waited_with)] = max(
                     map(self._begin_ns, stretch.waited_with)
                 )
-            end_ns = begin_ns + self._length_ns(stretch)
-            self._ahead_ns[stretch.rank] = stretch.end_ns - end_ns
+            end_ns, real_ns = begin_ns + length_ns, stretch.end_ns
+            self._ahead_ns[stretch.rank] = real_ns - end_ns
             if not stretch.is_wait and (collective := stretch.call.collective) is not None:
-                latest_ns = max(end_ns, self._arrivals.get(collective, (end_ns,))[0])
-                self._arrivals[collective] = (latest_ns, stretch.end_ns)
+                arrival, other = (end_ns, real_ns), arrivals.get(collective)
+                arrivals[collective] = arrival if other is None or other[0] < end_ns else (other[0], real_ns)
                 if not collective.synchronises:
-                    self._arrivals[stretch.call] = (end_ns, stretch.end_ns)
+                    arrivals[stretch.call] = arrival
 
         ahead_ns = self._ahead_ns.get(last.rank, 0)
         if not last.is_wait and (collective := last.call.collective) and collective in self._arrivals:
@@ -79,17 +80,18 @@ class Replay:
         saved_ns = stretch.slowdown.excess_ns if stretch.slowdown and self.scenario is Cure.LINKS else 0
         begin_ns = stretch.ready_ns - ahead_ns
         for source, transfer_ns, done_ns in stretch.needs:
-            if (arrival := self._arrivals.get(source)) is None:  # before the replay began
-                begin_ns = max(begin_ns, done_ns - ahead_ns)
-            else:
-                begin_ns = max(begin_ns, arrival[0] + transfer_ns - saved_ns)
+            arrival = self._arrivals.get(source)  # None if that was before the replay began
+            met_ns = done_ns - ahead_ns if arrival is None else arrival[0] + transfer_ns - saved_ns
+            if met_ns > begin_ns:
+                begin_ns = met_ns
         return begin_ns
 
-    def _length_ns(self, stretch: Stretch) -> int:
-        if isinstance(self.scenario, frozenset) and stretch.rank in self.scenario:
-            return stretch.cured_ns
+    def _lengths_ns(self, stretches: Sequence[Stretch]) -> list[int]:
         if self.scenario is Cure.FAST:
-            return stretch.fast_ns + stretch.balancing_ns
+            return [s.fast_ns + s.balancing_ns for s in stretches]
         if self.scenario is Cure.LEVEL:
-            return stretch.level_ns + stretch.balancing_ns
-        return stretch.length_ns + (stretch.balancing_ns if self.scenario is Cure.BALANCE else 0)
+            return [s.level_ns + s.balancing_ns for s in stretches]
+        if self.scenario is Cure.BALANCE:
+            return [s.length_ns + s.balancing_ns for s in stretches]
+        cured = self.scenario if isinstance(self.scenario, frozenset) else ()
+        return [s.cured_ns if s.rank in cured else s.end_ns - s.begin_ns for s in stretches]

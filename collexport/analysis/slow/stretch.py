@@ -42,6 +42,7 @@ class Slowdown(NamedTuple):
 class Stretch:
     """It ends at the moment at which the rank issues a call, or begins to wait for one."""
 
+    rank: int
     call: Call
     end_ns: int
     is_wait: bool
@@ -57,7 +58,7 @@ class Stretch:
     previous: "Stretch | None" = None
     link: Link = Link.OWN
     comparable: bool = False  # whether its length is known well enough to set it against its peers'
-    cohorts: tuple[list["Stretch"], ...] = ()
+    cohorts: Sequence[list["Stretch"]] = ()
     waited_with: Sequence["Stretch"] = ()  # all that ended one unseen wait together
 
     # Set when it is compared.
@@ -70,10 +71,6 @@ class Stretch:
     level_ns: int = 0  # its length if all peers were equally fast
     fast_ns: int = 0  # and if the faster half set the pace
     balancing_ns: int = 0  # what it would gain or lose if the stages were equally busy
-
-    @property
-    def rank(self) -> int:
-        return self.call.rank
 
     @property
     def length_ns(self) -> int:

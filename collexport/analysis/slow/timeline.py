@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 
 from collexport.analysis.slow.matching import Call, Collective
 from collexport.analysis.slow.pauses import Pauses
@@ -16,6 +17,7 @@ from collexport.events import BLOCKING, MILLISECOND_NS, NO_BACKWARD, POINT_TO_PO
 BLOCKED_NS = MILLISECOND_NS
 MAX_UNWAITED = 1024
 MAX_LANES = 4096
+_START = attrgetter("start_ns")
 
 
 class Timeline:
@@ -35,15 +37,17 @@ class Timeline:
         self._waits_in_sight: set[tuple[int, bool]] = set()
         self._lanes: dict[Hashable, int] = {}
         self._role = 0
+        self._position: Hashable = None  # of the head, in the program
 
     def link_next(self) -> tuple[Stretch, tuple[Hashable, ...]]:
         """Link the oldest unlinked stretch. Returns it with the keys under which to look for its peers."""
         stretch, before = self.unlinked.popleft(), self.head
-        self.head = stretch
-        call, lane = stretch.call, self._lane(stretch.call)
+        self.head, call = stretch, stretch.call
+        start, is_message = call.start, call.start.operation in POINT_TO_POINT
         if not stretch.is_wait:
-            is_message = call.start.operation in POINT_TO_POINT
-            self.steps.note(lane, call.start.nbytes, is_message, stretch.backward, stretch.end_ns)
+            call.lane = self._lane(call)
+            self.steps.note(call.lane, start.nbytes, is_message, stretch.backward, stretch.end_ns)
+        left, self._position = self._position, (call.lane, start.tag, start.sequence, stretch.is_wait)
         stretch.step = self.steps.count
         if before is None:
             stretch.begin_ns = stretch.ready_ns = stretch.end_ns
@@ -59,12 +63,13 @@ class Timeline:
         stretch.paused_ns = self.pauses.total_ns(stretch.begin_ns, stretch.end_ns)
 
         # Peers run the same program in other groups, or at least go between the same two collectives.
-        keys: list[Hashable] = [(self._role, self.stage, self._position(before), self._position(stretch))]
-        if call.start.operation not in POINT_TO_POINT and before.call.start.operation not in POINT_TO_POINT:
-            keys.append(
-                tuple((s.call.group.key, s.call.start.sequence, s.is_wait) for s in (before, stretch))
-            )
-        return stretch, tuple(keys)
+        key = (self._role, self.stage, left, self._position)
+        if is_message or before.call.start.operation in POINT_TO_POINT:
+            return stretch, (key,)
+        return stretch, (
+            key,
+            tuple((s.call.group.key, s.call.start.sequence, s.is_wait) for s in (before, stretch)),
+        )
 
     def _awaited(self, before: Stretch, stretch: Stretch) -> list[Call]:
         """The calls that the rank waited for between the two."""
@@ -91,7 +96,7 @@ class Timeline:
                 break
             self._unwaited.popleft()
             if not call.waited_for and self._habit(call) not in self._waits_in_sight:
-                done_ns = self._done_ns(call)
+                done_ns = _done_ns(call, _matched(call))
                 if done_ns is None or done_ns <= stretch.end_ns:
                     awaited.append(call)
         return awaited
@@ -100,7 +105,7 @@ class Timeline:
         """Move the stretch's beginning to the end of the wait, and link it to the rank that ended that."""
         releasers, needs = [], []
         for call in awaited:
-            done_ns, collective = self._done_ns(call), _matched(call)
+            done_ns = _done_ns(call, collective := _matched(call))
             if collective is not None and (done_ns is None or done_ns > stretch.end_ns):
                 # We do not know when the wait ended; but the rank has gone on, so it was after all had come.
                 stretch.comparable = False
@@ -115,7 +120,8 @@ class Timeline:
                     stretch.begin_ns = max(stretch.begin_ns, done_ns)
                     stretch.ready_ns = max(stretch.ready_ns, done_ns)
             else:
-                done_ns -= self._hindered_ns(collective, done_ns, before)
+                if self.samples.hindered_share:
+                    done_ns -= self._hindered_ns(collective, done_ns, before)
                 stretch.begin_ns = max(stretch.begin_ns, done_ns)
                 releasers.append(releaser := collective.last_arrival_before(done_ns))
                 needs.append(_need(stretch, before, collective, releaser, done_ns))
@@ -123,8 +129,9 @@ class Timeline:
         if stretch.link is Link.BLIND or not releasers:
             return
 
-        releaser = max(releasers, key=lambda call: call.start_ns)
-        if stretch.comparable and releaser.collective is not None:
+        releaser = max(releasers, key=_START)
+        # Without sizes, a larger transfer would pass for a slower one.
+        if stretch.comparable and releaser.collective is not None and releaser.collective.nbytes:
             self._time_transfers(stretch, releaser.collective, max(stretch.ready_ns, releaser.start_ns))
         self.waited_ns += max(0, releaser.start_ns - before.end_ns)
         if releaser.start_ns < before.end_ns and stretch.begin_ns - before.end_ns < BLOCKED_NS:
@@ -151,8 +158,7 @@ class Timeline:
             nbytes += source.nbytes if isinstance(source, Collective) else source.start.nbytes
             until_ns = max(until_ns, done_ns)
         call = collective.calls[self.rank]
-        # Without sizes, a larger transfer would pass for a slower one.
-        usual_ns = self._transfers.usual_if_slow(call, nbytes, busy_ns) if nbytes else None
+        usual_ns = self._transfers.usual_if_slow(call, nbytes, busy_ns)
         if (
             usual_ns is not None
             and (excess_ns := min(busy_ns - usual_ns, stretch.begin_ns - all_there_ns)) > 0
@@ -168,21 +174,6 @@ class Timeline:
                 collective.members,
             )
 
-    def _done_ns(self, call: Call) -> int | None:
-        """When the call really ended on this rank."""
-        collective = _matched(call)
-        if collective is None:
-            return call.end_ns
-        if call.start.flags & UNTIMED:
-            return collective.last_arrival.start_ns
-        if call.end_ns is None:
-            return collective.first_end_ns if collective.synchronises else None
-        if call.held_since_ns is None:
-            return call.end_ns
-        # Otherwise a pause that begins as the call ends would pass for transfer time.
-        arrived_ns = collective.last_arrival_before(call.end_ns).start_ns
-        return min(call.end_ns, max(call.held_since_ns, arrived_ns, collective.first_end_ns or 0))
-
     def _lane(self, call: Call) -> int:
         """Numbers the kinds of call in the order of their first use, so that like programs agree."""
         key = (call.group.key, call.start.operation, call.start.peer)
@@ -193,11 +184,22 @@ class Timeline:
 
     def _habit(self, call: Call) -> tuple[int, bool]:
         """Calls that are waited for alike. DDP's buckets share their lane with the user's own all-reduces."""
-        return self._lane(call), call.start.backward != NO_BACKWARD
+        return call.lane, call.start.backward != NO_BACKWARD
 
-    def _position(self, stretch: Stretch) -> Hashable:
-        start = stretch.call.start
-        return self._lane(stretch.call), start.tag, start.sequence, stretch.is_wait
+
+def _done_ns(call: Call, collective: Collective | None) -> int | None:
+    """When the call really ended on this rank."""
+    if collective is None:
+        return call.end_ns
+    if call.start.flags & UNTIMED:
+        return collective.last_arrival.start_ns
+    if call.end_ns is None:
+        return collective.first_end_ns if collective.synchronises else None
+    if call.held_since_ns is None:
+        return call.end_ns
+    # Otherwise a pause that begins as the call ends would pass for transfer time.
+    arrived_ns = collective.last_arrival_before(call.end_ns).start_ns
+    return min(call.end_ns, max(call.held_since_ns, arrived_ns, collective.first_end_ns or 0))
 
 
 def _need(stretch: Stretch, before: Stretch, collective: Collective, releaser: Call, done_ns: int) -> Need:
