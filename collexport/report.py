@@ -28,6 +28,10 @@ def timestamp(moment: datetime) -> str:
     return moment.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def moment_of(timestamp: str) -> datetime:
+    return datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S%z")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     """One thing that costs the job time. `ranks` holds culprits only, never those who wait."""

@@ -30,6 +30,7 @@ def analyze(*arguments):
 def refusal(*arguments):
     code, out, (line,) = command("analyze", *arguments)
     assert (code, out) == (2, "")
+    assert "internal error" not in line
     return line
 
 

@@ -66,6 +66,10 @@ def clean_environment():
     return {**kept, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
 
 
+def _message(line):
+    return line.partition("collexport: ")[2]
+
+
 class Job:
     """`program` is a script's path, or its source. Each rank runs in `folder`."""
 
@@ -107,10 +111,13 @@ class Job:
     def log(self):
         return (self.folder / "log").read_text()
 
+    def lines(self):
+        """The job's log, without the messages that every job gets."""
+        return [line for line in self.log.splitlines() if not _message(line).startswith(GREETINGS)]
+
     def said(self):
-        """The first line of each of our messages in the job's log, but for those that every job gets."""
-        lines = [line.partition("collexport: ")[2] for line in self.log.splitlines()]
-        return [line for line in lines if line and not line.startswith(GREETINGS)]
+        """The first line of each of our other messages."""
+        return list(filter(None, map(_message, self.lines())))
 
     def status(self):
         return get_json(f"{self.url}/status")

@@ -77,7 +77,8 @@ def _analyse(path: Path, job: str | None, chosen: Settings, show: Progress) -> R
 def _newest(root: Path, job: str | None, show: Progress) -> Report:
     everything = runs_in(root)
     unreadable = sorted(set(filter(is_run, root.iterdir())) - {run.folder for run in everything})
-    if unreadable and not everything:
+    # Their names begin with the time.
+    if unreadable and all(job is None and run.folder < unreadable[-1] for run in everything):
         Run(unreadable[-1])  # which says what is wrong with it
     if not everything:
         raise Unreadable(

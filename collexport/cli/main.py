@@ -1,6 +1,7 @@
 """Parses the command line and hands over to one command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -25,9 +26,17 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
-        return int(arguments.run(arguments))
+        code = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return code
     except CommandError as error:
         print(f"collexport: {printable(str(error))}", file=sys.stderr)
+        return COULD_NOT_TELL
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return COULD_NOT_TELL
+    except Exception as error:  # Python's own exit code would be that of a finding
+        print(f"collexport: internal error: {printable(repr(error))}. Please report it.", file=sys.stderr)
         return COULD_NOT_TELL
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -28,7 +28,7 @@ def show(report: Report, arguments: argparse.Namespace) -> int:
     if any(finding.kind in arguments.fail_on for finding in report.findings):
         return FINDING
     could_tell = report.findings or report.state in ("healthy", "finished", "stopped")
-    return NO_FINDING if could_tell else COULD_NOT_TELL
+    return NO_FINDING if could_tell and report.state != "unknown" else COULD_NOT_TELL
 
 
 def _kinds(value: str) -> list[str]:

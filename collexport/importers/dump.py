@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from collexport.reading import Unreadable
 
 MAX_BYTES = 128 * 2**20
 MAX_MAJOR_VERSION = 2
+WORLD = "default_pg"  # the description of the group of all ranks
 _NOT_THE_USERS = re.compile(r"/torch/|/collexport/probe/|/lib/python[\d.]+/(?!\w+-packages/)")
 
 Count = Annotated[int, Field(ge=-1, lt=2**63)]
@@ -33,11 +35,14 @@ class Entry(BaseModel):
     is_p2p: bool = False
     profiling_name: str
     time_created_ns: Count = 0
+    time_discovered_completed_ns: Count | None = None
+    timeout_ms: Count = 0
     state: str = "scheduled"
     retired: bool = False
     thread_name: str = ""
     input_sizes: list[list[int]] = []
     input_dtypes: list[str] = []
+    output_sizes: list[list[int]] = []
     frames: list[Any] = []  # innermost first
 
     @property
@@ -74,7 +79,8 @@ class Dump(BaseModel):
 
 def looks_like_one(path: Path) -> bool:
     """By its first bytes. torch's own keys come sorted in JSON, so no one of them is sure to be early."""
-    with open(path, "rb") as file:
+    head = b""
+    with suppress(OSError), open(path, "rb") as file:
         head = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
     keys = (b"pg_config", b"pg_status", b"collective_seq_id", b"entries", b"nccl_comm_state")
     return head[:1] in (b"\x80", b"{") and any(key in head for key in keys)

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from collexport.events import NO_PEER, POINT_TO_POINT, Description, Operation
-from collexport.importers.dump import Dump, Entry, GroupConfig, GroupStatus
-from collexport.importers.trace import Row, operation_named
+from collexport.events import MILLISECOND_NS, NO_PEER, POINT_TO_POINT, Description, Operation
+from collexport.importers.dump import WORLD, Dump, Entry, GroupConfig, GroupStatus
+from collexport.importers.trace import MAX_RANKS, Row, operation_named
 
 # Of the finished calls, so many of the latest are kept, and each group's last.
 MAX_FINISHED = 512
+FILE_CLOCK_TICK_NS = 20 * MILLISECOND_NS
 FINISHED_MESSAGE = -1  # its sequence number: only unfinished messages can be paired
 _MESSAGE = re.compile(r"(send|recv) (\d{1,9})(?:->|<-)(\d{1,9})")  # its own rank in the group, and its peer's
 # Their inputs must be alike on all ranks.
@@ -34,9 +35,12 @@ class RankDump:
     statuses: dict[str, GroupStatus]
     is_vague: bool  # it lists no finished calls, and its counters of them are of no use
     since_ns: int  # calls before this may have left the ring
+    is_gloo: bool
+    world_size: int | None
+    has_outwaited: bool  # it was written after the time limit of its last call had passed
 
 
-def digest(dump: Dump) -> RankDump:
+def digest(dump: Dump, written_ns: int) -> RankDump:
     is_gloo = any(map(_is_gloo, dump.entries))
     statuses = {} if is_gloo else _statuses(dump)  # gloo's count messages too, and its entries do not
     calls = list(_calls(dump.entries, statuses))
@@ -50,7 +54,23 @@ def digest(dump: Dump) -> RankDump:
         statuses=statuses,
         is_vague=bool(calls) and not has_finished and len(statuses) < len(dump.pg_status) and not is_gloo,
         since_ns=dump.entries[0].time_created_ns if dump.entries and dump.entries[0].record_id else 0,
+        is_gloo=is_gloo,
+        world_size=_world_size(dump),
+        has_outwaited=any(
+            0 < last.timeout_ms * MILLISECOND_NS <= written_ns + FILE_CLOCK_TICK_NS - last.time_created_ns
+            for last in dump.entries[-1:]
+        ),
     )
+
+
+def _world_size(dump: Dump) -> int | None:
+    """gloo does not note it, but one of its gathers has a part for each rank."""
+    sizes = [len(config.ranks) for config in dump.pg_config.values() if config.desc == WORLD]
+    for entry in dump.entries:
+        if entry.profiling_name == "gloo:all_gather" and entry.process_group[1] == WORLD:
+            pairs = zip(entry.input_sizes, entry.output_sizes, strict=False)
+            sizes += [gathered[0] for part, gathered in pairs if gathered and gathered[1:] == part]
+    return next((size for size in sizes if 0 < size <= MAX_RANKS), None)
 
 
 def _statuses(dump: Dump) -> dict[str, GroupStatus]:
@@ -72,7 +92,8 @@ def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterat
     for id, entry in enumerate(entries, 1):
         group, is_message, number = identity = _identity(entry)
         batch, is_done = batches[identity], identity in finished
-        start_ns, end_ns = batch.time_created_ns, batch.time_created_ns if is_done else None
+        start_ns = batch.time_created_ns
+        end_ns = max(start_ns, batch.time_discovered_completed_ns or 0) if is_done else None
         if message := _MESSAGE.search(entry.profiling_name):
             operation, place, peer = operation_named(message[1]), int(message[2]), int(message[3])
             sequence = FINISHED_MESSAGE if is_done else unfinished[group, operation, peer]

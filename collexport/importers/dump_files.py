@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from collexport.importers import dump
@@ -13,8 +14,27 @@ _NUMBER = re.compile(r"[0-9]+")
 _RANK = re.compile(r"rank\D?([0-9]+)", re.IGNORECASE)
 
 
-def find(path: Path) -> dict[Path, str]:
-    """Each file with the digits of its rank. `path` is their folder, their prefix, or one of them."""
+@dataclass(frozen=True)
+class DumpFiles:
+    paths: list[Path]
+    # The ways to read a number from each name so that all differ, the likeliest first.
+    readings: list[list[str]]
+    is_exact: bool  # the prefix was given, so no digit that follows is part of it
+
+    def ranks(self, world_size: int | None) -> tuple[list[int], str]:
+        """With the digits that were taken for the end of the prefix, as `42` in `job420` and `job421`."""
+        choices = [(digits, "") for digits in self.readings]
+        if not self.is_exact:
+            choices += [(digits, _shared_start(digits)) for digits in self.readings]
+        for limit in (world_size or 4 * len(self.paths) + 4, MAX_RANKS):
+            for digits, start in choices:
+                if max(numbers := [int(text.removeprefix(start)) for text in digits]) < limit:
+                    return numbers, start
+        raise Unreadable(f"{self.paths[-1]} has no rank in its name. End each dump's name with its rank.")
+
+
+def find(path: Path) -> DumpFiles | None:
+    """`path` is their folder, their prefix, or one of them."""
     folder = path if path.is_dir() else path.parent
     files = [file for file in sorted(folder.glob("*")) if _NUMBER.search(file.name) and file.is_file()]
     if path.is_file():
@@ -33,33 +53,25 @@ def find(path: Path) -> dict[Path, str]:
         file.stem if file.suffix[1:].isalpha() else file.name for file in files if file.suffix != ".json"
     }
     files = [file for file in files if file.suffix != ".json" or file.stem not in pickled]
-    return dict(zip(files, _digits(files), strict=True))
+    if not files:
+        return None
+    rests = [_NUMBER.match(file.name.removeprefix(path.name)) for file in files]
+    exact = [rest[0] for rest in rests if rest]
+    if not path.exists() and len(set(map(int, exact))) == len(files):
+        return DumpFiles(files, [exact], is_exact=True)
+    return DumpFiles(files, _readings(files), is_exact=False)
 
 
-def ranks(digits: Sequence[str], world_size: int | None) -> list[int]:
-    """A prefix may itself end in digits, as `job42` does in `job420` and `job421`."""
-    for skipped in range(min(map(len, digits))):
-        if len({text[:skipped] for text in digits}) > 1:
-            break
-        numbers = [int(text[skipped:]) for text in digits]
-        if max(numbers) < (world_size or 4 * len(digits) + 4):
-            return numbers
-    if max(numbers := list(map(int, digits))) >= MAX_RANKS:
-        raise Unreadable(f"{max(numbers)} is too large for a rank. End each dump's name with its rank.")
-    return numbers
-
-
-def _digits(files: Sequence[Path]) -> list[str]:
-    """The number after `rank`, or else the last one in which all names differ."""
+def _readings(files: Sequence[Path]) -> list[list[str]]:
+    """The number after `rank`, then the others from the last to the first."""
     numbers = [_NUMBER.findall(file.name) for file in files]
     choices = [
         [found[-place] for found in numbers] for place in range(1, min(map(len, numbers), default=0) + 1)
     ]
     if all(named := [_RANK.findall(file.name) for file in files]):
         choices.insert(0, [found[-1] for found in named])
-    for choice in choices:
-        if len(set(map(int, choice))) == len(files):
-            return choice
+    if readings := [choice for choice in choices if len(set(map(int, choice))) == len(files)]:
+        return readings
     first, *others = sorted(zip(map(int, choices[0]), files, strict=True))
     for other in others:
         if other[0] == first[0]:
@@ -68,6 +80,13 @@ def _digits(files: Sequence[Path]) -> list[str]:
     raise Unreadable(
         f"{first[1]} and {other[1].name} are dumps of one rank. Give the prefix of one job's dumps as PATH."
     )
+
+
+def _shared_start(digits: list[str]) -> str:
+    start = digits[0][:-1]
+    while not all(text[:-1].startswith(start) for text in digits):
+        start = start[:-1]
+    return start
 
 
 def _pattern(file: Path) -> str:

@@ -1,59 +1,64 @@
 """A job's Flight Recorder dumps, put together."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from statistics import median_high
 
 from collexport.analysis.rank_names import agree, rank_list
-from collexport.analysis.slow.matching import SYNCHRONISING
 from collexport.events import NO_PEER, SECOND_NS, Group, Operation
-from collexport.importers import dump, dump_files
+from collexport.importers import dump, false_finishes
+from collexport.importers.dump import WORLD
 from collexport.importers.dump_calls import RankDump, digest
+from collexport.importers.dump_files import DumpFiles
 from collexport.importers.trace import Row, Trace
 from collexport.reading import Progress, Unreadable, quietly
 
-# A rank that lacks more of the collectives which another has finished was dumped earlier, while the job ran.
-MAX_FAILED_CALLS = 32
-# The wall clocks of two nodes are taken to differ by less.
-CLOCK_ERROR_NS = SECOND_NS
+# A dump that ends this long before the calls that most ranks have finished is left from another run.
+OTHER_RUN_NS = 30 * SECOND_NS
 MAX_NAMED_FILES = 3
-_WORLD = "default_pg"
 
 _Dumps = Mapping[int, RankDump]
 
 
-def read(files: Mapping[Path, str], progress: Progress = quietly) -> Trace:
-    """`files` is what `dump_files.find` returns."""
-    loaded, problems = _load(list(files), progress)
-    worlds = (c.ranks for own in loaded.values() for c in own.configs.values() if c.desc == _WORLD)
-    ranks = dump_files.ranks(list(files.values()), max(map(len, worlds), default=None))
-    rank_of = dict(zip(files, ranks, strict=True))
-    dumps = {rank_of[path]: own for path, own in loaded.items()}
+def read(files: DumpFiles, progress: Progress = quietly) -> Trace:
+    loaded, problems = _load(files.paths, progress)
+    known_size = max((own.world_size for own in loaded.values() if own.world_size), default=None)
+    ranks, prefix = files.ranks(known_size)
+    rank_of = dict(zip(files.paths, ranks, strict=True))
+    stale = sorted(rank_of[path] for path in _of_another_run(loaded))
+    dumps = {rank_of[path]: own for path, own in loaded.items() if rank_of[path] not in stale}
     named = (rank for own in dumps.values() for c in own.configs.values() for rank in c.ranks)
-    size = max(max(ranks), max(named, default=0)) + 1
-    groups = _groups(dumps, size)
-
-    rows = _rows(dumps, groups)
-    outdated = _undo_false_finishes(rows, dumps, groups)
+    size = max(max(ranks) + 1, max(named, default=0) + 1, known_size or 0)
     missing, unreadable = sorted(set(range(size)) - set(ranks)), sorted(rank_of[path] for path in problems)
-    notes = [f"There is no dump of {rank_list(missing)}."] * bool(missing)
-    if outdated:
-        notes.append(
-            f"{rank_list(outdated)} {agree(outdated, 'was')} dumped earlier than the rest, and left out."
-        )
+    # Where most dumps are missing, they have not been gathered, and their absence says nothing.
+    suspects = [missing + stale, unreadable] if 2 * len(dumps) >= size else []
+
+    groups = _groups(dumps, size)
+    rows = _rows(dumps, groups)
+    outdated = false_finishes.undo_those_that_lack_a_member(rows, dumps, groups)
+    false_finishes.undo_those_that_may_lack(list(itertools.chain(*suspects)), rows, dumps, groups)
+
+    notes = {
+        f"There is no dump of {rank_list(missing)}.": missing,
+        f"What {rank_list(stale)} left is from an earlier run, and was left out.": stale,
+        f"{rank_list(outdated)} {agree(outdated, 'was')} dumped before the rest, and left out.": outdated,
+        f"`{prefix}` in the names was taken for part of the prefix. If not, give the prefix as PATH.": prefix,
+        f"No dump tells the job's size. If it had over {size} ranks, suspect the rest.": not known_size,
+    }
     shown = "; ".join(f"{path.name} {problem}" for path, problem in list(problems.items())[:MAX_NAMED_FILES])
     return Trace(
-        name=next(iter(files)).resolve().parent.name,
+        name=files.paths[0].resolve().parent.name,
         capture="flight_recorder",
         world_size=size,
         rows={rank: own for rank, own in rows.items() if rank not in outdated},
         groups=groups,
         is_timed=False,
-        # Where most dumps are missing, they have not been gathered, and their absence says nothing.
-        suspects=[missing, unreadable] if 2 * (len(missing) + len(unreadable)) <= size else [],
+        suspects=suspects,
         vague=[rank for rank, own in dumps.items() if own.is_vague],
         cut_off=f"Nothing is known of {rank_list(unreadable)}: {shown}." if problems else None,
-        notes=notes,
+        notes=[note for note, applies in notes.items() if applies],
     )
 
 
@@ -62,7 +67,7 @@ def _load(paths: list[Path], progress: Progress) -> tuple[dict[Path, RankDump], 
     for number, path in enumerate(paths):
         progress("reading", number / len(paths))
         try:
-            loaded[path] = digest(dump.load(path))
+            loaded[path] = digest(dump.load(path), path.stat().st_mtime_ns)
         except dump.NewerFormat as error:
             raise Unreadable(f"{path} {error}. Upgrade collexport.") from None
         except Unreadable as error:
@@ -76,6 +81,17 @@ def _load(paths: list[Path], progress: Progress) -> tuple[dict[Path, RankDump], 
     return loaded, problems
 
 
+def _of_another_run(dumps: Mapping[Path, RankDump]) -> list[Path]:
+    """A new run overwrites the old one's dumps, but not those of the ranks that fail to write theirs."""
+    firsts = [own.calls[0].row for own in dumps.values() if own.calls]
+    began_ns = median_high([0 if first.end_ns is None else first.start_ns for first in firsts] or [0])
+    return [
+        path
+        for path, own in dumps.items()
+        if own.calls and own.calls[-1].row.start_ns + OTHER_RUN_NS < began_ns
+    ]
+
+
 def _groups(dumps: _Dumps, size: int) -> dict[str, Group]:
     """gloo loses its groups' members. Then they are the ranks that have used the group."""
     users, labels, members = defaultdict[str, set[int]](set), dict[str, str](), dict[str, list[int]]()
@@ -87,8 +103,8 @@ def _groups(dumps: _Dumps, size: int) -> dict[str, Group]:
     groups = {}
     for index, name in enumerate(sorted(users)):
         label = labels.get(name, "")
-        ranks = members.get(name) or (range(size) if label == _WORLD else sorted(users[name]))
-        label = "world" if label == _WORLD else "other" if label in ("", "undefined") else label
+        ranks = members.get(name) or (range(size) if label == WORLD else sorted(users[name]))
+        label = "world" if label == WORLD else "other" if label in ("", "undefined") else label
         groups[name] = Group(index, name, label, tuple(ranks))
     return groups
 
@@ -127,34 +143,3 @@ def _finished_unlisted(own: RankDump, newest: Mapping[str, int]) -> Iterator[tup
         number = status.last_enqueued_collective
         if group not in oldest and group not in with_messages and 0 < number <= newest.get(group, 0):
             yield group, number
-
-
-def _undo_false_finishes(rows: dict[int, list[Row]], dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]:
-    """A call that timed out or was aborted is listed as finished. It is not, if a member never made it.
-
-    Returns the ranks whose dumps are too far behind for that to be the reason.
-    """
-    reached = {r: {row.group: row.sequence for row in own if row.peer == NO_PEER} for r, own in rows.items()}
-    last_ones = {
-        name: min((reached[r].get(name, 0), dumps[r].since_ns, r) for r in ranks)
-        for name, group in groups.items()
-        if (ranks := [rank for rank in group.ranks or () if rank in rows and not dumps[rank].is_vague])
-    }
-    outdated = set()
-    for own in rows.values():
-        lacked = defaultdict(list)
-        for call, row in enumerate(own):
-            if row.end_ns and row.operation in SYNCHRONISING and row.group in last_ones:
-                number, since_ns, _ = last_ones[row.group]
-                if row.sequence > number and (
-                    number or not since_ns or row.start_ns > since_ns + CLOCK_ERROR_NS
-                ):
-                    lacked[row.group].append(call)
-        for name, calls in lacked.items():
-            if len(calls) > MAX_FAILED_CALLS:
-                outdated.add(last_ones[name][2])
-        first = min(
-            (calls[0] for calls in lacked.values() if len(calls) <= MAX_FAILED_CALLS), default=len(own)
-        )
-        own[first:] = [row._replace(end_ns=None) for row in own[first:]]
-    return outdated

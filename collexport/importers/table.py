@@ -40,7 +40,7 @@ def read(path: Path, progress: Progress = quietly) -> Trace:
     return Trace(
         name=path.name.removesuffix(".gz").removesuffix(".csv"),
         capture="event_table",
-        world_size=max(rows) + 1,
+        world_size=max(max(rows), *(max(row.peer for row in own) for own in rows.values())) + 1,
         rows=rows,
         groups={name: Group(i, name, name, tuple(members[name])) for i, name in enumerate(sorted(members))},
         is_timed=True,
@@ -55,20 +55,17 @@ def _calls(sheet: Sheet) -> dict[int, list[Row]]:
     for line, row_cells in cells:
         try:
             rank, row = _row(row_cells, mark)
+            key = (row.group, row.sequence, row.peer, row.operation is Operation.SEND)
+            if calls[rank].setdefault(key, row) != row:
+                raise ValueError(
+                    f"rank {rank} already has another row with sequence {row.sequence} in {row.group}. "
+                    "Number all collectives of a group in one sequence, and messages per peer and direction."
+                )
         except ValueError as error:
             if sheet.is_in_last_line and line == sheet.line:
                 sheet.is_cut_off = True
                 break
             raise sheet.error(str(error), line) from None
-        if (
-            calls[rank].setdefault((row.group, row.sequence, row.peer, row.operation is Operation.SEND), row)
-            != row
-        ):
-            raise sheet.error(
-                f"rank {rank} already has another row with sequence {row.sequence} in {row.group}. "
-                "Number all collectives of a group in one sequence, and messages per peer and direction.",
-                line,
-            )
     return {rank: list(own.values()) for rank, own in calls.items()}
 
 

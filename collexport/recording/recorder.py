@@ -19,6 +19,7 @@ from collexport.recording.runs import CLEARED, REPORT, VERSION, Manifest
 from collexport.report import Finding, Report
 
 MAX_BACKLOG_BYTES = 256 * 2**20
+MAX_STUCK_SECONDS = 60.0
 # How long the hub waits for the disk, at the beginning and at the end of a run.
 PATIENCE_SECONDS = 1.0
 # The report is written when its verdict changes, and otherwise this often; a large one, at this rate.
@@ -60,6 +61,7 @@ class Recorder:
         self._history = History()
         self._queue: SimpleQueue[bytes | tuple[Report, list[Finding]] | None] = SimpleQueue()
         self._queued_bytes = self._written_bytes = 0  # each is changed by one thread only
+        self._moved = time.monotonic()  # when the backlog last shrank, or there was none
         self._verdict: object = None
         self._due = 0.0
         self._opened = threading.Event()
@@ -68,7 +70,10 @@ class Recorder:
         self._opened.wait(PATIENCE_SECONDS)
 
     def write(self, record: records.Record) -> None:
-        if self.problem is None and self._queued_bytes - self._written_bytes > MAX_BACKLOG_BYTES:
+        if not (backlog := self._queued_bytes - self._written_bytes):
+            self._moved = time.monotonic()
+        is_stuck = time.monotonic() - self._moved > MAX_STUCK_SECONDS
+        if self.problem is None and (is_stuck or backlog > MAX_BACKLOG_BYTES):
             self._give_up("the disk does not keep up")
         if self.problem is None:
             self._queued_bytes += len(data := records.encode(record))
@@ -105,6 +110,7 @@ class Recorder:
             if isinstance(item, bytes):
                 folder.append(item)
                 self._written_bytes += len(item)
+                self._moved = time.monotonic()
                 if self._queue.empty():
                     folder.flush()
                 continue

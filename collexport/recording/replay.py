@@ -5,11 +5,15 @@ from dataclasses import replace
 
 from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.history import History, with_cleared
-from collexport.analysis.inputs import Presence
+from collexport.analysis.inputs import Arrival, Presence, Unsent
+from collexport.events import SECOND_NS
 from collexport.reading import Progress, Unreadable, quietly
 from collexport.recording import records
-from collexport.recording.runs import REPORT, Run
+from collexport.recording.runs import CLEARED, REPORT, Run
 from collexport.report import ENDED_STATES, Report, partial
+
+# Long enough for the analysis to decide on a death.
+LAST_WORD_NS = 3 * SECOND_NS
 
 
 def replay(run: Run, progress: Progress = quietly) -> Report:
@@ -18,24 +22,23 @@ def replay(run: Run, progress: Progress = quietly) -> Report:
     if numbers and numbers[0] > 0 and hubs_own:
         # Without its beginning the analysis would not even know where a long hang began.
         note = "Only the newest events were kept, so the findings are those that the hub noted at the time."
-        return _as_of_now(replace(hubs_own, notes=(note,)), run)
+        report = replace(hubs_own, notes=(note,))
+        return _concluded(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
 
     events = _Events(run, progress)
-    report = _analyse(run, iter(events))
-    if events.flaw is None and report is not None:
-        return _as_of_now(report, run)
-    flaw = events.flaw or "its events are cut off before the first verdict"
-    if report is None:
+    if (analysed := _analyse(run, iter(events))) is None:
+        flaw = events.flaw or "its events are cut off before the first verdict"
         remedy = f"{REPORT} there has the hub's last word" if hubs_own else "Copy the run's folder again"
         raise Unreadable(f"{run.folder} cannot be analysed: {flaw}. {remedy}.")
-    if hubs_own and hubs_own.generated_at > report.generated_at:
-        report = hubs_own
-    return partial(_as_of_now(report, run), f"The recording is not whole: {flaw}. What is readable was used.")
+    # The hub writes a report after the events that led to it.
+    if hubs_own and hubs_own.generated_at > analysed.generated_at:
+        return _concluded(hubs_own, run, events.flaw or "its last events are missing")
+    return _concluded(analysed, run, events.flaw)
 
 
 def as_published(run: Run) -> Report | None:
     """The hub's latest report, for those who cannot ask the hub."""
-    return run.report and _as_of_now(run.report, run)
+    return run.report if run.has_hub else run.report and _concluded(run.report, run)
 
 
 class _Events:
@@ -75,7 +78,7 @@ class _Events:
 def _analyse(run: Run, events: Iterator[records.Record]) -> Report | None:
     job, run_id = run.manifest.job, run.manifest.run_id
     analyzer, history, last = Analyzer(job, run_id), History(), None
-    for record in events:
+    for record in _with_last_word(events):
         try:
             if isinstance(record, Presence):
                 last, _ = analyzer.judge(record)
@@ -88,14 +91,31 @@ def _analyse(run: Run, events: Iterator[records.Record]) -> Report | None:
     return last and with_cleared(last, history.cleared())
 
 
-def _as_of_now(report: Report, run: Run) -> Report:
-    if report.state in ENDED_STATES or run.has_hub:
-        return report
-    note = (
-        f"The recording ends at {report.generated_at} with the job not over: "
-        "its hub was killed, or could write no more."
+def _with_last_word(events: Iterator[records.Record]) -> Iterator[records.Record]:
+    """A rank's exception may take the hub down before its verdict.
+
+    A kill gets none: the ranks that the hub saw go need not be all that were killed.
+    """
+    presence, failed_ns = None, None
+    for record in events:
+        yield record
+        if isinstance(record, Presence):
+            presence = record
+        farewell = record.batch.farewell if isinstance(record, Arrival | Unsent) else None
+        if farewell and farewell.outcome == "failed" and presence and failed_ns is None:
+            failed_ns = presence.now_ns
+    if presence and failed_ns is not None and presence.now_ns < failed_ns + LAST_WORD_NS:
+        yield replace(presence, now_ns=failed_ns + LAST_WORD_NS, exits_known=True)
+
+
+def _concluded(report: Report, run: Run, flaw: str | None = None) -> Report:
+    if report.state not in ENDED_STATES and not run.is_locked:
+        note = f"The recording ends at {report.generated_at} with the job not over: its hub was killed, "
+        note += f"or still runs on {run.manifest.host}." if run.has_hub else "or could write no more."
+        report = replace(report, notes=(*report.notes, note))
+        if report.state in ("healthy", "starting"):
+            summary = f"it is not known how the job ended; last seen, {report.summary}"
+            report = replace(report, state="unknown", summary=summary)
+    return (
+        partial(report, f"The recording is not whole: {flaw}. What is readable was used.") if flaw else report
     )
-    if report.state in ("healthy", "starting"):
-        summary = f"it is not known how the job ended; last seen, {report.summary}"
-        report = replace(report, state="unknown", summary=summary)
-    return replace(report, notes=(*report.notes, note))

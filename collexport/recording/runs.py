@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from collexport.events import JobInfo
 from collexport.reading import Unreadable
-from collexport.report import ENDED_STATES, Finding, Report
+from collexport.report import ENDED_STATES, Finding, Report, moment_of
 
 VERSION = 1
 MANIFEST, REPORT, CLEARED = "run.json", "report.json", "cleared.json"
@@ -82,29 +82,32 @@ class Run:
 
     @property
     def age_seconds(self) -> float:
-        """Since the hub last wrote its report."""
-        for name in (REPORT, MANIFEST):
-            with suppress(OSError):
-                return time.time() - (self.folder / name).stat().st_mtime
-        return float("inf")
+        """Since the hub last wrote its report. Not by the file's time, which a copy renews."""
+        with suppress(ValueError):
+            if self.report is not None:
+                return time.time() - moment_of(self.report.generated_at).timestamp()
+        return time.time() - self.manifest.began.timestamp()
 
     @property
     def has_ended(self) -> bool:
         return self.report is not None and self.report.state in ENDED_STATES
 
     @cached_property
-    def has_hub(self) -> bool:
-        """Whether its hub still runs. That holds a lock, which other nodes may not be able to see."""
+    def is_locked(self) -> bool | None:
+        """A running hub holds a lock. None where that cannot be seen, as from many other nodes."""
         try:
             with open(self.folder / MANIFEST, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            if self.manifest.host == socket.gethostname():
-                return False
         except BlockingIOError:
             return True
         except OSError:
-            pass
-        return self.age_seconds < FRESH_SECONDS
+            return None
+        return False if self.manifest.host == socket.gethostname() else None
+
+    @property
+    def has_hub(self) -> bool:
+        """Whether its hub still runs, as far as we can tell."""
+        return self.age_seconds < FRESH_SECONDS if self.is_locked is None else self.is_locked
 
     @property
     def is_running(self) -> bool:
@@ -135,7 +138,7 @@ class Run:
 def is_run(folder: Path) -> bool:
     """Whether it is meant to be one, readable or not."""
     try:
-        has_events = any(_SEGMENT.fullmatch(path.name) for path in folder.iterdir())
+        has_events = any(_SEGMENT.fullmatch(path.name) for path in folder.glob("events-0*"))
     except OSError:
         return False
     return has_events or _load(folder / MANIFEST, _STAMP) is not None

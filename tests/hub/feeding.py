@@ -31,11 +31,11 @@ def leaving(outcome, at_seconds):
     return alter
 
 
-def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch):
+def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch, until_ns=None):
     """Returns the job, and what each rank was given to log. `alter` may change a batch, or lose it."""
     info = info or job_info()
     ranks = play(program, info.world_size)
-    until_ns = max(rank.now_ns for rank in ranks)
+    until_ns = until_ns or max(rank.now_ns for rank in ranks)
     clock_of = [clocks_ns[rank.rank // 2 % 2] for rank in ranks]
     logs, logged, echoes, delays = [[] for _ in ranks], {}, {}, random.Random(0)
     streams = [batches(rank, info, until_ns, clock=clock_of[rank.rank].__add__) for rank in ranks]

@@ -17,7 +17,7 @@ from tests.harness import verdict
 GROUPS = {"0": [0, 1, 2, 3], "1": [0, 1], "2": [2, 3], "3": [0, 2], "4": [1, 3]}
 
 
-def dump_of(rank, calls, only_active=False):
+def dump_of(rank, calls, only_active=False, began_ns=10**18):
     """A call is `GROUP NAME NUMBER`, with `.` after it if it has finished, or `!` if it has begun."""
     own = [name for name, ranks in GROUPS.items() if rank in ranks]
     status = {name: {"last_enqueued_collective": -1, "last_completed_collective": -1} for name in own}
@@ -37,7 +37,7 @@ def dump_of(rank, calls, only_active=False):
             "p2p_seq_id": int(number) if is_p2p else 0,
             "is_p2p": is_p2p,
             "profiling_name": f"nccl:{name}",
-            "time_created_ns": 10**18 + record_id,
+            "time_created_ns": began_ns + record_id,
             "state": {".": "completed", "!": "started", "": "scheduled"}[mark],
             "retired": mark == ".",
             "input_sizes": [[8]],
@@ -153,10 +153,42 @@ def test_a_rank_that_was_dumped_while_the_job_ran_is_not_accused(save):
     assert (report["state"], report["findings"]) == ("unknown", [])
 
 
+def test_nor_one_that_lacks_calls_which_were_over_at_once(save):
+    def timed(content):
+        for entry in content["entries"]:
+            entry["time_discovered_completed_ns"] = entry["time_created_ns"] + 10**8
+        return pickle.dumps(content)
+
+    later = [*START, "0 all_reduce 2.", "0 all_reduce 3."]
+    report = analyze(save([START, later[:2], later, later], pack=timed))
+    assert (report["state"], report["findings"]) == ("unknown", [])
+
+
+def test_a_dump_that_is_left_from_an_earlier_run_counts_as_missing(save):
+    further = [*START, "2 all_reduce 1.", "2 all_reduce 2.", "2 all_reduce 3."]
+    (save() / "trace_3").write_bytes(pickle.dumps(dump_of(3, further, began_ns=10**18 - 600 * 10**9)))
+    report = analyze(save(STUCK[:3]))
+    assert (verdict(report), "earlier run" in report["notes"][0]) == ([("hang", [3], "unknown")], True)
+
+
+def test_a_mismatch_that_the_job_has_outlived_does_not_hide_a_hang(save):
+    folder = save([["0 broadcast 1.", *STUCK[0][1:]], *STUCK[1:]])
+    assert found(folder) == [("hang", [3]), ("mismatch", [0])]
+
+
 @pytest.mark.parametrize("pack", [pickle.dumps, as_json])
 @pytest.mark.parametrize(
     "name",
-    ["{}", "nccl_trace_rank_{}", "job42{}", "v2.1-{}.json", "rank{}_20261225.pkl", "dump_{}_attempt_0"],
+    [
+        "{}",
+        "nccl_trace_rank_{}",
+        "job42{}",
+        "job41{}",
+        "dump_{0}_512{0}",
+        "v2.1-{}.json",
+        "rank{}_20261225.pkl",
+        "dump_{}_attempt_0",
+    ],
 )
 def test_any_prefix_and_both_formats(save, name, pack):
     folder = save(name=name, pack=pack)

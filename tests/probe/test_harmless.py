@@ -35,7 +35,7 @@ END = "\n        dist.destroy_process_group()\n"
 
 def assert_quiet(job):
     job.finish()
-    assert job.log == ""
+    assert job.lines() == []
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
@@ -383,7 +383,7 @@ def test_a_dead_hub_costs_one_warning_and_is_started_again(start):
         job.wait_for_status(lambda report, run=run: report["run_id"] not in ("", run))
     job.wait_for_status(lambda report: report["state"] == "healthy")
     job.finish()
-    (warning,) = job.log.splitlines()
+    (warning,) = job.lines()
     assert "takes no events" in warning
 
 
@@ -396,7 +396,7 @@ def test_a_stopped_hub_costs_one_warning_and_the_report_is_unknown(start):
     os.kill(job.hub_pid(), signal.SIGSTOP)
     job.wait_for_log("takes no events")
     job.finish()
-    assert len(job.log.splitlines()) == 1
+    assert len(job.lines()) == 1
 
 
 @pytest.mark.parametrize("hub", ["absent", "mute"])
@@ -406,7 +406,7 @@ def test_a_given_hub_that_does_not_answer_costs_one_warning(start, hub):
         job = start(IMPORTS + INIT + LOOP + END, ranks=2, hub=f"http://127.0.0.1:{port}")
         job.wait_for_log(f"the hub at http://127.0.0.1:{port} takes no events")
         job.finish()
-    assert len(job.log.splitlines()) == 1
+    assert len(job.lines()) == 1
 
 
 def test_a_hub_that_cannot_load_says_why(start, tmp_path):
@@ -414,7 +414,7 @@ def test_a_hub_that_cannot_load_says_why(start, tmp_path):
     job = start(IMPORTS + INIT + LOOP + END, ranks=2, env={"PYTHONPATH": str(tmp_path)})
     job.wait_for_log("uvicorn is broken")
     job.finish()
-    assert len(job.log.splitlines()) == 1
+    assert len(job.lines()) == 1
 
 
 def test_without_rank_0_one_warning_names_the_remedy(start):
@@ -428,7 +428,7 @@ def test_without_rank_0_one_warning_names_the_remedy(start):
     job = start(IMPORTS + source + LOOP + END, ranks=3)
     job.wait_for_log("COLLEXPORT_HUB")
     job.finish()
-    assert len(job.log.splitlines()) == 1
+    assert len(job.lines()) == 1
 
 
 def test_the_hub_is_no_child_of_the_job_and_stays_off_its_cores(start):

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from collexport.events import Farewell
 from collexport.hub.jobs import Jobs
 from collexport.recording import recorder, runs
 from collexport.recording.folder import Folder
@@ -17,6 +18,7 @@ from tests.harness import verdict
 from tests.hub.feeding import feed, leaving, with_pauses
 from tests.recording.recorded import record
 from tests.simulation.probes import job_info
+from tests.simulation.ranks import BOOT_NS
 
 GC = [("straggler", [2], "gc")]
 EVENTS = "events-000000.gz"
@@ -64,9 +66,35 @@ def test_the_newest_events_of_a_capped_recording_can_be_analysed(tmp_path):
     assert "its beginning is gone" in report["notes"][-1]
 
 
-def test_a_run_whose_end_was_not_recorded_is_not_healthy(tmp_path):
+@pytest.mark.parametrize("where", ["here", "on another host"])
+def test_a_run_whose_end_was_not_recorded_is_not_healthy(tmp_path, monkeypatch, where):
     job, _ = record(tmp_path, with_pauses(10, culprit=None))
+    if where != "here":
+        monkeypatch.setattr("socket.gethostname", lambda: where)
     assert (job.report.state, analyze(job.recorder.path)["state"]) == ("healthy", "unknown")
+
+
+def test_an_exception_is_judged_although_the_hub_did_not_live_to_do_so(tmp_path):
+    def fails(batch):
+        if batch.until_ns == last_ns and batch.source.rank == 1:
+            return replace(batch, farewell=Farewell("failed", last_ns, error="ValueError: no"))
+        return batch
+
+    last_ns = BOOT_NS + 5 * 10**9
+    jobs = Jobs(shared=False, archive=recorder.Archive(tmp_path, 10**8, ""))
+    job, _ = feed(jobs, with_pauses(9, culprit=None), alter=fails, until_ns=last_ns)
+    job.close()
+    job.recorder.join(60)
+    report = analyze(job.recorder.path)
+    assert (job.report.findings, report["state"]) == ((), "failed")
+    assert verdict(report) == [("rank_lost", [1], "unknown")]
+
+
+def test_a_capped_recording_that_has_lost_its_history_says_so(tmp_path):
+    job, _ = record(tmp_path, with_pauses(150, until=20), 100_000, alter=leaving("finished", 145))
+    (job.recorder.path / "cleared.json").unlink()
+    report = analyze(job.recorder.path)
+    assert (report["state"], "cleared.json" in report["notes"][-1]) == ("unknown", True)
 
 
 def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path):
@@ -96,10 +124,11 @@ def test_a_disk_that_fills_costs_one_warning_and_what_was_written_opens(tmp_path
     assert verdict(analyze(job.recorder.path)) == verdict(job.report.to_dict()) == GC
 
 
-def test_a_disk_that_hangs_does_not_hold_up_the_hub(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("limit", "value"), [("MAX_BACKLOG_BYTES", 50_000), ("MAX_STUCK_SECONDS", 0)])
+def test_a_disk_that_hangs_does_not_hold_up_the_hub(tmp_path, monkeypatch, limit, value):
     is_back = threading.Event()
     monkeypatch.setattr(Folder, "append", lambda self, data: is_back.wait())
-    monkeypatch.setattr(recorder, "MAX_BACKLOG_BYTES", 50_000)
+    monkeypatch.setattr(recorder, limit, value)
     job, logs = feed(Jobs(shared=False, archive=recorder.Archive(tmp_path, 10**8, "")), with_pauses(10))
     is_back.set()
     assert verdict(job.report.to_dict()) == GC

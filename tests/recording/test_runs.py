@@ -1,9 +1,7 @@
 """The folder of all runs: which are pruned, and which the commands choose."""
 
 import json
-import os
 import shutil
-import time
 from datetime import datetime, timedelta, timezone
 from itertools import count
 
@@ -11,7 +9,7 @@ import pytest
 
 from collexport.recording import pruning, runs
 from collexport.recording.folder import Folder
-from collexport.report import Report
+from collexport.report import Report, timestamp
 from tests.analysing import analyze, command, refusal
 from tests.harness import free_port
 from tests.hub.feeding import leaving, with_pauses
@@ -44,10 +42,10 @@ def add(root):
             url="http://127.0.0.1:1",
         )
         folder = Folder(path := root / manifest.folder, manifest, 10**6)
-        report = Report(job=name, run_id=manifest.run_id, generated_at="then", state=state, summary=state)
+        then = timestamp(datetime.now() - timedelta(seconds=age_seconds))
+        report = Report(job=name, run_id=manifest.run_id, generated_at=then, state=state, summary=state)
         folder.replace(runs.REPORT, report.to_dict())
         folder.close()
-        os.utime(path / runs.REPORT, (time.time() - age_seconds,) * 2)
         return path
 
     return add

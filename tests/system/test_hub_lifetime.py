@@ -64,7 +64,7 @@ def test_a_job_that_ends_before_its_hub_has_loaded_leaves_nothing(start):
     job = start(source, ranks=2, linger_seconds=1000)
     job.finish()
     wait_for(lambda: not job.pids(), "the hub to end")
-    assert job.log == ""
+    assert job.lines() == []
 
 
 def test_an_elastic_restart_is_monitored_at_the_same_address(start):
@@ -125,7 +125,7 @@ def test_ranks_made_by_multiprocessing_are_monitored_and_leave_nothing(start, me
     job = start(source, ranks=1, linger_seconds=1000)
     job.finish()
     wait_for(lambda: not job.pids(), "the hub to end")
-    assert job.log == ""
+    assert job.lines() == []
 
 
 def test_a_job_can_use_a_hub_that_is_already_running(start, serve):

@@ -46,14 +46,17 @@ def judge(batches: Iterable[Batch], suspects: Sequence[Collection[int]], now: st
             break
 
     scene = Scene(positions, fingerprints, unheard, knows_counts=False)
-    if mismatch := fingerprints.mismatch(FOREVER_NS, no_more_to_come=True):  # it explains a hang
-        incident = wording.mismatch(mismatch, scene)
-    elif hang is not None:
-        incident = _describe(hang, stalled, scene)
-    else:
-        late = f"{rank_list(stalled)} {agree(stalled, 'has')} an unfinished call, but no rank waits for that"
-        return Standstill(doubt=late if stalled else "")
-    return Standstill((scene.finding(incident, f"{incident.kind}-1", now, 1),), is_stuck=hang is not None)
+    incidents = []
+    if mismatch := fingerprints.mismatch(FOREVER_NS, no_more_to_come=True):
+        incidents.append(wording.mismatch(mismatch, scene))
+    is_explained = any(
+        fingerprints.is_disputed(call) for own in positions.values() for call in own.open.values()
+    )
+    if hang is not None and not is_explained:
+        incidents.insert(0, _describe(hang, stalled, scene))
+    late = f"{rank_list(stalled)} {agree(stalled, 'has')} an unfinished call, but no rank waits for that"
+    findings = tuple(scene.finding(incident, f"{incident.kind}-1", now, 1) for incident in incidents)
+    return Standstill(findings, is_stuck=hang is not None, doubt=late if stalled else "")
 
 
 def _find(positions: Mapping[int, Position], unheard: set[int]) -> Hang | None:
