@@ -1,11 +1,15 @@
 import os
 import shutil
+import signal
 import subprocess
 from itertools import count
 
 import pytest
 
 from tests.harness import Job, clean_environment
+
+# A shell starts background commands with SIGINT ignored, and our jobs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

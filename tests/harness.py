@@ -141,7 +141,7 @@ class Job:
     def finish(self):
         """Let the job end, and return what its ranks have left in `result-RANK.json`."""
         self.tell("stop")
-        assert set(self.wait()) == {0}, self.log
+        assert set(codes := self.wait()) == {0}, f"{codes}\n{self.log}"
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("result-*.json"))]
 
     def pids(self, command=b""):

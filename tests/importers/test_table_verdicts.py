@@ -1,5 +1,6 @@
 """What is found in event tables."""
 
+import functools
 import random
 
 import pytest
@@ -53,14 +54,23 @@ def test_a_slow_stage_is_named_however_the_ranks_are_numbered_and_the_rows_order
     assert verdict(analyze(table(rows))) == [("straggler", sorted(numbers[4:6]), "unknown")]
 
 
-@pytest.mark.parametrize("shape", [shapes.ddp, shapes.pipelined])
-@pytest.mark.parametrize("seed", range(5))
-def test_sequences_of_uneven_length_have_no_culprit(table, shape, seed):
+@pytest.mark.parametrize(
+    ("shape", "size", "seconds", "scale"),
+    [
+        (shapes.ddp, 16, 80, 20),
+        (shapes.pipelined, 16, 80, 20),
+        pytest.param(shapes.pipelined, 16, 12, 2, id="short steps"),
+        pytest.param(shapes.pipelined, 16, 200, 200, id="few long steps"),
+        pytest.param(functools.partial(shapes.pipelined, microbatches=16), 8, 24, 20, id="two replicas"),
+    ],
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_sequences_of_uneven_length_have_no_culprit(table, shape, size, seconds, scale, seed):
     def uneven(rank, step):
-        replica = rank.rank % 4 if shape is shapes.pipelined else rank.rank
+        replica = rank.rank if shape is shapes.ddp else rank.rank % (size // 4)
         rank.stall = random.Random(f"{seed} {step} {replica}").expovariate(1.5)
 
-    report = analyze(table(rows_of(shape(uneven, seconds=80, scale=20), 16)))
+    report = analyze(table(rows_of(shape(uneven, seconds=seconds, scale=scale), size)))
     assert verdict(report) == [("rotating", [], "unknown")]
 
 

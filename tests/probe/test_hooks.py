@@ -30,7 +30,8 @@ def test_the_group_hook_gets_each_group_of_this_rank_once(start):
             assert all(found[0] is group for found, group in zip(seen, members))
             seen.clear()
 
-        init_process_group("gloo")
+        # With plain "gloo", torch 2.13 splits the backend once for each device type, and may hang in that.
+        init_process_group("cpu:gloo")
         check(dist.group.WORLD)
         check(new_group([1, 2]))
         check(new_group([0, 3], use_local_synchronization=True))

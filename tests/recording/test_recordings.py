@@ -167,7 +167,8 @@ def test_what_is_left_of_a_cut_off_recording_is_used_and_the_report_says_so(copy
     report = analyze(folder)
     assert verdict(report) in ([], GC)
     assert report["state"] != "healthy"
-    assert report["notes"]
+    # A cut between two flushes after the job's end is what a kill leaves, and has lost nothing.
+    assert report["notes"] or (report["state"], verdict(report)) == ("finished", GC)
 
 
 @seeded

@@ -1,6 +1,7 @@
 """Sums up a culprit's episodes over a window: how much of its loss repeats, and since when."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,6 +14,8 @@ GC_REPEATS = 3
 OTHER_REPEATS = 4
 # So do delays whose sizes and gaps differ by no more than this factor.
 REGULAR_RATIO = 1.3
+# A pipeline's delay is steady if it adds up to this share of what it would with that size in every step.
+STEADY_SHARE = 0.85
 # Full collections and checkpoints can be long and rare, so their repetition may take this many windows.
 REMEMBERED_WINDOWS = 3
 # No episode counts for more than this many times the last of those, so a one-off counts for little.
@@ -56,8 +59,10 @@ class Part:
     def __init__(self, amounts: list[tuple[Episode, int]], repeats: int, window: Window) -> None:
         inside = [(episode, amount) for episode, amount in amounts if episode.first_ns >= window.since_ns]
         self.raw_ns = sum(amount for _, amount in inside)
-        # The size of the delays, one per step, of which that mostly consists.
-        self.delay_ns = sum(ns * min(ns, e.worst_step_ns) for e, ns in inside) // max(1, self.raw_ns)
+        self.delay_ns = _delay_ns(inside)
+        flushes = [episode.flush for episode, _ in inside if episode.flush]
+        self.pipeline_steps = steps = flushes[-1] - flushes[0] + 1 if flushes else 0
+        self.is_steady = steps >= OTHER_REPEATS and self.raw_ns >= STEADY_SHARE * steps * self.delay_ns
         repeats = GC_REPEATS if _is_regular(inside) else repeats
         for known in (inside, amounts):
             typical_ns = _typical_ns(known, repeats)
@@ -128,6 +133,20 @@ def pooled(histories: Iterable[Sequence[Episode]], window: Window) -> Account:
         merged[-1].gc_ns += episode.gc_ns
         merged[-1].other_ns += episode.other_ns
     return Account(merged, window)
+
+
+def _delay_ns(amounts: list[tuple[Episode, int]]) -> int:
+    """The size of the delays, one per step, of which the sum mostly consists.
+
+    One long batch slows all its microbatches, so those of a pipeline's step are one delay.
+    """
+    of_step = Counter[int]()
+    for episode, ns in amounts:
+        of_step[episode.flush] += ns
+    weighted = sum(
+        ns * (min(ns, e.worst_step_ns) + (of_step[e.flush] - ns if e.flush else 0)) for e, ns in amounts
+    )
+    return weighted // max(1, of_step.total())
 
 
 def _is_regular(amounts: list[tuple[Episode, int]]) -> bool:

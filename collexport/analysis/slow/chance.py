@@ -8,22 +8,36 @@ from collexport.analysis.slow.accounts import Part
 # How unlikely a rank's share of the delays must be. It is small because we look again twice a second.
 MAX_CHANCE = 1e-4
 STANDING_MAX_CHANCE = 1e-2
+# Delays go round if the others together have had this many of the culprit's size.
+MIN_RIVAL_DELAYS = 0.5
 
 
-def could_be_bad_luck(own: Sequence[Part], others: Sequence[Part], stands: bool) -> bool:
-    """`own` has the part of each rank of the culprit, and `others` those of all other ranks."""
+def could_be_bad_luck(
+    own: Sequence[Part], others: Sequence[Part], mates: Sequence[Part], stands: bool
+) -> bool:
+    """`own` has the part of each rank of the culprit, and `mates` those of the rest of its pipeline stage."""
     unit_ns = sum(part.delay_ns for part in own)
     if not unit_ns:
         return True
     count = sum(part.raw_ns for part in own) / unit_ns
     # Many small delays are no sign that large ones like the culprit's go round.
-    rivals = [min(count, part.raw_ns / unit_ns * min(1, part.delay_ns / unit_ns)) for part in others]
-    if sum(rivals) < 0.5:
+    rivals, of_stage = (
+        [min(count, part.raw_ns / unit_ns * min(1, part.delay_ns / unit_ns)) for part in parts]
+        for parts in (others, mates)
+    )
+    if sum(rivals) < MIN_RIVAL_DELAYS:
         return False
+    # In a pipeline the path may keep to one stage, whose ranks then have all the bad luck.
+    is_steady = all(part.is_steady for part in own) and sum(of_stage) < MIN_RIVAL_DELAYS
+    return _is_likely(count, rivals, stands) or (not is_steady and _is_likely(count, of_stage, stands))
 
+
+def _is_likely(count: float, rivals: list[float], stands: bool) -> bool:
+    if not rivals:
+        return False
     # There may be more culprits than one, so those that are nearly as bad are tried together.
     accused = [count, *(rival for rival in rivals if 2 * rival >= count)]
-    size, total = len(others) + 1, count + sum(rivals)
+    size, total = len(rivals) + 1, count + sum(rivals)
     share, fair_share = min(sum(accused) / total, 1 - 1e-9), len(accused) / size
     if share <= fair_share:
         return True

@@ -44,6 +44,7 @@ class Episode:
     last_ns: int
     step: int
     is_warm_up: bool
+    flush: int = 0
     gc_ns: int = 0
     other_ns: int = 0
     stage_ns: int = 0
@@ -159,8 +160,11 @@ class Ledger:
             stretch.step != episodes[-1].step and stretch.end_ns - episodes[-1].first_ns >= length_ns
         ):
             age_ns = stretch.end_ns - (self._first_step_ns or stretch.end_ns)
-            episodes.append(Episode(stretch.end_ns, 0, stretch.step, age_ns < WARM_UP_SPAN * window_ns))
-        if stretch.step != episodes[-1].step:
-            episodes[-1].last_step_ns = 0
-        episodes[-1].last_ns, episodes[-1].step = max(episodes[-1].last_ns, stretch.end_ns), stretch.step
-        return episodes[-1]
+            is_warm_up = age_ns < WARM_UP_SPAN * window_ns
+            episodes.append(Episode(stretch.end_ns, 0, stretch.step, is_warm_up, stretch.flush))
+        episode = episodes[-1]
+        if (stretch.flush or stretch.step) != (episode.flush or episode.step):
+            episode.last_step_ns = 0
+        episode.last_ns = max(episode.last_ns, stretch.end_ns)
+        episode.step, episode.flush = stretch.step, stretch.flush
+        return episode

@@ -30,6 +30,8 @@ MIN_JUDGED_SHARE = 0.5
 # How long after the path has passed a collective its missing calls may still come.
 UNMATCHED_NS = 30 * SECOND_NS
 MAX_UNEXPORTED = 100_000
+# In hindsight there is no hurry, and a job's first steps may be this long.
+LONG_STEP_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class Pace:
         self.totals = Totals()
         self.watched: set[int] = set()  # the ranks that should be sampled densely
         self._matcher = Matcher(job.world_size)
-        self._path = CriticalPath()
+        self._path = CriticalPath(
+            int(min(LONG_STEP_SECONDS, job.window_seconds / 3) * SECOND_NS * in_hindsight)
+        )
         self._ledger = Ledger()
         self._excuses = Excuses()
         self._stages = Stages()

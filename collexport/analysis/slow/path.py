@@ -30,7 +30,10 @@ class Part(NamedTuple):
 class CriticalPath:
     """Hands out each part of the path once, when no later event can change it, and then lets it go."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_patience_ns: int = 0) -> None:
+        """`first_patience_ns` is for the time in which a step's length is not known yet."""
+        self._first_patience_ns = first_patience_ns
+        self._began_ns = 0
         self.timelines: dict[int, Timeline] = {}
         self.settled_ns: int | None = None
         self.step_ns = 0
@@ -42,7 +45,10 @@ class CriticalPath:
 
     @property
     def patience_ns(self) -> int:
-        return max(PATIENCE_NS, 2 * self.step_ns)
+        age_ns = (self.settled_ns or 0) - self._began_ns
+        return max(
+            PATIENCE_NS, 2 * self.step_ns, self._first_patience_ns * (age_ns < 2 * self._first_patience_ns)
+        )
 
     def timeline(self, rank: int) -> Timeline:
         if rank not in self.timelines:
@@ -69,7 +75,7 @@ class CriticalPath:
         if not heads:
             return
         if self.settled_ns is None:
-            self.settled_ns = min(queue[0].end_ns for queue in self._unsettled.values() if queue)
+            self.settled_ns = self._began_ns = min(q[0].end_ns for q in self._unsettled.values() if q)
 
         meeting = self._meeting_point(heads.values())
         parts = [] if meeting is None else [(set(heads), meeting)]
@@ -78,10 +84,8 @@ class CriticalPath:
                 if own := [heads[rank] for rank in ranks if rank in heads]:
                     parts.append((ranks, self._meeting_point(own) or max(own, key=lambda head: head.end_ns)))
         for ranks, last in parts:
-            path, timelines = (
-                list(self._walk(last)),
-                {r: self.timelines[r] for r in sorted(ranks) if r in heads},
-            )
+            path = list(self._walk(last, ranks))
+            timelines = {rank: self.timelines[rank] for rank in sorted(ranks) if rank in heads}
             stretches = self._settle(timelines, last.end_ns)
             yield Part(timelines, stretches, path)
             for stretch in stretches:
@@ -108,15 +112,15 @@ class CriticalPath:
         queue = self._unsettled[stretch.rank]
         return bool(queue) and stretch.end_ns >= queue[0].end_ns
 
-    def _walk(self, stretch: Stretch | None) -> Iterator[Stretch]:
-        while stretch is not None and self._is_open(stretch):
+    def _walk(self, stretch: Stretch | None, ranks: set[int]) -> Iterator[Stretch]:
+        while stretch is not None and stretch.rank in ranks and self._is_open(stretch):
             yield stretch
             stretch = stretch.previous
 
     def _meeting_point(self, heads: Iterable[Stretch]) -> Stretch | None:
         """The latest unsettled stretch that lies on all of these paths."""
-        seen = set(heads)
-        latest_first = [(-head.end_ns, id(head), head) for head in seen]
+        latest_first = [(-head.end_ns, number, head) for number, head in enumerate(heads)]
+        seen = {head for _, _, head in latest_first}
         heapq.heapify(latest_first)
         while len(latest_first) > 1:
             previous = heapq.heappop(latest_first)[2].previous
@@ -124,7 +128,7 @@ class CriticalPath:
                 return None
             if previous not in seen:
                 seen.add(previous)
-                heapq.heappush(latest_first, (-previous.end_ns, id(previous), previous))
+                heapq.heappush(latest_first, (-previous.end_ns, len(seen), previous))
         meeting = latest_first[0][2]
         return meeting if self._is_open(meeting) else None
 

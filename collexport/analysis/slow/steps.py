@@ -41,7 +41,7 @@ class _Flushes:
     """In a pipeline each microbatch has a backward pass. The step ends with collectives of its own."""
 
     def __init__(self) -> None:
-        self.messages = 0
+        self.count = self.messages = self.overdue_ns = 0
         self._latest = _Kind()
 
     @property
@@ -50,7 +50,9 @@ class _Flushes:
 
     def note(self, kind: _Kind, time_ns: int) -> None:
         if self.messages - max(kind.messages_before, self._latest.messages_before) >= MESSAGES_IN_STEP:
+            self.count += 1
             self._latest.times_ns.append(time_ns)
+            self.overdue_ns = time_ns + (STEPS_IN_WINDOW * self.period_ns or TRAINING_GAP_NS)
             self._latest.messages_before = self.messages
         kind.messages_before = self.messages
 
@@ -74,6 +76,11 @@ class Steps:
     @property
     def period_ns(self) -> int:
         return max(self._period_ns, self._flushes.period_ns)
+
+    @property
+    def flushes(self) -> int:
+        """In a pipeline `count` may go up with each microbatch, and this only with each batch. Else it is 0."""
+        return self._flushes.count if self._latest_ns <= self._flushes.overdue_ns else 0
 
     def note(self, lane: int, nbytes: int, is_message: bool, backward: int, time_ns: int) -> None:
         key = (lane, nbytes.bit_length())  # sizes may vary a little from step to step

@@ -54,6 +54,7 @@ class Stretch:
     needs: Sequence[Need] = ()
     slowdown: Slowdown | None = None
     paused_ns: int = 0
+    flush: int = 0  # how often its pipeline had drained
     step: int = 0
     previous: "Stretch | None" = None
     link: Link = Link.OWN

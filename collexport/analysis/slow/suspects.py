@@ -6,7 +6,7 @@ from operator import attrgetter
 from statistics import mean, median_low
 
 from collexport.analysis.slow import culprits, links
-from collexport.analysis.slow.accounts import Account
+from collexport.analysis.slow.accounts import OTHER_REPEATS, Account
 from collexport.analysis.slow.books import Books, diagnose_episodes
 from collexport.analysis.slow.causes import HINDRANCES, Diagnosis
 from collexport.analysis.slow.chance import could_be_bad_luck
@@ -99,11 +99,8 @@ class Judge:
     def _usual_if_outdone(self, group: list[Culprit], account: Account) -> tuple[Account, int, int] | None:
         """If the group stands out: its account since it does, and the GC and other losses of such a group."""
         account = account.since_onset(self._books.settled_ns)
-        others = [
-            self._books.account([culprit], account.window)
-            for culprit in self._books.histories
-            if len(culprit) == len(group[0]) and culprit not in group
-        ]
+        rivals = [c for c in self._books.histories if len(c) == len(group[0]) and c not in group]
+        others = [self._books.account([rival], account.window) for rival in rivals]
         gc_ns = len(group) * median_low([other.gc.raw_ns for other in others] or [0])
         other_ns = len(group) * median_low([other.other.repeated_ns for other in others] or [0])
         # Judged on the part that costs more, since noise in the other would hide it.
@@ -112,11 +109,17 @@ class Judge:
         stands = self._before("straggler", culprits.ranks_of(group)) is not None
         if part(account).repeated_ns <= STAND_OUT_RATIO * (HYSTERESIS if stands else 1) * usual_ns:
             return None
-        own = [part(self._books.account([culprit], account.window)) for culprit in group]
-        # In a pipeline the path may keep to one stage, whose ranks then have all the bad luck.
-        of_stage = [self._books.account([rival], account.window) for rival in self._books.stage_mates(group)]
-        if any(could_be_bad_luck(own, list(map(part, rivals)), stands) for rivals in (others, of_stage)):
-            return None
+        windows = {account.window}
+        # Some rank has always had a bad step or two just now.
+        if account.window.is_whole or 0 < part(account).pipeline_steps < OTHER_REPEATS:
+            windows.add(self._books.window)
+        for window in windows:
+            own, of_rivals, of_stage = (
+                [part(self._books.account([culprit], window)) for culprit in some]
+                for some in (group, rivals, self._books.stage_mates(group))
+            )
+            if could_be_bad_luck(own, of_rivals, of_stage, stands):
+                return None
         return account, gc_ns, other_ns
 
     def _rotating(self, rest: list[Culprit]) -> Iterator[Suspicion]:

@@ -48,7 +48,7 @@ class Timeline:
             call.lane = self._lane(call)
             self.steps.note(call.lane, start.nbytes, is_message, stretch.backward, stretch.end_ns)
         left, self._position = self._position, (call.lane, start.tag, start.sequence, stretch.is_wait)
-        stretch.step = self.steps.count
+        stretch.step, stretch.flush = self.steps.count, self.steps.flushes
         if before is None:
             stretch.begin_ns = stretch.ready_ns = stretch.end_ns
             return stretch, ()

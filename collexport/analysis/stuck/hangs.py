@@ -20,7 +20,7 @@ SETTLED_NS = SECOND_NS
 NEWS_NS = 3 * SECOND_NS
 # A call that failed after this share of its time limit timed out, and its rank was waiting until then.
 TIMED_OUT_SHARE = 0.9
-# A thread that ran for this share of the time between its samples is working.
+# A thread that was awake for this share of the time between its samples is working.
 WORKING_SHARE = 0.2
 
 
@@ -196,7 +196,7 @@ def cause_of(position: Position) -> Cause:
         return "unknown"
     first, last = position.samples[0], position.samples[-1]
     moves = len({tuple(sample.stack.frames) for sample in position.samples}) > 1
-    runs = last.cpu_ns - first.cpu_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
+    runs = last.awake_ns - first.awake_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
     return "compute" if moves or runs else "blocked"
 
 

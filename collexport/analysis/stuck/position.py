@@ -87,7 +87,7 @@ class Issued:
 @dataclass(frozen=True, slots=True)
 class Sample:
     time_ns: int
-    cpu_ns: int
+    awake_ns: int  # on a core or waiting for one
     stack: Stack
 
 
@@ -169,7 +169,8 @@ class Position:
             self._dropped = batch.dropped
             self._gap()
         if batch.stack is not None:
-            self.samples.append(Sample(batch.until_ns + offset_ns, batch.cpu_ns, batch.stack))
+            awake_ns = batch.cpu_ns + batch.run_queue_ns
+            self.samples.append(Sample(batch.until_ns + offset_ns, awake_ns, batch.stack))
             if batch.stack.activity in ("checkpoint", "compiling"):
                 self.busy_until_ns = batch.until_ns + offset_ns
 
