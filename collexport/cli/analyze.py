@@ -1,6 +1,7 @@
 """Report on a job after the fact, from a recording, Flight Recorder dumps or an event table."""
 
 import argparse
+import atexit
 import gc
 import itertools
 import shlex
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     chosen, thresholds = settings(), gc.get_threshold()
     path = arguments.path or _recordings(chosen)
     gc.set_threshold(GC_THRESHOLD)
+    atexit.register(gc.freeze)  # or Python would go through it once more as it exits
     try:
         with progress.shown() as show:
             report = _analyse(path, arguments.job, chosen, show)

@@ -19,8 +19,9 @@ MIN_COMPARED, MAX_COMPARED, MAX_COMPARED_IN_ALL = 16, 512, 50_000
 class LastCalls:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._compared = max(MIN_COMPARED, min(MAX_COMPARED, MAX_COMPARED_IN_ALL // len(trace.rows)))
         self._has_stopped = any(rows and rows[-1].end_ns is None for rows in trace.rows.values())
+        most = 0 if trace.is_timed and not self._has_stopped else MAX_COMPARED  # then they explain nothing
+        self._compared = max(MIN_COMPARED, min(most, MAX_COMPARED_IN_ALL // len(trace.rows)))
         # By channel: how far each rank has come, and the furthest that any has finished.
         self._reached: defaultdict[Hashable, list[int]] = defaultdict(list)
         self._finished: dict[Hashable, int] = {}

@@ -1,5 +1,6 @@
 """An event table: one row for each rank and operation."""
 
+import functools
 import itertools
 import sys
 from collections import defaultdict
@@ -17,6 +18,7 @@ COLUMNS = ("rank", "group", "operation", "sequence", "start", "end", "peer")
 # Seconds since 1970 fit. Milliseconds do not, and would pass for a job that is a thousand times slower.
 MAX_SECONDS = 4e9
 MAX_SEQUENCE = 2**62
+_SHIFT_NS = int(MAX_SECONDS) * SECOND_NS
 
 _Cells = tuple[int, tuple[str, ...]]  # with their line
 
@@ -108,6 +110,7 @@ def _row(cells: tuple[str, ...], mark: numbers.Mark) -> tuple[int, Row]:
     return rank, Row(start_ns, sys.intern(group), operation, number, peer, end_ns)
 
 
+@functools.lru_cache(maxsize=4096)
 def _whole(name: str, text: str, mark: numbers.Mark, limit: int) -> int:
     try:
         number = int(text) if text.isdecimal() else numbers.parse(text, mark)
@@ -129,4 +132,4 @@ def _time_ns(name: str, text: str, mark: numbers.Mark) -> int:
         ) from None
     if abs(seconds) >= MAX_SECONDS:
         raise ValueError(f"{name} is {text[:40]!r}, which is too large. It must be in seconds.")
-    return round(seconds * SECOND_NS) + int(MAX_SECONDS) * SECOND_NS
+    return round(seconds * SECOND_NS) + _SHIFT_NS
