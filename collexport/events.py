@@ -124,6 +124,7 @@ class Stack(NamedTuple):
     where: str | None  # the user's innermost line
     activity: Activity | None
     in_torch_wait: bool  # at a place where torch waits for collectives out of our sight
+    awake_ns: int = 0  # how long the thread has run, or waited for a core, in all
 
 
 class Sample(NamedTuple):
@@ -195,8 +196,7 @@ class Batch:
     gc_pause_ns: Sequence[int] = (0, 0, 0)
     gc_threshold: int | None = None  # new objects per automatic collection; 0 if those are off
     gc_planned_every: int | None = None
-    cpu_ns: int = 0  # how long the thread that issues the calls has run
-    run_queue_ns: int = 0  # and how long it has waited for a core
+    run_queue_ns: int = 0  # how long the thread that issues the calls has waited for a core
     samples: Sequence[Sample] = ()
     # How long native threads have waited for a core, in this batch alone. Taken with dense samples.
     native_run_queue_ns: int | None = None

@@ -33,7 +33,7 @@ class Batcher:
         columns = self.ring.drain()
         pauses = self.timeline.take_pauses()
         self.sampler.thread = self.descriptions.busiest_thread(columns[_DESCRIPTION]) or self.sampler.thread
-        cpu_ns, run_queue_ns, _ = threads.scheduling(self.sampler.thread.native_id)
+        run_queue_ns = threads.scheduling(self.sampler.thread.native_id).run_queue_ns
         samples, native_run_queue_ns = self.sampler.take()
         return Batch(
             job=self.job,
@@ -49,7 +49,6 @@ class Batcher:
             gc_pause_ns=list(self.timeline.pause_ns),
             gc_threshold=gc.get_threshold()[0] if gc.isenabled() else 0,
             gc_planned_every=next(iter(planned_every[:]), None),
-            cpu_ns=cpu_ns,
             run_queue_ns=run_queue_ns,
             samples=samples,
             native_run_queue_ns=native_run_queue_ns,

@@ -12,6 +12,7 @@ from operator import methodcaller
 from types import CodeType, FrameType
 
 from collexport.events import Activity, Stack
+from collexport.probe import threads
 from collexport.probe.call_site import Owner, Place, describe, owner_of, places, user_line
 
 MAX_FRAMES = 40
@@ -55,13 +56,16 @@ def sample(training_thread: int) -> Stack | None:
     stack = stacks[ident]
     shown = [(code, line) for code, line in stack if owner_of(code.co_filename) is not Owner.US] or stack
     path, line = shown[0][0].co_filename, shown[0][1]
+    thread = next((thread for thread in threading.enumerate() if thread.ident == ident), None)
+    used = threads.scheduling(thread.native_id) if thread and thread.native_id else threads.Scheduling()
     return Stack(
-        thread=next((thread.name for thread in threading.enumerate() if thread.ident == ident), "?"),
+        thread=thread.name if thread else "?",
         frames=[describe(code.co_filename, line, code.co_name) for code, line in shown[:MAX_FRAMES]][::-1],
         where=user_line(stack),
         activity=_activity(shown),
         in_torch_wait=bool(_TORCH_WAITS.search(path))
         or (owner_of(path) is Owner.USER and ".wait()" in linecache.getline(path, line or 0)),
+        awake_ns=used.cpu_ns + used.run_queue_ns,
     )
 
 

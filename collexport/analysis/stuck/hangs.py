@@ -196,7 +196,7 @@ def cause_of(position: Position) -> Cause:
         return "unknown"
     first, last = position.samples[0], position.samples[-1]
     moves = len({tuple(sample.stack.frames) for sample in position.samples}) > 1
-    runs = last.awake_ns - first.awake_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
+    runs = last.stack.awake_ns - first.stack.awake_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
     return "compute" if moves or runs else "blocked"
 
 

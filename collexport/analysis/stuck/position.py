@@ -87,7 +87,6 @@ class Issued:
 @dataclass(frozen=True, slots=True)
 class Sample:
     time_ns: int
-    awake_ns: int  # on a core or waiting for one
     stack: Stack
 
 
@@ -169,8 +168,7 @@ class Position:
             self._dropped = batch.dropped
             self._gap()
         if batch.stack is not None:
-            awake_ns = batch.cpu_ns + batch.run_queue_ns
-            self.samples.append(Sample(batch.until_ns + offset_ns, awake_ns, batch.stack))
+            self.samples.append(Sample(batch.until_ns + offset_ns, batch.stack))
             if batch.stack.activity in ("checkpoint", "compiling"):
                 self.busy_until_ns = batch.until_ns + offset_ns
 
