@@ -79,7 +79,7 @@ class Steps:
 
     @property
     def flushes(self) -> int:
-        """In a pipeline `count` may go up with each microbatch, and this only with each batch. Else it is 0."""
+        """In a pipeline `count` may go up with each microbatch, and this with each batch. Else it is 0."""
         return self._flushes.count if self._latest_ns <= self._flushes.overdue_ns else 0
 
     def note(self, lane: int, nbytes: int, is_message: bool, backward: int, time_ns: int) -> None:
