@@ -8,7 +8,7 @@ import argparse
 from benchmarks import real_runs, simulated_runs
 from benchmarks.scores import table
 
-PARTS = {"real": (real_runs, 105, 8), "simulated": (simulated_runs, 240, 1000)}
+PARTS = {"real": (real_runs, 112, 8), "simulated": (simulated_runs, 240, 1000)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -99,9 +99,8 @@ class _Period:
         self.ever_found, self.report, self.delay_seconds = set(), None, None
 
     def step_seconds(self, steps):
-        inside = [at for at in steps if self.began < at < self.ended][
-            2:
-        ]  # the first may still feel the change
+        # The first two may still feel the change.
+        inside = [at for at in steps if self.began < at < self.ended][2:]
         return (inside[-1] - inside[0]) / (len(inside) - 1)
 
 

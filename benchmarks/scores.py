@@ -109,7 +109,7 @@ def _row(name, runs):
         sum(run.has_wrong_cause for run in runs),
         sum(error <= COST_TOLERANCE for error in errors),
         f"{max(errors):.2f}",
-        f"{max(delays):.0f} s" if delays else "",
+        "" if not delays else "never" if max(delays) == float("inf") else f"{max(delays):.0f} s",
         *(sum(named[rule] == culprits for named, culprits in guesses) for rule in (0, 1)),
     ]
 

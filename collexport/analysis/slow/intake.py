@@ -99,9 +99,7 @@ class Intake:
             if call.collective is None and (completed := self._matcher.join(call, event)):
                 yield completed
         self._next_position = max(self._next_position, batch.end_position)
-        self._excuses.set(
-            batch.source.rank, batch.expects_wait, self.until_ns
-        )  # in case its event was dropped
+        self._excuses.set(rank, batch.expects_wait, self.until_ns)  # in case its event was dropped
 
     def _start(self, call: Call) -> None:
         event = call.start
