@@ -182,7 +182,9 @@ class Judge:
         balanced_ns = self._books.gain_ns(Cure.BALANCE, own_ns, window) if is_stage else None
         if balanced_ns is not None and diagnosis.cause in ("compute", "unknown"):
             # This may be just the stage's share of the model, which can only be moved to other stages.
-            at_stake_ns = balanced_ns
+            # The whole loss shows that it is no chance, so that gain need only be a large enough fraction.
+            early = max(1, OTHER_MIN_SPAN * window.length_ns / window.observed_ns)
+            at_stake_ns = min(max(at_stake_ns, balanced_ns), early * balanced_ns)
             lost_ns = balanced_ns if diagnosis.cause == "unknown" else lost_ns
         if ranks and diagnosis.cause in ("cpu_starved", "unknown"):
             at_stake_ns -= self._books.jitter_ns(window, ranks)
