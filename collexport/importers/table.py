@@ -61,7 +61,7 @@ def _calls(sheet: Sheet) -> dict[int, list[Row]]:
             if calls[rank].setdefault(key, row) != row:
                 raise ValueError(
                     f"rank {rank} already has another row with sequence {row.sequence} in {row.group}. "
-                    "Number all collectives of a group in one sequence, and messages per peer and direction."
+                    "Number SEND and RECV per peer and direction, and all other calls of a group together."
                 )
         except ValueError as error:
             if sheet.is_in_last_line and line == sheet.line:
@@ -100,8 +100,6 @@ def _row(cells: tuple[str, ...], mark: numbers.Mark) -> tuple[int, Row]:
         raise ValueError(f"the {'operation' if group else 'group'} is empty. Fill it in, or remove the row.")
     if operation in POINT_TO_POINT:
         peer = _whole(f"the peer of a {operation.name}", peer_text, mark, MAX_RANKS)
-    elif operation is Operation.OTHER and peer_text.strip().isdecimal():
-        raise ValueError(f"{name[:40]!r} has a peer. Call it SEND or RECV, or leave the peer empty.")
     start_ns = _time_ns("start", start, mark)
     end_ns = None if end.strip().lower() in numbers.NOTHING else _time_ns("end", end, mark)
     if end_ns is not None and end_ns < start_ns:

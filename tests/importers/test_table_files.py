@@ -89,7 +89,6 @@ def test_numbers_with_any_separators(millionths, marks):
         ("-1,g,ALLREDUCE,0,1.5,2.5,", "rank is '-1'"),
         ("0,,ALLREDUCE,0,1.5,2.5,", "group is empty"),
         ("0,g,SEND,0,1.5,2.5,", "peer of a SEND"),
-        ("0,g,P2P,0,1.5,2.5,1", "Call it SEND or RECV"),
         ("0,g,ALLREDUCE,0.5,1.5,2.5,", "sequence is '0.5'"),
         ("0,g,ALLREDUCE,0,inf,2.5,", "start is 'inf'"),
         ('0,g,ALLREDUCE,0,"1,5",2.5,', "decimal point in all rows"),
