@@ -164,6 +164,13 @@ def test_nor_one_that_lacks_calls_which_were_over_at_once(save):
     assert (report["state"], report["findings"]) == ("unknown", [])
 
 
+def test_a_call_that_gloo_has_not_marked_yet_on_one_rank_has_finished(save):
+    def as_gloo(content):
+        return as_json(content).replace(b"nccl:", b"gloo:")
+
+    assert analyze(save([START, ["0 all_reduce 1"], START, START], pack=as_gloo))["state"] == "healthy"
+
+
 def test_a_dump_that_is_left_from_an_earlier_run_counts_as_missing(save):
     further = [*START, "2 all_reduce 1.", "2 all_reduce 2.", "2 all_reduce 3."]
     (save() / "trace_3").write_bytes(pickle.dumps(dump_of(3, further, began_ns=10**18 - 600 * 10**9)))

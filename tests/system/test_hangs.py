@@ -89,7 +89,9 @@ def test_a_wait_that_is_expected_is_no_hang_and_one_that_is_not_shows_the_work(r
     job = run("""
         def tokenise(word):
             while not Path(word).exists():
-                sum(range(100_000))
+                # Longer than a switch interval, or Python may never force this thread to hand over the GIL.
+                for _ in range(2_000_000):
+                    pass
         if rank == 0:
             with collexport.expect_wait():
                 tokenise("go")
