@@ -27,6 +27,8 @@ SOURCE = """
     dist.all_gather([torch.ones(2) for _ in range(4)], torch.ones(2))
     for group in (pairs[rank // 2], None):
         dist.all_reduce(torch.ones(4), group=group)
+    while b'"retired":false' in _dump_fr_trace_json():  # gloo marks a call a moment after it has returned
+        time.sleep(0.01)
     dump("sound")
 
     group = [None, None, pairs[1], None][rank]
