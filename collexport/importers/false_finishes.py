@@ -23,7 +23,7 @@ def undo_those_that_lack_a_member(rows: _Rows, dumps: _Dumps, groups: Mapping[st
     """Returns the ranks that are behind only because they were dumped earlier."""
     reached = {r: {row.group: row.sequence for row in own if row.peer == NO_PEER} for r, own in rows.items()}
     last_ones = {
-        name: min((reached[r].get(name, 0), dumps[r].since_ns, r) for r in ranks)
+        name: min((reached[r].get(name, 0), dumps[r].since_ns) for r in ranks)
         for name, group in groups.items()
         if (ranks := [rank for rank in group.ranks or () if rank in rows and not dumps[rank].is_vague])
     }
@@ -32,7 +32,7 @@ def undo_those_that_lack_a_member(rows: _Rows, dumps: _Dumps, groups: Mapping[st
         lacked = defaultdict(list)
         for call, row in enumerate(own):
             if row.end_ns and row.operation in SYNCHRONISING and row.group in last_ones:
-                number, since_ns, _ = last_ones[row.group]
+                number, since_ns = last_ones[row.group]
                 is_in_ring = number or not since_ns or row.start_ns > since_ns + CLOCK_ERROR_NS
                 if row.sequence > number and is_in_ring:
                     lacked[row.group].append(call)

@@ -5,12 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-from datetime import datetime
 from pathlib import Path
 
 import pytest
 
 from collexport.recording import records
+from collexport.report import moment_of
 from tests.analysing import analyze, command
 from tests.harness import TRAIN, clean_environment, verdict, wait_for
 from tests.system.stuck import END, PRELUDE, only_finding
@@ -78,7 +78,7 @@ def test_what_the_hub_has_shown_reaches_the_disk_without_being_closed(start):
             times = [record.now for record in records.read(file) if isinstance(record, records.Presence)]
         return max(times).timestamp()
 
-    shown = datetime.fromisoformat(live["generated_at"].replace("Z", "+00:00")).timestamp()
+    shown = moment_of(live["generated_at"]).timestamp()
     wait_for(lambda: last_verdict() > shown + 1, "that verdict on disk")
     os.kill(job.hub_pid(), signal.SIGKILL)
     job.kill()
