@@ -1,7 +1,7 @@
 """What ranks and the hub say to each other.
 
 A request is a 4-byte length, a JSON header of that length, and the events as columns of
-little-endian 64-bit integers. A reply is JSON.
+little-endian 64-bit integers. A reply is JSON. Each side passes over the fields that it does not know.
 """
 
 import json
@@ -9,23 +9,11 @@ import os
 import socket
 import struct
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from collexport.events import (
-    Batch,
-    Choice,
-    Description,
-    Event,
-    Farewell,
-    Group,
-    JobInfo,
-    Pause,
-    Sample,
-    Source,
-    Stack,
-)
-from collexport.names_as_text import parse_json
+from collexport.events import Batch, Event
+from collexport.typed_json import reader
 
 INGEST_PATH = "/ingest/v1"
 LIFELINE_PATH = f"{INGEST_PATH}/lifeline"
@@ -41,6 +29,9 @@ FORGOTTEN = 410  # the status if it has not
 
 # The path of the pipe on which `collexport run` listens for a Sighting.
 RUN_VARIABLE = "_COLLEXPORT_RUN"
+
+# Any text in a batch is cut off here.
+MAX_TEXT_LENGTH = 4000
 
 _LENGTH = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
@@ -146,10 +137,15 @@ def encode_request(request: Request) -> bytes:
 
 def decode_request(body: bytes) -> Request:
     """Raises ValueError if `body` is no request."""
-    try:
-        return Request(**decode_batch(body))
-    except TypeError as error:
-        raise ValueError(f"not a request: {error!r}") from error
+    header, events = _split(body)
+    request: Request = reader(Request, MAX_TEXT_LENGTH)(header)
+    return replace(request, batch=_with_events(request.batch, events))
+
+
+def decode_reply(body: bytes) -> Reply:
+    """Raises ValueError if `body` is no reply."""
+    reply: Reply = reader(Reply)(_parse(body))
+    return reply
 
 
 def encode_batch(batch: Batch, **beside: object) -> bytes:
@@ -161,29 +157,40 @@ def encode_batch(batch: Batch, **beside: object) -> bytes:
 
 def decode_batch(body: bytes, type: type[Batch] = Batch) -> dict[str, Any]:
     """The arguments that `encode_batch` was given. Raises ValueError if `body` is no batch."""
+    header, events = _split(body)
+    return {**header, "batch": _with_events(reader(type, MAX_TEXT_LENGTH)(header["batch"]), events)}
+
+
+def header_bytes(body: bytes) -> int:
+    return int.from_bytes(body[: _LENGTH.size], "little")
+
+
+def _parse(text: bytes) -> Any:
     try:
-        end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
-        header = parse_json(body[_LENGTH.size : end])
-        size, rest = divmod(len(body) - end, len(Event._fields))
-        if rest or size < 0:
-            raise ValueError("the columns differ in length")
-        batch = header["batch"]
-        batch.update(
-            job=JobInfo(**batch["job"]),
-            source=Source(**batch["source"]),
-            groups=[Group(*group) for group in batch["groups"]],
-            descriptions=[Description(*description) for description in batch["descriptions"]],
-            stack=batch["stack"] and Stack(*batch["stack"]),
-            farewell=batch["farewell"] and Farewell(*batch["farewell"]),
-            pauses=[Pause(*pause) for pause in batch["pauses"]],
-            samples=[Sample(*sample) for sample in batch["samples"]],
-            choices=[Choice(*choice) for choice in batch.get("choices", ())],
-            columns=[
-                array("q", body[end + i * size : end + (i + 1) * size]) for i in range(len(Event._fields))
-            ],
-        )
-        if not 0 <= batch["source"].rank < batch["job"].world_size:
-            raise ValueError("the rank is outside the job")
-        return {**header, "batch": type(**batch)}
-    except (struct.error, AttributeError, LookupError, TypeError) as error:
-        raise ValueError(f"not a batch: {error!r}") from error
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def _split(body: bytes) -> tuple[dict[str, Any], memoryview]:
+    """The header, and the bytes of the columns."""
+    end = _LENGTH.size + header_bytes(body)
+    if end > len(body):
+        raise ValueError("it ends within its header")
+    header = _parse(body[_LENGTH.size : end])
+    if not (isinstance(header, dict) and isinstance(header.get("batch"), dict)):
+        raise ValueError("its header has no batch")
+    header["batch"]["columns"] = []
+    return header, memoryview(body)[end:]
+
+
+def _with_events(batch: Batch, events: memoryview) -> Batch:
+    if not 0 <= batch.source.rank < batch.job.world_size:
+        raise ValueError("the rank is outside the job")
+    columns = [array("q") for _ in Event._fields]
+    if len(events) % (len(columns) * columns[0].itemsize):
+        raise ValueError("the columns differ in length")
+    size = len(events) // len(columns)
+    for i, column in enumerate(columns):
+        column.frombytes(events[i * size : (i + 1) * size])
+    return replace(batch, columns=columns)

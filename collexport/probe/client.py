@@ -1,7 +1,6 @@
 """HTTP connections to the hub. They ignore proxy variables, which are meant for the job's own traffic."""
 
 import http.client
-import json
 import ssl
 from collections import deque
 from contextlib import suppress
@@ -103,7 +102,7 @@ class Client:
             is_forgotten = response.status == wire.FORGOTTEN and wire.CONTINUES_HEADER in self._headers
             problem = f"HTTP {response.status}: {text[:200].decode(errors='replace')!r}"
             raise (_Forgotten if is_forgotten else ValueError)(problem)
-        reply = wire.Reply(**json.loads(text))
+        reply = wire.decode_reply(text)
         self._echo = (reply.hub_ns, received_ns)
         self._connection.timeout = REPLY_SECONDS
         if self._connection.sock is not None:

@@ -1,0 +1,64 @@
+"""Ranks and hubs of different releases understand each other, and nonsense is named."""
+
+import json
+import re
+
+import pytest
+
+from collexport.wire import MAX_TEXT_LENGTH, Reply, decode_reply, decode_request, encode_request
+from tests.hub.bodies import body, call, header
+
+REPLY = Reply(5, 0.5, False, False, {"state": "healthy"}, [("id", 30, "text" * MAX_TEXT_LENGTH)])
+
+
+def test_a_released_ranks_request_is_read_whole():
+    request = decode_request(body(header(), call()))
+    assert list(request.batch.events()) == call()
+    assert (request.batch.samples[0].activity, request.batch.source.agent_pid) == ("data_loading", 4700)
+    assert decode_request(encode_request(request)) == request
+
+
+def test_what_a_later_rank_adds_is_passed_over():
+    later = header(job={"tenant": "a"}, source={"device": [0]}, energy={"joules": 1.5}) | {"hops": 2}
+    for records in ("groups", "descriptions", "pauses", "samples", "choices"):
+        later["batch"][records][0].append("more")
+    later["batch"]["stack"][3] = "a new activity"
+    assert decode_request(body(later, call())) == decode_request(body(header(), call()))
+
+
+def test_what_a_later_hub_adds_is_passed_over():
+    assert decode_reply(json.dumps(vars(REPLY) | {"wants_more": True}).encode()) == REPLY
+
+
+def test_long_text_is_cut_off():
+    (pause,) = decode_request(body(header(pauses=[[1, 2, 2, "x" * 10**5]]))).batch.pauses
+    assert pause.where == "x" * MAX_TEXT_LENGTH
+
+
+def test_a_name_is_valid_unicode_whatever_the_headers_encoding():
+    text = json.dumps(header(job={"name": "a\udcff"})).encode("utf-16")
+    assert decode_request(body(text)).batch.job.name == "a\\udcff"
+
+
+@pytest.mark.parametrize(
+    ("bad", "problem"),
+    [
+        (b"", "it ends within its header"),
+        (body(b"[]"), "its header has no batch"),
+        (body(b"[" * 10**5), "nested too deeply"),
+        (body(header(), call())[:-8], "the columns differ in length"),
+        (body(header(source={"rank": 2})), "the rank is outside the job"),
+        (body(header(source={"rank": 0.5})), "batch: source: rank: 0.5 is not a 64-bit integer"),
+        (body(header(dropped=2**63)), "dropped: 9223372036854775808 is not a 64-bit integer"),
+        (body(header(job={"name": None})), "name: None is not text"),
+        (body(header(job={"window_seconds": float("nan")})), "nan is not a finite number"),
+        (body(header(groups=[[1, "key", "world", [0, "1"]]])), "groups: ranks: '1' is not"),
+        (body(header(pauses=[[1, 2]])), "pauses: generation: "),
+        (body(header(farewell=["vanished", 1])), "outcome: 'vanished' is not finished or failed"),
+        (body(header() | {"echo": [1]}), "echo: "),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_error_says_what_is_wrong_and_where(bad, problem):
+    with pytest.raises(ValueError, match=re.escape(problem)):
+        decode_request(bad)
