@@ -7,7 +7,8 @@ from itertools import count
 import pytest
 
 from collexport.native import builds, compiler
-from tests.harness import Job, clean_environment
+from tests.fork_server import TORCH, TRAINING
+from tests.harness import PLANTED, TRAIN, Job, clean_environment
 
 # A shell starts background commands with SIGINT ignored, and our jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -40,13 +41,17 @@ def capture(request, monkeypatch):
 
 @pytest.fixture
 def start(tmp_path, request):
-    """Starts a job, and ends what is left of it afterwards. An error that we contained fails the test."""
+    """Starts a job, and ends what is left of it afterwards. An error that we contained fails the test.
+
+    Its ranks have torch imported already. A test of how a process starts asks for `preload=COLD`.
+    """
     jobs, numbers = [], count()
 
-    def start(*arguments, kind=Job, **options):
+    def start(program, *arguments, kind=Job, **options):
+        options.setdefault("preload", TRAINING if program in (TRAIN, PLANTED) else TORCH)
         if "capture" in request.fixturenames:
             options.setdefault("capture", request.getfixturevalue("capture"))
-        jobs.append(kind(tmp_path / f"job-{next(numbers)}", *arguments, **options))
+        jobs.append(kind(tmp_path / f"job-{next(numbers)}", program, *arguments, **options))
         return jobs[-1]
 
     yield start

@@ -13,6 +13,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from tests.fork_server import COLD, MARK, can_fork, fork
+
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "tests" / "jobs" / "train.py"
 PLANTED = ROOT / "tests" / "jobs" / "planted.py"
@@ -63,8 +65,9 @@ def verdict(report):
 
 
 def clean_environment():
-    ours = ("COLLEXPORT_", "OTEL_", "SLURM")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    # Without bytecode, each rank and each hub would compile the package anew.
+    unwanted = ("COLLEXPORT_", "OTEL_", "SLURM", "PYTHONDONTWRITEBYTECODE")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
     return {
         **kept,
         "COLLEXPORT_CAPTURE": "python",
@@ -78,13 +81,32 @@ def _message(line):
     return line.partition("collexport: ")[2]
 
 
+def _start(command, folder, environment, preload):
+    if preload and can_fork(command, environment, clean_environment()):
+        return fork(command, folder, environment, folder / "log", preload)
+    with open(folder / "log", "a") as log:
+        return subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+
+
 class Job:
     """`program` is a script's path, or its source. Each rank runs in `folder`.
 
-    `wrapper` is what comes before each Python command, such as `RUN`.
+    `wrapper` is what comes before each Python command, such as `RUN`. With modules to `preload`, the
+    processes come from `fork_server` where they can: not behind a wrapper, and not torchrun's workers.
     """
 
-    def __init__(self, folder, program, *arguments, ranks=4, torchrun=None, env=None, wrapper=(), **settings):
+    def __init__(
+        self,
+        folder,
+        program,
+        *arguments,
+        ranks=4,
+        torchrun=None,
+        env=None,
+        wrapper=(),
+        preload=COLD,
+        **settings,
+    ):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         if isinstance(program, str):
@@ -94,7 +116,7 @@ class Job:
         settings.setdefault("recording_dir", folder / "recordings")
         self.url = settings.get("hub") or f"http://{settings['listen']}"
         # Every process that the job starts inherits this, which is how we know our own.
-        self._mark = f"JOB_UNDER_TEST={uuid.uuid4().hex}"
+        self._mark = f"{MARK}={uuid.uuid4().hex}"
         environment = {
             **clean_environment(),
             **dict([self._mark.split("=")]),
@@ -102,13 +124,11 @@ class Job:
             "PYTHONPATH": str(ROOT / "tests" / "jobs"),
             **(env or {}),
         }
-        with open(folder / "log", "a") as log:
-            self.processes = [
-                subprocess.Popen(
-                    [*wrapper, *command], cwd=folder, env=environment | own, stdout=log, stderr=log
-                )
-                for command, own in self.commands([str(program), *map(str, arguments)], ranks, torchrun)
-            ]
+        (folder / "log").touch()
+        self.processes = [
+            _start([*wrapper, *command], folder, environment | own, preload)
+            for command, own in self.commands([str(program), *map(str, arguments)], ranks, torchrun)
+        ]
 
     def commands(self, script, ranks, torchrun):
         """Each with the variables that it gets in addition."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.fork_server import COLD
 from tests.harness import free_port, wait_for
 from tests.launchers.watching import JOBS, NO_RANK, assert_has_learnt, find_straggler, finish, reports
 
@@ -88,7 +89,7 @@ def test_enable_is_passed_down_to_spawned_processes_but_not_after_disable_nor_fr
             spawn("unknown")
             dist.destroy_process_group()
     """
-    job = launch(source)
+    job = launch(source, preload=COLD)
     job.finish()
     assert job.lines() == []
 

@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from tests.fork_server import COLD
 from tests.harness import TRAIN, free_port, wait_for
 
 pytestmark = pytest.mark.job
@@ -72,9 +73,8 @@ def test_enable_loads_no_server_library_and_before_torch_not_even_torch(start):
         heavy = ("fastapi", "starlette", "uvicorn", "pydantic", "opentelemetry", "prometheus_client")
         assert not [name for name in sys.modules if name.startswith((*heavy, "torch._dynamo"))]
     """
-    assert_quiet(
-        start(source, ranks=1, env={"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
-    )
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    assert_quiet(start(source, ranks=1, env=env, preload=COLD))
 
 
 def test_a_script_without_torch_distributed_starts_nothing(start):
