@@ -5,6 +5,10 @@ RECEIVER := .venv-otlp/bin/ddapm-test-agent
 SCHEMAS := tests/operations/schemas/node_modules/.package-lock.json
 # These tests only compute and have no time limit, so they can use the CPU time that the others leave.
 COMPUTING := tests/analysis tests/importers
+PARALLEL := parallel and not alone
+# Tests with ranks wait for part of their time, so three of them fill two cores.
+LANES ?= 3
+PYTEST := PATH="$$PATH:$(CURDIR)/$(dir $(RECEIVER)):$(CURDIR)/.tools/bin" $(BIN)/pytest
 
 # The tests start a thousand processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,11 +20,13 @@ demo: .venv/.installed  ## run a small job with a planted fault and show the ver
 
 test: .venv/.frameworks $(RECEIVER) $(SCHEMAS)  ## all tests
 	chrt --idle 0 $(BIN)/pytest -p no:cacheprovider $(COMPUTING) > .venv/computing.log 2>&1 & \
-	PATH="$$PATH:$(CURDIR)/$(dir $(RECEIVER)):$(CURDIR)/.tools/bin" $(BIN)/pytest $(COMPUTING:%=--ignore=%); \
-	others=$$?; wait $$!; computing=$$?; cat .venv/computing.log; exit $$((others || computing))
+	failed=0; \
+	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "not ($(PARALLEL))" || failed=1; \
+	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "$(PARALLEL)" -n $(LANES) --dist worksteal || failed=1; \
+	wait $$! || failed=1; cat .venv/computing.log; exit $$failed
 
-quick: .venv/.dev  ## the tests that start no job
-	$(BIN)/pytest -m "not job"
+quick: .venv/.dev  ## a sample of the tests, for daily work
+	$(BIN)/pytest -n 2 --dist worksteal @tests/quick.txt
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

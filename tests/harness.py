@@ -39,8 +39,11 @@ def wait_for(condition, what, seconds=PATIENCE_SECONDS):
 
 def free_port():
     """From below the kernel's ephemeral range, so that no connection takes it before it is used."""
+    # Tests that run side by side draw from different ports.
+    lanes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    lane = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     for port in range(20000 + os.getpid() % 100 * 100, 32000):
-        if port not in _ports_given:
+        if port % lanes == lane and port not in _ports_given:
             _ports_given.add(port)
             with suppress(OSError), socket.socket() as probe:
                 probe.bind(("127.0.0.1", port))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fork_server import COLD
+from tests.fork_server import COLD, TRAINING
 from tests.harness import free_port, wait_for
 from tests.launchers.watching import JOBS, NO_RANK, assert_has_learnt, find_straggler, finish, reports
 
@@ -44,17 +44,17 @@ def test_under_srun_the_job_and_its_node_have_slurms_names(launch):
 
 
 def test_the_slow_stage_of_a_traced_pipeline_is_named(launch):
-    job = launch(JOBS / "pipelined.py", ranks=3)
+    job = launch(JOBS / "pipelined.py", ranks=3, preload=TRAINING)
     find_straggler(job, 1, "blocked", UPLOAD)
     finish(job, 1)
 
 
 def test_compiled_models_break_no_more_often_and_a_straggler_is_seen_through_the_graph(launch):
-    job = launch(JOBS / "compiled.py", ranks=2, disabled=1)
+    job = launch(JOBS / "compiled.py", ranks=2, preload=TRAINING, disabled=1)
     job.tell("stop")
     bare = job.finish()[0]
 
-    job = launch(JOBS / "compiled.py", ranks=2)
+    job = launch(JOBS / "compiled.py", ranks=2, preload=TRAINING)
     find_straggler(job, 1, "blocked", UPLOAD)
     monitored = finish(job, 1)[0]
     assert monitored["counts"] == bare["counts"]
@@ -63,6 +63,7 @@ def test_compiled_models_break_no_more_often_and_a_straggler_is_seen_through_the
     assert monitored["losses"][: len(bare["losses"])] == bare["losses"]
 
 
+@pytest.mark.parallel
 def test_enable_is_passed_down_to_spawned_processes_but_not_after_disable_nor_from_a_rank(launch):
     source = """
         import multiprocessing, collexport
@@ -94,6 +95,7 @@ def test_enable_is_passed_down_to_spawned_processes_but_not_after_disable_nor_fr
     assert job.lines() == []
 
 
+@pytest.mark.parallel
 def test_an_exception_is_shown_although_the_group_is_destroyed_at_exit(launch):
     source = """
         import atexit, torch.distributed as dist, collexport

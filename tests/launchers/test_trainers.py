@@ -35,6 +35,7 @@ def test_lightning(launch, framework, strategy, cause, where):
     assert all(result["lost_fractions"][-1] > 0.1 for result in finish(job, 1))
 
 
+@pytest.mark.parallel
 def test_planned_gc_counts_the_trainers_optimizer_steps_and_with_no_group_nothing_else_happens(
     launch, framework
 ):

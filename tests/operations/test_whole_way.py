@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from dashboards.alerts import SILENT_SECONDS
+from tests.fork_server import TRAINING
 from tests.harness import ROOT, TRAIN, free_port, get, get_json, wait_for
 from tests.operations.monitoring import RULES, Prometheus, panels
 
@@ -80,9 +81,8 @@ def test_a_gc_straggler_is_paged_for_shown_on_the_dashboard_and_resolved(
         scrape_configs=[{"job_name": "collexport", "file_sd_configs": [{"files": [targets / "*.json"]}]}],
     )
     began, received = int(time.time()), webhook[1]
-    job = start(
-        ON_TWO_NODES, "--fault", "hoard", "--culprit", 3, job="llama", file_sd_dir=targets, window_seconds=20
-    )
+    settings = {"job": "llama", "file_sd_dir": targets, "window_seconds": 20}
+    job = start(ON_TWO_NODES, "--fault", "hoard", "--culprit", 3, preload=TRAINING, **settings)
 
     alert = wait_for(lambda: received, lambda: f"an alert\n{job.log}")[0]
     culprit = {"training_job": "llama", "rank": "3", "node": "node-b", "cause": "gc"}

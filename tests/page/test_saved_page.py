@@ -16,6 +16,8 @@ from tests.simulation.tables import as_text, rows_of
 
 HOT = "rect:is(.l3, .l4, .l5, .l6)"
 
+pytestmark = pytest.mark.parallel
+
 
 @pytest.fixture
 def table(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from collexport.native import builds, compiler
 from tests.harness import PATIENCE_SECONDS, RUN, clean_environment, wait_for
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
 JOB = """
     import json, time, torch, torch.distributed as dist, collexport

@@ -43,6 +43,7 @@ def assert_quiet(job):
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 @on_both_kernels
+@pytest.mark.parallel
 def test_the_losses_are_bit_for_bit_those_of_the_unmonitored_job(start, parallel):
     arguments = (TRAIN, "--parallel", parallel, "--steps", 20, "--sleep", 0)
     results = []
@@ -58,6 +59,7 @@ def test_the_losses_are_bit_for_bit_those_of_the_unmonitored_job(start, parallel
 
 
 @on_both_kernels
+@pytest.mark.parallel
 def test_enable_loads_no_server_library_and_before_torch_not_even_torch(start):
     source = """
         import sys, threading, time
@@ -77,6 +79,7 @@ def test_enable_loads_no_server_library_and_before_torch_not_even_torch(start):
     assert_quiet(start(source, ranks=1, env=env, preload=COLD))
 
 
+@pytest.mark.parallel
 def test_a_script_without_torch_distributed_starts_nothing(start):
     source = """
         collexport.enable()
@@ -295,6 +298,7 @@ def test_what_a_signal_handler_raises_always_reaches_the_job(start):
 
 
 @on_both_kernels
+@pytest.mark.parallel
 def test_the_caller_gets_torchs_own_work_and_no_tensor_is_kept(start):
     source = """
         def freed(issue):
@@ -329,6 +333,7 @@ def test_the_caller_gets_torchs_own_work_and_no_tensor_is_kept(start):
 
 
 @on_both_kernels
+@pytest.mark.parallel
 def test_dynamo_compiles_the_same_frames_and_none_of_ours(start):
     source = """
         import json, torch._dynamo
@@ -362,6 +367,7 @@ def test_dynamo_compiles_the_same_frames_and_none_of_ours(start):
 
 
 @on_both_kernels
+@pytest.mark.parallel
 def test_forked_workers_record_nothing_and_keep_no_socket(start):
     source = """
         def sockets():
@@ -414,6 +420,7 @@ def test_a_stopped_hub_costs_one_warning_and_the_report_is_unknown(start):
 
 
 @pytest.mark.parametrize("hub", ["absent", "mute"])
+@pytest.mark.parallel
 def test_a_given_hub_that_does_not_answer_costs_one_warning(start, hub):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         port = mute.getsockname()[1] if hub == "mute" else free_port()
@@ -423,6 +430,7 @@ def test_a_given_hub_that_does_not_answer_costs_one_warning(start, hub):
     assert len(job.lines()) == 1
 
 
+@pytest.mark.parallel
 def test_failed_sends_leave_no_garbage_that_holds_their_batches(start):
     source = """
         from collexport.probe.client import HubError
@@ -447,6 +455,7 @@ def test_a_hub_that_cannot_load_says_why(start, tmp_path):
     assert len(job.lines()) == 1
 
 
+@pytest.mark.parallel
 def test_without_rank_0_one_warning_names_the_remedy(start):
     source = """
         import collexport.probe.discovery
@@ -461,6 +470,7 @@ def test_without_rank_0_one_warning_names_the_remedy(start):
     assert len(job.lines()) == 1
 
 
+@pytest.mark.parallel
 def test_the_hub_is_no_child_of_the_job_and_stays_off_its_cores(start):
     cores = os.sched_getaffinity(0)
     source = f"""

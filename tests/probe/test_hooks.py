@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = [pytest.mark.job, pytest.mark.usefixtures("capture")]
+pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 PRELUDE = """
         import dataclasses, gc, os, threading, time, torch, torch.distributed as dist, collexport

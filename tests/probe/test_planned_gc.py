@@ -45,6 +45,7 @@ def run(*sources):
 
 
 @pytest.mark.job
+@pytest.mark.parallel
 def test_it_collects_after_the_same_step_whatever_the_optimizers():
     run("plan = collexport.planned_gc(every=4); assert 'torch' not in sys.modules", OPTIMIZERS, """
         import torch.distributed as dist

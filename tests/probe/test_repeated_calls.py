@@ -4,7 +4,7 @@ import pytest
 
 from tests.probe.test_capture import PRELUDE
 
-pytestmark = [pytest.mark.job, pytest.mark.usefixtures("capture")]
+pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 DESCRIBED = """
         from collexport.probe.tap import tap

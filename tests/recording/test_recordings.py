@@ -25,6 +25,8 @@ from tests.simulation.ranks import BOOT_NS
 GC = [("straggler", [2], "gc")]
 EVENTS = "events-000000.gz"
 
+pytestmark = pytest.mark.parallel
+
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):

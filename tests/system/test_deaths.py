@@ -61,6 +61,7 @@ def test_ranks_that_fail_together_tie(start):
     only_finding(failing(start, "raise MemoryError", 1, 3), "rank_lost", [1, 3])
 
 
+@pytest.mark.parallel
 def test_a_death_is_named_while_the_others_notice_nothing(start):
     source = f"""
         if rank == 1:
@@ -71,6 +72,7 @@ def test_a_death_is_named_while_the_others_notice_nothing(start):
 
 
 @pytest.mark.usefixtures("capture")
+@pytest.mark.parallel
 def test_a_rank_with_fewer_batches_that_exits_is_named_with_each_ranks_count(start):
     source = """
         steps(7 if rank == 2 else 10)
@@ -81,6 +83,7 @@ def test_a_rank_with_fewer_batches_that_exits_is_named_with_each_ranks_count(sta
     assert "left the job while the others went on to ALLREDUCE #7" in finding["summary"]
 
 
+@pytest.mark.parallel
 def test_a_rank_that_leaves_when_nobody_needs_it_is_not_lost(start):
     source = """
         pair = dist.new_group([0, 1])
@@ -147,6 +150,7 @@ def test_a_handler_that_exits_on_a_signal_to_all_ranks_is_stopped_too(start):
     assert (report["state"], report["findings"]) == ("stopped", [])
 
 
+@pytest.mark.parallel
 def test_the_exception_of_a_spawned_worker_is_shown(start):
     source = """
         import time, torch, torch.distributed as dist, collexport

@@ -5,9 +5,10 @@ import shutil
 import pytest
 
 from tests.analysing import analyze
+from tests.fork_server import TORCH
 from tests.harness import Job, verdict
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
 # Rank 3 stops. Rank 2 then waits for it in their pair, and ranks 0 and 1 for both.
 SOURCE = """
@@ -45,7 +46,7 @@ SOURCE = """
 
 @pytest.fixture(scope="module", params=[1, 600], ids=["after the timeout", "while they wait"])
 def dumps(request, tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("job"), SOURCE.replace("TIMEOUT", str(request.param)))
+    job = Job(tmp_path_factory.mktemp("job"), SOURCE.replace("TIMEOUT", str(request.param)), preload=TORCH)
     try:
         job.finish()
     finally:

@@ -101,6 +101,7 @@ def test_ranks_pass_over_a_key_that_an_earlier_run_left_in_the_store(start):
 
 
 @pytest.mark.parametrize("holder", ["another program", "a running job"])
+@pytest.mark.parallel
 def test_a_taken_port_gives_a_free_one_and_the_log_says_which(start, holder):
     with socket.create_server(("127.0.0.1", 0)) as other:
         address = f"127.0.0.1:{other.getsockname()[1] if holder == 'another program' else free_port()}"

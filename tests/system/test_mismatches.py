@@ -5,7 +5,7 @@ import pytest
 from tests.harness import wait_for
 from tests.system.stuck import END, PRELUDE, line_of, only_finding
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
 
 def sides(finding):
@@ -14,6 +14,7 @@ def sides(finding):
 
 @pytest.mark.parametrize("at_once", ["", "1"], ids=["with the hub up", "right after init"])
 @pytest.mark.usefixtures("capture")
+@pytest.mark.alone
 def test_shapes_that_differ_are_found_although_the_launcher_kills_all_ranks(start, at_once):
     source = """
         dist.barrier()

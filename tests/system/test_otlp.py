@@ -73,6 +73,7 @@ def test_a_trace_shows_who_came_late_and_the_pause_behind_it(start, receiver, pr
         assert (len(span["collexport.gc_counts"]["values"]), span["collexport.drop_count"]) == (3, "0")
 
 
+@pytest.mark.parallel
 def test_spans_for_a_dead_endpoint_are_counted_and_the_hub_still_ends(start):
     variables = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}",

@@ -23,6 +23,7 @@ def folder_of(job):
     return Path(job.log.partition("this run is recorded in ")[2].splitlines()[0])
 
 
+@pytest.mark.parallel
 def test_a_hang_that_ended_in_sigkill_of_everything(start):
     job = start(
         f"""{PRELUDE}
@@ -69,6 +70,7 @@ def test_a_slow_job_while_it_runs_and_after_it_has_finished(start, monkeypatch):
     assert analyze(folder) == last
 
 
+@pytest.mark.parallel
 def test_what_the_hub_has_shown_reaches_the_disk_without_being_closed(start):
     job = start(f"{PRELUDE}\n        steps(7)\n{END}")
     live = job.wait_for_status(lambda report: [rank["collectives"] for rank in report["ranks"]] == [8] * 4)
@@ -86,6 +88,7 @@ def test_what_the_hub_has_shown_reaches_the_disk_without_being_closed(start):
     assert (report["state"], report["ranks"]) == ("unknown", live["ranks"])
 
 
+@pytest.mark.parallel
 def test_a_folder_that_cannot_be_written_costs_one_warning(start):
     job = start(f"{PRELUDE}{END}", recording_dir="/dev/null/runs")
     job.wait_for_log("cannot be recorded")
@@ -94,6 +97,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(start):
     assert "COLLEXPORT_RECORDING_DIR" in said
 
 
+@pytest.mark.parallel
 def test_an_empty_setting_records_nothing(start, tmp_path):
     job = start(f"{PRELUDE}{END}", recording_dir="", env={"XDG_STATE_HOME": str(tmp_path / "state")})
     job.finish()

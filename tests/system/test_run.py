@@ -104,6 +104,7 @@ def test_a_module_that_spawns_its_ranks_is_monitored_under_its_name(tmp_path):
     assert ": finished, 2 of 2 ranks" in result.stderr
 
 
+@pytest.mark.parallel
 def test_another_python_starts_as_it_would_without_us(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('site')")
     (tmp_path / "usercustomize.py").write_text("print('user')")
@@ -119,6 +120,7 @@ def test_another_python_starts_as_it_would_without_us(tmp_path):
     assert result.stderr.startswith("collexport: nothing was monitored")
 
 
+@pytest.mark.parallel
 def test_a_python_with_torch_but_without_collexport_is_not_broken(tmp_path):
     (tmp_path / "torch.py").write_text("answer = 42")
     (tmp_path / "collexport.py").write_text("raise ImportError")
@@ -127,6 +129,7 @@ def test_a_python_with_torch_but_without_collexport_is_not_broken(tmp_path):
     assert (result.returncode, result.stdout) == (0, "42 SourceFileLoader\n")
 
 
+@pytest.mark.parallel
 def test_an_error_in_the_users_sitecustomize_is_still_reported(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import not_installed")
     result = run("sh", "-c", f"PYTHONPATH=$PYTHONPATH:{tmp_path} {sys.executable} -c pass")
@@ -134,10 +137,12 @@ def test_an_error_in_the_users_sitecustomize_is_still_reported(tmp_path):
 
 
 @pytest.mark.parametrize(("line", "code"), [("exit 7", 7), ("kill -9 $$", 137), ("read n; exit $n", 3)])
+@pytest.mark.parallel
 def test_the_exit_code_and_the_input_are_the_commands(line, code):
     assert run("sh", "-c", line, input="3\n").returncode == code
 
 
+@pytest.mark.parallel
 def test_a_command_that_cannot_be_run_is_named(tmp_path):
     (tmp_path / "train.py").touch()
     for command, code, words in [

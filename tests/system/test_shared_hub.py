@@ -197,6 +197,7 @@ def test_behind_a_proxy_a_preempted_job_is_stopped_and_run_follows_it(start, ser
     assert (hub.findings(), job.log.count(": stopped, ")) == (set(), 1)
 
 
+@pytest.mark.parallel
 def test_ranks_that_do_not_trust_the_proxy_or_have_no_token_are_told_so(start, serve, nginx):
     hub = Hub(serve)
     _, url, env = nginx(hub)

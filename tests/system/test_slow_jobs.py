@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.fork_server import TRAINING
 from tests.harness import ROOT, TRAIN, verdict, wait_for
 
 pytestmark = pytest.mark.job
@@ -57,8 +58,10 @@ def test_a_healthy_job_gives_no_finding(start):
 
 
 @pytest.mark.parametrize("example", ["train_ddp.py", "train_fsdp2.py"])
+@pytest.mark.parallel
 def test_the_examples_learn(start, example):
-    job = start(ROOT / "examples" / example, "--steps", 51, "--accelerator-seconds", 0, ranks=2)
+    arguments = ("--steps", 51, "--accelerator-seconds", 0)
+    job = start(ROOT / "examples" / example, *arguments, ranks=2, preload=TRAINING)
     assert job.wait() == [0, 0], job.log
     first, last = (float(line.split()[-1]) for line in job.log.splitlines() if line.startswith("step "))
     assert last < 0.7 * first
