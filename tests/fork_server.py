@@ -116,6 +116,7 @@ def _read_at_start(environment):
 
 def serve():
     """Returns only in a fork, with the code that it is to run."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # after Ctrl-C, the tests still wait for their forks
     for module in sys.argv[1:]:
         importlib.import_module(module)
     with socket.socket(fileno=os.dup(0)) as connection, connection.makefile("rw") as line:
@@ -125,6 +126,7 @@ def serve():
                 pid, status = os.waitpid(request["reap"], os.WNOHANG)
                 print(json.dumps(os.waitstatus_to_exitcode(status) if pid else None), file=line, flush=True)
             elif os.fork() == 0:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
                 _show_mark(request["environment"][MARK])
                 print(os.getpid(), file=line, flush=True)
                 return _become(**request)

@@ -43,7 +43,6 @@ def assert_quiet(job):
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 @on_both_kernels
-@pytest.mark.parallel
 def test_the_losses_are_bit_for_bit_those_of_the_unmonitored_job(start, parallel):
     arguments = (TRAIN, "--parallel", parallel, "--steps", 20, "--sleep", 0)
     results = []
