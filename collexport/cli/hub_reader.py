@@ -83,6 +83,8 @@ class HubReader:
                     ) from None
                 if error.code == 409 or (error.code == 404 and job):
                     raise CommandError(f"{json.load(error)['detail']} (with --job).") from None
+                if error.code == 421:
+                    raise CommandError(f"{json.load(error)['detail']}.") from None
                 if error.code in (502, 503, 504):  # from a proxy in front of it
                     raise
                 raise foreign from None

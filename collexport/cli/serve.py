@@ -1,7 +1,6 @@
 """Run a long-lived hub, for jobs that set COLLEXPORT_HUB to its URL."""
 
 import argparse
-import ipaddress
 import signal
 
 from collexport.cli.outcome import INTERRUPTED, CommandError, settings
@@ -22,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
         ) from None
     signals: list[int] = []
     with listener:
-        if chosen.token is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if chosen.token is None and not port.is_on_loopback(listener):
             raise CommandError(
                 f"other machines can reach {chosen.listen}, so ranks must show a secret. "
                 "Set COLLEXPORT_TOKEN here and in the jobs."
@@ -37,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
         archive = archive_at(chosen.recording_dir, chosen.recording_megabytes, port.url_of(listener))
         jobs = Jobs(shared=True, archive=archive, webhook=chosen.webhook)
         app = routes.application(
-            routes.for_readers(jobs, chosen.read_token), routes.for_ranks(jobs, chosen.token)
+            routes.for_readers(jobs, chosen.read_token, port.is_on_loopback(listener)),
+            routes.for_ranks(jobs, chosen.token),
         )
         print(f"collexport: serving at {port.url_of(listener)}", flush=True)
         server.run(jobs, {listener: app}, is_over=lambda: bool(signals))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import get_args
@@ -80,6 +80,7 @@ class JobView:
     silence_seconds: float
     spans_sent: int
     spans_dropped: int
+    on_error: Callable[[Exception], None]
 
 
 def render(jobs: Sequence[JobView]) -> bytes:
@@ -98,7 +99,7 @@ class _Jobs(Collector):
             for name, (kind, labels, text) in METRICS.items()
         }
         for job in self._jobs:
-            for name, labels, *value in itertools.chain(_verdict(job), _ranks(job), _traffic(job)):
+            for name, labels, *value in itertools.chain(_verdict(job), _details(job)):
                 families[f"collexport_{name}"].add_metric([job.label, *map(str, labels)], *value)
         return families.values()
 
@@ -124,6 +125,15 @@ def _verdict(job: JobView) -> Iterator[_Sample]:
         for rank, node in culprits[:MAX_LISTED] or [("", "")]:
             yield "finding", (finding.kind, rank, node, finding.cause), 1
             yield "finding_lost_ratio", (finding.kind, rank, node, finding.cause), finding.lost_fraction
+
+
+def _details(job: JobView) -> list[_Sample | _Histogram]:
+    """One job's trouble must not spoil the scrape of all."""
+    try:
+        return [*_ranks(job), *_traffic(job)]
+    except Exception as error:
+        job.on_error(error)
+        return []
 
 
 def _ranks(job: JobView) -> Iterator[_Sample]:

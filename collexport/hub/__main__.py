@@ -58,7 +58,7 @@ def main() -> None:
     ingest = socket.socket(fileno=order.ingest_fd)
     ingest.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     apps = {
-        readers: routes.application(routes.for_readers(jobs, order.read_token)),
+        readers: routes.application(routes.for_readers(jobs, order.read_token, port.is_on_loopback(readers))),
         ingest: routes.application(routes.for_ranks(jobs, order.token)),
     }
 

@@ -3,19 +3,23 @@
 import base64
 import ipaddress
 import secrets
+import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from urllib.parse import urlsplit
 
-from fastapi import HTTPException, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi import HTTPException, Request
 
+from collexport.hub.limits import Refused
 from collexport.settings import split_address
 from collexport.wire import FROM_HEADER
 
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+# No page can set these. A browser adds the second only with TLS, which then is a proxy's, or to loopback.
+_BEYOND_A_PAGE = ("via", "sec-fetch-site")
 
 
-def readers_only(token: str | None) -> Callable[[Request], Awaitable[None]]:
+def readers_only(token: str | None, is_on_loopback: bool) -> Callable[[Request], Awaitable[None]]:
     """A dependency for routes. It asks for Basic authentication, so that a browser prompts."""
 
     async def check(request: Request) -> None:
@@ -25,19 +29,24 @@ def readers_only(token: str | None) -> Callable[[Request], Awaitable[None]]:
                 "this hub wants its COLLEXPORT_READ_TOKEN, as a bearer token or as the password of any user",
                 {"WWW-Authenticate": 'Basic realm="collexport"'},
             )
+        if token is None and is_on_loopback and _may_be_from_another_site(request):
+            raise HTTPException(
+                421,
+                "this hub is on loopback, and a page of another site could reach it by that site's name. "
+                "Ask for localhost, or set COLLEXPORT_READ_TOKEN",
+            )
 
     return check
 
 
-def refusal_of_rank(request: Request, token: str | None) -> Response | None:
-    """A hub without a token listens on loopback, but a proxy there may bring in anybody."""
+def check_rank(request: Request, token: str | None) -> None:
+    """Raises Refused. A hub with no token is on loopback, but a proxy or a browser may bring in anybody."""
     if token is not None and not _shows(request, token):
-        return PlainTextResponse("wrong token: set COLLEXPORT_TOKEN to the hub's", 401)
+        raise Refused(401, "wrong token: set COLLEXPORT_TOKEN to the hub's")
     if token is None and (_has_signs_of_a_proxy(request) or not _claims_loopback(request)):
-        return PlainTextResponse(
-            "ranks behind a proxy need a token: set COLLEXPORT_TOKEN for hub and job", 403
-        )
-    return None
+        raise Refused(403, "ranks behind a proxy need a token: set COLLEXPORT_TOKEN for hub and job")
+    if token is None and "origin" in request.headers:
+        raise Refused(403, "this route is for ranks, and not for pages")
 
 
 def is_direct(request: Request) -> bool:
@@ -50,6 +59,20 @@ def is_direct(request: Request) -> bool:
 def _has_signs_of_a_proxy(request: Request) -> bool:
     """By default nginx adds no header, but speaks HTTP/1.0."""
     return request.scope["http_version"] == "1.0" or any(name in request.headers for name in _PROXY_HEADERS)
+
+
+def _may_be_from_another_site(request: Request) -> bool:
+    """A site can point its own name at 127.0.0.1, and its pages may then read whatever answers there."""
+    if request.scope["http_version"] == "1.0" or any(name in request.headers for name in _BEYOND_A_PAGE):
+        return False
+    try:
+        host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
+    except ValueError:
+        return True
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        return False
+    return "." in host and not host.endswith(".localhost") and host != socket.gethostname().lower()
 
 
 def _claims_loopback(request: Request) -> bool:

@@ -14,14 +14,15 @@ EDITION_NS = 60 * SECOND_NS
 class Copies:
     def __init__(self) -> None:
         self._edition = self._packed = ""
-
-    def renew(self, report: Report) -> None:
-        self._report = report
+        self._report: Report | None = None
         self._forms: dict[bool, dict[str, Any]] = {}
 
-    def for_rank(self, has: str | None, now_ns: int) -> tuple[dict[str, Any], tuple[str, str | None] | None]:
+    def for_rank(
+        self, report: Report, has: str | None, now_ns: int
+    ) -> tuple[dict[str, Any], tuple[str, str | None] | None]:
         """The `report` and the `ranks` of a Reply."""
-        report = self._report
+        if report is not self._report:
+            self._report, self._forms = report, {}
         is_whole = has is None or len(report.ranks) <= rank_table.ROWS_AT_ONCE
         if is_whole not in self._forms:
             self._forms[is_whole] = (report if is_whole else replace(report, ranks=())).to_dict()

@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable
 from urllib.parse import quote, unquote
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.requests import ClientDisconnect
 
 from collexport import wire
-from collexport.hub import access
-from collexport.hub.jobs import Forgotten, Jobs, Refused
+from collexport.hub import access, checks
+from collexport.hub.job import Job
+from collexport.hub.jobs import Forgotten, Jobs
+from collexport.hub.limits import Refused
+from collexport.hub.turns import Busy, Turns
 
-# Above the largest queue that a rank may have, sent at once.
-MAX_BODY_BYTES = 128 * 2**20
 # A failing rank waits this long for the verdict, so that the job's log gets it.
 LAST_WORD_SECONDS = 1.1
 # `collexport run` may be here before the rank that it follows.
@@ -22,26 +23,39 @@ MEETING_SECONDS = 2.0
 
 
 def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
-    router = APIRouter(include_in_schema=False)
+    router, turns = APIRouter(include_in_schema=False), Turns()
+
+    async def ranks_only(request: Request) -> None:
+        access.check_rank(request, token)
+
+    async def take(request: Request, connection: object) -> tuple[wire.Request, Job]:
+        length = request.headers.get("content-length", "")
+        if not length.isdecimal():
+            raise Refused(411, "a batch needs a Content-Length")
+        label = unquote(request.headers.get(wire.LABEL_HEADER, ""))[: wire.MAX_TEXT_LENGTH] or None
+        async with turns.for_body(int(length)):
+            # Not `request.body()`, which would keep the bytes beyond their turn.
+            message = checks.read_request(b"".join([chunk async for chunk in request.stream()]))
+            continues = wire.CONTINUES_HEADER in request.headers
+            return message, jobs.receive(message, time.monotonic_ns(), connection, label, continues)
 
     async def ingest(request: Request) -> Response:
-        if refusal := access.refusal_of_rank(request, token):
-            return refusal
-        length = request.headers.get("content-length", "")
-        if not length.isdecimal() or int(length) > MAX_BODY_BYTES:
-            return PlainTextResponse(f"a batch needs a Content-Length of at most {MAX_BODY_BYTES}", 413)
+        access.check_rank(request, token)
         connection = request.scope["client"] if access.is_direct(request) else None
-        label = unquote(request.headers.get(wire.LABEL_HEADER, "")) or None
         try:
-            message = wire.decode_request(await request.body())
-            continues = wire.CONTINUES_HEADER in request.headers
-            job = jobs.receive(message, time.monotonic_ns(), connection, label, continues)
+            message, job = await take(request, connection)
         except Forgotten:
             return PlainTextResponse("this hub lacks the rank's earlier batches", wire.FORGOTTEN)
-        except Refused as error:
-            return PlainTextResponse(str(error), 409)
-        except (ClientDisconnect, LookupError, TypeError, ValueError) as error:
-            return PlainTextResponse(f"malformed batch: {error!a}", 400)
+        except ClientDisconnect:
+            return PlainTextResponse("the batch is cut off", 400)
+        except Busy as refusal:
+            jobs.note_busy(time.monotonic_ns())
+            jobs.note_refused(connection, str(refusal))
+            # To keep the connection we would have to read the body, in the very time that we lack.
+            return PlainTextResponse(str(refusal), refusal.status, {"Connection": "close"})
+        except Refused as refusal:
+            jobs.note_refused(connection, str(refusal))
+            raise
         farewell = message.batch.farewell
         if farewell and farewell.outcome == "failed":
             await _until(lambda: job.has_ended, LAST_WORD_SECONDS)
@@ -56,19 +70,15 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
 
     router.add_route(wire.INGEST_PATH, ingest, ["POST"])  # a plain route costs less
 
-    @router.post(wire.LIFELINE_PATH)
+    @router.post(wire.LIFELINE_PATH, dependencies=[Depends(ranks_only)])
     async def lifeline(request: Request, rank: int, member: str) -> Response:
-        if refusal := access.refusal_of_rank(request, token):
-            return refusal
         if job := jobs.with_member(rank, member):
             await jobs.lifelines.hold(request, job.members[rank], job.interval_ns)
         return Response(status_code=204)
 
-    @router.post(wire.FOLLOW_PATH)
-    async def follow(request: Request, member: str, logged: str = "") -> Response:
+    @router.post(wire.FOLLOW_PATH, dependencies=[Depends(ranks_only)])
+    async def follow(member: str, logged: str = "") -> Response:
         """Whoever knows rank 0's `member` is of that job, and takes over its log."""
-        if refusal := access.refusal_of_rank(request, token):
-            return refusal
         await _until(lambda: jobs.with_member(0, member), MEETING_SECONDS)
         if (job := jobs.with_member(0, member)) is None:
             return PlainTextResponse("this hub does not know the rank", 404)

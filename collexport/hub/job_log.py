@@ -31,9 +31,10 @@ class JobLog:
     def say(self, message: str, level: int = logging.WARNING) -> None:
         self._waiting.append((next(self._ids), level, message))
 
-    def say_once(self, message: str, level: int = logging.WARNING) -> None:
-        if message not in self._said_once:
-            self._said_once.add(message)
+    def say_once(self, message: str, level: int = logging.WARNING, topic: str | None = None) -> None:
+        """Of the messages with one `topic`, only the first is said."""
+        if (topic or message) not in self._said_once:
+            self._said_once.add(topic or message)
             self.say(message, level)
 
     def announce(self, findings: tuple[Finding, ...]) -> list[Finding]:

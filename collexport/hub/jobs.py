@@ -6,10 +6,12 @@ from collections.abc import Callable
 from collexport.analysis.sieve.sieve import ALLOWANCE
 from collexport.events import SECOND_NS, JobInfo, Source
 from collexport.export.metrics import JobView
+from collexport.hub import limits
 from collexport.hub.attempts import past_among
 from collexport.hub.job import Job
 from collexport.hub.labels import give_label, has_series
 from collexport.hub.lifeline import Lifelines
+from collexport.hub.limits import Refused
 from collexport.hub.local_rank import LocalRank
 from collexport.hub.notifying import Notifying
 from collexport.hub.past import Past
@@ -21,13 +23,8 @@ from collexport.wire import Request
 # resolves when the job is forgotten, which must not be before somebody has looked.
 KEEP_NS = 300 * SECOND_NS
 KEEP_SILENT_NS = 3600 * SECOND_NS
-MAX_JOBS = 256
 # The jobs that make more events a second than this share the analysis's allowance.
 LEAST_ALLOWANCE = ALLOWANCE / 8
-
-
-class Refused(Exception):
-    """The batch has no place here. The message says why."""
 
 
 class Forgotten(Exception):
@@ -67,7 +64,13 @@ class Jobs:
         if continues and not self.with_member(source.rank, source.member):
             raise Forgotten
         job = self._job_for(request.batch.job, source, now_ns, label)
-        job.receive(request, now_ns, connection)
+        held = sum(each.placing.held_events for each in self.all) + len(request.batch.columns[0])
+        try:
+            job.receive(request, now_ns, connection, has_room=held <= limits.HELD_EVENTS)
+        except Refused:
+            raise
+        except Exception as error:
+            job.restart_analysis(error)
         return job
 
     def adopt(self, local: LocalRank, now_ns: int) -> None:
@@ -80,6 +83,15 @@ class Jobs:
     def note_closed(self, connection: object, now_ns: int) -> None:
         for job in self.all:
             job.note_closed(connection, now_ns)
+
+    def note_refused(self, connection: object, reason: str) -> None:
+        for job in self.all:
+            job.note_refused(connection, reason)
+
+    def note_busy(self, now_ns: int) -> None:
+        """We have turned a batch away unread, and so do not know whose it was."""
+        for job in self.all:
+            job.members.note_cut_off(now_ns)
 
     def tick(self, now_ns: int) -> None:
         busy = sum(job.sieve.events_per_second > LEAST_ALLOWANCE for job in self.all)
@@ -112,7 +124,13 @@ class Jobs:
     def views(self) -> list[JobView]:
         return [
             JobView(
-                job.label, job.report, job.analyzer, job.worst, job.silence_seconds, *self.tracing.counts(job)
+                job.label,
+                job.report,
+                job.analyzer,
+                job.worst,
+                job.silence_seconds,
+                *self.tracing.counts(job),
+                job.restart_analysis,
             )
             for job in self.all
             if has_series(job)
@@ -127,7 +145,7 @@ class Jobs:
         """A job that runs matters more than one that is over or has long been silent."""
         spare = [job for job in self.all if job.has_ended or now_ns - job.heard_ns > KEEP_NS]
         if not spare:
-            raise Refused(f"this hub already holds {MAX_JOBS} jobs")
+            raise limits.JOBS.refusal()
         self._forget(min(spare, key=lambda job: (not job.has_ended, job.heard_ns)))
 
     def _job_for(self, info: JobInfo, source: Source, now_ns: int, label: str | None = None) -> Job:
@@ -139,15 +157,15 @@ class Jobs:
             if not self.is_shared or (job.info.name, job.info.launch, job.info.world_size) == identity
         ]
         for job in runs:
-            if job.knows(source):
+            if job.members.knows(source):
                 return job
         # A rank that the attempt before never heard is not of that attempt.
         is_later = self.is_shared and runs and runs[-1].is_leaving and info.attempt != runs[-1].restarts
         if runs and runs[-1].has_room_for(source) and not is_later:
             return runs[-1]
         if runs and not self.is_shared:
-            raise Refused("this hub serves an earlier run")
-        if len(self.all) >= MAX_JOBS:
+            raise Refused(409, "this hub serves an earlier run")
+        if len(self.all) >= limits.JOBS.most:
             self._make_room(now_ns)
         if runs:  # a new process has taken a rank's place
             runs[-1].give_up_on_all(now_ns)

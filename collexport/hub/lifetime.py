@@ -58,7 +58,7 @@ class Lifetime:
         if not is_judged and now_ns - since_ns < AFTERWORD_NS:
             return False
         self._judged_ns = (self._judged_ns or now_ns) if is_judged else None
-        if any(job.owes_its_follower(now_ns) for job in jobs):
+        if any(job.voice.owes_its_follower(job.report.state, now_ns) for job in jobs):
             return False
         if is_told_to_end or self._door.answer(lambda: legacy_of(jobs, self._order.agent_pid)):
             return True

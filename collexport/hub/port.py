@@ -1,6 +1,7 @@
 """Gets the port that readers use, from a hub that only lingers there if need be."""
 
 import errno
+import ipaddress
 import os
 import socket
 import sys
@@ -24,6 +25,10 @@ def listen(address: str) -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://{join_address(socket.gethostname() if host in ('0.0.0.0', '::') else host, port)}"
+
+
+def is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def claim(address: str) -> tuple[socket.socket, str | None, bytes]:

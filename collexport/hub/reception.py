@@ -7,7 +7,8 @@ import socket
 import time
 from contextlib import suppress
 
-from collexport.hub.jobs import Jobs, Refused
+from collexport.hub.jobs import Jobs
+from collexport.hub.limits import Refused
 from collexport.hub.local_rank import LocalRank
 
 # A rank sends at once after connecting.

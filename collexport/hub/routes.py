@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
@@ -11,7 +12,13 @@ from collexport.export import metrics
 from collexport.hub import access, page
 from collexport.hub.ingest import for_ranks as for_ranks
 from collexport.hub.jobs import Jobs
+from collexport.hub.limits import Refused
 from collexport.report import SCHEMA_VERSION, Report, State, timestamp
+
+_NOT_ONE_JOB: dict[int | str, dict[str, Any]] = {
+    404: {"description": "No job matches."},
+    409: {"description": "Several jobs match."},
+}
 
 
 @dataclass(frozen=True)
@@ -36,18 +43,23 @@ class JobList:
 
 
 def application(*routers: APIRouter) -> FastAPI:
-    # No documentation pages: they load their scripts from elsewhere.
-    app = FastAPI(title="collexport", version=str(SCHEMA_VERSION), docs_url=None, redoc_url=None)
+    # No documentation pages: they load their scripts from elsewhere. The schema is for readers only.
+    app = FastAPI(title="collexport", version=str(SCHEMA_VERSION), openapi_url=None)
+
+    @app.exception_handler(Refused)
+    async def refuse(request: Request, refusal: Refused) -> Response:
+        return PlainTextResponse(str(refusal), refusal.status)
+
     for router in routers:
         app.include_router(router)
     return app
 
 
-def for_readers(jobs: Jobs, token: str | None = None) -> APIRouter:
-    router = APIRouter(dependencies=[Depends(access.readers_only(token))])
+def for_readers(jobs: Jobs, token: str | None = None, is_on_loopback: bool = True) -> APIRouter:
+    router = APIRouter(dependencies=[Depends(access.readers_only(token, is_on_loopback))])
     router.include_router(page.routes(jobs))
 
-    @router.get("/status", response_model=Report)
+    @router.get("/status", response_model=Report, responses=_NOT_ONE_JOB)
     async def status(job: str | None = None) -> Response:
         """The latest report. On a hub with several jobs, `job` is the name or the run id of one."""
         found = jobs.find(job)
@@ -73,6 +85,10 @@ def for_readers(jobs: Jobs, token: str | None = None) -> APIRouter:
         if "x-prometheus-scrape-timeout-seconds" in request.headers:
             jobs.scraped_ns = time.monotonic_ns()
         return Response(metrics.render(jobs.views()), media_type=metrics.CONTENT_TYPE)
+
+    @router.get("/openapi.json", include_in_schema=False)
+    async def schema(request: Request) -> Response:
+        return JSONResponse(request.app.openapi())
 
     for_all = APIRouter()
 

@@ -7,12 +7,13 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import uvicorn
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from collexport.hub.connection import Connection
 from collexport.hub.jobs import Jobs
 
 TICK_SECONDS = 0.25
@@ -46,16 +47,14 @@ def run(
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         await by_port[scope["server"][1]](scope, receive, send)
 
-    class Protocol(HttpToolsProtocol):
-        def connection_lost(self, exc: Exception | None) -> None:
-            if not servers[0].should_exit:
-                jobs.note_closed(self.client, time.monotonic_ns())
-            super().connection_lost(exc)
+    def on_closed(client: object) -> None:
+        if not servers[0].should_exit:
+            jobs.note_closed(client, time.monotonic_ns())
 
     config = uvicorn.Config(
         dispatch,
         interface="asgi3",
-        http=Protocol,
+        http=partial(Connection, on_closed=on_closed),  # type: ignore[arg-type]
         proxy_headers=False,
         lifespan="off",
         ws="none",

@@ -222,12 +222,16 @@ class Sender:
             )
             self._batcher.sampler.dense = reply.wants_dense_samples
             # The log first: whoever acts on the report may end the process.
-            for self._logged, level, text in reply.messages:
+            ids = [id for id, _, _ in reply.messages]
+            messages = (
+                reply.messages[ids.index(self._logged) + 1 :] if self._logged in ids else reply.messages
+            )
+            for self._logged, level, text in messages:
                 say(level, text)
             self._latest.update(reply, self._interval)
         except (LookupError, TypeError, ValueError) as error:
             raise HubError(f"its reply makes no sense: {error!r}") from error
-        if reply.messages:  # confirm them now, or another rank may log them again
+        if messages:  # confirm them now, or another rank may log them again
             self._alarm.put(None)
 
     def _trouble(self, problem: str) -> None:

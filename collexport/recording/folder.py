@@ -25,7 +25,7 @@ class Folder:
         self._number = 0
         path.mkdir(mode=0o700, parents=True)  # stacks and names are nobody else's business
         try:
-            (path / MANIFEST).write_bytes(text)
+            _write(path / MANIFEST, text)
         except OSError:
             (path / MANIFEST).unlink(missing_ok=True)  # pruning would not know it for ours
             path.rmdir()
@@ -38,7 +38,7 @@ class Folder:
 
     def append(self, record: bytes) -> None:
         if self._file is None:
-            self._file = (self._path / segment_name(self._number)).open("xb")
+            self._file = open(self._path / segment_name(self._number), "xb", opener=_for_owner)  # noqa: SIM115
             self._deflater = zlib.compressobj(level=4, wbits=_GZIP)
         self._file.write(self._deflater.compress(record))
         if self._file.tell() >= self._cap_bytes // SEGMENTS:
@@ -54,7 +54,7 @@ class Folder:
     def replace(self, name: str, content: object) -> int:
         """A reader sees the old file or the new one, never a part. Returns the size."""
         unfinished = self._path / (name + UNFINISHED)
-        self._sizes[name] = unfinished.write_bytes(json.dumps(content).encode())
+        self._sizes[name] = _write(unfinished, json.dumps(content).encode())
         unfinished.replace(self._path / name)
         self._make_room()
         return self._sizes[name]
@@ -77,3 +77,13 @@ class Folder:
         room = self._cap_bytes - 2 * self._cap_bytes // SEGMENTS - 2 * sum(self._sizes.values())
         while len(self._closed) > 1 and sum(size for _, size in self._closed) > room:
             self._closed.popleft()[0].unlink(missing_ok=True)
+
+
+def _write(path: Path, content: bytes) -> int:
+    with open(path, "wb", opener=_for_owner) as file:
+        return file.write(content)
+
+
+def _for_owner(path: str, flags: int) -> int:
+    """The folder's mode alone would not protect a file that is moved out of it."""
+    return os.open(path, flags, 0o600)

@@ -95,6 +95,9 @@ class Recorder:
         self._thread.join(seconds)
 
     def _run(self, archive: Archive, manifest: Manifest) -> None:
+        if not archive.root.is_absolute():  # `~` has stayed as it was, and would become a folder of the job's
+            self._give_up("this user has no home folder")
+            return
         try:
             with closing(Folder(self.path, manifest, archive.cap_bytes)) as folder:
                 self._opened.set()

@@ -4,7 +4,8 @@ import pytest
 
 from collexport.events import SECOND_NS, Farewell
 from collexport.hub.job_log import JobLog
-from collexport.hub.jobs import Jobs, Refused
+from collexport.hub.jobs import Jobs
+from collexport.hub.limits import Refused
 from collexport.wire import Request
 from tests.hub.feeding import feed, leaving, with_pauses
 from tests.simulation.probes import job_info

@@ -72,8 +72,7 @@ def test_a_rank_has_the_whole_table_although_it_is_seldom_sent():
     copies, latest = Copies(), Latest(job_info(size=4096))
 
     def reply_bytes(report, now_ns):
-        copies.renew(report)
-        head, ranks = copies.for_rank(latest.edition, now_ns)
+        head, ranks = copies.for_rank(report, latest.edition, now_ns)
         text = json.dumps(vars(Reply(0, 1, False, False, head, [], ranks)))
         latest.update(Reply(**json.loads(text)), 1)
         return len(text)
@@ -88,5 +87,5 @@ def test_a_rank_has_the_whole_table_although_it_is_seldom_sent():
 
 
 def test_a_rank_of_an_earlier_release_gets_the_table_in_the_report():
-    (copies := Copies()).renew(report := report_of(1000))
-    assert copies.for_rank(None, 0) == (report.to_dict(), None)
+    report = report_of(1000)
+    assert Copies().for_rank(report, None, 0) == (report.to_dict(), None)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from collexport.events import SECOND_NS
-from collexport.hub import jobs as jobs_module
-from collexport.hub.jobs import Refused
+from collexport.hub import limits
+from collexport.hub.limits import Refused
 from collexport.wire import Request
 from tests.hub.feeding import feed, leaving, with_pauses
 from tests.hub.test_routes import samples, value
@@ -86,7 +86,7 @@ def test_a_job_that_switches_monitoring_off_has_not_fallen_silent(jobs, client):
 
 
 def test_a_full_hub_makes_room_only_by_forgetting_what_is_over(jobs, monkeypatch):
-    monkeypatch.setattr(jobs_module, "MAX_JOBS", 2)
+    monkeypatch.setattr(limits, "JOBS", limits.JOBS._replace(most=2))
     live, _ = launch(jobs, "one"), launch(jobs, "two", "finished")
     newest = launch(jobs, "three")
     assert jobs.all == [live, newest]

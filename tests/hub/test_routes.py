@@ -3,8 +3,6 @@ from dataclasses import replace
 
 import pytest
 from fastapi.testclient import TestClient
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from collexport.export import text
@@ -149,19 +147,11 @@ def test_a_batch_that_is_sent_again_counts_once(jobs, client):
     assert counts[0] == counts[1] > 0
 
 
-@settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(cut=st.integers(0, len(BODY) - 1), junk=st.binary(max_size=8))
-def test_a_damaged_batch_is_refused_or_taken_but_breaks_nothing(client, cut, junk):
-    for body in (BODY[:cut], BODY[:cut] + junk + BODY[cut + len(junk) :]):
-        assert client.post(INGEST_PATH, content=body, headers=TOKEN).status_code in (200, 400, 409)
-    assert client.get("/healthz").status_code == 200
-
-
 def test_readers_show_their_token_as_a_bearer_or_as_a_password(jobs):
     client = TestClient(
         routes.application(routes.for_readers(jobs, "read"), routes.for_ranks(jobs, "secret"))
     )
-    for path in ("/", "/status", "/jobs", "/metrics"):
+    for path in ("/", "/status", "/jobs", "/metrics", "/openapi.json"):
         for headers in ({}, TOKEN, {"Authorization": "Basic !"}):
             refused = client.get(path, headers=headers)
             assert (refused.status_code, refused.headers["WWW-Authenticate"][:5]) == (401, "Basic")
@@ -177,3 +167,37 @@ def test_a_hub_without_a_token_refuses_ranks_that_a_proxy_brings_in(jobs, header
     client = TestClient(routes.application(routes.for_ranks(jobs, None)))
     assert client.post(INGEST_PATH, content=BODY, headers=headers).status_code == 403
     assert client.post(INGEST_PATH, content=BODY, headers={FROM_HEADER: "127.0.0.1:5000"}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        *(({"Host": host}, 200) for host in ["localhost:1", "127.0.0.1", "[::1]:1", "a.localhost", "hub"]),
+        *(
+            ({"Host": host}, 421)
+            for host in ["site.example:1", "localhost.example", "127.0.0.1.example", "["]
+        ),
+        ({"Host": "site.example", "X-Forwarded-For": "127.0.0.1"}, 421),  # a page may set that one
+        ({"Host": "monitor.example", "Via": "1.1 Caddy"}, 200),
+        ({"Host": "monitor.example", "Sec-Fetch-Site": "none"}, 200),
+    ],
+    ids=str,
+)
+def test_a_hub_on_loopback_answers_to_no_name_that_another_site_could_own(client, headers, status):
+    for path in ("/", "/status", "/jobs", "/metrics", "/openapi.json"):
+        answer = client.get(path, headers=headers | {"Origin": "http://site.example"})
+        assert answer.status_code == status
+        assert not [name for name in answer.headers if name.startswith("access-control")]
+
+
+@pytest.mark.parametrize("options", [{"token": "secret"}, {"is_on_loopback": False}])
+def test_a_hub_with_a_read_token_or_beyond_loopback_answers_to_any_name(jobs, options):
+    client = TestClient(routes.application(routes.for_readers(jobs, **options)), "http://monitor.example")
+    assert client.get("/status", headers=TOKEN).status_code == 200
+
+
+def test_a_page_cannot_post_to_a_hub_without_a_token(jobs):
+    client = TestClient(routes.application(routes.for_ranks(jobs, None)))
+    for path in (INGEST_PATH, FOLLOW_PATH, LIFELINE_PATH):
+        assert client.post(path, content=BODY, headers={"Origin": "http://site.example"}).status_code == 403
+    assert jobs.all == []

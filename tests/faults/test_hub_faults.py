@@ -1,0 +1,135 @@
+"""The hub is stopped, killed, slow, talks nonsense, or is of another release."""
+
+import http.client
+import json
+import os
+import signal
+import sys
+import threading
+from collections import Counter
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from collexport import wire
+from collexport.probe.client import Client, HubError
+from collexport.probe.discovery import MAX_STARTS, Address
+from tests.faults.steady import assert_unharmed, start_steady, wait_for_ranks
+from tests.harness import free_port, get, wait_for
+from tests.hub.bodies import body, header
+
+REPLY = {"hub_ns": 1, "interval_seconds": 0.5, "wants_stack": False, "wants_dense_samples": False}
+REPLY |= {"report": {}, "messages": []}
+
+
+def ok(content):
+    text = content if isinstance(content, bytes) else json.dumps(content).encode()
+    return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(text), text)
+
+
+NONSENSE = {
+    "no HTTP": b"SSH-2.0\r\n\xff\xfe",
+    "cut off": ok(REPLY)[:-9],
+    "a web page": ok(b"<html>Please log in</html>"),
+    "no such route": b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n",
+    "no object": ok([]),
+    "nested without end": ok(b"[" * 100_000),
+    "a pace that is no number": ok(REPLY | {"interval_seconds": float("nan")}),
+    "a message that is no text": ok(REPLY | {"messages": [["id", "loud", None]]}),
+}
+
+
+class Relay(ThreadingHTTPServer):
+    """Stands before a hub. `answer` gets a function that asks that hub, and returns the bytes to send."""
+
+    def __init__(self, hub_address=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.hub_address, self.url = hub_address, f"http://127.0.0.1:{self.server_port}"
+        self.answer, self.answered = lambda ask: ok(ask()), Counter()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.socket.close()
+
+    def do(self, answer, times):
+        self.answer = answer
+        wait_for(lambda: self.answered[answer] >= times, "the ranks' batches")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        content, answer = self.rfile.read(int(self.headers["Content-Length"])), self.server.answer
+
+        def ask():
+            with closing(http.client.HTTPConnection(self.server.hub_address)) as hub:
+                hub.request("POST", self.path, content, {"Via": "relay", "Authorization": "Bearer secret"})
+                return json.load(hub.getresponse())
+
+        with suppress(OSError):  # the rank has given up
+            self.wfile.write(answer(ask))
+        self.server.answered[answer] += 1
+
+
+@pytest.mark.parametrize("kind", NONSENSE)
+def test_nonsense_is_an_error_of_the_hubs(kind):
+    with Relay() as relay, closing(Client(Address(relay.url, ""), 0)) as client:
+        relay.answer = lambda ask: NONSENSE[kind]
+        with pytest.raises(HubError):
+            client.send(wire.decode_request(body(header())).batch, "", "none")
+
+
+@pytest.mark.job
+@pytest.mark.usefixtures("capture")
+def test_a_jobs_own_hub_is_stopped_continued_and_killed_until_it_is_given_up(start):
+    job = start_steady(start)
+    run = wait_for_ranks(job, "healthy")["run_id"]
+    os.kill(job.hub_pid(), signal.SIGSTOP)
+    wait_for_ranks(job, "unknown", lambda report: "takes no events" in report["summary"])
+    os.kill(job.hub_pid(), signal.SIGCONT)
+    assert wait_for_ranks(job, "healthy")["run_id"] == run
+
+    for _ in range(MAX_STARTS - 1):
+        os.kill(job.hub_pid(), signal.SIGKILL)
+        run = wait_for_ranks(job, "healthy", lambda report, run=run: report["run_id"] != run)["run_id"]
+    os.kill(job.hub_pid(), signal.SIGKILL)
+    wait_for_ranks(job, "unknown")
+    assert_unharmed(start, job)
+    assert job.pids() == []
+    (warning,) = job.lines()
+    assert "takes no events" in warning
+
+
+@pytest.mark.job
+@pytest.mark.usefixtures("capture")
+def test_a_shared_hub_talks_nonsense_is_of_a_later_release_and_is_slow_when_the_job_ends(start, serve):
+    address, is_over = f"127.0.0.1:{free_port()}", threading.Event()
+    serve(
+        sys.executable, "-m", "collexport", "serve", "--listen", address, env={"COLLEXPORT_TOKEN": "secret"}
+    )
+    wait_for(lambda: get(f"http://{address}/healthz"), "the hub")
+
+    def later(ask):
+        reply = ask() | {"wants_more": True, "messages": [["never confirmed", 30, "from the future"]]}
+        return ok(reply | {"report": reply["report"] | {"energy_joules": 1.5}})
+
+    with Relay(address) as relay:
+        job = start_steady(start, hub=relay.url)
+        wait_for_ranks(job, "healthy")
+        for nonsense in [*NONSENSE.values(), ok(REPLY)]:
+            relay.do(lambda ask, nonsense=nonsense: nonsense, times=2)
+        wait_for_ranks(job, "unknown", lambda report: "makes no sense" in report["summary"])
+
+        relay.do(later, times=8)
+        report = wait_for_ranks(job, "healthy")
+        assert [rank["dropped"] for rank in report["ranks"]] == [0, 0]
+
+        relay.answer = lambda ask: is_over.wait() and b""
+        try:
+            assert_unharmed(start, job)
+        finally:
+            is_over.set()
+    warning, *others = job.said()
+    assert "takes no events" in warning
+    assert others == ["from the future"] * 2

@@ -1,0 +1,105 @@
+"""The real server, and requests that are too large, too many or never complete."""
+
+import http.client
+import socket
+import threading
+
+import pytest
+
+from collexport.hub import limits, routes, server
+from collexport.wire import INGEST_PATH, LIFELINE_PATH
+from tests.harness import PATIENCE_SECONDS, wait_for
+from tests.hub.bodies import body, call, header
+
+SMALL = body(header(), call())
+LARGE = body(header(job={"name": "large"}), call() * 40_000)  # of the size that is read one at a time
+
+
+@pytest.fixture
+def post(jobs):
+    """Sends a request's head, and returns the connection."""
+    listener, is_over, lines = socket.create_server(("127.0.0.1", 0)), threading.Event(), []
+    address, apps = listener.getsockname(), {listener: routes.application(routes.for_ranks(jobs, "secret"))}
+    thread = threading.Thread(target=server.run, args=(jobs, apps, is_over.is_set))
+    thread.start()
+
+    def post(length, token="secret", path=INGEST_PATH, more="", line=None):
+        if line is None:
+            lines.append(line := socket.create_connection(address, PATIENCE_SECONDS))
+        head = f"POST {path} HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}\r\n"
+        line.sendall(f"{head}{more}\r\n".encode())
+        return line
+
+    yield post
+    for line in lines:
+        line.close()
+    is_over.set()
+    thread.join()
+
+
+def answer(line, content=b""):
+    line.sendall(content)
+    response = http.client.HTTPResponse(line)
+    response.begin()
+    return response.status, response.read().decode()
+
+
+def in_its_turn(post, length, **options):
+    """The server says "100 Continue" when it begins to read the body."""
+    line = post(length, more="Expect: 100-continue\r\n", **options)
+    assert line.recv(1000).startswith(b"HTTP/1.1 100")
+    return line
+
+
+@pytest.mark.parametrize("path", [INGEST_PATH, LIFELINE_PATH])
+@pytest.mark.parametrize("token", ["", "wrong"])
+def test_a_wrong_token_is_refused_before_the_body_is_sent(post, path, token):
+    assert answer(post(len(SMALL), token, path))[0] == 401
+
+
+def test_a_body_that_is_too_large_is_refused_before_it_is_sent(post):
+    assert answer(post(limits.BODY_BYTES.most + 1)) == (413, str(limits.BODY_BYTES.refusal()))
+    in_its_turn(post, limits.BODY_BYTES.most)
+
+
+def test_headers_without_end_are_refused(post):
+    assert answer(post(len(SMALL), more=f"Cookie: {'x' * 60_000}\r\n"), SMALL)[0] == 200
+    endless = post(0, more=f"Cookie: {'x' * limits.HEAD_BYTES.most}")
+    assert answer(endless) == (431, str(limits.HEAD_BYTES.refusal()))
+
+
+def test_large_bodies_take_turns_and_small_ones_pass_them(post, jobs, monkeypatch):
+    monkeypatch.setattr(limits, "TURN_SECONDS", 0.1)
+    first = in_its_turn(post, len(LARGE))
+    assert answer(post(len(SMALL)), SMALL)[0] == 200
+    turned_away = post(len(LARGE))
+    assert (answer(turned_away)[0], turned_away.recv(1)) == (503, b"")
+    assert [job.info.name for job in jobs.all] == ["old"]
+
+    monkeypatch.setattr(limits, "TURN_SECONDS", PATIENCE_SECONDS)
+    waiting = post(len(LARGE))
+    assert answer(first, LARGE)[0] == answer(waiting, LARGE)[0] == 200
+
+
+def test_a_rank_that_freezes_in_a_request_loses_its_turn_and_is_not_taken_for_dead(post, jobs, monkeypatch):
+    line = post(len(SMALL))
+    assert answer(line, SMALL)[0] == 200
+    monkeypatch.setattr(limits, "ARRIVAL_SECONDS", 0.1)
+    post(len(LARGE), line=line)
+    assert line.recv(1000) == b""
+    monkeypatch.setattr(limits, "ARRIVAL_SECONDS", PATIENCE_SECONDS)
+    in_its_turn(post, len(LARGE))
+    assert jobs.all[0].members[0].closed_ns is None
+
+
+def test_hanging_up_after_a_refusal_is_no_death_but_otherwise_it_is(post, jobs):
+    lines = []
+    for rank in (0, 1):
+        content = body(header(source={"rank": rank}))
+        lines.append(post(len(content)))
+        assert answer(lines[-1], content)[0] == 200
+    assert answer(post(4, line=lines[0]), b"junk")[0] == 400
+    for line in lines:
+        line.close()
+    wait_for(lambda: jobs.all[0].members[1].closed_ns, "the hub to see it")
+    assert jobs.all[0].members[0].closed_ns is None
