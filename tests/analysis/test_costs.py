@@ -84,6 +84,42 @@ def test_the_ranks_of_a_slow_node_are_one_finding():
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
 
 
+@pytest.mark.parametrize(("cause", "loser"), [("blocked", 1), ("blocked", 2), ("gc", 1), ("gc", 2)])
+def test_a_fault_goes_on_costing_while_events_are_dropped(cause, loser):
+    slow = Watched(
+        ddp(spends(cause, 0.1, 1), 20), keep=lambda rank, event: rank != loser or event.call % 20 > 3
+    )
+    assert slow.last.findings[0].lost_fraction == pytest.approx(0.5, abs=0.04)
+
+
+@pytest.mark.parametrize("cause", ["cpu_starved", "gil_contention"])
+def test_a_bubble_hides_a_part_of_a_hindrance_too(cause):
+    slow, cured = (
+        Watched(pipelined(f, 20, 5, microbatches=4), size=8) for f in (spends(cause, 0.25, 7), nothing)
+    )
+    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
+
+
+@pytest.mark.parametrize("waking_seconds", [0, 0.03])
+def test_a_starved_rank_is_billed_for_waking_late_but_not_for_the_link(waking_seconds):
+    def program(is_starved):
+        @steps(20)
+        def step(rank, number):
+            starved = is_starved and rank.rank == 1
+            rank.work(0.05)
+            rank.work(0.15 * starved, DOINGS["cpu_starved"])
+            yield from rank.collective()
+            if starved:
+                rank.doings.append(
+                    (rank.now_ns, rank.now_ns - int(waking_seconds * 1e9), DOINGS["cpu_starved"])
+                )
+
+        return Watched(step, transfer=lambda members, age: 0.05 + waking_seconds * is_starved)
+
+    slow, cured = program(True), program(False)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
+
+
 def test_uneven_work_costs_what_evening_it_out_gains():
     slow = Watched(ddp(lambda rank, step: rank.work(rank.random.uniform(0, 0.1))))
     even = Watched(ddp(lambda rank, step: rank.work(0.05)))

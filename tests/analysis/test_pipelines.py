@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.simulation.faults import collects, nothing, sleeps, spends
+from tests.simulation.faults import collects, nothing, sleeps, slows, spends
 from tests.simulation.ranks import steps
 from tests.simulation.shapes import pipelined
 from tests.simulation.watching import Watched
@@ -48,6 +48,18 @@ def test_one_slow_replica_is_named_without_the_rest_of_its_stage():
     assert Watched(pipelined(sleeps(0.2, 1), scale=5), size=8).ever_found() == {
         ("straggler", (1,), "blocked")
     }
+
+
+@pytest.mark.parametrize("loser", [2, 3])
+def test_dropped_events_neither_hide_a_slow_stage_nor_make_one_of_a_slow_replica(loser):
+    def watch(fault):
+        program = pipelined(fault, 30, scale=7, microbatches=4)
+        return Watched(program, size=8, keep=lambda rank, event: rank != loser or event.call % 60 < 55)
+
+    stage = watch(slows(2, 2, 3))
+    assert stage.ever_found() == {("straggler", (2, 3), "blocked")}
+    assert stage.last.findings[0].lost_fraction == pytest.approx(watch(nothing).gain_over(stage), abs=0.05)
+    assert watch(slows(2, 2)).ever_found() == {("straggler", (2,), "blocked")}
 
 
 def test_a_light_stage_does_not_get_one_of_the_others_accused():

@@ -58,6 +58,21 @@ def test_transfers_that_begin_to_wait_for_cores_are_no_slow_link_and_not_healthy
     assert "for want of cores" in job.last.summary
 
 
+def test_transfers_that_get_worse_while_the_node_stays_busy_are_no_slow_link():
+    job = Watched(
+        ddp(nothing, 45),
+        transfer=lambda members, age: 0.002 if age < 10 else 0.006 if age < 25 else 0.025,
+        starved=lambda age: 0.1 if age < 10 else 0.3 if age < 25 else 0.24,
+        native_starved=lambda rank: 0.3,
+    )
+    assert (job.ever_found(), job.last.state) == (set(), "unknown")
+
+
+def test_a_little_more_load_on_a_very_busy_node_is_no_slow_link():
+    load = {"starved": lambda age: 0.4, "native_starved": lambda rank: 0.4}
+    assert Watched(ddp(nothing, 45), transfer=slow_link(2, seconds=0.011), **load).ever_found() == set()
+
+
 def test_a_link_that_slows_on_a_node_that_was_always_busy_is_found():
     load = {"starved": lambda age: 0.15 if age > 10 else 0.2, "native_starved": lambda rank: 0.2}
     job = Watched(ddp(nothing, 80), transfer=slow_link(2), **load)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
-from statistics import median
+from statistics import median, median_low
 
 from collexport.analysis.slow import culprits
 from collexport.analysis.slow.accounts import Account, Window, pooled
@@ -21,6 +21,8 @@ STARVED_RATIO = 1.4
 # A node's load is taken over this long, and is the same if it has grown by less than this factor.
 CROWDING_NS = 3 * SECOND_NS
 CROWDING_SLACK = 1.1
+# What was seen in less of the time than this says too little about the rest.
+MIN_SEEN_SHARE = 0.5
 
 
 class Books:
@@ -67,6 +69,10 @@ class Books:
         replay = self._replays.get(scenario)
         return None if replay is None else replay.gain_ns(excess_ns, window.since_ns)
 
+    def seen_share(self, window: Window) -> float:
+        """Of its time. Delays go on while events are dropped, so their cost is that of the rest."""
+        return max(MIN_SEEN_SHARE, 1 - self.ledger.missed_ns(window.since_ns) / window.observed_ns)
+
     def jitter_ns(self, window: Window, ranks: Collection[int] = ()) -> float:
         """Where ranks wait for cores, differences of about that size are the scheduler's doing."""
         shares = self._starved_shares(window.since_ns)
@@ -81,11 +87,21 @@ class Books:
         return 0 if is_worse else usual * window.observed_ns
 
     def is_as_crowded_as_before(self, window: Window, lost_ns: float) -> bool:
-        """Whether the ranks wait for cores no longer in each step than before this loss began."""
-        before = self.ledger.starved_shares(window.since_ns - CROWDING_NS, window.since_ns)
-        now = self.ledger.starved_shares(window.since_ns)
+        """Whether the ranks wait for cores no longer in each step than while transfers took their usual time.
+
+        The moments just before the loss will not do: it may have set in when the node had long been busy.
+        """
+        ledger, known_ns = self.ledger, self.window.since_ns
+        spans = [(end_ns - CROWDING_NS, end_ns) for end_ns in range(window.since_ns, known_ns, -CROWDING_NS)]
+        loads = (
+            sum(ledger.starved_shares(begin_ns, end_ns).values())
+            for begin_ns, end_ns in spans
+            if not any(begin_ns < slow.last_ns and slow.first_ns < end_ns for slow in ledger.transfers)
+        )
+        before = median_low([load for load in loads if load] or [0.0])
+        now = sum(ledger.starved_shares(window.since_ns).values())
         pace = 1 - lost_ns / window.observed_ns
-        return 0 < sum(now.values()) <= CROWDING_SLACK * pace * sum(before.values())
+        return 0 < now <= CROWDING_SLACK * pace * before
 
     def _by_cause(self, group: list[Culprit]) -> list[list[Culprit]]:
         """Ranks that are equally slow for different reasons are different culprits."""

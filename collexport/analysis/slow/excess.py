@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
 from collexport.analysis.slow.peers import Cohort, Peers, median_without
 from collexport.analysis.slow.pipelines import Stage
@@ -43,6 +44,7 @@ class Excess:
 
     def __init__(self, stretches: Sequence[Stretch], peers: Peers, stages: Mapping[Stage, Culprit]) -> None:
         self.judged_ns = self.unjudged_ns = 0
+        self.missed_ns = 0  # of the job's time, in which the ranks could not be set against each other
         self.seen: list[Stretch] = []  # the path as far as we could follow it
         self._stretches = stretches
         self._peers = peers
@@ -56,7 +58,9 @@ class Excess:
         # A rank cannot have cost more than it was behind the early ones, so a delay that it made up
         # for is not charged.
         lateness_ns = float("inf")
-        for stretch in path:
+        for stretch, before in zip_longest(path, path[1:]):
+            if not on_path or (stretch.comparable and not stretch.judged):
+                self.missed_ns += stretch.end_ns - (before.end_ns if before else stretch.begin_ns)
             if on_path and (stretch.judged or len(self._timelines) == 1):
                 self.judged_ns += stretch.length_ns
             else:

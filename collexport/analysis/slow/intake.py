@@ -87,7 +87,7 @@ class Intake:
             self.dropped_at_ns = self.until_ns
         self._dropped = batch.dropped
         self.timeline.pauses.add(batch.pauses, offset_ns)
-        self.timeline.samples.add(batch.samples, offset_ns)
+        self.timeline.samples.add(batch, offset_ns)
         self.timeline.is_excerpted = is_abridged = isinstance(batch, Abridged)
         self._uncertainty_ns = uncertainty_ns
         self._groups |= {g.index_on_rank: g._replace(label=self._totals.label(g.label)) for g in batch.groups}

@@ -85,6 +85,7 @@ class Ledger:
         self.episodes: defaultdict[Culprit, deque[Episode]] = defaultdict(deque)
         self.transfers: deque[Episode] = deque()
         self._coverage: deque[tuple[int, int, int]] = deque()  # when, judged time and unjudged time
+        self._gaps: deque[tuple[int, int]] = deque()  # when, and the time that dropped events hid
         self._run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._native_run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._first_step_ns: int | None = None
@@ -129,6 +130,9 @@ class Ledger:
         if self._first_step_ns is None and last.step:
             self._first_step_ns = last.end_ns
 
+    def note_gap(self, end_ns: int, missed_ns: int) -> None:
+        self._gaps.append((end_ns, missed_ns))
+
     def note_scheduling(self, batch: Batch, time_ns: int) -> None:
         samples = self._run_queue[batch.source.rank]
         if not samples or time_ns - samples[-1][0] >= EPISODE_NS:
@@ -143,8 +147,9 @@ class Ledger:
         for episodes in (*self.episodes.values(), self.transfers):
             while episodes and episodes[0].first_ns < episodes_before_ns:
                 episodes.popleft()
-        while self._coverage and self._coverage[0][0] < before_ns:
-            self._coverage.popleft()
+        for notes in (self._coverage, self._gaps):
+            while notes and notes[0][0] < before_ns:
+                notes.popleft()
         for samples in (*self._run_queue.values(), *self._native_run_queue.values()):
             while len(samples) > 2 and samples[0][0] < before_ns:
                 samples.popleft()
@@ -157,12 +162,16 @@ class Ledger:
                 episode.last_ns += by_ns
                 episode.worst_at_ns += by_ns if episode.worst_at_ns else 0
         self._coverage = deque((when_ns + by_ns, own, rest) for when_ns, own, rest in self._coverage)
+        self._gaps = deque((when_ns + by_ns, missed_ns) for when_ns, missed_ns in self._gaps)
         self._first_step_ns = self._first_step_ns and self._first_step_ns + by_ns
 
     def judged_share(self) -> float:
         """Of the work on the critical path, the share that could be compared with peers'."""
         judged_ns = sum(judged for _, judged, _ in self._coverage)
         return judged_ns / max(1, judged_ns + sum(unjudged for _, _, unjudged in self._coverage))
+
+    def missed_ns(self, since_ns: int) -> int:
+        return sum(missed_ns for when_ns, missed_ns in self._gaps if when_ns > since_ns)
 
     def starved_shares(self, since_ns: int, until_ns: float = inf, native: bool = False) -> dict[int, float]:
         """For each rank, the share of time for which it, or its native threads, waited for a core."""

@@ -68,6 +68,7 @@ class Pace:
         self._began_ns: int | None = None
         self._until_ns = 0
         self._is_resuming = False  # after a skip
+        self._drops_ns: dict[int, int] = {}  # when each rank last said that it had dropped events
 
     @property
     def window_ns(self) -> int:
@@ -78,6 +79,8 @@ class Pace:
         if rank not in self.ranks:
             self.ranks[rank] = Intake(batch, self._matcher, self._path, self.totals, self._excuses)
         self._completed.extend(self.ranks[rank].add(batch, offset_ns, uncertainty_ns))
+        if (dropped_at_ns := self.ranks[rank].dropped_at_ns) is not None:
+            self._drops_ns[rank] = dropped_at_ns
         self._ledger.note_scheduling(batch, batch.until_ns + offset_ns)
 
     def read(self, excerpt: Excerpt) -> None:
@@ -180,8 +183,9 @@ class Pace:
         peers = Peers(part.timelines, self._excuses)
         for stretch in part.stretches:
             peers.compare(stretch)
-        # The first rank of each stage stands for it.
-        stages = {rank: pipelines.stages[rank] for rank in self._path.followed if rank in pipelines.stages}
+        # The first rank of each stage stands for it, so it should be one whose calls are all there.
+        whole = self._path.followed or [rank for rank in pipelines.stages if rank not in self._drops_ns]
+        stages = {rank: pipelines.stages[rank] for rank in whole if rank in pipelines.stages}
         self._stages.compare(part.stretches, stages | pipelines.stages, self._path.step_ns)
         excess = Excess(part.stretches, peers, pipelines.ranks_by_stage())
         charges = [charge for charge in excess.charges(part.path) if charge.gc_ns or charge.other_ns]
@@ -189,6 +193,8 @@ class Pace:
 
         untraced_ns = max(0, part.path[-1].end_ns - since_ns) if part.path[-1].opens and since_ns else 0
         self._ledger.note_path(last, excess.judged_ns, excess.unjudged_ns + untraced_ns)
+        if self._has_drops(part.path[-1].end_ns - self._path.patience_ns):
+            self._ledger.note_gap(last.end_ns, excess.missed_ns)
         for charge in reversed(charges):
             rank = charge.stretch.rank
             self._ledger.book(charge, window_ns)
@@ -212,6 +218,9 @@ class Pace:
             age_ns >= 0 and all(c.over for c in collective.calls.values())
         )
 
+    def _has_drops(self, since_ns: int) -> bool:
+        return any(time_ns > since_ns for time_ns in self._drops_ns.values())
+
     def _window(self) -> Window | None:
         length_ns, settled_ns = self.window_ns, self._path.settled_ns
         if self._began_ns is None or settled_ns is None:
@@ -228,8 +237,7 @@ class Pace:
         """With no finding, a job is healthy only if a straggler would have shown."""
         size, settled_ns = self.job.world_size, self._path.settled_ns
         idle_ns = 0 if settled_ns is None else self._until_ns - settled_ns
-        drops = [intake.dropped_at_ns for intake in self.ranks.values() if intake.dropped_at_ns is not None]
-        if drops and max(drops) > self._until_ns - self.window_ns:
+        if self._has_drops(self._until_ns - self.window_ns):
             return (
                 "unknown",
                 "events were dropped, so a straggler could go unseen: raise COLLEXPORT_QUEUE_SIZE",

@@ -2,13 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from typing import Literal, TypeVar
 
 from collexport.analysis.slow.pauses import Pauses
-from collexport.events import SAMPLE_NS, Activity, Sample
+from collexport.events import SAMPLE_NS, Activity, Batch, Sample
 
 MAX_SAMPLES = 20_000
 MAX_LINES = 48
@@ -45,6 +44,8 @@ class Samples:
 
     def __init__(self, pauses: Pauses) -> None:
         self.hindered_share = 0.0  # of its latest time, spent waiting for a core or for the GIL
+        self.stalled_share = 0.0  # the same, without the waits of its native helpers
+        self._run_queue_ns = 0
         self._pauses = pauses
         self._samples: list[Sample] = []
         self._waits: list[tuple[int, int]] = []
@@ -53,11 +54,17 @@ class Samples:
     def are_dense(self) -> bool:
         return bool(self._samples) and self._samples[-1].dense
 
-    def add(self, samples: Iterable[Sample], offset_ns: int) -> None:
-        new = [s._replace(begin_ns=s.begin_ns + offset_ns, end_ns=s.end_ns + offset_ns) for s in samples]
+    def add(self, batch: Batch, offset_ns: int) -> None:
+        new = [
+            s._replace(begin_ns=s.begin_ns + offset_ns, end_ns=s.end_ns + offset_ns) for s in batch.samples
+        ]
         if new:
-            hindered_ns = sum(sample.run_queue_ns + sample.gil_ns for sample in new)
-            self.hindered_share = hindered_ns / max(1, new[-1].end_ns - new[0].begin_ns)
+            length_ns = max(1, new[-1].end_ns - new[0].begin_ns)
+            queued_ns, gil_ns = sum(s.run_queue_ns for s in new), sum(s.gil_ns for s in new)
+            own_ns = min(queued_ns, max(0, batch.run_queue_ns - self._run_queue_ns))
+            self.hindered_share = (queued_ns + gil_ns) / length_ns
+            self.stalled_share = (own_ns + gil_ns) / length_ns
+            self._run_queue_ns = batch.run_queue_ns
         self._samples += new
         del self._samples[:-MAX_SAMPLES]
 
@@ -68,6 +75,16 @@ class Samples:
     def forget(self, before_ns: int) -> None:
         del self._samples[: bisect_right(self._samples, before_ns, key=_END)]
         del self._waits[: bisect_right(self._waits, before_ns, key=itemgetter(1))]
+
+    def hindered_ns(self, begin_ns: int, end_ns: int) -> int:
+        """For how much of this period the rank waited for a core or for the GIL."""
+        first = bisect_right(self._samples, begin_ns, key=_END)
+        return sum(
+            (min(end_ns, s.end_ns) - max(begin_ns, s.begin_ns))
+            * min(s.run_queue_ns + s.gil_ns, s.end_ns - s.begin_ns)
+            // max(1, s.end_ns - s.begin_ns)
+            for s in self._samples[first : bisect_left(self._samples, end_ns, key=_BEGIN)]
+        )
 
     def profile(self, begin_ns: int, end_ns: int) -> Profile | None:
         """Of a period of the rank's own work. None if the samples are too few."""

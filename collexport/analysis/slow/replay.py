@@ -8,14 +8,13 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from enum import Enum, auto
 
+from collexport.analysis.slow.hindrance import unhindered_transfers
 from collexport.analysis.slow.matching import Call, Collective
 from collexport.analysis.slow.path import Part
 from collexport.analysis.slow.stretch import Stretch
 
 # With less of an excess replayed than this share, the replay says too little about it.
 MIN_REPLAYED_SHARE = 0.25
-# A rank that waits for a core or the GIL for this share of its time is slow to serve the others too.
-HINDERED_SHARE = 0.2
 
 
 class Cure(Enum):
@@ -33,6 +32,7 @@ class Replay:
 
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
+        self._cured = scenario if isinstance(scenario, frozenset) else frozenset()
         self._ahead_ns: dict[int, int] = {}
         self._arrivals: OrderedDict[Call | Collective, tuple[int, int]] = OrderedDict()  # replayed, real
         self._job_ahead_ns: dict[int, int] = {}  # as last counted, by the lowest rank of those that meet
@@ -42,7 +42,7 @@ class Replay:
     def play(self, part: Part, excess_ns: int) -> None:
         """`excess_ns` is what was charged for this part."""
         stretches, last, lowest_rank = part.stretches, part.path[0], min(part.timelines)
-        self._longest_transfers_ns = self._hindered_transfers(part)
+        self._longest_transfers_ns = unhindered_transfers(part, self._cured)
         unseen_ends: dict[int, int] = {}
         arrivals, lead_ns = self._arrivals, self._job_ahead_ns.get(lowest_rank, 0)
         for stretch, length_ns in zip(stretches, self._lengths_ns(stretches), strict=True):
@@ -109,18 +109,6 @@ class Replay:
                 begin_ns = met_ns
         return begin_ns
 
-    def _hindered_transfers(self, part: Part) -> dict[Call | Collective, int]:
-        """Of the ranks to be cured that lack a core or the GIL.
-
-        Such a rank has its own result while its threads have yet to serve the others, whose longer
-        transfers are then its doing.
-        """
-        cured = self.scenario if isinstance(self.scenario, frozenset) else ()
-        timelines = [part.timelines[rank] for rank in cured if rank in part.timelines]
-        hindered = {line.rank for line in timelines if line.samples.hindered_share > HINDERED_SHARE}
-        stretches = [stretch for stretch in part.stretches if stretch.rank in hindered] if hindered else ()
-        return {need.source: need.transfer_ns for stretch in stretches for need in stretch.needs}
-
     def _lengths_ns(self, stretches: Sequence[Stretch]) -> list[int]:
         if self.scenario is Cure.FAST:
             return [s.fast_ns + s.balancing_ns for s in stretches]
@@ -128,5 +116,4 @@ class Replay:
             return [s.level_ns + s.balancing_ns for s in stretches]
         if self.scenario is Cure.BALANCE:
             return [s.length_ns + s.balancing_ns for s in stretches]
-        cured = self.scenario if isinstance(self.scenario, frozenset) else ()
-        return [s.cured_ns if s.rank in cured else s.end_ns - s.begin_ns for s in stretches]
+        return [s.cured_ns if s.rank in self._cured else s.end_ns - s.begin_ns for s in stretches]

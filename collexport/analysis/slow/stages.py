@@ -1,7 +1,7 @@
 """Compares pipeline stages by their busy time, since their calls differ."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -39,18 +39,35 @@ class _Pipeline:
         self._busy_ns = [0] * size
         self._total_ns = 0
         self._ended_ns: dict[int, int] = {}
+        self._points: dict[int, Hashable] = {}  # where in its program each stage is
+        self._typical_ns: dict[Hashable, int] = {}  # of the latest work between two such points
         self._entries: deque[_Entry] = deque(maxlen=MAX_ENTRIES)
 
-    def add(self, stage: int, stretch: Stretch) -> None:
-        self._busy_ns[stage] += stretch.typical_ns
-        self._total_ns += stretch.typical_ns
+    def add(self, stage: int, stretch: Stretch, lacks_peers: bool) -> None:
+        """A stretch that is in doubt counts for no more than the same work last took.
+
+        Leaving it out would make the stage look light, and without peers the rank's own excess would
+        pass for the stage's.
+        """
+        call, busy_ns = stretch.call, stretch.typical_ns
+        point = (call.lane, call.start.nbytes.bit_length(), stretch.is_wait)
+        work, self._points[stage] = (stage, self._points.get(stage), point), point
+        if stretch.comparable and not lacks_peers:
+            self._typical_ns[work] = busy_ns
+        elif work in self._typical_ns:
+            busy_ns = min(busy_ns, self._typical_ns[work])
+        elif stretch.comparable:
+            self._entries.clear()
+        else:
+            return
+        if len(self._typical_ns) > MAX_ENTRIES:
+            self._typical_ns.clear()
+        self._busy_ns[stage] += busy_ns
+        self._total_ns += busy_ns
         waited_ns = stretch.begin_ns - self._ended_ns.get(stage, stretch.begin_ns)
         self._ended_ns[stage] = stretch.end_ns
         balance_ns = self._busy_ns[stage] - self._total_ns / len(self._busy_ns)
-        self._entries.append(_Entry(stretch.end_ns, stage, stretch.typical_ns, waited_ns, balance_ns))
-
-    def forget(self) -> None:
-        self._entries.clear()
+        self._entries.append(_Entry(stretch.end_ns, stage, busy_ns, waited_ns, balance_ns))
 
     def targets(self, least_period_ns: int) -> list[_Target] | None:
         """None until all stages have been seen for long enough."""
@@ -98,8 +115,8 @@ class Stages:
 
     def compare(self, stretches: Sequence[Stretch], stages: Mapping[int, Stage], step_ns: int) -> None:
         """Add each stage's excess to its stretches, which come in the order of their ends."""
-        staged = [(stages[s.rank], s) for s in stretches if s.rank in stages and s.comparable]
-        if not staged:
+        staged = [(stages[s.rank], s) for s in stretches if s.rank in stages]
+        if not any(stretch.comparable for _, stretch in staged):
             return
         delegates: dict[Stage, int] = {}
         for rank, stage in stages.items():
@@ -112,15 +129,15 @@ class Stages:
         replicated = {stage for rank, stage in stages.items() if rank != delegates[stage]}
         for stage, stretch in staged:
             if delegates[stage] == stretch.rank:
-                if stage in replicated and not stretch.judged:  # its own excess would pass for the stage's
-                    self._pipelines[chains[stage.of]].forget()
-                self._pipelines[chains[stage.of]].add(stage.number, stretch)
+                lacks_peers = stage in replicated and not stretch.judged
+                self._pipelines[chains[stage.of]].add(stage.number, stretch, lacks_peers)
         period_ns = max(step_ns, stretches[-1].end_ns - stretches[0].end_ns)
         targets = {size: self._pipelines[chain].targets(period_ns) for size, chain in chains.items()}
         self._held = {size: held for size, held in self._held.items() if not targets.get(size)}
         self._targets = targets = targets | self._held
         for stage, stretch in staged:
-            if of_all := targets[stage.of]:
+            is_known = stretch.judged if stage in replicated else stretch.comparable
+            if is_known and (of_all := targets[stage.of]):
                 target, typical_ns = of_all[stage.number], stretch.typical_ns
                 stretch.judged = True
                 stretch.stage_excess_ns = int(max(0, typical_ns - target.level_cap_ns))

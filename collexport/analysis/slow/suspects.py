@@ -7,8 +7,8 @@ from operator import attrgetter
 from statistics import mean, median_low
 
 from collexport.analysis.slow import culprits, links
-from collexport.analysis.slow.accounts import OTHER_REPEATS, Account
-from collexport.analysis.slow.books import Books, diagnose_episodes
+from collexport.analysis.slow.accounts import OTHER_REPEATS, Account, Window
+from collexport.analysis.slow.books import CROWDING_SLACK, Books, diagnose_episodes
 from collexport.analysis.slow.causes import HINDRANCES, Diagnosis
 from collexport.analysis.slow.chance import could_be_bad_luck
 from collexport.analysis.slow.excess import Culprit
@@ -55,6 +55,10 @@ class Judge:
         self._standing = standing
 
     def suspicions(self) -> list[Suspicion]:
+        """Only what was seen can make one, but its cost is that of all the time."""
+        return [found.scaled(1 / self._books.seen_share(found.window)) for found in self._as_seen()]
+
+    def _as_seen(self) -> list[Suspicion]:
         found, rest = [], []
         accounts = [(group, self._books.account(group, self._books.window)) for group in self._books.groups]
         worst_ns = max((account.repeated_ns for _, account in accounts), default=0)
@@ -78,9 +82,7 @@ class Judge:
                 episode.other_ns for episode in suspicion.window.within(self._books.ledger.transfers)
             )
             if suspicion.diagnosis.cause in HINDRANCES and more_ns < MAX_TRANSFER_RATIO * suspicion.excess_ns:
-                # The replay kept those transfers as long as they were, so it may promise too little.
-                lead_ns = min(suspicion.excess_ns, sum(episode.sole_ns for episode in suspicion.episodes))
-                found[place] = replace(suspicion, lost_ns=max(suspicion.lost_ns + more_ns, lead_ns))
+                found[place] = replace(suspicion, lost_ns=suspicion.lost_ns + more_ns)
                 return found
         return [*found, *self._slow_transfer()]
 
@@ -93,7 +95,8 @@ class Judge:
             other_ns = max(0.0, sum(episode.other_ns for episode in episodes) - self._books.jitter_ns(window))
             excess_ns = sum(episode.gc_ns for episode in episodes) + other_ns
             gain_ns = self._books.gain_ns(cure, excess_ns, window)
-            fractions.append((excess_ns if gain_ns is None else gain_ns) / window.observed_ns)
+            seen_ns = self._books.seen_share(window) * window.observed_ns
+            fractions.append((excess_ns if gain_ns is None else gain_ns) / seen_ns)
         return max(fractions)
 
     def doubt(self, suspicions: Sequence[Suspicion]) -> str | None:
@@ -157,20 +160,23 @@ class Judge:
     def _slow_transfer(self) -> Iterator[Suspicion]:
         account, lost_ns = self._transfers
         window, excess_ns = account.window, account.repeated_ns
-        if not excess_ns:
-            return
         stands = any(kind == "slow_transfer" for kind, _, _ in self._standing)
-        sure_ns: float = excess_ns
-        if not (stands or self._books.is_as_crowded_as_before(window, lost_ns)):
-            # A transfer on the host is as late as the threads that make it have had to wait for cores.
-            starved = mean(self._books.ledger.starved_shares(window.since_ns, native=True).values() or [0.0])
-            if starved * window.observed_ns > STARVED_TRANSFER_SHARE * excess_ns:
-                return
-            sure_ns -= starved * window.observed_ns + self._books.jitter_ns(window)
-        if _is_worth_it(account, False, stands, min(sure_ns, lost_ns), OTHER_MIN_SPAN):
+        sure_ns = min(excess_ns, lost_ns)
+        if sure_ns and not stands and _is_worth_it(account, False, stands, sure_ns, OTHER_MIN_SPAN):
+            sure_ns = min(sure_ns, self._not_for_want_of_cores_ns(window, excess_ns, lost_ns))
+        if sure_ns and _is_worth_it(account, False, stands, sure_ns, OTHER_MIN_SPAN):
             ranks, evidence = links.describe(account.episodes)
             diagnosis = Diagnosis("unknown", None, evidence)
             yield Suspicion("slow_transfer", ranks, diagnosis, window, lost_ns, excess_ns, 0, (), ranks)
+
+    def _not_for_want_of_cores_ns(self, window: Window, excess_ns: int, lost_ns: float) -> float:
+        """A transfer on the host is as late as the threads that make it have had to wait for cores."""
+        shares = self._books.ledger.starved_shares(window.since_ns, native=True)
+        native_ns = mean(shares.values() or [0.0]) * window.observed_ns
+        waits_ns = native_ns + self._books.jitter_ns(window)
+        if self._books.is_as_crowded_as_before(window, lost_ns):
+            return excess_ns - (CROWDING_SLACK - 1) * waits_ns  # they may have grown by that much unnoticed
+        return 0 if native_ns > STARVED_TRANSFER_SHARE * excess_ns else excess_ns - waits_ns
 
     def _weigh(
         self, kind: Kind, group: list[Culprit], account: Account, usual_gc_ns: float, usual_other_ns: float

@@ -1,7 +1,7 @@
 """A loss that is worth a finding, before it is confirmed and put in words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from collexport.analysis.slow.accounts import Window
 from collexport.analysis.slow.causes import Diagnosis
@@ -32,3 +32,11 @@ class Suspicion:
     @property
     def lost_fraction(self) -> float:
         return min(1.0, self.lost_ns / self.window.observed_ns)
+
+    def scaled(self, factor: float) -> "Suspicion":
+        return replace(
+            self,
+            lost_ns=factor * self.lost_ns,
+            excess_ns=factor * self.excess_ns,
+            balanced_ns=self.balanced_ns and factor * self.balanced_ns,
+        )
