@@ -31,6 +31,11 @@ UNTIMED = 2  # the END says only that we lost sight of the call, not that it had
 FAILED = 4
 REJECTED = 8  # it failed on being issued, for its own arguments, and not because of another rank
 UNSEEN_WAIT = 16  # there is no WAIT; the caller is taken to have waited if it ended before their next call
+DEVICE = 32  # the time is when the accelerator got there; with UNTIMED, only when that was noticed
+ASIDE = 64  # it blocks a side stream, as in FSDP2; its WAIT is where the main stream was when it was issued
+OPEN_ENDED = 128  # only a wait can show its end, so it may be long over
+# With DEVICE, the higher bits are the lead: how many nanoseconds earlier the host got there.
+LEAD_SHIFT = 16
 
 NO_PEER = -1  # a collective, or a receive from any source until its END names the sender
 NO_BACKWARD = -1
@@ -160,6 +165,18 @@ class Choice(NamedTuple):
     remedy: str = ""
 
 
+class Device(NamedTuple):
+    """The accelerator that a rank's calls run on."""
+
+    type: str
+    index_on_rank: int
+    uuid: str | None
+    problem: str | None = None  # why its calls are timed on the host
+    is_followed: bool = False  # whether its events come when it reaches them, be they timed or not
+    uncertainty_ns: int = 0  # of its times in this batch, against the rank's clock
+    behind_since_ns: int | None = None  # when the host queued the first call that it has not reached
+
+
 @dataclass(frozen=True)
 class JobInfo:
     name: str
@@ -226,6 +243,7 @@ class Batch:
     is_connecting: bool = False  # it is still in `init_process_group`
     stack: Stack | None = None  # if the hub has asked for it
     farewell: Farewell | None = None
+    device: Device | None = None
 
     @property
     def end_position(self) -> int:

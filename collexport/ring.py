@@ -120,6 +120,9 @@ class Ring(RingView):
         if fd >= 0:
             os.close(fd)
 
+    def count_as_dropped(self, records: int) -> None:
+        self._words[SKIPPED] += records
+
     def drain(self) -> list["array[int]"]:
         """Take out the records from `position` on."""
         claimed = self._words[HEAD] - self.position

@@ -116,6 +116,7 @@ def _setting(default: object, parse: Callable[[object], object], allowed: str, s
 
 
 _CAPTURES = ("auto", "python", "native")
+_TIMINGS = ("auto", "device", "host")
 _A_NAME = f"a name of 1 to {MAX_NAME_LENGTH} characters"
 _A_TOKEN = f"1 to {MAX_NAME_LENGTH} printable ASCII characters"
 _A_FOLDER = "a folder's path, or empty for none"
@@ -141,6 +142,7 @@ class Settings:
     linger_seconds: float = _setting(120.0, _number(float, 0, 86400), "a number from 0 to 86400")
     queue_size: int = _setting(32768, _number(int, 1, 2**20), f"a whole number from 1 to {2**20}")
     capture: str = _setting("auto", _choice({kind: kind for kind in _CAPTURES}), "auto, python or native")
+    timing: str = _setting("auto", _choice({kind: kind for kind in _TIMINGS}), "auto, device or host")
     disabled: bool = _setting(False, _switch, "0 or 1")
 
     @property

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from collexport.analysis import devices
 from collexport.analysis.chronicle import Chronicle
 from collexport.analysis.inputs import (
     Arrival,
@@ -20,7 +21,7 @@ from collexport.analysis.nodes import Nodes
 from collexport.analysis.slow import pace
 from collexport.analysis.slow.matching import Collective
 from collexport.analysis.stuck.incidents import Incidents
-from collexport.events import SECOND_NS, Batch, JobInfo
+from collexport.events import SECOND_NS, Batch, Device, JobInfo
 from collexport.report import ENDED_STATES, Report, timestamp
 
 # Ranks do not leave at quite the same moment. For this long, that some have is no news.
@@ -41,6 +42,7 @@ class Analyzer:
         self.chronicle: Chronicle | None = Chronicle()  # None where no page is wanted
         self._slow: pace.Verdict | None = None
         self._had_ended = False
+        self._devices: dict[int, Device] = {}
 
     def take(self, news: News) -> None:
         match news:
@@ -48,6 +50,8 @@ class Analyzer:
                 self._interfaces.add(batch := self._named(batch))
                 self.pace.add(batch, offset_ns, uncertainty_ns)
                 self.incidents.add(batch, offset_ns)
+                if batch.device is not None:
+                    self._devices[batch.source.rank] = batch.device
             case Unsent(batch):
                 self.incidents.add(self._named(batch), 0)
             case Exit(rank, gone_ns, exit_code):
@@ -91,7 +95,8 @@ class Analyzer:
             self._slow = self.pace.verdict(now, presence.reporting)
 
         network = self._interfaces.findings(now)
-        findings = stuck.findings + self._slow.findings + network
+        findings = tuple(devices.annotated(f, self._devices) for f in stuck.findings + self._slow.findings)
+        findings += network
         state, summary = self._slow.state, self._slow.summary
         if stuck.state is not None and not (stuck.state == "healthy" and state == "degraded"):
             state, summary = stuck.state, stuck.summary
@@ -114,7 +119,7 @@ class Analyzer:
             lost_fraction=max([self._slow.lost_fraction, *(finding.lost_fraction for finding in findings)]),
             findings=findings,
             ranks=tuple(ranks[rank].info for rank in sorted(ranks)),
-            notes=(*self.notes, *filter(None, [self.excerpting])),
+            notes=(*self.notes, *filter(None, [self.excerpting]), *devices.notes(self._devices)),
         )
 
 

@@ -6,6 +6,7 @@
 #include <ctime>
 #include <memory>
 
+#include "marks.h"
 #include "queue.h"
 
 // Their headers would double the time of the build.
@@ -23,22 +24,29 @@ namespace collexport {
 struct Call {
   std::shared_ptr<Queue> queue;
   int64_t flags, number, operation, group, description, nbytes, peer, tag, sequence;
+  Marks* marks;  // if it is timed on a device
   std::atomic<bool> is_open{true};
 
-  void record(int64_t phase, int64_t more_flags = 0) const {
+  void record(int64_t phase, int64_t more_flags = 0, std::optional<int64_t> stream = {}) const {
     timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
+    if (stream) more_flags |= marks->record(*stream) << LEAD_SHIFT;
     queue->put({phase, now.tv_sec * 1'000'000'000 + now.tv_nsec, flags | more_flags,
                 torch::autograd::get_current_graph_task_id(), number, operation, group, description, nbytes,
                 peer, tag, sequence});
   }
 
-  void end(int64_t more_flags = 0) {
-    if (is_open.exchange(false)) record(PHASE_END, more_flags);
+  void end(int64_t more_flags = 0, std::optional<int64_t> stream = {}) {
+    if (is_open.exchange(false)) record(PHASE_END, more_flags, stream);
+  }
+
+  std::optional<int64_t> current_stream() const {
+    return marks ? std::optional(marks->current_stream()) : std::nullopt;
   }
 };
 
 // Stands in for the backend's Work, since only `wait()` ends a send, a receive or a reduce-scatter on gloo.
+// It lasts as long as the caller holds it, as that one would.
 // The build refuses a torch whose Work has a virtual method that is not passed on here.
 class WatchedWork final : public c10d::Work {
  public:
@@ -53,7 +61,9 @@ class WatchedWork final : public c10d::Work {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    if (!(call_->flags & FLAG_BLOCKING) && !was_waited_for_.exchange(true)) call_->record(PHASE_WAIT);
+    if (!(call_->flags & FLAG_BLOCKING) && !was_waited_for_.exchange(true)) {
+      call_->record(PHASE_WAIT, 0, call_->current_stream());
+    }
     bool result;
     try {
       result = work_->wait(timeout);

@@ -17,13 +17,15 @@ SOURCES = Path(__file__).parent
 MODULE = "collexport_native"
 # Beyond this a compiler, or the trial, is taken to hang.
 LIMIT_SECONDS = 600
+_FLAGS = ("BLOCKING", "UNTIMED", "FAILED", "REJECTED", "ASIDE")
 # What the C++ shares with Python is declared once, in Python.
 CONSTANTS = {
     "CAPTURED_FIELDS": events.CAPTURED_FIELDS,
+    "LEAD_SHIFT": events.LEAD_SHIFT,
     "MAX_DESCRIPTIONS": ring.MAX_DESCRIPTIONS,
     "OPERATION_SEND": int(events.Operation.SEND),
     **{f"PHASE_{name}": getattr(events, name) for name in ("START", "WAIT", "END")},
-    **{f"FLAG_{name}": getattr(events, name) for name in ("BLOCKING", "UNTIMED", "FAILED", "REJECTED")},
+    **{f"FLAG_{name}": getattr(events, name) for name in _FLAGS},
     **{f"CURSOR_{name}": getattr(ring, name) for name in ("DROPPED", "HEAD", "TAIL")},
 }
 

@@ -20,6 +20,9 @@ struct Plan {
   std::shared_ptr<Queue> queue;  // with none, they are only counted
   int64_t flags, operation, group, description, nbytes, peer, tag;
   bool lacks_future;
+  // On a device, as in device/calls.py: the backend's own stream, and the job's main one if it has several.
+  Marks* marks = nullptr;
+  std::optional<int64_t> own_stream, main_stream;
 };
 
 inline std::atomic<bool> is_on{false};
@@ -61,17 +64,25 @@ class Kernel final : public c10::OperatorKernel {
     static Count numbers{int64_t{1} << 48};  // apart from the Python kernel's
     const int64_t nbytes = plan.nbytes >= 0 ? plan.nbytes : size_in_bytes(arguments[layout_.payload]);
     auto call = std::shared_ptr<Call>(new Call{plan.queue, plan.flags, numbers++, plan.operation, plan.group,
-                                               plan.description, nbytes, plan.peer, plan.tag, sequence});
-    const bool lacks_future = plan.lacks_future;  // a call inside this one may discard the plan
+                                               plan.description, nbytes, plan.peer, plan.tag, sequence,
+                                               plan.marks});
+    // A call inside this one may discard the plan.
+    const bool lacks_future = plan.lacks_future;
+    const auto stream = call->current_stream(), own_stream = plan.own_stream, main_stream = plan.main_stream;
+    if (stream && plan.marks->is_capturing(*stream)) return op.redispatchBoxed(below, stack);
+    if (main_stream && stream != main_stream && call->flags & FLAG_BLOCKING) {
+      call->flags ^= FLAG_BLOCKING | FLAG_ASIDE;
+    }
     const bool returns_work = !op.schema().returns().empty();
-    call->record(PHASE_START);
+    call->record(PHASE_START, 0, stream);
     try {
       op.redispatchBoxed(below, stack);
     } catch (...) {
       call->end(FLAG_FAILED | (returns_work ? FLAG_REJECTED : 0));
       throw;
     }
-    // On an accelerator, merely touching the Work changes when tensors are freed.
+    if (stream) return follow_on_device(std::move(call), *stack, *stream, own_stream, main_stream);
+    // On an accelerator, a callback on the Work changes when tensors are freed.
     if (!returns_work || call->flags & FLAG_UNTIMED || !stack->back().isObject()) return call->end();
     follow(key, std::move(call), *stack->back().toObject(), lacks_future);
   }
@@ -120,6 +131,21 @@ class Kernel final : public c10::OperatorKernel {
                        c10::make_intrusive<WatchedWork>(std::move(work), std::move(call), bool(future))));
   }
 
+  static void follow_on_device(std::shared_ptr<Call> call, c10::Stack& stack, int64_t stream,
+                               std::optional<int64_t> own_stream, std::optional<int64_t> main_stream) {
+    const auto box = !stack.empty() && stack.back().isObject() ? stack.back().toObject() : nullptr;
+    auto work = box ? c10::static_intrusive_pointer_cast<c10d::Work>(box->getSlot(0).toCapsule()) : nullptr;
+    if (!work && call->flags & (FLAG_BLOCKING | FLAG_ASIDE)) {
+      call->end(0, stream);
+      if (call->flags & FLAG_ASIDE) call->record(PHASE_WAIT, 0, main_stream);
+    } else if (work && own_stream) {
+      call->end(0, own_stream);
+      box->setSlot(0, c10::IValue::make_capsule(c10::make_intrusive<WatchedWork>(std::move(work), call, true)));
+    } else {
+      call->end(FLAG_UNTIMED);
+    }
+  }
+
   struct Hash {
     uint64_t value = 0;
     void add(uint64_t word) {
@@ -147,6 +173,7 @@ class Kernel final : public c10::OperatorKernel {
       const auto& tensor = value.toTensor();
       if (!tensor.defined()) return;
       hash.add(tensor.key_set().raw_repr());
+      hash.add(tensor.get_device());
       hash.add(static_cast<uint64_t>(tensor.scalar_type()));
       if (tensor.is_nested() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return;
       sizes.add(~tensor.dim());

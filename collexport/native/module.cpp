@@ -57,6 +57,20 @@ PYBIND11_MODULE(collexport_native, module) {
       .def(py::init(&open_queue))
       .def("put", [](Queue& queue, const py::args& fields) { queue.put(fields.cast<Record>()); });
 
+  const auto id = [](const py::object& stream) { return stream.attr("stream_id").cast<int64_t>(); };
+  py::class_<Marks, std::unique_ptr<Marks, py::nodelete>>(module, "Marks", py::module_local())
+      .def(py::init<const std::string&, int64_t, bool>())
+      .def_property_readonly("problem", &Marks::problem)
+      .def("record", [id](Marks& marks, const py::object& stream) { return marks.record(id(stream)); })
+      .def("is_capturing", [id](Marks& marks, const py::object& stream) { return marks.is_capturing(id(stream)); })
+      .def("is_reached", &Marks::is_reached)
+      .def("elapsed_ms", &Marks::elapsed_ms)
+      .def("release", &Marks::release);
+  py::class_<Listener>(module, "Listener", py::module_local())
+      .def(py::init<const Marks&>())
+      .def("begin", &Listener::begin)
+      .def("end", &Listener::end);
+
   module.def("install", &install);
   module.def("switch", [](bool on) { is_on = on; });
   module.def("forget", [](const py::args&) { epoch++; });
@@ -65,6 +79,9 @@ PYBIND11_MODULE(collexport_native, module) {
                           std::shared_ptr<Queue> queue, int64_t flags, int64_t operation, int64_t group,
                           int64_t description, int64_t nbytes, int64_t peer, int64_t tag) {
     answer = {sequence, all_messages, queue, flags, operation, group, description, nbytes, peer, tag, false};
+  });
+  module.def("answer_on_device", [](Marks& marks, std::optional<int64_t> own, std::optional<int64_t> main) {
+    std::tie(answer.marks, answer.own_stream, answer.main_stream) = std::tuple(&marks, own, main);
   });
 }
 

@@ -8,6 +8,7 @@ from time import monotonic_ns
 from collexport.events import Batch, Choice, Event, Farewell, JobInfo, Source
 from collexport.probe import expected, stacks, threads
 from collexport.probe.descriptions import Descriptions
+from collexport.probe.device.timer import timer
 from collexport.probe.gc_timeline import GcTimeline, planned_every
 from collexport.probe.sampler import Sampler
 from collexport.probe.world import World
@@ -35,7 +36,7 @@ class Batcher:
         return self._world.is_connecting
 
     def take(self, farewell: Farewell | None, with_stack: bool) -> Batch:
-        until_ns, position = monotonic_ns(), self.ring.position
+        until_ns, position = timer.until_ns or monotonic_ns(), self.ring.position
         columns = self.ring.drain()
         pauses = self.timeline.take_pauses()
         uses = Counter(columns[_DESCRIPTION])
@@ -65,4 +66,5 @@ class Batcher:
             is_connecting=self.is_connecting,
             stack=stacks.sample(self._training_thread) if with_stack else None,
             farewell=farewell,
+            device=timer.describe(),
         )

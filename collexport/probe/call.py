@@ -56,7 +56,7 @@ class Call:
                 counts,
             )
             if on_start.handles:
-                courier.post(on_start, self._started, now_ns, counts, False, None)
+                courier.post(on_start, self._started, now_ns, counts, None, None)
 
     def before_wait(self) -> None:
         if not self.flags & BLOCKING:
@@ -74,15 +74,11 @@ class Call:
         self.open = False
         now_ns = self._record(END, flags | (0 if error is None else FAILED))
         if self._started is not None and on_end.handles:
-            timed = not (self.flags | flags) & UNTIMED
-            courier.post(
-                on_end,
-                self._started,
-                now_ns,
-                collections_so_far(),
-                timed,
-                None if error is None else error_text(error),
-            )
+            duration_ns = None if (self.flags | flags) & UNTIMED else now_ns - self._started.time_ns
+            self._tell_hooks(now_ns, duration_ns, None if error is None else error_text(error))
+
+    def _tell_hooks(self, time_ns: int, duration_ns: int | None, error: str | None) -> None:
+        courier.post(on_end, self._started, time_ns, collections_so_far(), duration_ns, error)
 
     def _record(self, phase: int, flags: int = 0) -> int:
         now_ns = monotonic_ns()

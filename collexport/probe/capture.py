@@ -10,6 +10,7 @@ from collexport.native import builds
 from collexport.probe import ends, python_kernel
 from collexport.probe.after_import import Finder
 from collexport.probe.call import Call
+from collexport.probe.device import batching
 from collexport.probe.groups import Groups
 from collexport.probe.log import warn
 from collexport.probe.native_kernel import NativeKernel
@@ -26,6 +27,7 @@ def begin(world_size: int, wanted: str) -> Groups:
     if not _installed:
         _installed.append(native := None if wanted == "python" else _load())
         (native or python_kernel).install()
+        batching.watch()
         untraced(Finder.find_spec)  # compiled code may import
         courier.when_idle = ends.tidy
     tap.groups = Groups(world_size, native.new_count if (native := _installed[0]) else itertools.count)

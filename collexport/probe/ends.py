@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from collexport.events import BLOCKING, MILLISECOND_NS, UNTIMED, Operation
 from collexport.probe.call import Call
+from collexport.probe.device import waits as device_waits
 from collexport.probe.log import contained
 from collexport.probe.torch_internals import join_futures, sender_of, untraced
 
@@ -171,7 +172,7 @@ def _timed(watched: Any, wait: Any, /, *args: Any, **kwargs: Any) -> Any:
     _handed_over.pop(get_ident(), None)
     watch = _watches.pop(weakref.ref(watched), None)
     if watch is None:
-        return wait(*args, **kwargs)
+        return device_waits.marked(watched, wait, *args, **kwargs)
     call = watch.call
     call.before_wait()
     try:

@@ -33,14 +33,16 @@ def error_text(error: BaseException) -> str:
     return next(line for line in lines if not line.startswith(" ")).strip()[:MAX_ERROR_LENGTH]
 
 
-def report_bug(stage: str) -> None:
-    """Log the exception that is being handled, once per stage.
-
-    But a signal's handler can run in the middle of our code, and what it raises belongs to the job.
-    """
+def pass_on_if_the_jobs() -> None:
+    """A signal's handler can run in the middle of our code, and what it raises belongs to the job."""
     owners = {owner_of(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(sys.exc_info()[2])}
     if owners & {Owner.USER, Owner.LIBRARY} and threading.current_thread() is threading.main_thread():
         raise
+
+
+def report_bug(stage: str) -> None:
+    """Log the exception that is being handled, once per stage."""
+    pass_on_if_the_jobs()
     if stage not in _failed_stages:
         _failed_stages.add(stage)
         logger.warning("collexport: internal error in %s. The job goes on without it.", stage, exc_info=True)

@@ -150,8 +150,8 @@ class _Monitor:
     ) -> None:
         from collexport.probe.world import World
 
-        kernel = (self.settings or load({}, warn=lambda problem: None)).capture
-        self._world = World(rank, size, store, backends, is_connecting, kernel)
+        settings = self.settings or load({}, warn=lambda problem: None)
+        self._world = World(rank, size, store, backends, is_connecting, settings)
         self._register_exit()
         self._begin_session()
 
@@ -173,6 +173,8 @@ class _Monitor:
             session.leave(farewell)
 
     def _end_world(self, farewell: Farewell) -> None:
+        if self._world is not None:
+            self._world.finish_timing(is_patient=farewell.outcome == "finished")
         self._end_session(farewell)
         world, self._world = self._world, None
         if world is not None:

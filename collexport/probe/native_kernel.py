@@ -6,10 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from collexport.events import UNTIMED
+import torch
+
+from collexport.events import ASIDE, BLOCKING, OPEN_ENDED, UNTIMED
 from collexport.native.compiler import MODULE
 from collexport.probe import descriptions, python_kernel, torch_internals
 from collexport.probe.descriptions import Layout
+from collexport.probe.device import calls
+from collexport.probe.device.timer import timer
 from collexport.probe.groups import GroupCounter
 from collexport.probe.statuses import on_end, on_start
 from collexport.probe.tap import plan_for, tap
@@ -18,6 +22,7 @@ from collexport.ring import RECORDS_AT, Ring
 
 # The kernel hands out a Work of its own in place of these backends', which have nothing to add to Work.
 _PLAIN_BACKENDS = ("gloo", "mpi", "fake")
+PLAIN_DEVICE_BACKENDS = {"nccl", "xccl"}
 
 
 class NativeKernel:
@@ -38,6 +43,10 @@ class NativeKernel:
             self._native.install(f"c10d::{bare}", overload, *places)
             torch_internals.register("collexport_plan", name, self._planner(layout))
             torch_internals.register("collexport_python", name, python_kernel.kernel(operator, layout))
+        if hasattr(torch.Stream, "is_capturing"):
+            timer.new_marks = lambda device, *others: self._native.Marks(str(device), *others)
+            calls.listeners[:] = [self._native.Listener]
+        timer.share = self.share
         descriptions.on_expiry[:] = [self._native.expire]
         tap.on_change = on_start.on_change = on_end.on_change = self._renew
         self._renew()
@@ -71,10 +80,19 @@ class NativeKernel:
             return False
         if described and not (flags & UNTIMED or described.backend in _PLAIN_BACKENDS):
             return False
+        queue, streams = ring and ring.writer, None
+        if described and (route := calls.route_of(layout, counter, payload, flags, peer)):
+            is_plain = calls.listeners and described.backend in PLAIN_DEVICE_BACKENDS
+            if not is_plain or route.flags & OPEN_ENDED or route.channel == calls.BATCH:
+                return False
+            # Which stream a call comes from, and so whether it is aside, the kernel sees each time.
+            queue, flags = timer.writer, route.flags & ~ASIDE | flags & BLOCKING
+            streams = (counter.streams.get(route.channel), calls.main_stream())
         # The kernel knows a group by its address, which another may get.
         self._deaths.setdefault(counter, weakref.ref(unbox_group(args[layout.group]), self._native.forget))
         counts = (count, counter.all_messages if layout.is_message else None)
         known = (described.description.id, described.nbytes) if described else (0, 0)
-        queue = ring and ring.writer
         self._native.answer(*counts, queue, flags, layout.operation, counter.index, *known, peer, tag)
+        if streams is not None:
+            self._native.answer_on_device(timer.marks, *(s and s.stream_id for s in streams))
         return True

@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from collexport.events import REJECTED, UNTIMED
+from collexport.events import BLOCKING, ASIDE, REJECTED, UNTIMED
 from collexport.probe import ends, torch_internals
 from collexport.probe.call import Call
 from collexport.probe.descriptions import Layout, size_in_bytes, tensors
+from collexport.probe.device import waits
+from collexport.probe.device.calls import BATCH, DeviceCall, batches, learning_stream, mark_launch, route_of
+from collexport.probe.device.timer import timer
 from collexport.probe.tap import plan_for, tap
 from collexport.probe.torch_internals import BELOW_KERNEL, unbox_work, untraced
 
@@ -53,17 +57,23 @@ def kernel(operator: Any, layout: Layout) -> Callable[..., Any]:
             return redispatch(keyset, *args, **kwargs)
 
         try:
-            result = redispatch(keyset, *args, **kwargs)
+            if isinstance(call, DeviceCall) and _runs_elsewhere(call):
+                with learning_stream(call.described.counter, call.route.channel):
+                    result = redispatch(keyset, *args, **kwargs)
+            else:
+                result = redispatch(keyset, *args, **kwargs)
         except BaseException as error:
             call.end(REJECTED if layout.returns_work else 0, error)
             raise
 
         try:
-            # On an accelerator the Work completes when its kernel is queued, and merely touching it
-            # changes when tensors are freed.
+            # On an accelerator the Work completes when its kernel is queued, and a wait for it or a
+            # callback on it changes when tensors are freed.
             boxed = result[-1] if isinstance(result, tuple) else result
             work = None if call.flags & UNTIMED or boxed is None else unbox_work(boxed)
-            if work is None:
+            if isinstance(call, DeviceCall):
+                _follow_on_device(call, work, tensors(args[0]))
+            elif work is None:
                 call.end()
             else:
                 ends.follow(call, work, tensors(args[0]))
@@ -83,6 +93,25 @@ def _begin(layout: Layout, keyset: Any, args: tuple[Any, ...]) -> Call | None:
     if described is None:
         return None
     nbytes = described.nbytes if described.nbytes >= 0 else size_in_bytes(payload)
-    call = Call(ring, described, layout.operation, flags, nbytes, peer, tag, sequence)
+    if (route := route_of(layout, counter, payload, flags, peer)) is None:
+        call = Call(ring, described, layout.operation, flags, nbytes, peer, tag, sequence)
+    elif timer.marks.is_capturing(route.stream):
+        return None  # it does not run now, and its replays are not seen
+    else:
+        waits.end_earlier_passes()
+        call = DeviceCall(route, described, layout.operation, route.flags, nbytes, peer, tag, sequence)
     call.start(number_for_hooks)
     return call
+
+
+def _runs_elsewhere(call: DeviceCall) -> bool:
+    return not call.flags & (BLOCKING | ASIDE) and call.route.channel != BATCH
+
+
+def _follow_on_device(call: DeviceCall, work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
+    if call.route.channel == BATCH:
+        batches.get(call.described.counter.name, []).append(call)
+        return
+    mark_launch([call], has_work=work is not None)
+    if work is not None:
+        waits.follow([call], work, outputs)

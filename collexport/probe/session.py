@@ -10,6 +10,7 @@ from collexport.network import launcher
 from collexport.probe import capture, ends, expected, preflight
 from collexport.probe.batches import Batcher
 from collexport.probe.descriptions import Descriptions
+from collexport.probe.device.timer import timer
 from collexport.probe.discovery import NoHub, choose_hub
 from collexport.probe.log import contained, warn
 from collexport.probe.sender import Sender
@@ -57,7 +58,7 @@ class Session:
             network=network_id(),
             agent_pid=launcher.agent_pid(),
         )
-        self.settings = settings
+        self.settings, timer.wanted = settings, settings.timing
         self._world = world
         if settings.hub and world.rank == 0:
             _warn_of_unused(settings)

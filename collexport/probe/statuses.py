@@ -56,7 +56,12 @@ class Started:
 
 
 def _deliver(
-    listeners: Listeners, call: Started, time_ns: int, gc_counts: list[int], timed: bool, error: str | None
+    listeners: Listeners,
+    call: Started,
+    time_ns: int,
+    gc_counts: list[int],
+    duration_ns: int | None,
+    error: str | None,
 ) -> None:
     description = call.description
     fingerprint = Fingerprint(
@@ -77,7 +82,7 @@ def _deliver(
         sequence_number=call.sequence_number,
         operation=description.op_type,
         timestamp=time_ns / SECOND_NS,
-        duration=(time_ns - call.time_ns) / MILLISECOND_NS if timed else None,
+        duration=None if duration_ns is None else duration_ns / MILLISECOND_NS,
         drop_count=courier.dropped,
         gc_counts=tuple(gc_counts),
         error=error,

@@ -1,5 +1,6 @@
 """Every private part of torch that the probe touches. Checked on torch 2.13."""
 
+import ctypes
 import functools
 import inspect
 import sys
@@ -65,6 +66,11 @@ def sender_of(work: dist.Work) -> int:
     return work._source_rank()
 
 
+def address_of(work: dist.Work) -> int:
+    """Of the C++ object, which pybind11 keeps first in each of its own. It tells a Work without keeping it."""
+    return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value
+
+
 def reduce_op_number(boxed: Any) -> int:
     return int(boxed.op())
 
@@ -116,6 +122,27 @@ def watch_optimizers(before: Callable[..., None], after: Callable[..., None]) ->
         register_optimizer_step_pre_hook(untraced(before)),
         register_optimizer_step_post_hook(untraced(after)),
     ]
+
+
+def watch_coalescing(
+    begin: Callable[[dist.ProcessGroup], None], end: Callable[[dist.ProcessGroup, Callable[[], Any]], Any]
+) -> None:
+    """`end` gets the function that launches the calls since `begin`, and returns their Work."""
+    group_class = _c10d.ProcessGroup
+    start, finish = group_class._start_coalescing, group_class._end_coalescing
+
+    @untraced
+    @functools.wraps(start)
+    def start_and_tell(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
+        start(group, *args, **kwargs)
+        begin(group)
+
+    @untraced
+    @functools.wraps(finish)
+    def finish_inside(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        return end(group, functools.partial(finish, group, *args, **kwargs))
+
+    group_class._start_coalescing, group_class._end_coalescing = start_and_tell, finish_inside
 
 
 def watch_default_group(callback: Callable[[dist.ProcessGroup | None], None]) -> None:

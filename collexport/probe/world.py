@@ -6,15 +6,18 @@ import socket
 
 from collexport.node_mark import NodeMark
 from collexport.probe import capture, ends
+from collexport.probe.device import waits
+from collexport.probe.device.timer import timer
 from collexport.probe.store_lookup import StoreLookup
 from collexport.probe.tap import tap
+from collexport.settings import Settings
 
 _inherited: list["World"] = []
 
 
 class World:
     def __init__(
-        self, rank: int, size: int, store: object, backends: set[str], is_connecting: bool, kernel: str
+        self, rank: int, size: int, store: object, backends: set[str], is_connecting: bool, settings: Settings
     ) -> None:
         self.rank = rank
         self.size = size
@@ -22,13 +25,19 @@ class World:
         self.is_connecting = is_connecting
         self.member = secrets.token_hex(8)
         self.store = StoreLookup(store)
-        self.groups = capture.begin(size, kernel)
+        self.groups = capture.begin(size, settings.capture)
+        timer.wanted = settings.timing
         self._mark: NodeMark | None = None
 
     def mark(self) -> NodeMark:
         """Made only when it is asked for: hooks alone leave no trace."""
         self._mark = self._mark or NodeMark()
         return self._mark
+
+    def finish_timing(self, is_patient: bool) -> None:
+        """Before the farewell, which must come after the device's last events."""
+        waits.settle()
+        timer.finish(is_patient)
 
     def close(self) -> None:
         tap.groups = None
@@ -41,6 +50,8 @@ class World:
         """In a forked child. A store's destructor talks to the other ranks, so it must not run here."""
         tap.groups = None
         ends.forget()
+        waits.forget()
+        timer.abandon()
         _inherited.append(self)
         if self._mark is not None:
             self._mark.abandon()

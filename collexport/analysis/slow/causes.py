@@ -22,7 +22,7 @@ MIN_LINE_SHARE = 0.25
 # Whatever a thread is at takes longer without a core or the GIL, so those come first.
 HINDRANCES: tuple[Cause, ...] = ("gil_contention", "cpu_starved")
 _ACTIVITIES: tuple[Cause, ...] = ("compiling", "checkpoint", "data_loading")
-_STATES: tuple[Cause, ...] = ("blocked", "compute")
+STATES: tuple[Cause, ...] = ("blocked", "compute")
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,14 @@ def diagnose(own: Profile, usual: Profile, part: float, before: Cause | None) ->
 
     candidates = [*HINDRANCES, *_ACTIVITIES]
     rival_share = max(sum(shares.get(cause, 0) for cause in some) for some in (HINDRANCES, _ACTIVITIES))
-    if before in _STATES or rival_share <= MAX_RIVAL_SHARE:
-        candidates += _STATES
+    if before in STATES or rival_share <= MAX_RIVAL_SHARE:
+        candidates += STATES
     cause = next((c for c in candidates if shares.get(c, 0) > (STILL_MOST if c == before else MOST)), None)
     if cause is None:
         return Diagnosis("unknown", None, evidence)
+    device_share = part * min(1.0, (own.states["device"] - usual.states["device"]) / excess_ns)
+    if cause == "compute" and 2 * device_share > shares[cause]:
+        return Diagnosis(cause, None, evidence | {"on_device": True, "device_share": round(device_share, 2)})
     if cause == "gil_contention":
         threads = Counter[str]()
         for (thread, _), time_ns in own.holders.items():
@@ -80,7 +83,7 @@ def _by_state(own: Profile, usual: Profile) -> Counter[Cause]:
     brought_ns = int(max(0, min(more_ns["run_queue"], crowding * more_ns["cpu"])))
     return Counter(
         {
-            "compute": more_ns["cpu"] + brought_ns,
+            "compute": more_ns["cpu"] + brought_ns + max(0, more_ns["device"]),
             "cpu_starved": more_ns["run_queue"] - brought_ns,
             "gil_contention": more_ns["gil"],
             "blocked": more_ns["asleep"],

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from collexport.analysis.slow.peers import Cohort, Peers, median_without
 from collexport.analysis.slow.pipelines import Stage
-from collexport.analysis.slow.profile import Profile
+from collexport.analysis.slow.profile import MIN_COVERAGE, Profile
 from collexport.analysis.slow.stretch import Link, Stretch
 from collexport.events import Pause
 
@@ -96,7 +96,10 @@ class Excess:
             (other for other in others if other.length_ns <= usual_ns + stretch.excess_ns // 4),
             key=lambda other: (not self._timelines[other.rank].samples.are_dense, other.rank),
         )
-        gc_ns = min(total_ns, max(0, stretch.paused_ns - stretch.usual_paused_ns))
+        # What the device took more than its peers for work that was queued, no pause can explain.
+        device_ns = (stretch.queued_ns or 0) - max((peer.queued_ns or 0 for peer in witnesses), default=0)
+        host_ns = stretch.excess_ns - max(0, device_ns) if witnesses else stretch.excess_ns
+        gc_ns = max(0, min(total_ns, host_ns, stretch.paused_ns - stretch.usual_paused_ns))
         other_ns = total_ns - gc_ns
         if stretch.paused_ns < TOGETHER_RATIO * stretch.usual_paused_ns:
             gc_ns = 0
@@ -112,9 +115,7 @@ class Excess:
             charge.witness = None if witness is None else witness.rank
             charge.runner_up = runner_up.rank if runner_up and 2 * lead_ns < total_ns else None
             if gc_ns:
-                charge.pauses = self._timelines[member.rank].pauses.overlapping(
-                    member.begin_ns, member.end_ns
-                )
+                charge.pauses = self._timelines[member.rank].pauses.overlapping(*member.on_host)
             self._describe(charge, member, usual, usual_ns - stretch.usual_paused_ns)
             yield charge
 
@@ -141,7 +142,14 @@ class Excess:
             charge.profiles[1].add(usual, weight * max(0, usual_ns) / max(1, usual.total_ns))
 
     def _profile(self, stretch: Stretch) -> Profile | None:
-        return self._timelines[stretch.rank].samples.profile(stretch.begin_ns, stretch.end_ns)
+        profile = self._timelines[stretch.rank].samples.profile(*stretch.on_host)
+        if not stretch.queued_ns:
+            return profile
+        if profile is None and stretch.queued_ns < MIN_COVERAGE * (stretch.length_ns - stretch.paused_ns):
+            return None
+        profile = profile or Profile()
+        profile.states["device"] = stretch.queued_ns
+        return profile
 
     def _mix(self, rank: int) -> Profile | None:
         """All of a rank's work here, since no stretch of another stage is the counterpart of this one."""

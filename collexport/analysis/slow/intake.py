@@ -13,10 +13,12 @@ from collexport.analysis.slow.stretch import Stretch
 from collexport.analysis.totals import Totals
 from collexport.events import (
     BLOCKING,
+    DEVICE,
     END,
     EXPECT,
     FAILED,
     GAP,
+    LEAD_SHIFT,
     NO_PEER,
     POINT_TO_POINT,
     SECOND_NS,
@@ -60,7 +62,7 @@ class Intake:
 
     @cached_property
     def info(self) -> RankInfo:
-        source = self.latest.source
+        source, device = self.latest.source, self.latest.device
         return RankInfo(
             rank=source.rank,
             node=source.node,
@@ -69,7 +71,7 @@ class Intake:
             collectives=self.collectives,
             dropped=self.latest.dropped,
             capture=source.capture,
-            timing="host",
+            timing="device" if device and not device.problem else "host",
         )
 
     def pace(self) -> gc_advice.Pace:
@@ -89,7 +91,9 @@ class Intake:
         self.timeline.pauses.add(batch.pauses, offset_ns)
         self.timeline.samples.add(batch, offset_ns)
         self.timeline.is_excerpted = is_abridged = isinstance(batch, Abridged)
-        self._uncertainty_ns = uncertainty_ns
+        self._uncertainty_ns = uncertainty_ns + (batch.device.uncertainty_ns if batch.device else 0)
+        if batch.device is not None:
+            self.on_accelerator = bool(batch.device.problem)
         self._groups |= {g.index_on_rank: g._replace(label=self._totals.label(g.label)) for g in batch.groups}
 
         for event in batch.events(since=self._next_position):
@@ -157,7 +161,10 @@ class Intake:
         call.over = True
         if not event.flags & (UNTIMED | FAILED):
             call.end_ns = max(time_ns, call.start_ns)
-            call.held_since_ns = self.timeline.pauses.holding_up(call.end_ns)
+            if not event.flags & DEVICE:
+                call.held_since_ns = self.timeline.pauses.holding_up(call.end_ns)
+        elif event.flags & DEVICE:
+            call.over_ns = time_ns
         if event.flags & BLOCKING:
             del self._recent[event.call]
         return call
@@ -165,11 +172,13 @@ class Intake:
     def _new_call(self, start: Event, time_ns: int) -> Call | None:
         if start.operation == _NEW_GROUP or (group := self._groups.get(start.group)) is None:
             return None
-        self.on_accelerator |= bool(start.flags & UNTIMED)
+        self.on_accelerator |= bool(start.flags & UNTIMED) and self.latest.device is None
         return Call(self._rank, start, group, time_ns, self._uncertainty_ns, self._dropped)
 
     def _add_stretch(self, call: Call, event: Event, time_ns: int) -> None:
-        self._path.add(Stretch(self._rank, call, time_ns, event.phase == WAIT, event.backward, self._opens))
+        lead_ns = event.flags >> LEAD_SHIFT if event.flags & (DEVICE | UNTIMED) == DEVICE else None
+        is_wait = event.phase == WAIT
+        self._path.add(Stretch(self._rank, call, time_ns, is_wait, event.backward, self._opens, lead_ns))
         self._opens = False
 
     def _learn(self, event: Event, time_ns: int) -> None:

@@ -29,6 +29,7 @@ class Call:
     dropped: int  # the rank's drop count at the time
     end_ns: int | None = None  # None while it runs, and for good if its end is not known
     held_since_ns: int | None = None  # the start of a GC pause that may have delayed the stamp on the end
+    over_ns: int | None = None  # on a device, a time by which it had ended, if that is all that is known
     lane: int = -1  # which kind of call it is on its rank
     over: bool = False
     waited_for: bool = False

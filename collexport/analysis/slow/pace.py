@@ -10,6 +10,7 @@ from collexport.analysis.slow.excess import Charge, Excess
 from collexport.analysis.slow.excuses import Excuses
 from collexport.analysis.slow.findings import Findings
 from collexport.analysis.slow.focus import Focus
+from collexport.analysis.slow.hidden_pauses import HiddenPauses
 from collexport.analysis.slow.inquiry import inquire
 from collexport.analysis.slow.intake import Intake
 from collexport.analysis.slow.ledger import Ledger
@@ -61,6 +62,7 @@ class Pace:
         self._ledger = Ledger()
         self._excuses = Excuses()
         self._stages = Stages()
+        self._hidden_pauses = HiddenPauses()
         self._replays: dict[Scenario, Replay] = {Cure.LEVEL: Replay(Cure.LEVEL)}
         self._findings = Findings()
         self._causes: dict[int, Cause] = {}  # of the standing findings, by rank
@@ -180,6 +182,7 @@ class Pace:
     def _analyse(self, part: Part, since_ns: int | None) -> None:
         last, window_ns, pipelines = part.path[0], self.window_ns, self._path.pipelines
         self._began_ns = self._began_ns or part.path[-1].begin_ns
+        self._hidden_pauses.discount(part.stretches)
         peers = Peers(part.timelines, self._excuses)
         for stretch in part.stretches:
             peers.compare(stretch)

@@ -61,7 +61,7 @@ class CriticalPath:
         return self.timelines[rank]
 
     def add(self, stretch: Stretch) -> None:
-        self.timeline(stretch.rank).unlinked.append(stretch)
+        self.timeline(stretch.rank).add(stretch)
         if not stretch.is_wait:
             self._arrivals[stretch.call] = stretch
             if stretch.call.start.operation in POINT_TO_POINT:

@@ -16,7 +16,7 @@ MIN_COVERAGE = 0.7
 _BEGIN, _END = attrgetter("begin_ns"), attrgetter("end_ns")
 
 K = TypeVar("K")
-ThreadState = Literal["cpu", "run_queue", "gil", "asleep"]
+ThreadState = Literal["cpu", "run_queue", "gil", "asleep", "device"]  # the last: it had all queued
 
 
 @dataclass(slots=True)

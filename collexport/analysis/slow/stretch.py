@@ -48,6 +48,7 @@ class Stretch:
     is_wait: bool
     backward: int
     opens: bool = False  # what the rank did before has been left out
+    lead_ns: int | None = None  # if it was timed on a device: how long before that the host got to its end
 
     # Set when it is linked.
     begin_ns: int = 0
@@ -77,6 +78,16 @@ class Stretch:
     @property
     def length_ns(self) -> int:
         return self.end_ns - self.begin_ns
+
+    @property
+    def queued_ns(self) -> int | None:
+        """Its last part, in which the device had all its work and nothing on the host could matter."""
+        return None if self.lead_ns is None else min(self.lead_ns, self.length_ns)
+
+    @property
+    def on_host(self) -> tuple[int, int]:
+        """The period before that."""
+        return self.begin_ns, self.end_ns - (self.queued_ns or 0)
 
     def let_go(self) -> None:
         """Refer to no other stretch, so that the past can be freed."""

@@ -11,10 +11,12 @@ from collexport.analysis.slow.profile import Samples
 from collexport.analysis.slow.steps import Steps
 from collexport.analysis.slow.stretch import Link, Need, Slowdown, Stretch
 from collexport.analysis.slow.transfers import Transfers
-from collexport.events import BLOCKING, MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, UNSEEN_WAIT, UNTIMED
+from collexport.events import ASIDE, BLOCKING, DEVICE, MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, UNSEEN_WAIT, UNTIMED
 
 # A `wait()` that returns sooner than this, with everybody there already, did not block.
 BLOCKED_NS = MILLISECOND_NS
+# A device that goes on this soon after a call on a side stream has ended was waiting for that.
+RESUMED_NS = 2 * MILLISECOND_NS
 MAX_UNWAITED = 1024
 MAX_LANES = 4096
 _START = attrgetter("start_ns")
@@ -35,6 +37,8 @@ class Timeline:
         self._transfers = Transfers()
         self._unwaited: deque[Call] = deque(maxlen=MAX_UNWAITED)
         self._in_flight: list[Call] = []
+        self._aside: list[Call] = []
+        self._together: list[Call] = []
         self._waits_in_sight: set[tuple[int, bool]] = set()
         self._lanes: dict[Hashable, int] = {}
         self._role = 0
@@ -44,6 +48,15 @@ class Timeline:
         """A few stretches do not show which calls are waited for in sight. A like program's do."""
         if other._role == self._role:
             self._waits_in_sight |= other._waits_in_sight
+
+    def add(self, stretch: Stretch) -> None:
+        """A device's events come a little late, after those of the host's calls that followed them."""
+        later = 0
+        for other in reversed(self.unlinked) if stretch.lead_ns is not None else ():
+            if other.lead_ns is not None or other.end_ns <= stretch.end_ns:
+                break
+            later += 1
+        self.unlinked.insert(len(self.unlinked) - later, stretch)
 
     def link_next(self) -> tuple[Stretch, tuple[Hashable, ...]]:
         """Link the oldest unlinked stretch. Returns it with the keys under which to look for its peers."""
@@ -68,8 +81,9 @@ class Timeline:
         stretch.comparable = not (call.start.flags | before.call.start.flags) & UNTIMED
         if awaited := self._awaited(before, stretch):
             self._resume(stretch, before, awaited)
-            self.samples.note_wait(before.end_ns, stretch.begin_ns)
-        stretch.paused_ns = self.pauses.total_ns(stretch.begin_ns, stretch.end_ns)
+            if before.lead_ns is None:  # the host does not wait with its device
+                self.samples.note_wait(before.end_ns, stretch.begin_ns)
+        stretch.paused_ns = self.pauses.total_ns(*stretch.on_host)
 
         # Peers run the same program in other groups, or at least go between the same two collectives.
         key = (self._role, self.stage, left, self._position)
@@ -90,9 +104,13 @@ class Timeline:
                 is_over = call.over and (call.end_ns or 0) <= stretch.end_ns
                 (awaited if is_over else self._in_flight).append(call)
             return awaited
+        if self._aside or call.start.flags & ASIDE:
+            awaited += self._awaited_aside(before, stretch)
         if before.is_wait:
             self._waits_in_sight.add(self._habit(call))
-        if before.is_wait or call.start.flags & BLOCKING:
+        if call.start.flags & ASIDE:
+            pass
+        elif before.is_wait or call.start.flags & BLOCKING:
             awaited.append(call)
         elif call.start.operation not in POINT_TO_POINT:
             self._unwaited.append(call)
@@ -108,6 +126,27 @@ class Timeline:
                 done_ns = _done_ns(call, _matched(call))
                 if done_ns is None or done_ns <= stretch.end_ns:
                     awaited.append(call)
+
+        # A device waits for the messages of one batch at once.
+        awaited, self._together = self._together + awaited, []
+        is_at_once = before.is_wait and stretch.is_wait and stretch.end_ns - before.end_ns < BLOCKED_NS
+        if is_at_once and stretch.lead_ns is not None:
+            awaited, self._together = [], awaited
+        return awaited
+
+    def _awaited_aside(self, before: Stretch, stretch: Stretch) -> list[Call]:
+        """The main stream waits for a side stream out of our sight, and perhaps long after the call."""
+        call, awaited, left = before.call, [], []
+        if call.start.flags & ASIDE and not before.is_wait:
+            self._aside.append(call)
+        for other in self._aside[-MAX_UNWAITED:]:
+            # The side stream ran ahead of the main one, so the host had issued the call when it was needed.
+            is_needed = other is call and before.is_wait and before.end_ns - call.start_ns > BLOCKED_NS
+            if other.end_ns is None or other.end_ns > stretch.end_ns:
+                left += [other] * (other.end_ns is not None or not other.over)
+            elif is_needed or (stretch.end_ns - other.end_ns < RESUMED_NS and other.end_ns > before.end_ns):
+                awaited.append(other)
+        self._aside = left
         return awaited
 
     def _resume(self, stretch: Stretch, before: Stretch, awaited: list[Call]) -> None:
@@ -129,7 +168,7 @@ class Timeline:
                     stretch.begin_ns = max(stretch.begin_ns, done_ns)
                     stretch.ready_ns = max(stretch.ready_ns, done_ns)
             else:
-                if self.samples.hindered_share:
+                if self.samples.hindered_share and before.lead_ns is None:
                     done_ns -= self._hindered_ns(collective, done_ns, before)
                 stretch.begin_ns = max(stretch.begin_ns, done_ns)
                 releasers.append(releaser := collective.last_arrival_before(done_ns))
@@ -199,6 +238,10 @@ def _done_ns(call: Call, collective: Collective | None) -> int | None:
         return call.end_ns
     if call.start.flags & UNTIMED:
         return collective.last_arrival.start_ns
+    if call.end_ns is None and call.start.flags & DEVICE:
+        # The transfer then passes for work, but on all members alike.
+        done_ns = (collective.synchronises and collective.first_end_ns) or collective.last_arrival.start_ns
+        return min(done_ns, call.over_ns or done_ns)
     if call.end_ns is None:
         return collective.first_end_ns if collective.synchronises else None
     if call.held_since_ns is None:

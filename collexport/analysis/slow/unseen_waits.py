@@ -26,4 +26,4 @@ def relink(cohort: list[Stretch], timelines: Mapping[int, Timeline]) -> None:
         if member is not last:
             member.begin_ns, member.previous = last.begin_ns, last.previous
             member.link = Link.BLIND if last.link is Link.BLIND else Link.RELEASED
-            member.paused_ns = timelines[member.rank].pauses.total_ns(member.begin_ns, member.end_ns)
+            member.paused_ns = timelines[member.rank].pauses.total_ns(*member.on_host)

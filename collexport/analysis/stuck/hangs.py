@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from collexport.analysis.stuck.position import Issued, Position
-from collexport.events import MAIN_THREAD, SECOND_NS, Activity
+from collexport.events import DEVICE, MAIN_THREAD, OPEN_ENDED, SECOND_NS, Activity
 from collexport.report import Cause
 
 # The verdict must come this long before the group's own timeout, or at half of a short one.
@@ -127,13 +127,12 @@ class Hangs:
         if position.source.rank in self._silent:
             return None
         calls = [call for call in position.open.values() if call.waited_since_ns is not None]
-        if not calls and position.samples and all(sample.stack.in_torch_wait for sample in position.samples):
-            calls = [call for call in position.open.values() if not call.is_message][:1]
-        if not calls:
+        if not (calls := calls or self._waited_for_unseen(position)):
             return None
         call = max(calls, key=lambda call: (call.thread == MAIN_THREAD, call.waited_since_ns or 0))
         threads = {sample.stack.thread for sample in position.samples}
-        if call.thread and call.thread not in threads and cause_of(position) == "compute":
+        is_aside = call.thread and call.thread not in threads and not call.event.flags & DEVICE
+        if is_aside and cause_of(position) == "compute":
             return None  # a thread that listens while the rank works
         since_ns, missing = position.still_since_ns(call), self._missing(call)
         # If the last partner has only just come, the wait is over and we have not heard so yet.
@@ -142,6 +141,16 @@ class Hangs:
         if self._now_ns - since_ns < SETTLED_NS or self._now_ns - whole_ns < NEWS_NS:
             return None
         return Wait(call, since_ns, missing)
+
+    def _waited_for_unseen(self, position: Position) -> list[Issued]:
+        """A device is in each collective that it has reached, whatever its host does."""
+        in_torch_wait = position.samples and all(sample.stack.in_torch_wait for sample in position.samples)
+        for call in position.open.values():
+            flags = call.event.flags
+            may_be_over = flags & OPEN_ENDED and not self._missing(call)
+            if not (call.is_message or may_be_over) and (flags & DEVICE or in_torch_wait):
+                return [call]
+        return []
 
     def _missing(self, call: Issued) -> list[int]:
         if call.takes_any_source:

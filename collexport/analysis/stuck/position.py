@@ -111,6 +111,7 @@ class Position:
         self.excused_until_ns = 0
         self.samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
         self.busy_until_ns = 0  # when it was last seen saving or compiling
+        self.behind_ns = 0  # for how long its device has not reached a call that is queued
         self.next_position = source.origin
         self._world = range(world_size)
         self._dropped = 0
@@ -167,6 +168,8 @@ class Position:
         if batch.dropped > self._dropped:  # a full queue drops the newest, so the gap is at the end
             self._dropped = batch.dropped
             self._gap()
+        if batch.device is not None:
+            self.behind_ns = max(0, batch.until_ns - (batch.device.behind_since_ns or batch.until_ns))
         if batch.stack is not None:
             self.samples.append(Sample(batch.until_ns + offset_ns, batch.stack))
             if batch.stack.activity in ("checkpoint", "compiling"):

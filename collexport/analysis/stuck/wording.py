@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from collexport.analysis.rank_names import agree, rank_list
 from collexport.analysis.stuck.deaths import Departure
 from collexport.analysis.stuck.fingerprints import Mismatch
-from collexport.analysis.stuck.hangs import Hang, cause_of
+from collexport.analysis.stuck.hangs import SETTLED_NS, Hang, cause_of
 from collexport.analysis.stuck.incident import Incident, Scene
 from collexport.analysis.stuck.phrases import at, call_name, operation_name, sides, site_of
 from collexport.analysis.stuck.position import Issued
@@ -17,6 +17,10 @@ _NEW_GROUP = "Every rank must call new_group for every group, member or not, and
 _BUSY = (
     "Its stack shows what keeps it. If it needs this long, put that code inside "
     "`with collexport.expect_wait():`, and raise the group's timeout."
+)
+_STUCK_DEVICE = (
+    "A kernel does not end. Look for Xid errors in that node's dmesg, and at the GPU in nvidia-smi. "
+    "With CUDA_LAUNCH_BLOCKING=1, the stack shows which kernel it is."
 )
 _DOING: dict[Cause, str] = {
     "checkpoint": "is saving a checkpoint",
@@ -85,6 +89,11 @@ def _blame(incident: Incident, scene: Scene) -> str:
             f"on {source.host} shows where."
         )
         return agree(incident.ranks, "is silent")
+    if position.behind_ns > SETTLED_NS:
+        incident.cause, incident.remedy = "compute", _STUCK_DEVICE
+        incident.evidence.update(on_device=True, queued_seconds=round(position.behind_ns / SECOND_NS, 3))
+        queued = f"{position.behind_ns / SECOND_NS:.0f} s ago"
+        return f"{agree(incident.ranks, 'is stuck')} on the GPU, though the host queued the next call {queued}"
     incident.cause, incident.remedy = cause_of(position), _BUSY
     incident.where = position.samples[-1].stack.where if position.samples else None
     return agree(incident.ranks, _DOING[incident.cause]) + at(incident.where)

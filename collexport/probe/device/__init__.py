@@ -1,0 +1,1 @@
+"""Times calls on an accelerator, where the host only queues them."""

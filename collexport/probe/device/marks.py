@@ -1,0 +1,81 @@
+"""A bounded pool of device events. collexport/native/marks.h has its twin, for the native kernel."""
+
+from collections import deque
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import torch
+
+from collexport.probe.log import error_text, pass_on_if_the_jobs
+
+# A call takes up to three, and a device's own queue holds about a thousand launches.
+POOL_SIZE = 4096
+NO_MARK = 0
+
+
+class Marks(Protocol):
+    """A mark is the number of an event. Only the thread that reads them may wait on the driver's answer."""
+
+    problem: str  # why no more can be made, if so
+
+    def record(self, stream: torch.Stream) -> int:
+        """NO_MARK if none is free, or if the stream is being captured as a graph."""
+
+    def is_capturing(self, stream: torch.Stream) -> bool: ...
+    def is_reached(self, mark: int) -> bool: ...
+    def elapsed_ms(self, first: int, second: int) -> float: ...
+    def release(self, mark: int) -> None: ...
+
+
+class PythonMarks:
+    def __init__(self, device: torch.device, size: int, is_timed: bool) -> None:
+        self.problem = ""
+        self._device = device
+        self._is_timed = is_timed
+        self._events: dict[int, torch.Event] = {}
+        self._free = deque(range(size, NO_MARK, -1))
+
+    def record(self, stream: torch.Stream) -> int:
+        try:
+            with self._on_device():
+                if self.problem or self._is_capturing(stream):
+                    return NO_MARK
+                mark = self._free.pop()
+                if mark not in self._events:
+                    self._events[mark] = torch.Event(self._device, enable_timing=self._is_timed)
+                self._events[mark].record(stream)
+                return mark
+        except (IndexError, RuntimeError) as error:
+            pass_on_if_the_jobs()
+            self.problem = error_text(error) if isinstance(error, RuntimeError) else self.problem
+            return NO_MARK
+
+    def is_capturing(self, stream: torch.Stream) -> bool:
+        try:
+            with self._on_device():
+                return self._is_capturing(stream)
+        except RuntimeError as error:
+            pass_on_if_the_jobs()
+            self.problem = error_text(error)
+            return False
+
+    def is_reached(self, mark: int) -> bool:
+        return self._events[mark].query()
+
+    def elapsed_ms(self, first: int, second: int) -> float:
+        return self._events[first].elapsed_time(self._events[second])
+
+    def release(self, mark: int) -> None:
+        self._free.append(mark)
+
+    def _is_capturing(self, stream: torch.Stream) -> bool:
+        if hasattr(stream, "is_capturing"):
+            return stream.is_capturing()
+        # An older torch knows it only of the current stream.
+        ask = getattr(torch.get_device_module(self._device), "is_current_stream_capturing", None)
+        return bool(ask and ask())
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        """Recording returns to the thread's device by setting it, and that would create a context there."""
+        is_there = torch.accelerator.current_device_index() == self._device.index
+        return nullcontext() if is_there else torch.accelerator.device_index(self._device.index)

@@ -1,0 +1,170 @@
+"""Turns the records of queued calls into events, as the device reaches them. It never waits for that."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from time import monotonic_ns
+
+from collexport.events import DEVICE, END, FAILED, LEAD_SHIFT, MILLISECOND_NS, START, UNTIMED, WAIT
+from collexport.probe.device.clock import DeviceClock
+from collexport.probe.device.marks import NO_MARK, POOL_SIZE, Marks
+
+# Two events in a row are about this far apart on a device that has not waited between them.
+BACK_TO_BACK_NS = 20_000
+
+
+@dataclass(eq=False, slots=True)
+class Point:
+    """A record of the ring. Until it is reached, it has its mark in place of the lead."""
+
+    phase: int
+    queued_ns: int
+    flags: int
+    mark: int
+    backward: int
+    call: int
+    rest: Sequence[int]
+    unreached_ns: int
+    start: "Point | None" = None  # of an END; and of a START, `wait` is its WAIT
+    wait: "Point | None" = None
+    device_ns: int | None = None
+    time_ns: int = 0
+    order_ns: int = 0
+    lost_after: int = 0  # records that found the pool empty
+
+    @property
+    def duration_ns(self) -> int | None:
+        """Of the call that it ends."""
+        if self.flags & (UNTIMED | FAILED) or self.start is None or self.start.device_ns is None:
+            return None
+        return None if self.device_ns is None else max(0, self.device_ns - self.start.device_ns)
+
+    def record(self) -> tuple[int, ...]:
+        lead = max(0, self.time_ns - self.queued_ns) << LEAD_SHIFT
+        return self.phase, self.time_ns, self.flags | lead, self.backward, self.call, *self.rest
+
+
+class Reader:
+    """STARTs and WAITs come out in the order of the program, which is the same on all ranks."""
+
+    def __init__(self, marks: Marks, is_timed: bool, lose: Callable[[int, int], None]) -> None:
+        """`lose` is told the phase and the call of each record that has no mark."""
+        self.clock = DeviceClock()
+        self.lost = 0  # up to the points that were handed out
+        self._marks = marks
+        self._is_timed = is_timed
+        self._lose = lose
+        self._queue: deque[Point] = deque()
+        self._ends: list[Point] = []  # of calls that the device has reached
+        self._starts: dict[int, Point] = {}  # of calls that have no END yet
+        self._previous = (NO_MARK, 0)  # the latest mark that was read, and the device's time there
+        self._order_ns = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._queue or self._ends)
+
+    @property
+    def behind_since_ns(self) -> int | None:
+        """When the host queued the first point that the device has not reached."""
+        return self._queue[0].queued_ns if self._queue else None
+
+    def add(self, records: Iterable[Sequence[int]], needs_marks: bool) -> None:
+        for phase, queued_ns, flags, backward, call, *rest in records:
+            mark, flags = divmod(flags, 1 << LEAD_SHIFT)
+            point = Point(phase, queued_ns, flags, mark, backward, call, rest, queued_ns)
+            if phase == END:
+                point.start = self._starts.pop(call, None)
+            is_unmarked = needs_marks and not (mark or flags & (UNTIMED | FAILED))
+            if is_unmarked or (phase == END and point.start is None):
+                self._drop(point)
+                continue
+            if phase == START:
+                self._starts[call] = point
+                if len(self._starts) > POOL_SIZE:
+                    del self._starts[next(iter(self._starts))]
+            elif phase == WAIT and call in self._starts:
+                self._starts[call].wait = point
+            self._queue.append(point)
+
+    def reached(self) -> list[Point]:
+        """Raises RuntimeError if the device fails. Nothing is then lost to `give_up`."""
+        passed = 0
+        for point in self._queue:
+            if point.phase != END and not self._read(point):
+                break
+            passed += 1
+        self._ends += [point for _, point in zip(range(passed), self._queue, strict=False) if point.phase == END]
+        points = [self._queue.popleft() for _ in range(passed)]
+        self.lost += sum(point.lost_after for point in points)
+        points = [point for point in points if point.phase != END]
+        try:
+            ends = [end for end in self._ends if self._read(end)]
+        except RuntimeError:
+            self._queue.extendleft(reversed(points))
+            raise
+        self._ends = [end for end in self._ends if end.mark]
+        for point in (*points, *ends):
+            self._time(point)
+        return sorted(points + ends, key=attrgetter("order_ns"))
+
+    def give_up(self) -> list[Point]:
+        """All that is left, with the times of the host."""
+        points = sorted((*self._queue, *self._ends), key=attrgetter("queued_ns"))
+        self._queue, self._ends = deque(), []
+        for point in points:
+            point.time_ns, point.flags = point.queued_ns, (point.flags | UNTIMED) & ~DEVICE
+            if point.mark:
+                self._marks.release(point.mark)
+        return points
+
+    def _drop(self, point: Point) -> None:
+        """It counts only once the device is there, or the gap would hide a hang that comes before."""
+        if point.mark:
+            self._marks.release(point.mark)
+        if self._queue:
+            self._queue[-1].lost_after += 1
+        else:
+            self.lost += 1
+        self._lose(point.phase, point.call)
+
+    def _read(self, point: Point) -> bool:
+        if not (mark := point.mark):
+            return True
+        now_ns = monotonic_ns()
+        if not self._marks.is_reached(mark):
+            point.unreached_ns = now_ns
+            return False
+        now_ns = monotonic_ns()
+        previous, device_ns = self._previous
+        if self._is_timed:
+            # From one event to the next, since the driver gives milliseconds as a float32.
+            device_ns += round(self._marks.elapsed_ms(previous, mark) * MILLISECOND_NS) if previous else 0
+            self.clock.note(device_ns, point.queued_ns, point.unreached_ns, now_ns)
+            point.device_ns = device_ns
+        if previous:
+            self._marks.release(previous)
+        self._previous, point.mark, point.time_ns = (mark, device_ns), NO_MARK, now_ns
+        return True
+
+    def _time(self, point: Point) -> None:
+        if point.device_ns is not None:
+            point.time_ns = self.clock.host_ns(point.device_ns)
+        if (start := point.start) is None:
+            point.flags |= 0 if self._is_timed else UNTIMED
+            point.order_ns = self._order_ns = max(self._order_ns, point.time_ns)
+            return
+        point.time_ns = max(point.time_ns or point.queued_ns, start.time_ns)
+        point.order_ns = max(point.time_ns, start.order_ns)
+        if not (point.flags & FAILED or self._is_true_end(point, start)):
+            point.flags |= UNTIMED
+
+    def _is_true_end(self, end: Point, start: Point) -> bool:
+        if end.device_ns is None or start.device_ns is None:
+            return False
+        if start.wait is None or start.wait.device_ns is None:
+            return end.device_ns >= start.device_ns  # else it was marked on a stream that the call has left
+        # A mark behind the caller's wait is the end only if the device, and not the host, was held up there.
+        was_held = end.device_ns - start.wait.device_ns > BACK_TO_BACK_NS
+        return was_held and end.time_ns - end.queued_ns > self.clock.uncertainty_ns

@@ -1,0 +1,36 @@
+"""The little that depends on the accelerator's maker."""
+
+import ctypes
+import os
+from contextlib import suppress
+
+import torch
+
+# As in cudaStreamCaptureMode, and in HIP.
+_THREAD_LOCAL_CAPTURE = 1
+
+
+def has_one_queue() -> bool:
+    """Then an event that takes the time waits for all earlier work, and ends any overlap (pytorch#143890)."""
+    return os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1"
+
+
+def uuid_of(device: torch.device) -> str | None:
+    """As the maker's tools show it."""
+    with suppress(AttributeError, RuntimeError):
+        uuid = str(torch.get_device_module(device).get_device_properties(device.index).uuid)
+        return f"GPU-{uuid}" if device.type == "cuda" and not torch.version.hip else uuid
+    return None
+
+
+def prepare_thread(device: torch.device) -> None:
+    """For the thread that reads events. Raises OSError or RuntimeError if it could harm the job."""
+    # A new thread is on device 0, and would create a context there.
+    torch.accelerator.set_device_index(device.index)
+    if device.type == "cuda":
+        # Otherwise a look at any event ruins a graph that another thread is capturing.
+        library, prefix = ("libc10_hip.so", "hip") if torch.version.hip else ("libcuda.so.1", "cu")
+        name = f"{prefix}ThreadExchangeStreamCaptureMode"
+        exchange = getattr(ctypes.CDLL(library, os.RTLD_NOLOAD), name, None)
+        if exchange is None or exchange(ctypes.byref(ctypes.c_int(_THREAD_LOCAL_CAPTURE))):
+            raise RuntimeError(f"{name} has failed")

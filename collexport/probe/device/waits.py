@@ -1,0 +1,83 @@
+"""Marks where a stream waits for an asynchronous call. No Work is kept, since each keeps its tensors."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from collexport.events import NO_BACKWARD, UNTIMED, Operation
+from collexport.probe.device.calls import DeviceCall, current_stream
+from collexport.probe.log import contained
+from collexport.probe.torch_internals import address_of, backward_pass
+
+# Works that nobody has waited for in our sight, such as DDP's.
+MAX_UNWAITED = 256
+
+_by_work: dict[int, Sequence[DeviceCall]] = {}  # by its address
+# By the storage of each output, since functional collectives wait in C++ for those.
+_by_storage: dict[weakref.ref[Any], Sequence[DeviceCall]] = {}
+_in_backward: list[DeviceCall] = []  # those with no known end
+
+
+def follow(calls: Sequence[DeviceCall], work: dist.Work, outputs: list[torch.Tensor]) -> None:
+    _lose_sight_of(_by_work.pop(address := address_of(work), ()))
+    _by_work[address] = calls
+    if len(_by_work) > MAX_UNWAITED:
+        with suppress(RuntimeError):  # another thread has changed it
+            _lose_sight_of(_by_work.pop(next(iter(_by_work)), ()))
+    _in_backward.extend(call for call in calls if call.open and call.backward != NO_BACKWARD)
+    del _in_backward[:-MAX_UNWAITED]
+    if calls[0].operation != Operation.SEND:
+        for output in outputs:
+            if output.layout is torch.strided:
+                _by_storage[weakref.ref(output.untyped_storage(), _by_storage.pop)] = calls
+
+
+def end_earlier_passes() -> None:
+    """DDP waits out of sight when a backward pass ends. So its calls are over once the stream gets here."""
+    with suppress(IndexError):
+        while _in_backward[0].backward != backward_pass():
+            _in_backward.pop(0).end_on(current_stream(), UNTIMED)
+
+
+def marked(watched: Any, wait: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `wait`, which is for a Work or for a tensor's storage."""
+    calls: Sequence[DeviceCall] = ()
+    if _by_work or _by_storage:
+        with contained("device timing"):
+            is_work = isinstance(watched, dist.Work)
+            calls = _by_work.pop(address_of(watched), ()) if is_work else _by_storage.pop(weakref.ref(watched), ())
+            for call in calls:
+                call.before_wait()
+    try:
+        result = wait(*args, **kwargs)
+    except BaseException as error:
+        for call in calls:
+            call.end(error=error)
+        raise
+    for call in calls:
+        with contained("device timing"):
+            call.end_on(current_stream())
+    return result
+
+
+def settle() -> None:
+    """Nobody will wait for the calls that are left."""
+    calls = [*_in_backward, *(call for calls in list(_by_work.values()) for call in calls)]
+    forget()
+    _lose_sight_of(calls)
+
+
+def forget() -> None:
+    for table in (_by_work, _by_storage, _in_backward):
+        table.clear()
+
+
+def _lose_sight_of(calls: Sequence[DeviceCall]) -> None:
+    """A Work's address may be used again while the device is still at it, so `_in_backward` comes first."""
+    for call in calls:
+        if call not in _in_backward:
+            call.end()
