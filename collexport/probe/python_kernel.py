@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collexport.events import BLOCKING, ASIDE, REJECTED, UNTIMED
+from collexport.events import ASIDE, BLOCKING, REJECTED, UNTIMED
 from collexport.probe import ends, torch_internals
 from collexport.probe.call import Call
 from collexport.probe.descriptions import Layout, size_in_bytes, tensors

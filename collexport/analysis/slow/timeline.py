@@ -11,7 +11,16 @@ from collexport.analysis.slow.profile import Samples
 from collexport.analysis.slow.steps import Steps
 from collexport.analysis.slow.stretch import Link, Need, Slowdown, Stretch
 from collexport.analysis.slow.transfers import Transfers
-from collexport.events import ASIDE, BLOCKING, DEVICE, MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, UNSEEN_WAIT, UNTIMED
+from collexport.events import (
+    ASIDE,
+    BLOCKING,
+    DEVICE,
+    MILLISECOND_NS,
+    NO_BACKWARD,
+    POINT_TO_POINT,
+    UNSEEN_WAIT,
+    UNTIMED,
+)
 
 # A `wait()` that returns sooner than this, with everybody there already, did not block.
 BLOCKED_NS = MILLISECOND_NS

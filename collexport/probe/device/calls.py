@@ -134,7 +134,9 @@ class DeviceCall(Call):
     def _mark(self, phase: int, stream: torch.Stream | None, flags: int = 0) -> int:
         now_ns = monotonic_ns()  # first, since the device cannot be there before this
         mark = NO_MARK if stream is None else timer.marks.record(stream)
-        timer.writer.put(phase, now_ns, self.flags | flags | mark << LEAD_SHIFT, backward_pass(), *self._fields)
+        timer.writer.put(
+            phase, now_ns, self.flags | flags | mark << LEAD_SHIFT, backward_pass(), *self._fields
+        )
         return now_ns
 
     def _tell(self, end: tuple[int, int | None] | None) -> None:

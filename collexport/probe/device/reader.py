@@ -95,7 +95,9 @@ class Reader:
             if point.phase != END and not self._read(point):
                 break
             passed += 1
-        self._ends += [point for _, point in zip(range(passed), self._queue, strict=False) if point.phase == END]
+        self._ends += [
+            point for _, point in zip(range(passed), self._queue, strict=False) if point.phase == END
+        ]
         points = [self._queue.popleft() for _ in range(passed)]
         self.lost += sum(point.lost_after for point in points)
         points = [point for point in points if point.phase != END]

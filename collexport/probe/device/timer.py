@@ -106,7 +106,9 @@ class Timer:
     def _begin(self, device: torch.device, thread: threading.Thread) -> None:
         if self.device is None:
             self.device = device
-            self._is_timed = self.wanted == "device" or (self.wanted == "auto" and not runtime.has_one_queue())
+            self._is_timed = self.wanted == "device" or (
+                self.wanted == "auto" and not runtime.has_one_queue()
+            )
             problem = None if self._is_timed else _SWITCHED_OFF if self.wanted == "host" else _ONE_QUEUE
             self._told = Device(device.type, device.index, runtime.uuid_of(device), problem)
             if self.wanted != "host":

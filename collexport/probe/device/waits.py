@@ -49,7 +49,11 @@ def marked(watched: Any, wait: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _by_work or _by_storage:
         with contained("device timing"):
             is_work = isinstance(watched, dist.Work)
-            calls = _by_work.pop(address_of(watched), ()) if is_work else _by_storage.pop(weakref.ref(watched), ())
+            calls = (
+                _by_work.pop(address_of(watched), ())
+                if is_work
+                else _by_storage.pop(weakref.ref(watched), ())
+            )
             for call in calls:
                 call.before_wait()
     try:

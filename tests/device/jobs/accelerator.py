@@ -22,10 +22,10 @@ else:
     DEVICE, BACKEND = torch.device("sim", 1), "simccl"
 
 
-def init(backend=BACKEND, set_device=True):
+def init(set_device=True, **options):
     if set_device:
         torch.accelerator.set_device_index(DEVICE.index)
-    dist.init_process_group(backend)
+    dist.init_process_group(BACKEND, rank=RANK, world_size=int(os.environ["WORLD_SIZE"]), **options)
     work(0)
 
 
@@ -44,6 +44,19 @@ def _cycles_per_second(cycles=10**6):
         event.record()
     torch.accelerator.synchronize()
     return 1000 * cycles / min(map(torch.Event.elapsed_time, events, events[1:]))
+
+
+@contextlib.contextmanager
+def queued_at_once():
+    """The current stream begins none of it until all is queued. On a GPU, the host gets half a second."""
+    work(0.5) if IS_REAL else native.shut()
+    yield
+    IS_REAL or native.open()
+
+
+def timing_records():
+    """Only the test device counts them. On a GPU, one too many makes the capture of a graph fail."""
+    return 0 if IS_REAL else native.books()["timing_records"]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ namespace sim {
 
 namespace py = pybind11;
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+std::atomic<int> gates, opened;
 
 PYBIND11_MODULE(sim_native, module) {
   c10::SetAllocator(kType, &allocator);
@@ -21,6 +22,13 @@ PYBIND11_MODULE(sim_native, module) {
   module.def("work", [](double seconds) {
     Stream::of(current_stream()).put([seconds](int64_t& clock_ns) { clock_ns += seconds * 1e9; });
   });
+  module.def("shut", [] {
+    Stream::of(current_stream()).put([gate = ++gates](int64_t& clock_ns) {
+      while (opened < gate) usleep(500);
+      clock_ns = now_ns();
+    });
+  });
+  module.def("open", [] { opened++; });
   module.def("set_transfer", [](double seconds) { transfer_ns = seconds * 1e9; });
   module.def("capture", [](bool is_on) { Stream::of(current_stream()).is_capturing = is_on; });
   module.def("skip", [](double seconds) { books.skipped_ns += seconds * 1e9; });
@@ -31,7 +39,6 @@ PYBIND11_MODULE(sim_native, module) {
     counts["synchronisations"] = books.synchronisations.load();
     counts["events"] = books.events.load();
     counts["timing_records"] = books.timing_records.load();
-    counts["captured_records"] = books.captured_records.load();
     counts["streams_on_tensors"] = books.streams_on_tensors.load();
     counts["works"] = books.works.load();
     counts["contexts"] = books.contexts.load();

@@ -22,7 +22,7 @@ inline int64_t now_ns() { return std::chrono::steady_clock::now().time_since_epo
 
 // What the tests look at, and what they can make go wrong.
 struct Books {
-  std::atomic<int64_t> synchronisations, events, timing_records, captured_records, streams_on_tensors, works;
+  std::atomic<int64_t> synchronisations, events, timing_records, streams_on_tensors, works;
   std::atomic<int64_t> contexts;  // a bit for each device
   std::atomic<int64_t> skipped_ns, fails_to_record, fails_to_read;
 };
@@ -132,7 +132,6 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(!(is_timed && books.fails_to_record), "the device is out of events");
     setDevice(getDevice());
     books.timing_records += is_timed;
-    books.captured_records += Stream::of(stream).is_capturing;
     books.events += !*event;
     delete stamp(std::exchange(*event, new Stamp(stream)));
   }
