@@ -19,7 +19,7 @@ _HANG_WEAKENED = "This was judged by what the hosts have queued: a GPU may have 
 def notes(devices: Mapping[int, Device]) -> list[str]:
     problems = {rank: device.problem for rank, device in devices.items() if device.problem}
     return [
-        f"The GPU of {rank_list(ranks)} is not timed ({problem}). Of its delays, only garbage collection is seen."
+        f"The GPU of {rank_list(ranks)} is not timed ({problem}). Only delays by garbage collection are seen."
         for problem, ranks in sides(problems)
     ]
 

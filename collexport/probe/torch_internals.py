@@ -67,7 +67,7 @@ def sender_of(work: dist.Work) -> int:
 
 
 def address_of(work: dist.Work) -> int:
-    """Of the C++ object, which pybind11 keeps first in each of its own. It tells a Work without keeping it."""
+    """Of the C++ object, which pybind11 keeps first in its own. That tells a Work without keeping it."""
     return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value
 
 

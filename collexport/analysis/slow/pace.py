@@ -18,6 +18,7 @@ from collexport.analysis.slow.matching import Collective, Matcher
 from collexport.analysis.slow.path import CriticalPath, Part
 from collexport.analysis.slow.peers import Peers
 from collexport.analysis.slow.replay import Cure, Replay, Scenario
+from collexport.analysis.slow.side_streams import MaskedWork
 from collexport.analysis.slow.stages import Stages
 from collexport.analysis.slow.steps import STEPS_IN_WINDOW
 from collexport.analysis.slow.suspects import Judge
@@ -62,6 +63,7 @@ class Pace:
         self._ledger = Ledger()
         self._excuses = Excuses()
         self._stages = Stages()
+        self._masked_work = MaskedWork()
         self._hidden_pauses = HiddenPauses()
         self._replays: dict[Scenario, Replay] = {Cure.LEVEL: Replay(Cure.LEVEL)}
         self._findings = Findings()
@@ -182,6 +184,7 @@ class Pace:
     def _analyse(self, part: Part, since_ns: int | None) -> None:
         last, window_ns, pipelines = part.path[0], self.window_ns, self._path.pipelines
         self._began_ns = self._began_ns or part.path[-1].begin_ns
+        self._masked_work.restore(part.stretches)
         self._hidden_pauses.discount(part.stretches)
         peers = Peers(part.timelines, self._excuses)
         for stretch in part.stretches:

@@ -55,6 +55,7 @@ class Stretch:
     ready_ns: int = 0  # when it would have begun if no other rank had been needed
     needs: Sequence[Need] = ()
     slowdown: Slowdown | None = None
+    masked_since_ns: int | None = None  # where its work began, if it seems to have waited after that
     paused_ns: int = 0
     flush: int = 0  # how often its pipeline had drained
     step: int = 0

@@ -8,6 +8,7 @@ from collexport.analysis.slow.matching import Call, Collective
 from collexport.analysis.slow.pauses import Pauses
 from collexport.analysis.slow.pipelines import Stage
 from collexport.analysis.slow.profile import Samples
+from collexport.analysis.slow.side_streams import SideCalls
 from collexport.analysis.slow.steps import Steps
 from collexport.analysis.slow.stretch import Link, Need, Slowdown, Stretch
 from collexport.analysis.slow.transfers import Transfers
@@ -24,8 +25,6 @@ from collexport.events import (
 
 # A `wait()` that returns sooner than this, with everybody there already, did not block.
 BLOCKED_NS = MILLISECOND_NS
-# A device that goes on this soon after a call on a side stream has ended was waiting for that.
-RESUMED_NS = 2 * MILLISECOND_NS
 MAX_UNWAITED = 1024
 MAX_LANES = 4096
 _START = attrgetter("start_ns")
@@ -46,7 +45,7 @@ class Timeline:
         self._transfers = Transfers()
         self._unwaited: deque[Call] = deque(maxlen=MAX_UNWAITED)
         self._in_flight: list[Call] = []
-        self._aside: list[Call] = []
+        self._side_calls = SideCalls()
         self._together: list[Call] = []
         self._waits_in_sight: set[tuple[int, bool]] = set()
         self._lanes: dict[Hashable, int] = {}
@@ -113,8 +112,8 @@ class Timeline:
                 is_over = call.over and (call.end_ns or 0) <= stretch.end_ns
                 (awaited if is_over else self._in_flight).append(call)
             return awaited
-        if self._aside or call.start.flags & ASIDE:
-            awaited += self._awaited_aside(before, stretch)
+        if before.lead_ns is not None:
+            awaited += self._side_calls.awaited(before, stretch)
         if before.is_wait:
             self._waits_in_sight.add(self._habit(call))
         if call.start.flags & ASIDE:
@@ -141,21 +140,6 @@ class Timeline:
         is_at_once = before.is_wait and stretch.is_wait and stretch.end_ns - before.end_ns < BLOCKED_NS
         if is_at_once and stretch.lead_ns is not None:
             awaited, self._together = [], awaited
-        return awaited
-
-    def _awaited_aside(self, before: Stretch, stretch: Stretch) -> list[Call]:
-        """The main stream waits for a side stream out of our sight, and perhaps long after the call."""
-        call, awaited, left = before.call, [], []
-        if call.start.flags & ASIDE and not before.is_wait:
-            self._aside.append(call)
-        for other in self._aside[-MAX_UNWAITED:]:
-            # The side stream ran ahead of the main one, so the host had issued the call when it was needed.
-            is_needed = other is call and before.is_wait and before.end_ns - call.start_ns > BLOCKED_NS
-            if other.end_ns is None or other.end_ns > stretch.end_ns:
-                left += [other] * (other.end_ns is not None or not other.over)
-            elif is_needed or (stretch.end_ns - other.end_ns < RESUMED_NS and other.end_ns > before.end_ns):
-                awaited.append(other)
-        self._aside = left
         return awaited
 
     def _resume(self, stretch: Stretch, before: Stretch, awaited: list[Call]) -> None:
@@ -187,6 +171,12 @@ class Timeline:
             return
 
         releaser = max(releasers, key=_START)
+        if before.lead_ns is not None and before.call.start.operation in POINT_TO_POINT:
+            # The messages of a batch end together, so each seems to take until the last partner has come.
+            stretch.needs = [
+                need._replace(transfer_ns=min(need.transfer_ns, stretch.begin_ns - releaser.start_ns))
+                for need in needs
+            ]
         # Without sizes, a larger transfer would pass for a slower one.
         if stretch.comparable and releaser.collective is not None and releaser.collective.nbytes:
             self._time_transfers(stretch, releaser.collective, max(stretch.ready_ns, releaser.start_ns))

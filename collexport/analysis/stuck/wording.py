@@ -92,10 +92,8 @@ def _blame(incident: Incident, scene: Scene) -> str:
     if position.behind_ns > SETTLED_NS:
         incident.cause, incident.remedy = "compute", _STUCK_DEVICE
         incident.evidence.update(on_device=True, queued_seconds=round(position.behind_ns / SECOND_NS, 3))
-        queued = f"{position.behind_ns / SECOND_NS:.0f} s ago"
-        return (
-            f"{agree(incident.ranks, 'is stuck')} on the GPU, though the host queued the next call {queued}"
-        )
+        queued = f"the host queued the next call {position.behind_ns / SECOND_NS:.0f} s ago"
+        return f"{agree(incident.ranks, 'is stuck')} on the GPU, though {queued}"
     incident.cause, incident.remedy = cause_of(position), _BUSY
     incident.where = position.samples[-1].stack.where if position.samples else None
     return agree(incident.ranks, _DOING[incident.cause]) + at(incident.where)

@@ -14,7 +14,7 @@ NO_MARK = 0
 
 
 class Marks(Protocol):
-    """A mark is the number of an event. Only the thread that reads them may wait on the driver's answer."""
+    """A mark is the number of an event. Any thread may record one, and one thread reads them."""
 
     problem: str  # why no more can be made, if so
 

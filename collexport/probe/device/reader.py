@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from operator import attrgetter
 from time import monotonic_ns
 
@@ -16,7 +17,7 @@ BACK_TO_BACK_NS = 20_000
 
 @dataclass(eq=False, slots=True)
 class Point:
-    """A record of the ring. Until it is reached, it has its mark in place of the lead."""
+    """A record that a kernel has written, with a mark where the lead will be."""
 
     phase: int
     queued_ns: int
@@ -26,8 +27,8 @@ class Point:
     call: int
     rest: Sequence[int]
     unreached_ns: int
-    start: "Point | None" = None  # of an END; and of a START, `wait` is its WAIT
-    wait: "Point | None" = None
+    start: "Point | None" = None  # of an END
+    wait: "Point | None" = None  # of a START, if that came before the END
     device_ns: int | None = None
     time_ns: int = 0
     order_ns: int = 0
@@ -89,24 +90,14 @@ class Reader:
             self._queue.append(point)
 
     def reached(self) -> list[Point]:
-        """Raises RuntimeError if the device fails. Nothing is then lost to `give_up`."""
-        passed = 0
-        for point in self._queue:
-            if point.phase != END and not self._read(point):
-                break
-            passed += 1
-        self._ends += [
-            point for _, point in zip(range(passed), self._queue, strict=False) if point.phase == END
-        ]
-        points = [self._queue.popleft() for _ in range(passed)]
-        self.lost += sum(point.lost_after for point in points)
-        points = [point for point in points if point.phase != END]
-        try:
-            ends = [end for end in self._ends if self._read(end)]
-        except RuntimeError:
-            self._queue.extendleft(reversed(points))
-            raise
-        self._ends = [end for end in self._ends if end.mark]
+        """Raises RuntimeError if the device fails. All is then left for `give_up`."""
+        passed = list(takewhile(lambda point: point.phase == END or self._read(point), self._queue))
+        open_ends = self._ends + [point for point in passed if point.phase == END]
+        ends = [end for end in open_ends if self._read(end)]
+        self._ends = [end for end in open_ends if end.mark]
+        for _ in passed:
+            self.lost += self._queue.popleft().lost_after
+        points = [point for point in passed if point.phase != END]
         for point in (*points, *ends):
             self._time(point)
         return sorted(points + ends, key=attrgetter("order_ns"))
@@ -114,6 +105,7 @@ class Reader:
     def give_up(self) -> list[Point]:
         """All that is left, with the times of the host."""
         points = sorted((*self._queue, *self._ends), key=attrgetter("queued_ns"))
+        self.lost += sum(point.lost_after for point in self._queue)
         self._queue, self._ends = deque(), []
         for point in points:
             point.time_ns, point.flags = point.queued_ns, (point.flags | UNTIMED) & ~DEVICE

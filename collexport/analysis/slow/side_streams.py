@@ -1,0 +1,76 @@
+"""Calls on a device's side streams, as FSDP2 makes them. The main stream waits for those out of our sight."""
+
+from collections.abc import Hashable, Iterable
+
+from collexport.analysis.slow.matching import Call
+from collexport.analysis.slow.stretch import Stretch
+from collexport.events import ASIDE, MILLISECOND_NS, NO_BACKWARD
+
+# A side stream that gets to a call this much sooner than the main one has run ahead of it.
+AHEAD_NS = MILLISECOND_NS
+# A device that goes on this soon after a call has ended was waiting for that.
+RESUMED_NS = 2 * MILLISECOND_NS
+MAX_OPEN_CALLS = 1024
+MAX_PLACES = 65_536
+
+
+class SideCalls:
+    """One rank's."""
+
+    def __init__(self) -> None:
+        self._open: list[Call] = []
+
+    def awaited(self, before: Stretch, stretch: Stretch) -> list[Call]:
+        """Those that the rank waited for between the two."""
+        call = before.call
+        if call.start.flags & ASIDE and not before.is_wait:
+            self._open.append(call)
+        calls, self._open, awaited = self._open[-MAX_OPEN_CALLS:], [], []
+        for other in calls:
+            if other.end_ns is None or other.end_ns > stretch.end_ns:
+                self._open += [other] * (other.end_ns is not None or not other.over)
+            elif other is call and before.is_wait and before.end_ns - call.start_ns > AHEAD_NS:
+                awaited.append(other)  # the host issued it no sooner than it was needed
+            elif before.end_ns < other.end_ns > stretch.end_ns - RESUMED_NS:
+                awaited.append(other)
+                stretch.masked_since_ns = before.end_ns
+        return awaited
+
+
+class MaskedWork:
+    """Work that is followed by such a wait has no end that we could see.
+
+    It is taken to be as long as when it was last seen, but no longer than any peer had for it. With none
+    seen, all peers were as slow as the one that they waited for, so nobody is charged.
+    """
+
+    def __init__(self) -> None:
+        self._seen_ns: dict[Hashable, int] = {}
+
+    def restore(self, stretches: Iterable[Stretch]) -> None:
+        done: set[int] = set()
+        for stretch in stretches:
+            if stretch.lead_ns is None or not stretch.call.start.flags & ASIDE:
+                continue
+            peers = max(stretch.cohorts, key=len, default=[stretch])
+            if len(peers) == 1 or id(peers) not in done:
+                done.add(id(peers))
+                most_ns = min(peer.end_ns - (peer.masked_since_ns or peer.begin_ns) for peer in peers)
+                self._restore(peers, most_ns if len(peers) > 1 else stretch.end_ns)
+
+    def _restore(self, peers: list[Stretch], most_ns: int) -> None:
+        for peer in peers:
+            call = peer.call
+            place = (peer.rank, call.lane, call.start.nbytes, peer.is_wait, peer.backward != NO_BACKWARD)
+            if peer.masked_since_ns is None:
+                if place in self._seen_ns or len(self._seen_ns) < MAX_PLACES:
+                    self._seen_ns[place] = peer.length_ns
+                continue
+            work_ns = min(most_ns, self._seen_ns.get(place, most_ns), peer.end_ns - peer.masked_since_ns)
+            # As if the wait had come first, which ends the stretch at the same time.
+            if (by_ns := work_ns - peer.length_ns) > 0:
+                peer.begin_ns -= by_ns
+                peer.needs = [
+                    need._replace(transfer_ns=need.transfer_ns - by_ns, done_ns=need.done_ns - by_ns)
+                    for need in peer.needs
+                ]
