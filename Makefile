@@ -1,4 +1,6 @@
 PYTHON ?= python3
+GPU_PYTHON ?= $(firstword $(wildcard .venv/bin/python) $(PYTHON))
+GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
 # The OTLP receiver of the tests has an environment of its own: it pins other protobuf versions.
 RECEIVER := .venv-otlp/bin/ddapm-test-agent
@@ -13,7 +15,7 @@ PYTEST := PATH="$$PATH:$(CURDIR)/$(dir $(RECEIVER)):$(CURDIR)/.tools/bin" $(BIN)
 # The tests start a thousand processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint dashboards
+.PHONY: demo test test-gpu gpu-packages quick lint dashboards
 
 demo: .venv/.installed  ## run a small job with a planted fault and show the verdict
 	$(BIN)/collexport demo
@@ -24,6 +26,14 @@ test: .venv/.frameworks $(RECEIVER) $(SCHEMAS)  ## all tests
 	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "not ($(PARALLEL))" || failed=1; \
 	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "$(PARALLEL)" -n $(LANES) --dist worksteal || failed=1; \
 	wait $$! || failed=1; cat .venv/computing.log; exit $$failed
+
+test-gpu:  ## tests/device on NCCL, with GPU_PYTHON's own torch and no network
+	$(GPU_PYTHON) tests/device/on_gpu.py build/gpu-packages
+
+gpu-packages:  ## fetch what test-gpu needs beside torch, to be carried to the GPU's machine
+	rm -rf build/$@
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml | grep -v '^torch' | $(PYTHON) -m pip download \
+		--quiet --dest build/$@ --python-version $(GPU_PYTHON_VERSION) --only-binary :all: -r /dev/stdin pytest
 
 quick: .venv/.dev  ## a sample of the tests, for daily work
 	$(BIN)/pytest -n 2 --dist worksteal @tests/quick.txt

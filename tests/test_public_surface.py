@@ -49,7 +49,7 @@ VALUES = {
     "Cause": "gc data_loading checkpoint compiling cpu_starved gil_contention blocked compute unknown",
 }
 SETTINGS = """listen hub token job node window_seconds min_lost_fraction hang_after_seconds linger_seconds
-    queue_size capture disabled recording_dir recording_megabytes read_token webhook file_sd_dir"""
+    queue_size capture timing disabled recording_dir recording_megabytes read_token webhook file_sd_dir"""
 DEFAULTS = {
     "hang_after_seconds": 60,
     "listen": "127.0.0.1:10074",

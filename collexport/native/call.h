@@ -3,7 +3,6 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include <ctime>
 #include <memory>
 
 #include "marks.h"
@@ -28,10 +27,9 @@ struct Call {
   std::atomic<bool> is_open{true};
 
   void record(int64_t phase, int64_t more_flags = 0, std::optional<int64_t> stream = {}) const {
-    timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    const int64_t time_ns = now_ns();
     if (stream) more_flags |= marks->record(*stream) << LEAD_SHIFT;
-    queue->put({phase, now.tv_sec * 1'000'000'000 + now.tv_nsec, flags | more_flags,
+    queue->put({phase, time_ns, flags | more_flags,
                 torch::autograd::get_current_graph_task_id(), number, operation, group, description, nbytes,
                 peer, tag, sequence});
   }

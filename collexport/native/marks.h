@@ -5,6 +5,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 
+#include <ctime>
 #include <deque>
 #include <mutex>
 
@@ -12,9 +13,17 @@ namespace collexport {
 
 constexpr int64_t kNoMark = 0;
 
+inline int64_t now_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
+
 class Marks {
  public:
-  Marks(const std::string& device, int64_t size, bool is_timed) : device_(device) {
+  std::atomic<bool> has_seen_graph{false};
+
+  Marks(const std::string& device, int64_t size, bool is_timed) : device_(device), is_timed_(is_timed) {
     const auto flag = is_timed ? c10::EventFlag::BACKEND_DEFAULT : c10::EventFlag::PYTORCH_DEFAULT;
     for (int64_t mark = 0; mark <= size; mark++) events_.emplace_back(device_.type(), flag);
     for (int64_t mark = size; mark > kNoMark; mark--) free_.push_back(mark);
@@ -32,11 +41,22 @@ class Marks {
   }
 
   bool is_capturing(int64_t stream_id) {
-    return guarded(false, [&] { return is_captured(stream(stream_id)); });
+    return guarded(false, [&] { return is_captured(stream(stream_id)) && (has_seen_graph = true); });
   }
 
-  bool is_reached(int64_t mark) const { return events_.at(mark).query(); }
-  double elapsed_ms(int64_t first, int64_t second) const { return events_.at(first).elapsedTime(events_.at(second)); }
+  auto read(int64_t previous, const std::vector<int64_t>& marks, bool in_order) const {
+    std::vector<std::optional<double>> gaps_ms;
+    for (const int64_t mark : marks) {
+      auto& gap_ms = gaps_ms.emplace_back();
+      if (events_.at(mark).query()) {
+        gap_ms = previous && is_timed_ ? events_.at(previous).elapsedTime(events_[mark]) : 0;
+        previous = mark;
+      } else if (in_order) {
+        break;
+      }
+    }
+    return std::pair(gaps_ms, now_ns());
+  }
 
   void release(int64_t mark) {
     std::lock_guard lock(mutex_);
@@ -78,6 +98,7 @@ class Marks {
   }
 
   const c10::Device device_;
+  const bool is_timed_;
   std::deque<c10::Event> events_;
   std::mutex mutex_;  // never held during a call of the driver
   std::vector<int64_t> free_;

@@ -46,6 +46,24 @@ std::shared_ptr<Queue> open_queue(const py::buffer& memory, int64_t records_at, 
   return queue;
 }
 
+int64_t id(py::handle stream) { return stream.attr("stream_id").cast<int64_t>(); }
+
+// The driver may block. No destructor takes the GIL back: at exit that ends the thread, and would abort there.
+template <typename Method, typename... Arguments>
+auto without_gil(Method method, Marks& marks, const Arguments&... arguments) {
+  std::invoke_result_t<Method, Marks&, const Arguments&...> result{};
+  std::exception_ptr error;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    result = (marks.*method)(arguments...);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  if (error) std::rethrow_exception(error);
+  return result;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(collexport_native, module) {
@@ -57,14 +75,16 @@ PYBIND11_MODULE(collexport_native, module) {
       .def(py::init(&open_queue))
       .def("put", [](Queue& queue, const py::args& fields) { queue.put(fields.cast<Record>()); });
 
-  const auto id = [](const py::object& stream) { return stream.attr("stream_id").cast<int64_t>(); };
   py::class_<Marks, std::unique_ptr<Marks, py::nodelete>>(module, "Marks", py::module_local())
       .def(py::init<const std::string&, int64_t, bool>())
       .def_property_readonly("problem", &Marks::problem)
-      .def("record", [id](Marks& marks, const py::object& stream) { return marks.record(id(stream)); })
-      .def("is_capturing", [id](Marks& marks, const py::object& stream) { return marks.is_capturing(id(stream)); })
-      .def("is_reached", &Marks::is_reached)
-      .def("elapsed_ms", &Marks::elapsed_ms)
+      .def_property_readonly("has_seen_graph", [](Marks& marks) { return marks.has_seen_graph.load(); })
+      .def("record", [](Marks& marks, py::handle stream) { return without_gil(&Marks::record, marks, id(stream)); })
+      .def("is_capturing",
+           [](Marks& marks, py::handle stream) { return without_gil(&Marks::is_capturing, marks, id(stream)); })
+      .def("read", [](Marks& marks, int64_t previous, const std::vector<int64_t>& which, bool in_order) {
+        return without_gil(&Marks::read, marks, previous, which, in_order);
+      })
       .def("release", &Marks::release);
   py::class_<Listener>(module, "Listener", py::module_local())
       .def(py::init<const Marks&>())

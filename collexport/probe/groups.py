@@ -33,13 +33,13 @@ class GroupCounter:
         self.lacks_future: set[int] = set()  # operations
         self.streams: dict[Hashable, torch.Stream | None] = {}  # the backend's own, by channel
         self._described = described
-        self._group_id = id(group)
+        self.group_id = id(group)
         self._channels: dict[tuple[int, int, int], Iterator[int]] = {}
         self._new_count = new_count
 
     def describe(self) -> Group:
         # By id: if another thread held the group for a moment, its destructor might run there.
-        if name := given_names.get(self._group_id):
+        if name := given_names.get(self.group_id):
             self._described = self._described._replace(label=name)
         return self._described
 

@@ -13,6 +13,7 @@ from collexport.probe.call import Call
 from collexport.probe.descriptions import Layout, size_in_bytes, tensors
 from collexport.probe.device import waits
 from collexport.probe.device.calls import BATCH, DeviceCall, batches, learning_stream, mark_launch, route_of
+from collexport.probe.device.marks import POOL_SIZE
 from collexport.probe.device.timer import timer
 from collexport.probe.tap import plan_for, tap
 from collexport.probe.torch_internals import BELOW_KERNEL, unbox_work, untraced
@@ -110,7 +111,9 @@ def _runs_elsewhere(call: DeviceCall) -> bool:
 
 def _follow_on_device(call: DeviceCall, work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
     if call.route.channel == BATCH:
-        batches.get(call.described.counter.name, []).append(call)
+        (batch := batches.get(call.described.counter.group_id, [])).append(call)
+        if len(batch) > POOL_SIZE:  # an exception has left it open
+            batch.pop(0).end()
         return
     mark_launch([call], has_work=work is not None)
     if work is not None:

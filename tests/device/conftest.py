@@ -1,5 +1,6 @@
 """These tests run on the test device in `sim/`. With TEST_DEVICE=cuda, those that can run on NCCL instead."""
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -17,15 +18,14 @@ IS_REAL = os.environ.get("TEST_DEVICE") == "cuda"
 def build_sim(cache):
     sources = b"".join(path.read_bytes() for path in sorted((HERE / "sim").iterdir()))
     library = cache / f"sim-{hashlib.sha256(sources + builds.file_name().encode()).hexdigest()[:16]}.so"
-    if not library.exists():
-        torch, made = compiler.torch_folder(), library.with_suffix(f".{os.getpid()}")
-        flags = ["-std=c++20", "-w", "-fPIC", "-shared", "-fvisibility=hidden", "-o", made]
-        headers = [f"-I{torch / 'include'}", f"-I{sysconfig.get_path('include')}"]
-        links = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10"]
-        subprocess.run(
-            [*compiler.find_compiler(), *flags, *headers, HERE / "sim/module.cpp", *links], check=True
-        )
-        made.replace(library)
+    torch, made = compiler.torch_folder(), library.with_suffix(".new")
+    command = [*compiler.find_compiler(), "-std=c++20", "-w", "-fPIC", "-shared", "-fvisibility=hidden"]
+    command += [f"-I{torch / 'include'}", f"-I{sysconfig.get_path('include')}", HERE / "sim/module.cpp"]
+    with open(library.with_suffix(".lock"), "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            subprocess.run([*command, f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", made], check=True)
+            made.replace(library)
     return library
 
 

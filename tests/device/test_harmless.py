@@ -2,12 +2,11 @@
 
 import pytest
 
-pytestmark = [pytest.mark.job, pytest.mark.usefixtures("capture")]
+pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 PRELUDE = """
-        import gc, os, time, weakref, torch, torch.distributed as dist, accelerator, calls, collexport
+        import gc, os, time, torch, torch.distributed as dist, accelerator, calls, collexport
         from accelerator import RANK, tensor, work
-        from collexport.probe.device.timer import timer
 
         def until(condition):
             while not condition():
@@ -77,6 +76,8 @@ def test_nothing_is_recorded_while_a_graph_is_captured(start):
                 time.sleep(0.1)  # in which earlier events are looked at
                 assert context is nullcontext or accelerator.timing_records() == before
         accelerator.leave(report=counted(8).to_dict())
+        from collexport.probe.device.timer import timer
+        assert timer.describe().has_graphs
     """
     for result in start(PRELUDE + source).finish():
         assert [(rank["timing"], rank["dropped"]) for rank in result["report"]["ranks"]] == [

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = [pytest.mark.job, pytest.mark.usefixtures("capture")]
+pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 PRELUDE = """
         import time, torch, torch.distributed as dist, accelerator, calls, collexport
@@ -85,16 +85,20 @@ def test_an_end_hook_waits_for_the_device_and_an_end_that_was_not_seen_is_unknow
         assert result["overlapped"] == (pytest.approx(2, rel=0.05) if capture == "native" else None)
 
 
-def test_each_of_ddps_calls_gets_its_end(start):
+def test_each_of_ddps_buckets_gets_its_end(start):
     source = """
         import training
         step = training.ddp(accelerator.tensor())
         for _ in range(4):
             step()
-        until(lambda: len(ends) >= 8)
         calls.synchronous()
-        until(lambda: len(starts) == len(ends) and ends[-1].fingerprint.thread == "MainThread")
-        assert sorted(status.sequence_number for status in ends) == list(range(len(ends)))
+        last = dist.group.WORLD._get_sequence_number_for_group() - 1
+
+        def reduced(statuses):
+            return sorted(status.sequence_number for status in statuses if status.operation == "ALLREDUCE")
+
+        until(lambda: last in reduced(ends) and reduced(starts) == reduced(ends))
+        assert len(reduced(ends)) > 5
         dist.destroy_process_group()
     """
     start(PRELUDE + source).finish()

@@ -8,7 +8,7 @@ from tests.device.conftest import IS_REAL
 from tests.fork_server import TRAINING
 from tests.harness import verdict
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
 JOB = Path(__file__).parent / "jobs" / "training.py"
 WINDOW_SECONDS = 15
@@ -28,6 +28,7 @@ def settled(job):
     return job.wait_for_status(lambda report: any(f["cause"] != "unknown" for f in report["findings"]))
 
 
+@pytest.mark.alone
 def test_a_pause_that_queued_work_hides_is_no_finding(train, capture):
     job = train("sync", "pause", LONG_QUEUE, capture=capture)
     # With an empty queue, a third of these steps would show it.
@@ -36,6 +37,7 @@ def test_a_pause_that_queued_work_hides_is_no_finding(train, capture):
     assert [rank["timing"] for rank in report["ranks"]] == ["device"] * 2
 
 
+@pytest.mark.alone
 def test_the_same_pause_with_an_empty_queue_is_gc(train, capture):
     report = settled(train("sync", "pause", NO_QUEUE, capture=capture))
     assert verdict(report) == [("straggler", [1], "gc")]
@@ -65,6 +67,7 @@ def test_a_slow_device_behind_a_fast_host_is_compute(train, shape, fault, kernel
         assert finding["lost_fraction"] == pytest.approx(1 / 3, abs=0.05)
 
 
+@pytest.mark.alone
 def test_a_host_that_sleeps_is_not_taken_for_a_slow_device(train):
     (finding,) = settled(train("sync", "sleep", NO_QUEUE))["findings"]
     assert (finding["ranks"], finding["cause"]) == ([1], "blocked")
@@ -91,6 +94,7 @@ def test_a_device_that_never_finishes_is_a_hang_of_its_rank(train, shape, kernel
         assert len((job.folder / f"steps-{rank}").read_text().split()) > LONG_QUEUE
 
 
+@pytest.mark.alone
 def test_a_finding_from_the_hosts_times_says_what_that_leaves_open(train):
     (finding,) = settled(train("sync", "pause", NO_QUEUE, timing="host"))["findings"]
     assert (finding["ranks"], finding["cause"], finding["evidence"]["timing"]) == ([1], "gc", "host")
@@ -108,3 +112,69 @@ def test_a_mismatch_is_found_when_the_devices_reach_it(start):
     assert verdict(start(source).wait_for_status(lambda report: report["findings"])) == [
         ("mismatch", [0, 1], "unknown")
     ]
+
+
+HANGS = {
+    "hosts that run ahead into a barrier on gloo": """
+        on_host = dist.new_group(backend="gloo")
+        work(3600 * (RANK == 1))
+        dist.all_reduce(tensor())
+        torch.accelerator.synchronize() if RANK == 0 else dist.barrier(on_host)
+    """,
+    "a call from a backward pass that is waited for later": """
+        pair, pending = [dist.new_group(ranks) for ranks in ([0, 1], [0, 2])], []
+        work(3600 * (RANK == 1))
+        if RANK < 2:
+            (weight := tensor().requires_grad_()).register_hook(
+                lambda _: pending.append(dist.all_reduce(tensor(), group=pair[0], async_op=True))
+            )
+            weight.sum().backward()
+        if RANK != 1:
+            dist.all_reduce(tensor(), group=pair[1])
+            pending and pending[0].wait()
+            dist.all_reduce(tensor(), group=pair[1])
+    """,
+    "a first message that holds the host": """
+        time.sleep(600 * (RANK == 1))
+        dist.recv(tensor(), 1) if RANK == 0 else dist.all_reduce(tensor())
+    """,
+    "a batch of which one message has its partner": """
+        work(3600 * (RANK == 1))
+        peers = [[(dist.irecv, 1), (dist.isend, 2)], [(dist.isend, 0)], [(dist.irecv, 0)]][RANK]
+        for handle in dist.batch_isend_irecv([dist.P2POp(op, tensor(), peer) for op, peer in peers]):
+            handle.wait()
+    """,
+}
+
+
+@pytest.mark.usefixtures("only_simulated")
+@pytest.mark.parametrize("scene", HANGS)
+def test_those_who_wait_for_a_stuck_rank_are_not_named_with_it(start, scene):
+    prelude = """
+        import time, torch, torch.distributed as dist, accelerator, collexport
+        from accelerator import RANK, tensor, work
+        collexport.enable()
+        accelerator.init()
+        dist.all_reduce(tensor())
+    """
+    job = start(f"{prelude}\n{HANGS[scene]}\n        time.sleep(600)", ranks=3, hang_after_seconds=4)
+    report = job.wait_for_status(lambda report: report["findings"])
+    assert [(finding["kind"], finding["ranks"]) for finding in report["findings"]] == [("hang", [1])]
+
+
+def test_a_job_that_replays_its_calls_from_a_graph_is_not_called_healthy(start):
+    source = """
+        import torch, torch.distributed as dist, accelerator, collexport
+        collexport.enable()
+        accelerator.init()
+        dist.all_reduce(data := accelerator.tensor())
+        with accelerator.capturing():
+            dist.all_reduce(data)
+        while True:
+            accelerator.work(0.05)
+            dist.all_reduce(data)
+            torch.accelerator.synchronize()
+    """
+    job = start(source, window_seconds=4)
+    report = job.wait_for_status(lambda r: r["state"] == "healthy" or "from a graph" in r["summary"])
+    assert report["state"] == "unknown"

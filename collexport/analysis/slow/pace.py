@@ -256,6 +256,8 @@ class Pace:
             return "starting", "too few collectives for a verdict yet"
         if lost_fraction > window.min_lost_fraction and window.is_young:
             return "starting", "some ranks were late; it is too early to say whether that repeats"
+        if any(intake.latest.device and intake.latest.device.has_graphs for intake in self.ranks.values()):
+            return "unknown", "no straggler was seen, but the calls that are replayed from a graph are not"
         if self._ledger.judged_share() >= MIN_JUDGED_SHARE:
             return "healthy", "no rank holds this job up"
         if any(intake.on_accelerator for intake in self.ranks.values()):

@@ -83,7 +83,7 @@ class Hangs:
         return any(
             self._now_ns - position.still_since_ns(call) > max(SETTLED_NS, self._limit_ns(call) - SAMPLING_NS)
             for position in self._positions.values()
-            for call in position.open.values()
+            for call in (*position.open.values(), *position.presumed_over.values())
         )
 
     def excusing(self) -> list[int]:
@@ -126,10 +126,13 @@ class Hangs:
             return Wait(failed, failed.start_ns, self._missing(failed))
         if position.source.rank in self._silent:
             return None
-        calls = [call for call in position.open.values() if call.waited_since_ns is not None]
-        if not (calls := calls or self._waited_for_unseen(position)):
+        calls = [*position.open.values(), *position.presumed_over.values()]
+        if position.behind_ns > SETTLED_NS:  # its host has run ahead, and what that waits for came later
+            calls = [call for call in calls if call.event.flags & DEVICE]
+        waited_for = [call for call in calls if call.waited_since_ns is not None]
+        call = max(waited_for, key=self._urgency, default=None) or self._waited_for_unseen(position, calls)
+        if call is None:
             return None
-        call = max(calls, key=lambda call: (call.thread == MAIN_THREAD, call.waited_since_ns or 0))
         threads = {sample.stack.thread for sample in position.samples}
         is_aside = call.thread and call.thread not in threads and not call.event.flags & DEVICE
         if is_aside and cause_of(position) == "compute":
@@ -142,15 +145,23 @@ class Hangs:
             return None
         return Wait(call, since_ns, missing)
 
-    def _waited_for_unseen(self, position: Position) -> list[Issued]:
-        """A device is in each collective that it has reached, whatever its host does."""
+    def _urgency(self, call: Issued) -> tuple[bool, bool, int]:
+        """A device waits for all messages of a batch at once, and only some may lack their partner."""
+        is_lacking = bool(call.event.flags & DEVICE and self._missing(call))
+        return is_lacking, call.thread == MAIN_THREAD, call.waited_since_ns or 0
+
+    def _waited_for_unseen(self, position: Position, calls: list[Issued]) -> Issued | None:
+        """A device is in each collective that it has reached. A first message holds the host, to connect."""
         in_torch_wait = position.samples and all(sample.stack.in_torch_wait for sample in position.samples)
-        for call in position.open.values():
-            flags = call.event.flags
-            may_be_over = flags & OPEN_ENDED and not self._missing(call)
-            if not (call.is_message or may_be_over) and (flags & DEVICE or in_torch_wait):
-                return [call]
-        return []
+        for call in calls:
+            on_device, may_be_over = call.event.flags & DEVICE, call.event.flags & OPEN_ENDED
+            if call.is_message:
+                is_waiting = on_device and in_torch_wait and call is position.last
+            else:
+                is_waiting = on_device or in_torch_wait
+            if is_waiting and not (may_be_over and not self._missing(call)):
+                return call
+        return None
 
     def _missing(self, call: Issued) -> list[int]:
         if call.takes_any_source:

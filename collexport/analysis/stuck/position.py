@@ -13,6 +13,7 @@ from collexport.events import (
     GAP,
     MAIN_THREAD,
     NO_PEER,
+    OPEN_ENDED,
     POINT_TO_POINT,
     REJECTED,
     START,
@@ -102,6 +103,8 @@ class Position:
     def __init__(self, source: Source, world_size: int) -> None:
         self.source = source
         self.open: OrderedDict[int, Issued] = OrderedDict()
+        # By channel, the latest call on a device that is only presumed to be over.
+        self.presumed_over: dict[Hashable, Issued] = {}
         self.last: Issued | None = None
         self.failed: Issued | None = None  # if the rank has finished no call since
         self.counts: Counter[tuple[str, Operation]] = Counter()  # by group
@@ -197,6 +200,11 @@ class Position:
 
     def _end(self, call: Issued, event: Event, time_ns: int) -> None:
         del self.open[event.call]
+        is_presumed = (
+            event.flags & (OPEN_ENDED | UNTIMED) == OPEN_ENDED | UNTIMED and not call.waited_since_ns
+        )
+        if is_presumed and len(self.presumed_over) < MAX_OPEN_CALLS:
+            self.presumed_over[call.channel] = call
         if event.peer != call.event.peer:
             call.event = event
             self._count(call)
@@ -217,4 +225,5 @@ class Position:
         """Any call may have been made or finished meanwhile."""
         self._gaps += 1
         self.open.clear()
+        self.presumed_over.clear()
         self.failed = None

@@ -19,11 +19,11 @@ def watch() -> None:
 
 
 def _begin(group: dist.ProcessGroup) -> None:
-    batches[group.group_name] = []
+    batches[id(group)] = []
 
 
 def _end(group: dist.ProcessGroup, launch: Callable[[], Any]) -> Any:
-    calls = batches.pop(group.group_name, [])
+    calls = batches.pop(id(group), [])
     try:
         with learning_stream(calls[0].described.counter, BATCH) if calls else nullcontext():
             work = launch()

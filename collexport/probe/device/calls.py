@@ -24,7 +24,7 @@ from collexport.probe.descriptions import Layout
 from collexport.probe.device.marks import NO_MARK
 from collexport.probe.device.timer import timer
 from collexport.probe.groups import GroupCounter
-from collexport.probe.log import error_text
+from collexport.probe.log import contained, error_text
 from collexport.probe.statuses import courier, on_end
 from collexport.probe.tap import tap
 from collexport.probe.torch_internals import backward_pass
@@ -40,7 +40,7 @@ class Listener(Protocol):
 
 
 listeners: list[Callable[[Any], Listener]] = []  # the native kernel's, if it is loaded
-batches: dict[str, list["DeviceCall"]] = {}  # by group, while that is coalescing
+batches: dict[int, list["DeviceCall"]] = {}  # by the id of a group, while that is coalescing
 _callers: set[int] = set()  # the first two streams that calls have come from
 
 
@@ -62,7 +62,7 @@ def route_of(
         _callers.add(stream.stream_id)
         tap.on_change()
     channel: Hashable = (layout.op_type, peer)
-    if counter.name in batches:
+    if counter.group_id in batches:
         channel, flags = BATCH, flags & ~BLOCKING
     if not flags & BLOCKING:
         flags |= 0 if counter.streams.get(channel) else OPEN_ENDED
@@ -84,17 +84,17 @@ def main_stream() -> torch.Stream | None:
 @contextmanager
 def learning_stream(counter: GroupCounter, channel: Hashable) -> Iterator[None]:
     """Once for each channel: listening makes a Work keep the thread's state, and what that refers to."""
-    if not listeners or channel in counter.streams:
-        yield
-        return
-    listener, caller = listeners[0](timer.marks), current_stream()
-    listener.begin()
+    listener = None
+    if listeners and channel not in counter.streams:
+        with contained("device timing"):
+            counter.streams[channel], caller = None, current_stream()
+            (listener := listeners[0](timer.marks)).begin()
     try:
         yield
     finally:
-        found = listener.end()
-    counter.streams[channel] = None if found is None else _beside(caller, found)
-    tap.on_change()
+        if listener is not None and (found := listener.end()) is not None:
+            counter.streams[channel] = _beside(caller, found)
+            tap.on_change()
 
 
 def _beside(stream: torch.Stream, id: int) -> torch.Stream:

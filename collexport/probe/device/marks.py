@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
+from time import monotonic_ns
 from typing import Any, Protocol
 
 import torch
@@ -17,19 +18,25 @@ class Marks(Protocol):
     """A mark is the number of an event. Any thread may record one, and one thread reads them."""
 
     problem: str  # why no more can be made, if so
+    has_seen_graph: bool
 
     def record(self, stream: torch.Stream) -> int:
         """NO_MARK if none is free, or if the stream is being captured as a graph."""
 
     def is_capturing(self, stream: torch.Stream) -> bool: ...
-    def is_reached(self, mark: int) -> bool: ...
-    def elapsed_ms(self, first: int, second: int) -> float: ...
+    def read(self, previous: int, marks: list[int], in_order: bool) -> tuple[list[float | None], int]:
+        """For each, the milliseconds since the last that was reached, or None if it is not; and the time.
+
+        `in_order` stops at the first None. It goes from one to the next, since the driver gives a float32.
+        """
+
     def release(self, mark: int) -> None: ...
 
 
 class PythonMarks:
     def __init__(self, device: torch.device, size: int, is_timed: bool) -> None:
         self.problem = ""
+        self.has_seen_graph = False
         self._device = device
         self._is_timed = is_timed
         self._events: dict[int, torch.Event] = {}
@@ -53,17 +60,26 @@ class PythonMarks:
     def is_capturing(self, stream: torch.Stream) -> bool:
         try:
             with self._on_device():
-                return self._is_capturing(stream)
+                self.has_seen_graph |= (is_capturing := self._is_capturing(stream))
+                return is_capturing
         except RuntimeError as error:
             pass_on_if_the_jobs()
             self.problem = error_text(error)
             return False
 
-    def is_reached(self, mark: int) -> bool:
-        return self._events[mark].query()
-
-    def elapsed_ms(self, first: int, second: int) -> float:
-        return self._events[first].elapsed_time(self._events[second])
+    def read(self, previous: int, marks: list[int], in_order: bool) -> tuple[list[float | None], int]:
+        gaps_ms: list[float | None] = []
+        for mark in marks:
+            if (event := self._events[mark]).query():
+                gaps_ms.append(
+                    self._events[previous].elapsed_time(event) if previous and self._is_timed else 0
+                )
+                previous = mark
+            else:
+                gaps_ms.append(None)
+                if in_order:
+                    break
+        return gaps_ms, monotonic_ns()
 
     def release(self, mark: int) -> None:
         self._free.append(mark)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from operator import attrgetter
 from time import monotonic_ns
 
@@ -11,8 +11,9 @@ from collexport.events import DEVICE, END, FAILED, LEAD_SHIFT, MILLISECOND_NS, S
 from collexport.probe.device.clock import DeviceClock
 from collexport.probe.device.marks import NO_MARK, POOL_SIZE, Marks
 
-# Two events in a row are about this far apart on a device that has not waited between them.
-BACK_TO_BACK_NS = 20_000
+# On a device that has not waited, the marks before and after a wait are no further apart than this.
+BACK_TO_BACK_NS = 100_000
+READ_AT_ONCE = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -59,7 +60,7 @@ class Reader:
         self._queue: deque[Point] = deque()
         self._ends: list[Point] = []  # of calls that the device has reached
         self._starts: dict[int, Point] = {}  # of calls that have no END yet
-        self._previous = (NO_MARK, 0)  # the latest mark that was read, and the device's time there
+        self._previous, self._device_ns = NO_MARK, 0  # the latest mark that was read, and its time
         self._order_ns = 0
 
     @property
@@ -91,9 +92,10 @@ class Reader:
 
     def reached(self) -> list[Point]:
         """Raises RuntimeError if the device fails. All is then left for `give_up`."""
-        passed = list(takewhile(lambda point: point.phase == END or self._read(point), self._queue))
+        passed = self._pass()
         open_ends = self._ends + [point for point in passed if point.phase == END]
-        ends = [end for end in open_ends if self._read(end)]
+        self._read(open_ends, in_order=False)
+        ends = [end for end in open_ends if not end.mark]
         self._ends = [end for end in open_ends if end.mark]
         for _ in passed:
             self.lost += self._queue.popleft().lost_after
@@ -123,24 +125,31 @@ class Reader:
             self.lost += 1
         self._lose(point.phase, point.call)
 
-    def _read(self, point: Point) -> bool:
-        if not (mark := point.mark):
-            return True
-        now_ns = monotonic_ns()
-        if not self._marks.is_reached(mark):
-            point.unreached_ns = now_ns
-            return False
-        now_ns = monotonic_ns()
-        previous, device_ns = self._previous
-        if self._is_timed:
-            # From one event to the next, since the driver gives milliseconds as a float32.
-            device_ns += round(self._marks.elapsed_ms(previous, mark) * MILLISECOND_NS) if previous else 0
-            self.clock.note(device_ns, point.queued_ns, point.unreached_ns, now_ns)
-            point.device_ns = device_ns
-        if previous:
-            self._marks.release(previous)
-        self._previous, point.mark, point.time_ns = (mark, device_ns), NO_MARK, now_ns
-        return True
+    def _pass(self) -> list[Point]:
+        """The head of the queue, up to the first START or WAIT that the device has not reached."""
+        ordered = (point for point in self._queue if point.phase != END)
+        while some := list(islice(ordered, READ_AT_ONCE)):
+            self._read(some, in_order=True)
+            if any(point.mark for point in some):
+                break
+        return list(takewhile(lambda point: point.phase == END or not point.mark, self._queue))
+
+    def _read(self, points: list[Point], in_order: bool) -> None:
+        """Takes the marks from those that are reached."""
+        if not (points := [point for point in points if point.mark]):
+            return
+        asked_ns = monotonic_ns()
+        gaps_ms, seen_ns = self._marks.read(self._previous, [point.mark for point in points], in_order)
+        for point, gap_ms in zip(points, gaps_ms, strict=False):
+            if gap_ms is None:
+                point.unreached_ns = asked_ns
+                continue
+            if self._is_timed:
+                point.device_ns = self._device_ns = self._device_ns + round(gap_ms * MILLISECOND_NS)
+                self.clock.note(point.device_ns, point.queued_ns, point.unreached_ns, seen_ns)
+            if self._previous:
+                self._marks.release(self._previous)
+            self._previous, point.mark, point.time_ns = point.mark, NO_MARK, seen_ns
 
     def _time(self, point: Point) -> None:
         if point.device_ns is not None:

@@ -10,9 +10,13 @@ import torch
 _THREAD_LOCAL_CAPTURE = 1
 
 
-def has_one_queue() -> bool:
-    """Then an event that takes the time waits for all earlier work, and ends any overlap (pytorch#143890)."""
-    return os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1"
+def caution() -> tuple[str, bool] | None:
+    """Why timing might harm this job, and whether events that take no time are still safe."""
+    if torch.version.hip:
+        return "on ROCm, a look at an event can ruin the capture of a graph", False
+    if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1":  # pytorch/pytorch#143890
+        return "under CUDA_DEVICE_MAX_CONNECTIONS=1, timing can end the overlap of kernels", True
+    return None
 
 
 def uuid_of(device: torch.device) -> str | None:
@@ -29,8 +33,9 @@ def prepare_thread(device: torch.device) -> None:
     torch.accelerator.set_device_index(device.index)
     if device.type == "cuda":
         # Otherwise a look at any event ruins a graph that another thread is capturing.
-        library, prefix = ("libc10_hip.so", "hip") if torch.version.hip else ("libcuda.so.1", "cu")
-        name = f"{prefix}ThreadExchangeStreamCaptureMode"
-        exchange = getattr(ctypes.CDLL(library, os.RTLD_NOLOAD), name, None)
+        # The runtime is found as a dependency of torch's own library.
+        maker = "hip" if torch.version.hip else "cuda"
+        name = f"{maker}ThreadExchangeStreamCaptureMode"
+        exchange = getattr(ctypes.CDLL(f"libc10_{maker}.so", os.RTLD_NOLOAD), name, None)
         if exchange is None or exchange(ctypes.byref(ctypes.c_int(_THREAD_LOCAL_CAPTURE))):
             raise RuntimeError(f"{name} has failed")

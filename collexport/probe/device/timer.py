@@ -28,12 +28,6 @@ LAG_NS = 50 * MILLISECOND_NS
 IN_FLIGHT_SECONDS = 0.2
 FINISH_SECONDS = 0.25
 
-_SWITCHED_OFF = "COLLEXPORT_TIMING is host"
-_ONE_QUEUE = (
-    "under CUDA_DEVICE_MAX_CONNECTIONS=1, timing can end the overlap of computing and communication; "
-    "COLLEXPORT_TIMING=device overrides that"
-)
-
 # Told the time, and the duration if that is known; or nothing, if the end was dropped.
 OnEnd = Callable[[tuple[int, int | None] | None], None]
 
@@ -58,7 +52,8 @@ class Timer:
         self._behind_since_ns: int | None = None
         self._deadline: float | None = None
         self._alarm = threading.Event()
-        self._threads: dict[str, threading.Thread] = {}
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()  # held for as long as no thread is to be started
         self._random = random.Random()  # the module's own generator belongs to the job
 
     @property
@@ -68,15 +63,13 @@ class Timer:
     @property
     def until_ns(self) -> int | None:
         """No earlier event is still to come."""
-        return self._until_ns if self._threads else None
+        return self._until_ns if (thread := self._thread) and thread.is_alive() else None
 
     def covers(self, device: torch.device, may_choose: bool) -> bool:
         """Whether calls on that device get marks. The first that `may_choose` decides which one it is."""
-        if may_choose and not self._threads and (self.device is None or self._is_following):
-            thread = threading.Thread(target=self._run, name="collexport-device", daemon=True)
-            if self._threads.setdefault("", thread) is thread:
-                self._begin(device, thread)
-        is_on = self._is_following and bool(self._threads) and not (self._failure or self.marks.problem)
+        if may_choose and self._thread is None and self._starting.acquire(blocking=False):
+            self._begin(device)
+        is_on = self._thread is not None and not (self._failure or self.marks.problem)
         return is_on and (device == self.device or not may_choose)
 
     def describe(self) -> Device | None:
@@ -86,39 +79,49 @@ class Timer:
         return self._told._replace(
             problem=self._failure or self._told.problem,
             is_followed=self._is_following and not self._failure,
+            has_graphs=self._is_following and self.marks.has_seen_graph,
             uncertainty_ns=uncertainty_ns,
             behind_since_ns=self._behind_since_ns,
         )
 
     def finish(self, is_patient: bool) -> None:
         """Hand on all that is left, within a bound. A later call starts the thread again."""
-        for thread in list(self._threads.values()):
+        if (thread := self._thread) is not None:
             seconds = IN_FLIGHT_SECONDS * is_patient
             self._deadline = time.monotonic() + seconds
             self._alarm.set()
-            if thread.is_alive():
-                thread.join(seconds + FINISH_SECONDS)
+            thread.join(seconds + FINISH_SECONDS)
 
     def abandon(self) -> None:
         """In a forked child, which cannot use its parent's device."""
-        self._threads, self._is_following = {}, False
+        if self.device is not None:
+            self._thread, self._is_following = None, False
 
-    def _begin(self, device: torch.device, thread: threading.Thread) -> None:
+    def _begin(self, device: torch.device) -> None:
         if self.device is None:
             self.device = device
-            self._is_timed = self.wanted == "device" or (
-                self.wanted == "auto" and not runtime.has_one_queue()
-            )
-            problem = None if self._is_timed else _SWITCHED_OFF if self.wanted == "host" else _ONE_QUEUE
+            problem, is_followed = self._limitation()
+            self._is_timed = problem is None
             self._told = Device(device.type, device.index, runtime.uuid_of(device), problem)
-            if self.wanted != "host":
+            if is_followed:
                 self._open(device)
+        elif device != self.device:
+            self._fail(f"a move to {device}")
         if self._is_following:
             self._until_ns, self._deadline = monotonic_ns(), None
             self._alarm.clear()
+            thread = threading.Thread(target=self._run, name="collexport-device", daemon=True)
             thread.start()
-        else:
-            self._threads.clear()
+            self._thread = thread
+            tap.on_change()
+
+    def _limitation(self) -> tuple[str | None, bool]:
+        """Why the device is not to be timed, if so, and whether it is to be followed."""
+        if self.wanted == "host":
+            return "COLLEXPORT_TIMING is host", False
+        if self.wanted == "auto" and (caution := runtime.caution()):
+            return f"{caution[0]}; COLLEXPORT_TIMING=device overrides that", caution[1]
+        return None, True
 
     def _open(self, device: torch.device) -> None:
         accelerator = torch.accelerator.current_accelerator()
@@ -152,7 +155,9 @@ class Timer:
             self._hand_on(self._reader.give_up())
         if self._deadline is None:
             self._failure = self._failure or "an internal error"
-        self._threads.clear()
+        self._thread = None
+        if self._deadline is not None:
+            self._starting.release()
         tap.on_change()
 
     def _pause_seconds(self) -> float:

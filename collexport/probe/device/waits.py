@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 
 from collexport.events import NO_BACKWARD, UNTIMED, Operation
-from collexport.probe.device.calls import DeviceCall, current_stream
+from collexport.probe.device.calls import DeviceCall, batches, current_stream
 from collexport.probe.log import contained
 from collexport.probe.torch_internals import address_of, backward_pass
 
 # Works that nobody has waited for in our sight, such as DDP's.
 MAX_UNWAITED = 256
+# With more calls to one Work, their own marks take long enough to pass for a wait.
+MAX_TIMED_TOGETHER = 32
 
 _by_work: dict[int, Sequence[DeviceCall]] = {}  # by its address
 # By the storage of each output, since functional collectives wait in C++ for those.
@@ -64,7 +66,7 @@ def marked(watched: Any, wait: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise
     for call in calls:
         with contained("device timing"):
-            call.end_on(current_stream())
+            call.end_on(current_stream(), UNTIMED * (len(calls) > MAX_TIMED_TOGETHER))
     return result
 
 
@@ -76,7 +78,7 @@ def settle() -> None:
 
 
 def forget() -> None:
-    for table in (_by_work, _by_storage, _in_backward):
+    for table in (_by_work, _by_storage, _in_backward, batches):
         table.clear()
 
 

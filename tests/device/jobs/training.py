@@ -1,4 +1,4 @@
-"""`training.py SHAPE FAULT [STEPS_AHEAD]`: the last rank has the fault, until the file `cure` exists.
+"""`training.py SHAPE FAULT [STEPS_AHEAD]`: the last rank has the fault.
 
 The host queues at most STEPS_AHEAD steps beyond the one that the device is at. With 0 it waits for each.
 """
@@ -9,7 +9,6 @@ import os
 import sys
 import time
 from collections import deque
-from pathlib import Path
 
 import accelerator
 import torch
@@ -139,8 +138,6 @@ def main(shape, fault, steps_ahead="0"):
             ends.append(torch.accelerator.current_stream().record_event())
             if len(ends) > int(steps_ahead):
                 ends.popleft().synchronize()
-            if Path("cure").exists():
-                fault, slowness = "", 1.0
 
 
 pause_until = 0.0

@@ -20,12 +20,14 @@ inline std::atomic<int64_t> transfer_ns{2'000'000};
 // It holds its tensors. Its future is complete as soon as the work is queued, and `wait` holds up a stream.
 class Work final : public c10d::Work {
  public:
-  Work(const c10::Stream& stream, Tensors tensors)
+  Work(const c10::Stream& stream, Tensors tensors, bool is_message)
       : c10d::Work(-1, c10d::OpType::UNKNOWN, "sim:work"), device_(stream.device()), end_(stream) {
     books.works++;
+    // As in NCCL's backend, a lone message ends its profiling range back on the caller's stream.
+    if (recordFunctionEndCallback_ && is_message) recordFunctionEndCallback_();
     const c10::StreamGuard guard(stream);
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device_});
-    if (recordFunctionEndCallback_) recordFunctionEndCallback_();
+    if (recordFunctionEndCallback_ && !is_message) recordFunctionEndCallback_();
     future_->markCompleted(std::move(tensors));
   }
   ~Work() override { books.works--; }
@@ -48,7 +50,7 @@ class Backend final : public c10d::Backend {
   // All members map the same `file`.
   Backend(const std::string& file, int rank, int size) : c10d::Backend(rank, size) {
     const int fd = open(file.c_str(), O_RDWR | O_CREAT, 0600);
-    const size_t nbytes = (1 + size * size) * size * kKept * sizeof(Arrival);
+    const size_t nbytes = (1 + 2 * size * size) * size * kKept * sizeof(Arrival);
     TORCH_CHECK(fd >= 0 && ftruncate(fd, nbytes) == 0, "cannot make ", file);
     arrivals_ = static_cast<Arrival*>(mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
     close(fd);
@@ -116,9 +118,19 @@ class Backend final : public c10d::Backend {
     const auto device = tensors.at(0).device();
     const auto both = meeting(1 + from * size_ + to, {from, to});
     const int peer = from + to - rank_;
+    if (!batch_ && !streams_.contains(peer)) connect(peer);
     if (!batch_) return launch({both}, own_stream(device, peer), tensors, peer);
     batch_->push_back(both);
     return nullptr;
+  }
+
+  // That holds the host until the peer's is there too.
+  void connect(int peer) {
+    const auto both = meeting(1 + (size_ + std::min(rank_, peer)) * size_ + std::max(rank_, peer), {rank_, peer});
+    both.own->number = both.number;
+    for (const Arrival* other : both.all) {
+      while (!other->number) usleep(500);
+    }
   }
 
   c10::Stream own_stream(c10::Device device, int peer) {
@@ -153,7 +165,7 @@ class Backend final : public c10d::Backend {
       clock_ns += length_ns;
     });
     latest_.insert_or_assign(communicator, Stamp(stream));
-    return c10::make_intrusive<Work>(stream, std::move(tensors));
+    return c10::make_intrusive<Work>(stream, std::move(tensors), communicator >= 0);
   }
 
   Arrival* arrivals_;
