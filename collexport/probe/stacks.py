@@ -56,7 +56,7 @@ def sample(training_thread: int) -> Stack | None:
         return None
 
     stack = stacks[ident]
-    shown = [(code, line) for code, line in stack if owner_of(code.co_filename) is not Owner.US] or stack
+    shown = [(code, line) for code, line in stack if not _is_of_capture(code)] or stack
     path, line = shown[0][0].co_filename, shown[0][1]
     thread = next((thread for thread in threading.enumerate() if thread.ident == ident), None)
     used = threads.scheduling(thread.native_id) if thread and thread.native_id else threads.Scheduling()
@@ -83,6 +83,11 @@ def _activity_at(path: str, function: str) -> Activity | None:
 
 def _runs_users_code(stack: list[Place]) -> bool:
     return any(owner_of(code.co_filename) is Owner.USER for code, _ in stack)
+
+
+def _is_of_capture(code: CodeType) -> bool:
+    owner = owner_of(code.co_filename)
+    return owner is Owner.US or (owner is Owner.TORCH and code.co_name == "redispatch")
 
 
 def _is_threading(code: CodeType) -> bool:

@@ -71,8 +71,11 @@ def address_of(work: dist.Work) -> int:
     return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value
 
 
-def reduce_op_number(boxed: Any) -> int:
-    return int(boxed.op())
+def reduce_op_number(boxed: Any) -> int | None:
+    try:
+        return int(boxed.op())
+    except AttributeError:  # torch 2.8 does not tell
+        return None
 
 
 def reduce_op_name(number: int) -> str:

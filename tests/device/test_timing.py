@@ -91,13 +91,13 @@ def test_each_of_ddps_buckets_gets_its_end(start):
         step = training.ddp(accelerator.tensor())
         for _ in range(4):
             step()
-        calls.synchronous()
-        last = dist.group.WORLD._get_sequence_number_for_group() - 1
+        dist.broadcast(accelerator.tensor()[:7], 0)  # the last call
 
         def reduced(statuses):
             return sorted(status.sequence_number for status in statuses if status.operation == "ALLREDUCE")
 
-        until(lambda: last in reduced(ends) and reduced(starts) == reduced(ends))
+        until(lambda: any(status.fingerprint.shapes == ((7,),) for status in ends))
+        until(lambda: reduced(starts) == reduced(ends))
         assert len(reduced(ends)) > 5
         dist.destroy_process_group()
     """

@@ -152,9 +152,9 @@ class Hangs:
 
     def _waited_for_unseen(self, position: Position, calls: list[Issued]) -> Issued | None:
         """A device is in each collective that it has reached. A first message holds the host, to connect."""
-        in_torch_wait = position.samples and all(sample.stack.in_torch_wait for sample in position.samples)
+        in_torch_wait = {sample.stack.in_torch_wait for sample in position.samples} == {True}
         for call in calls:
-            on_device, may_be_over = call.event.flags & DEVICE, call.event.flags & OPEN_ENDED
+            on_device, may_be_over = bool(call.event.flags & DEVICE), call.event.flags & OPEN_ENDED
             if call.is_message:
                 is_waiting = on_device and in_torch_wait and call is position.last
             else:
