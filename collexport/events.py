@@ -41,6 +41,7 @@ NO_PEER = -1  # a collective, or a receive from any source until its END names t
 NO_BACKWARD = -1
 MAIN_THREAD = "MainThread"
 TORCH_THREAD = "a torch thread"  # the name of any thread that Python did not start, such as autograd's
+CAPTURE_STAGE = "capture"  # without it, a rank's events say nothing of where it is
 NEW_GROUP_KEY = "new_group"  # the Group that stands for the calls of `new_group`
 
 
@@ -245,6 +246,7 @@ class Batch:
     stack: Stack | None = None  # if the hub has asked for it
     farewell: Farewell | None = None
     device: Device | None = None
+    errors: Sequence[tuple[str, int]] = ()  # the probe's own, by stage
 
     @property
     def end_position(self) -> int:

@@ -151,8 +151,9 @@ def decode_reply(body: bytes) -> Reply:
 def encode_batch(batch: Batch, **beside: object) -> bytes:
     """Recordings hold this too. So a record may only gain fields, at its end and with a default."""
     described = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
-    if batch.device is None:  # a hub from before this field refuses what it does not know
-        del described["device"]
+    for name in ("device", "errors"):  # a hub from before these refuses what it does not know
+        if not described[name]:
+            del described[name]
     header = json.dumps({**beside, "batch": described}, separators=(",", ":")).encode()
     return b"".join([_LENGTH.pack(len(header)), header, *(array("q", c).tobytes() for c in batch.columns)])
 

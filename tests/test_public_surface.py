@@ -85,6 +85,7 @@ LABELS = {
     "collective_duration_seconds": "operation group",
     "collective_bytes_total": "operation group",
     "rank_info": "rank node capture",
+    "probe_errors_total": "",
     "spans_sent_total": "",
     "spans_dropped_total": "",
 }

@@ -18,6 +18,7 @@ from collexport.analysis.inputs import (
 )
 from collexport.analysis.interfaces import Interfaces
 from collexport.analysis.nodes import Nodes
+from collexport.analysis.probe_errors import ProbeErrors
 from collexport.analysis.slow import pace
 from collexport.analysis.slow.matching import Collective
 from collexport.analysis.stuck.incidents import Incidents
@@ -35,6 +36,7 @@ class Analyzer:
         self.pace = pace.Pace(job)
         self.incidents = Incidents(job)
         self.nodes = Nodes()
+        self.probe_errors = ProbeErrors()
         self._interfaces = Interfaces()
         self.wants_stacks = False
         self.notes: tuple[str, ...] = ()
@@ -50,6 +52,7 @@ class Analyzer:
                 self._interfaces.add(batch := self._named(batch))
                 self.pace.add(batch, offset_ns, uncertainty_ns)
                 self.incidents.add(batch, offset_ns)
+                self.probe_errors.add(batch)
                 if batch.device is not None:
                     self._devices[batch.source.rank] = batch.device
             case Unsent(batch):
@@ -105,7 +108,7 @@ class Analyzer:
             state = state if has_ended or state == "hung" else "degraded"
         elif findings and has_ended:
             summary += f"; until then, {findings[0].summary}"
-        ranks = self.pace.ranks
+        ranks, gaps = self.pace.ranks, devices.notes(self._devices) + self.probe_errors.notes()
         return Report(
             job=self.job.name,
             run_id=self.run_id,
@@ -119,7 +122,7 @@ class Analyzer:
             lost_fraction=max([self._slow.lost_fraction, *(finding.lost_fraction for finding in findings)]),
             findings=findings,
             ranks=tuple(ranks[rank].info for rank in sorted(ranks)),
-            notes=(*self.notes, *filter(None, [self.excerpting]), *devices.notes(self._devices)),
+            notes=(*self.notes, *filter(None, [self.excerpting]), *gaps),
         )
 
 

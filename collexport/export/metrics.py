@@ -65,6 +65,7 @@ METRICS = {
         ("rank", "node", "capture"),
         "1 for each rank that has been heard from.",
     ),
+    "collexport_probe_errors_total": ("counter", (), "Errors of our own that were kept out of the job."),
     "collexport_spans_sent_total": ("counter", (), "Spans that the OTLP endpoint has taken."),
     "collexport_spans_dropped_total": ("counter", (), "Spans that could not be sent."),
 }
@@ -114,6 +115,7 @@ def _verdict(job: JobView) -> Iterator[_Sample]:
         yield "job_state", (state,), state == report.state
     yield "lost_ratio", (), report.lost_fraction
     yield "silence_seconds", (), job.silence_seconds
+    yield "probe_errors_total", (), job.analyzer.probe_errors.total
     yield "spans_sent_total", (), job.spans_sent
     yield "spans_dropped_total", (), job.spans_dropped
     is_history = report.state == "failed" or job.silence_seconds > STALE_SECONDS

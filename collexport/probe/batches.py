@@ -2,14 +2,17 @@
 
 import gc
 import threading
+from array import array
 from collections import Counter
+from collections.abc import Sequence
 from time import monotonic_ns
 
-from collexport.events import Batch, Choice, Event, Farewell, JobInfo, Source
+from collexport.events import Batch, Choice, Event, Farewell, JobInfo, Pause, Source, Stack
 from collexport.probe import expected, stacks, threads
 from collexport.probe.descriptions import Descriptions
 from collexport.probe.device.timer import timer
 from collexport.probe.gc_timeline import GcTimeline, planned_every
+from collexport.probe.log import error_counts, unless_failed
 from collexport.probe.sampler import Sampler
 from collexport.probe.world import World
 from collexport.ring import Ring
@@ -38,18 +41,24 @@ class Batcher:
     def take(self, farewell: Farewell | None, with_stack: bool) -> Batch:
         until_ns, position = timer.until_ns or monotonic_ns(), self.ring.position
         columns = self.ring.drain()
-        pauses = self.timeline.take_pauses()
         uses = Counter(columns[_DESCRIPTION])
         self.sampler.thread = self.descriptions.busiest_thread(uses) or self.sampler.thread
-        self.timeline.follow(self.sampler.thread.ident)
+        times_ns = columns[_TIME]
+        no_counts = [array("q", [count]) * len(times_ns) for count in self.timeline.collections]
+        pauses, counts = unless_failed("timing GC", lambda: self._collections(times_ns), ([], no_counts))
         run_queue_ns = threads.scheduling(self.sampler.thread.native_id).run_queue_ns
-        samples, native_run_queue_ns = self.sampler.take()
+        samples, native_run_queue_ns = unless_failed("sampling", self.sampler.take, ([], None))
+        stack = unless_failed("taking stacks", self._stack, None) if with_stack else None
+        if "timing GC" in error_counts:
+            self.timeline.remove()
+        else:
+            until_ns = min(until_ns, self.timeline.running_since_ns or until_ns)
         return Batch(
             job=self.job,
             source=self.source,
-            until_ns=min(until_ns, self.timeline.running_since_ns or until_ns),
+            until_ns=until_ns,
             position=position,
-            columns=columns + self.timeline.counts_at(columns[_TIME]),
+            columns=columns + counts,
             groups=self._world.groups.describe(set(columns[_GROUP])),
             descriptions=self.descriptions.lookup(uses),
             pauses=pauses,
@@ -64,7 +73,16 @@ class Batcher:
             expects_wait=bool(expected.open_blocks),
             choices=self.choices,
             is_connecting=self.is_connecting,
-            stack=stacks.sample(self._training_thread) if with_stack else None,
+            stack=stack,
             farewell=farewell,
             device=timer.describe(),
+            errors=list(error_counts.items()),
         )
+
+    def _collections(self, times_ns: Sequence[int]) -> tuple[list[Pause], list["array[int]"]]:
+        pauses = self.timeline.take_pauses()
+        self.timeline.follow(self.sampler.thread.ident)
+        return pauses, self.timeline.counts_at(times_ns)
+
+    def _stack(self) -> Stack | None:
+        return stacks.sample(self._training_thread)

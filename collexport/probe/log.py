@@ -4,14 +4,18 @@ import logging
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from collexport.probe.call_site import Owner, owner_of
 
+T = TypeVar("T")
+
 MAX_ERROR_LENGTH = 500
 logger = logging.getLogger("collexport")
-_failed_stages: set[str] = set()
+error_counts = Counter[str]()  # by stage
 
 
 def say(level: int, message: str) -> None:
@@ -41,10 +45,10 @@ def pass_on_if_the_jobs() -> None:
 
 
 def report_bug(stage: str) -> None:
-    """Log the exception that is being handled, once per stage."""
+    """Count the exception that is being handled, and log it once per stage."""
     pass_on_if_the_jobs()
-    if stage not in _failed_stages:
-        _failed_stages.add(stage)
+    error_counts[stage] += 1
+    if error_counts[stage] == 1:
         logger.warning("collexport: internal error in %s. The job goes on without it.", stage, exc_info=True)
 
 
@@ -54,3 +58,11 @@ def contained(stage: str) -> Iterator[None]:
         yield
     except Exception:
         report_bug(stage)
+
+
+def unless_failed(stage: str, function: Callable[[], T], otherwise: T) -> T:
+    """For a stage that the rest can do without. Its first error switches it off."""
+    if stage not in error_counts:
+        with contained(stage):
+            return function()
+    return otherwise

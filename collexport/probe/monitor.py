@@ -17,11 +17,11 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from collexport.events import STOP_SIGNALS, Farewell
+from collexport.events import CAPTURE_STAGE, STOP_SIGNALS, Farewell
 from collexport.probe import listeners, ray_train, workers
 from collexport.probe.after_import import after_import
 from collexport.probe.call_site import user_line
-from collexport.probe.log import contained, error_text, say, warn
+from collexport.probe.log import contained, error_counts, error_text, say, warn
 from collexport.report import Finding, Report, timestamp
 from collexport.settings import Settings, load
 
@@ -81,7 +81,7 @@ class _Monitor:
             self.settings = loaded
 
     def _watch_torch(self) -> None:
-        with contained("capture"):
+        with contained(CAPTURE_STAGE):
             import torch.distributed
 
             if torch.distributed.is_available():
@@ -108,7 +108,7 @@ class _Monitor:
     @contextmanager
     def _connecting(self, rank: int, size: int, store: Any, backends: set[str]) -> Iterator[None]:
         """Monitoring begins before the ranks meet, or a job that aborts at once would leave no events."""
-        with contained("capture"):
+        with contained(CAPTURE_STAGE):
             self._load_default()
             if self.settings is not None and rank >= 0:  # MPI tells the rank only later
                 self._begin_world(rank, size, store, backends, is_connecting=True)
@@ -127,7 +127,7 @@ class _Monitor:
                     self._session.check_network(backends)
 
     def _on_default_group(self, group: Any) -> None:
-        with contained("capture"):
+        with contained(CAPTURE_STAGE):
             if group is not None and self._world is not None and self._world.is_connecting:
                 self._world.is_connecting = False
                 if self._session is not None:
@@ -215,7 +215,7 @@ class _Monitor:
 @contextmanager
 def _making_group(ranks: list[int] | None, number: int, timeout_seconds: float | None) -> Iterator[None]:
     call = None
-    with contained("capture"):
+    with contained(CAPTURE_STAGE):
         from collexport.probe.capture import begin_new_group
 
         call = begin_new_group(ranks, number, timeout_seconds)
@@ -263,7 +263,7 @@ def enable(**settings: Any) -> None:
     if loaded.disabled and (first or _monitor.is_by_default):
         disable()
     elif not loaded.disabled and (first or _monitor.is_by_default):
-        with contained("capture"):
+        with contained(CAPTURE_STAGE):
             if loaded.capture == "native":
                 _build_native()
             _monitor.enable(ray_train.named(loaded))
@@ -290,7 +290,7 @@ def enable_by_default() -> None:
 
 def watch() -> None:
     """Capture calls for the hooks, with no session."""
-    with contained("capture"):
+    with contained(CAPTURE_STAGE):
         _monitor.watch()
 
 
@@ -315,6 +315,8 @@ def status() -> Report:
     now = timestamp(datetime.now())
     if _monitor.settings is None and not _monitor.is_by_default:
         return Report(generated_at=now, state="unknown", summary="collexport is not enabled")
+    if CAPTURE_STAGE in error_counts:
+        return Report(generated_at=now, state="unknown", summary="calls cannot be captured; the log says why")
     summary = "waiting for init_process_group"
     return Report(
         job=(_monitor.settings or Settings()).job, generated_at=now, state="starting", summary=summary

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
 
 from collexport.events import SECOND_NS, Batch, Farewell
 from collexport.probe import ends
@@ -15,7 +16,7 @@ from collexport.probe.client import Client, HubError
 from collexport.probe.discovery import GivenHub, NoHub
 from collexport.probe.hand_over import hand_over
 from collexport.probe.latest import Latest
-from collexport.probe.log import contained, say, warn
+from collexport.probe.log import contained, say, unless_failed, warn
 from collexport.probe.run_link import tell_run
 from collexport.report import Report
 from collexport.ring import FAREWELL
@@ -147,6 +148,11 @@ class Sender:
             while self._farewell is None:
                 self._exchange()
                 self._rest()
+        if self._farewell is None:  # after an error; or the hub would take the rank for frozen
+            self.pause()
+            self.leave(Farewell("disabled", time.monotonic_ns()))
+        assert self._farewell is not None
+        with contained("the sender"):
             is_of_note = self._client is not None or self._farewell.outcome != "disabled"
             if is_of_note and (self._unsent is None or self._exchange()):
                 self._exchange(self._farewell)
@@ -175,8 +181,8 @@ class Sender:
                 self._alarm.get(timeout=seconds)
                 return True
             if self._paused_at is None:
-                with contained("sampling"):
-                    sampler.sample(late_ns=int((time.monotonic() - now - seconds) * SECOND_NS))
+                late_ns = int((time.monotonic() - now - seconds) * SECOND_NS)
+                unless_failed("sampling", partial(sampler.sample, late_ns), None)
         return False
 
     def _exchange(self, farewell: Farewell | None = None) -> bool:

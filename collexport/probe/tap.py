@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from collexport.events import BLOCKING, NO_PEER, UNTIMED
+from collexport.events import BLOCKING, CAPTURE_STAGE, NO_PEER, UNTIMED
 from collexport.probe.descriptions import Described, Descriptions, Layout, tensors
 from collexport.probe.groups import GroupCounter, Groups
 from collexport.probe.log import report_bug
@@ -32,7 +32,7 @@ class Tap:
         self.on_change()
 
     def give_up(self) -> None:
-        report_bug("capture")
+        report_bug(CAPTURE_STAGE)
         self.broken = True
 
 

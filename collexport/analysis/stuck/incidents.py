@@ -14,7 +14,7 @@ from collexport.analysis.stuck.fingerprints import Fingerprints
 from collexport.analysis.stuck.hangs import Hangs
 from collexport.analysis.stuck.incident import Incident, Scene
 from collexport.analysis.stuck.position import Issued, Position
-from collexport.events import SECOND_NS, Batch, Description, Event, Group, JobInfo
+from collexport.events import CAPTURE_STAGE, SECOND_NS, Batch, Description, Event, Group, JobInfo
 from collexport.report import Finding, State
 
 # A death this soon after a mismatch is its consequence.
@@ -37,6 +37,7 @@ class Incidents:
         self.departures: defaultdict[int, Departure] = defaultdict(Departure)
         self.unmonitored: set[int] = set()
         self._connecting: set[int] = set()  # the ranks that are still in `init_process_group`
+        self._uncaptured: set[int] = set()  # those that still report, but no calls
         self._job = job
         self._knows_counts = True
         self._fingerprints = Fingerprints(self.positions)
@@ -58,6 +59,8 @@ class Incidents:
             self._fingerprints.add(call)
         self._knows_counts &= not isinstance(batch, Abridged)
         (self._connecting.add if batch.is_connecting else self._connecting.discard)(rank)
+        if any(stage == CAPTURE_STAGE for stage, _ in batch.errors):
+            self._uncaptured.add(rank)
         if batch.farewell is None:
             self.unmonitored.discard(rank)
         elif batch.farewell.outcome == "disabled":
@@ -92,7 +95,7 @@ class Incidents:
         """`exits_known` is False while a rank may have gone that has not been noted yet."""
         silent = {*silent, *self.departures}
         hang_after_ns = int(self._job.hang_after_seconds * SECOND_NS)
-        hangs = Hangs(self.positions, silent, self.unmonitored, hang_after_ns, now_ns)
+        hangs = Hangs(self.positions, silent, self.unmonitored | self._uncaptured, hang_after_ns, now_ns)
         scene = Scene(self.positions, self._fingerprints, silent, knows_counts=self._knows_counts)
         needed = self._needed(hangs)
         trouble_ns = deaths.first_trouble_ns(self.departures, set(needed))
