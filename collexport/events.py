@@ -174,9 +174,9 @@ class Device(NamedTuple):
     uuid: str | None
     problem: str | None = None  # why its calls are timed on the host
     is_followed: bool = False  # whether its events come when it reaches them, be they timed or not
-    has_graphs: bool = False  # calls were captured into a graph, whose replays are not seen
     uncertainty_ns: int = 0  # of its times in this batch, against the rank's clock
     behind_since_ns: int | None = None  # when the host queued the first call that it has not reached
+    has_graphs: bool = False  # calls were captured into a graph, whose replays are not seen
 
 
 @dataclass(frozen=True)
