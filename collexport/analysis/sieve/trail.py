@@ -22,7 +22,7 @@ from collexport.analysis.sieve.stream import (
     Stream,
 )
 from collexport.analysis.slow.timeline import BLOCKED_NS
-from collexport.events import BLOCKING, END, NO_BACKWARD, NO_PEER, POINT_TO_POINT, WAIT, Operation
+from collexport.events import BLOCKING, END, NO_BACKWARD, NO_PEER, OPEN_ENDED, POINT_TO_POINT, WAIT, Operation
 
 # How many events before a stretch may be needed to tell when it began.
 MAX_LEAD = 512
@@ -78,7 +78,9 @@ class Trail:
             return number, None
         before, first = stream[at], at
         is_in_sight = before[PHASE] == WAIT or before[FLAGS] & BLOCKING
-        awaited = [before] if is_in_sight else []
+        # On a device, the end of DDP's last bucket may be marked only with the next call, or never.
+        is_last_bucket = before[FLAGS] & OPEN_ENDED and before[BACKWARD] not in (NO_BACKWARD, event[BACKWARD])
+        awaited = [before] if is_in_sight or is_last_bucket else []
         done_ns = before[TIME]
         if before[PHASE] == WAIT and (home := at - before[BACK]) >= least:
             self._waits_in_sight.add(_habit(stream, stream[home]))
