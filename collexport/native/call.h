@@ -92,6 +92,9 @@ class WatchedWork final : public c10d::Work {
 #ifdef WORK_HAS_blockCurrentStream
   void blockCurrentStream() override { work_->blockCurrentStream(); }
 #endif
+#ifdef WORK_HAS_getTimeout
+  std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
+#endif
 
  private:
   // The backend's Work does this for itself, but it is we who were registered.

@@ -69,6 +69,7 @@ def compile_in(folder: Path) -> Path:
     macros += [f"-DWORK_HAS_{method}" for method in _methods_of_work(torch)]
     _run("the compiler", [*common, "-x", "c", "-c", SOURCES / "stack.c", "-o", folder / "stack.o"], folder)
     sources = ["-std=c++20", *macros, f"-I{torch / 'include'}", SOURCES / "module.cpp", folder / "stack.o"]
+    sources += [f"-idirafter{Path(sys.prefix, 'include')}"]  # conda keeps pybind11 apart from torch
     links = ["-shared", "-s", f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", library]
     _run("the compiler", [*common, *sources, *links], folder)
     _run("its trial", [sys.executable, "-m", "collexport.probe.native_trial", library], folder)
