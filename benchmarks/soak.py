@@ -37,7 +37,7 @@ SOURCE = """
 """
 # The hub's window and what it remembers beyond that are full by then.
 WARM_UP_SHARE = 0.3
-RACES = "exit_with_collectives or exit_while or made_again or another_thread or every_allocation or signal_handler"
+RACES = "in_flight or exit_while or made_again or another_thread or every_allocation or signal_handler"
 
 
 @contextmanager

@@ -146,7 +146,6 @@ def _become(arguments, folder, environment, log):
             os.dup2(file.fileno(), number)
     os.chdir(folder)
     os.environ.update(environment)
-    threading.main_thread()._set_native_id()  # Python 3.11 leaves it that of the server
     sys.modules["torch"].default_generator.seed()
     folders = list(filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))
 

@@ -57,9 +57,9 @@ class Sampler:
     def sample(self, late_ns: int) -> None:
         """`late_ns` is by how much this thread has overslept, which is mostly its wait for the GIL."""
         others = {
-            thread.native_id: thread
+            id: thread
             for thread in threading.enumerate()[: threads.MAX_THREADS]
-            if thread.native_id not in (None, self.thread.native_id) and thread.ident
+            if (id := threads.native_id_of(thread)) not in (None, self.thread.native_id) and thread.ident
         }
         now_ns = time.monotonic_ns()
         where, activity = stacks.glance(self.thread.ident)
@@ -120,7 +120,7 @@ class Sampler:
             self._native.forget()
             return samples, None
         running_ns, queued_ns = self._native.since_last_time(
-            {t.native_id or 0 for t in threading.enumerate()}
+            {threads.native_id_of(t) or 0 for t in threading.enumerate()}
         )
         self._crowding = queued_ns / (running_ns + queued_ns + SAMPLE_NS)
         return samples, queued_ns

@@ -59,7 +59,8 @@ def sample(training_thread: int) -> Stack | None:
     shown = [(code, line) for code, line in stack if not _is_of_capture(code)] or stack
     path, line = shown[0][0].co_filename, shown[0][1]
     thread = next((thread for thread in threading.enumerate() if thread.ident == ident), None)
-    used = threads.scheduling(thread.native_id) if thread and thread.native_id else threads.Scheduling()
+    native_id = thread and threads.native_id_of(thread)
+    used = threads.scheduling(native_id) if native_id else threads.Scheduling()
     return Stack(
         thread=thread.name if thread else "?",
         frames=[describe(code.co_filename, line, code.co_name) for code, line in shown[:MAX_FRAMES]][::-1],

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +16,11 @@ class Scheduling(NamedTuple):
     cpu_ns: int = 0
     run_queue_ns: int = 0  # runnable, but without a core
     wakeups: int = 0
+
+
+def native_id_of(thread: threading.Thread) -> int | None:
+    """After a fork, Python 3.11 still has the parent's id for the main thread."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id
 
 
 def cpu_ns(native_id: int) -> int:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import Failing
+
 pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 PRELUDE = """
@@ -122,6 +124,23 @@ def test_a_failure_falls_back_to_the_host_and_the_report_says_so(start, failure)
     assert [(rank["timing"], rank["dropped"]) for rank in report["ranks"]] == [("device", 0), ("host", 0)]
     assert "The GPU of rank 1 is not timed (it has failed with" in report["notes"][0]
     assert job.log.count("device timing has failed") == 1
+
+
+@pytest.mark.usefixtures("only_simulated")
+def test_an_error_in_our_thread_switches_off_device_timing_alone(start):
+    source = f"""
+        from collexport.probe.device.reader import Reader
+        accelerator.init()
+        each_call()
+        counted({CALLS})
+        Reader.reached = None
+        until(lambda: {{rank.timing for rank in collexport.status().ranks}} == {{"host"}})
+        each_call()
+        assert "goes on without device timing" in counted({2 * CALLS}).notes[-1]
+    """
+    job = start(PRELUDE + source, kind=Failing)
+    job.finish()
+    assert job.log.count("expected error in device timing") == 2
 
 
 @pytest.mark.usefixtures("only_simulated")

@@ -28,9 +28,9 @@ SOURCE = f"""
 """
 
 
-def start_steady(start, steps=0, **options):
+def start_steady(start, steps=0, source=SOURCE, **options):
     # A short window gives a verdict soon, and a busy machine's jitter is not to be one.
-    return start(SOURCE, steps, ranks=2, window_seconds=4, min_lost_fraction=0.9, **options)
+    return start(source, steps, ranks=2, window_seconds=4, min_lost_fraction=0.9, **options)
 
 
 def wait_for_ranks(job, state, condition=lambda report: True):

@@ -7,9 +7,9 @@ import textwrap
 import pytest
 
 from tests.faults.steady import SOURCE, assert_unharmed, start_steady, wait_for_ranks
-from tests.harness import Job, get
+from tests.harness import Failing, get
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
 ENABLE, LOOP, END = (
     "    collexport.enable()\n",
@@ -27,14 +27,6 @@ def start_changed(start, *changes, **options):
     return start_steady(start, source=source, **options)
 
 
-class Failing(Job):
-    """Its log may have our errors, which fail any other test."""
-
-    @property
-    def log(self):
-        return super().log.replace("internal error", "expected error")
-
-
 def breaking(owner, name):
     """On rank 1, with an error that comes from no code of the job's."""
     return f"""
@@ -42,7 +34,7 @@ def breaking(owner, name):
         while len(collexport.status().ranks) < 2:
             time.sleep(0.05)
         if rank == 1:
-            setattr(collexport.probe.{owner}, "{name}", staticmethod(functools.partial(operator.truediv, 1, 0)))
+            collexport.probe.{owner}.{name} = staticmethod(functools.partial(operator.truediv, 1, 0))
     """
 
 
@@ -111,6 +103,7 @@ def test_a_rank_that_does_not_call_enable_is_missed_and_not_accused(start):
 
 @pytest.mark.usefixtures("capture")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.alone
 def test_a_signal_ends_the_ranks_as_it_would_without_us(start, number):
     job = start_changed(start, (LOOP, "dist.barrier()\ntime.sleep(600)"))
     job.wait_for_status(lambda report: [rank["collectives"] for rank in report["ranks"]] == [1, 1])

@@ -12,7 +12,7 @@ from collexport.events import END, MILLISECOND_NS, SECOND_NS, Device
 from collexport.probe.device import runtime
 from collexport.probe.device.marks import POOL_SIZE, Marks, PythonMarks
 from collexport.probe.device.reader import Point, Reader
-from collexport.probe.log import contained, error_text, warn
+from collexport.probe.log import contained, error_counts, error_text, warn
 from collexport.probe.tap import tap
 from collexport.ring import Ring, Writer
 
@@ -154,7 +154,7 @@ class Timer:
                 self._poll()
             self._hand_on(self._reader.give_up())
         if self._deadline is None:
-            self._failure = self._failure or "an internal error"
+            self._failure = self._failure or "it has failed with an error of ours"
         self._thread = None
         if self._deadline is not None:
             self._starting.release()
@@ -168,8 +168,8 @@ class Timer:
 
     def _poll(self) -> None:
         reader, began_ns, columns = self._reader, monotonic_ns(), self.pending.drain()
-        if self.marks.problem:
-            self._fail(self.marks.problem)
+        if problem := self.marks.problem or ("device timing" in error_counts and "an error of ours"):
+            self._fail(problem)
         reader.add(zip(*columns, strict=True), needs_marks=self._failure is None)
         try:
             points = reader.give_up() if self._failure else reader.reached()
