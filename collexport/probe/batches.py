@@ -45,10 +45,10 @@ class Batcher:
         self.sampler.thread = self.descriptions.busiest_thread(uses) or self.sampler.thread
         times_ns = columns[_TIME]
         no_counts = [array("q", [count]) * len(times_ns) for count in self.timeline.collections]
-        pauses, counts = unless_failed("timing GC", lambda: self._collections(times_ns), ([], no_counts))
+        pauses, counts = unless_failed("timing GC", lambda: self._collections(times_ns)) or ([], no_counts)
         run_queue_ns = threads.scheduling(self.sampler.thread.native_id).run_queue_ns
-        samples, native_run_queue_ns = unless_failed("sampling", self.sampler.take, ([], None))
-        stack = unless_failed("taking stacks", self._stack, None) if with_stack else None
+        samples, native_run_queue_ns = unless_failed("sampling", self.sampler.take) or ([], None)
+        stack = unless_failed("taking stacks", self._stack) if with_stack else None
         if "timing GC" in error_counts:
             self.timeline.remove()
         else:

@@ -60,9 +60,9 @@ def contained(stage: str) -> Iterator[None]:
         report_bug(stage)
 
 
-def unless_failed(stage: str, function: Callable[[], T], otherwise: T) -> T:
+def unless_failed(stage: str, function: Callable[[], T]) -> T | None:
     """For a stage that the rest can do without. Its first error switches it off."""
     if stage not in error_counts:
         with contained(stage):
             return function()
-    return otherwise
+    return None

@@ -182,7 +182,7 @@ class Sender:
                 return True
             if self._paused_at is None:
                 late_ns = int((time.monotonic() - now - seconds) * SECOND_NS)
-                unless_failed("sampling", partial(sampler.sample, late_ns), None)
+                unless_failed("sampling", partial(sampler.sample, late_ns))
         return False
 
     def _exchange(self, farewell: Farewell | None = None) -> bool:
