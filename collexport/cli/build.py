@@ -1,12 +1,11 @@
 """Compile native capture for the installed torch."""
 
 import argparse
-import sys
 import threading
 import time
 from pathlib import Path
 
-from collexport.cli.outcome import CommandError
+from collexport.cli.outcome import CommandError, say
 from collexport.native import builds, compiler
 from collexport.native.compiler import BuildError
 from collexport.settings import load
@@ -24,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        library = None if arguments.environment else builds.find()
-        print(
-            library or _build(builds.environment_folder() if arguments.environment else builds.cache_folder())
-        )
+        if arguments.environment:
+            print(_build(builds.environment_folder()))
+        else:
+            print(builds.find() or _build(builds.cache_folder()))
     except BuildError as error:
         raise CommandError(f"native capture was not built: {error}") from None
     return 0
@@ -43,25 +42,21 @@ def on_first_use() -> None:
             raise BuildError("its latest build has failed. `collexport build` tries again.")
         _build(builds.cache_folder())
     except (BuildError, OSError) as error:
-        _say(f"capture is in Python, which costs more for each call: {error}")
+        say(f"capture is in Python, which costs more for each call: {error}")
 
 
 def _build(folder: Path) -> Path:
     def show_progress(began: float) -> None:
         while not done.wait(NEWS_SECONDS):
-            _say(f"still compiling, after {time.monotonic() - began:.0f} s")
+            say(f"still compiling, after {time.monotonic() - began:.0f} s")
 
     if (library := folder / builds.file_name()).exists():
         return library
     compiler.find_compiler()
-    _say("compiling native capture for this torch. That takes about half a minute, once.")
+    say("compiling native capture for this torch. That takes about half a minute, once.")
     done = threading.Event()
     threading.Thread(target=show_progress, args=[time.monotonic()], daemon=True).start()
     try:
         return builds.build(folder)
     finally:
         done.set()
-
-
-def _say(message: str) -> None:
-    print(f"collexport: {message}", file=sys.stderr, flush=True)

@@ -4,11 +4,10 @@ import argparse
 import json
 import math
 import os
-import sys
 from functools import partial
 
 from collexport.cli import verdict
-from collexport.cli.outcome import COULD_NOT_TELL, FINDING, NO_FINDING, CommandError, settings
+from collexport.cli.outcome import COULD_NOT_TELL, FINDING, NO_FINDING, CommandError, say, settings
 from collexport.doctor import node
 from collexport.doctor.checkup import Checkup
 from collexport.doctor.launch import Launch, launch_of
@@ -49,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
             if line:
                 print(line)
             if remark:
-                print(f"collexport: {remark}", file=sys.stderr)
+                say(remark)
         return NO_FINDING
     try:
         launch = launch_of(os.environ)

@@ -7,7 +7,6 @@ and not to a rank: so they are printed once, wherever the job's own output goes.
 import http.client
 import json
 import os
-import sys
 import threading
 import time
 import urllib.request
@@ -16,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
+from collexport.cli.hub_reader import direct_opener
+from collexport.cli.outcome import say
 from collexport.export import text
 from collexport.report import ENDED_STATES, Report, parse_report
 from collexport.wire import FOLLOW_PATH, Bulletin, Sighting
@@ -29,13 +30,6 @@ NOBODY = (
     "nothing was monitored: no process on this node called torch.distributed.init_process_group. If one did, "
     "install collexport in its Python, and let the command keep PYTHONPATH's first folder in front."
 )
-
-
-def say(message: str) -> None:
-    lines = "\n".join(map(text.printable, message.split("\n")))
-    with suppress(OSError, AttributeError):  # whoever read this has gone, which is no reason to end the job
-        sys.stderr.write(f"collexport: {lines}\n")
-        sys.stderr.flush()
 
 
 class Following:
@@ -86,8 +80,7 @@ class _Follower(threading.Thread):
         self._sighting = sighting
         self._command_over = command_over
         self._logged = ""
-        # Proxy variables are meant for the way out of a cluster, and a hub is inside.
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._opener = direct_opener()
 
     def run(self) -> None:
         unsettled_at = time.monotonic()

@@ -37,6 +37,11 @@ class Extras:
     warning: str | None = None  # why the report is stale
 
 
+def direct_opener() -> urllib.request.OpenerDirector:
+    """Proxy variables are meant for the way out of a cluster, and a hub is inside."""
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
 class HubReader:
     def __init__(self, url: str, token: str | None, seconds: float = TIMEOUT_SECONDS) -> None:
         self.base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/status")
@@ -61,9 +66,7 @@ class HubReader:
             return Extras()
 
     def _get(self, route: str, job: str | None, parse: Callable[[Any], T]) -> T:
-        base = self.base
-        # Proxy variables are meant for the way out of a cluster, and a hub is inside.
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        base, opener = self.base, direct_opener()
         foreign = CommandError(
             f"what answers at {base} is no collexport hub. The job's log has the hub's URL."
         )

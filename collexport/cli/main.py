@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from collexport.cli import analyze, build, demo, doctor, run, serve, status
-from collexport.cli.outcome import COULD_NOT_TELL, INTERRUPTED, CommandError
+from collexport.cli.outcome import COULD_NOT_TELL, INTERRUPTED, CommandError, say
 from collexport.export.text import printable
 
 
@@ -43,13 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         return code
     except CommandError as error:
-        print(f"collexport: {printable(str(error))}", file=sys.stderr)
+        say(printable(str(error)))
         return COULD_NOT_TELL
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_TELL
     except Exception as error:  # Python's own exit code would be that of a finding
-        print(f"collexport: internal error: {printable(repr(error))}. Please report it.", file=sys.stderr)
+        say(f"internal error: {printable(repr(error))}. Please report it.")
         return COULD_NOT_TELL
     except KeyboardInterrupt:
         return INTERRUPTED

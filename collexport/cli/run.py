@@ -8,8 +8,8 @@ from pathlib import Path
 
 from collexport.cli import build
 from collexport.cli.child import Child
-from collexport.cli.following import Following, say
-from collexport.cli.outcome import CommandError
+from collexport.cli.following import Following
+from collexport.cli.outcome import CommandError, say
 from collexport.export.text import printable
 from collexport.settings import load
 from collexport.wire import RUN_VARIABLE

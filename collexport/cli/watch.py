@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from rich.live import Live
 from collexport.cli import verdict
 from collexport.cli.finder import Finder, Found
 from collexport.cli.hub_reader import Extras, Locked
-from collexport.cli.outcome import COULD_NOT_TELL, CommandError
+from collexport.cli.outcome import COULD_NOT_TELL, CommandError, say
 from collexport.export import terminal, text
 from collexport.report import ENDED_STATES, Report
 
@@ -113,7 +112,7 @@ def _log(frames: Iterator[Frame], as_json: bool) -> Frame:
             continue
         before = gist
         if warning:
-            print(f"collexport: {text.printable(warning)}", file=sys.stderr, flush=True)
+            say(text.printable(warning))
             summary = f"the report is stale; last seen, {report.summary}"
             report = replace(report, state="unknown", summary=summary, notes=(*report.notes, warning))
         heading = text.printable(f"--- {report.generated_at}: {report.state}")

@@ -1,5 +1,6 @@
 import functools
 import http.server
+import json
 import subprocess
 import sys
 import threading
@@ -8,7 +9,7 @@ import pytest
 
 from collexport.cli.main import main
 from collexport.demo.scenarios import SCENARIOS
-from tests.harness import PATIENCE_SECONDS, clean_environment, free_port
+from tests.harness import PATIENCE_SECONDS, ROOT, clean_environment, free_port
 
 
 @pytest.mark.job
@@ -64,6 +65,21 @@ def test_serve_takes_no_ranks_from_other_machines_without_a_token(capsys, monkey
     monkeypatch.delenv("COLLEXPORT_TOKEN", raising=False)
     assert main(["serve", "--listen", "0.0.0.0:0"]) == 2
     assert "COLLEXPORT_TOKEN" in capsys.readouterr().err
+
+
+def test_a_closed_standard_error_leaves_the_report_whole(capsys, monkeypatch):
+    monkeypatch.setenv("COLLEXPORT_WINDOW_SECONDS", "soon")  # which gives a warning
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main(["analyze", "--json", str(ROOT / "tests" / "recording" / "format-2")]) == 1
+    assert json.loads(capsys.readouterr().out)["findings"]
+
+
+def test_a_closed_standard_error_puts_no_remark_among_what_the_shell_evaluates(capsys, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main(["doctor", "--export", "--backend", "gloo"]) == 0
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith("export GLOO_SOCKET_IFNAME=")
 
 
 def test_importing_starts_nothing_and_the_hub_needs_no_torch():
