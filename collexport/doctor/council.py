@@ -68,9 +68,8 @@ class Council:
     def _connect(self) -> Any:
         launch, patience = self._launch, self._seconds - SLACK_SECONDS
         serves = launch.rank == 0 and not launch.has_store
-        if not (
-            serves or _until(self._is_listening, patience)
-        ):  # torch would print a stack trace for each try
+        # torch would print a stack trace for each try.
+        if not (serves or _until(self._is_listening, patience)):
             raise ConnectionError("nothing listens there, or the way is barred")
         timeout = timedelta(seconds=patience)
         store = TCPStore(launch.host, launch.port, None, serves, timeout, wait_for_workers=False)
@@ -97,10 +96,8 @@ class Council:
         try:
             return within(seconds + SLACK_SECONDS, question)
         except (OSError, RuntimeError) as error:
-            address, reason = (
-                join_address(self._launch.host, self._launch.port),
-                str(error).partition("\n")[0],
-            )
+            address = join_address(self._launch.host, self._launch.port)
+            reason = str(error).partition("\n")[0]
             raise Adjourned(f"the store at {address} cannot be used ({reason})") from error
 
 

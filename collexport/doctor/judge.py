@@ -51,10 +51,8 @@ class Judge:
         told = {rank: Introduction(*answer) for rank, answer in answers.items()}
         nodes, seats = Nodes(), []
         for rank, introduction in told.items():
-            source, own = (
-                nodes.named(Source(**introduction.source)),
-                [Choice(*c) for c in introduction.choices],
-            )
+            source = nodes.named(Source(**introduction.source))
+            own = [Choice(*choice) for choice in introduction.choices]
             self.checkup.ranks.append(place_of(rank, source.node, source.host, own))
             self._networks.append(source.network)
             self._megabits.append(introduction.megabits)

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 
 from collexport.analysis.slow.matching import SYNCHRONISING
 from collexport.events import END, GAP, NO_PEER, START, WAIT, Batch, Event, JobInfo, Operation, Source
-from collexport.importers.trace import Row, Trace
+from collexport.importers.trace import Row, Trace, as_columns
 
 # Finished calls are compared between ranks: so many of each rank's latest, and of all ranks'.
 MIN_COMPARED, MAX_COMPARED, MAX_COMPARED_IN_ALL = 16, 512, 50_000
@@ -28,9 +28,8 @@ class LastCalls:
         for rank, rows in trace.rows.items() if self._has_stopped else ():
             for channel, sequence in {row.channel(rank): row.sequence for row in rows}.items():
                 insort(self._reached[channel], sequence)
-            for channel, sequence in {
-                r.channel(rank): r.sequence for r in rows if r.end_ns is not None
-            }.items():
+            finished = {row.channel(rank): row.sequence for row in rows if row.end_ns is not None}
+            for channel, sequence in finished.items():
                 self._finished[channel] = max(sequence, self._finished.get(channel, sequence))
 
     def batch(self, job: JobInfo, source: Source) -> Batch:
@@ -57,7 +56,7 @@ class LastCalls:
             source=source,
             until_ns=0,
             position=0,
-            columns=list(zip(*events, strict=True)) or [() for _ in Event._fields],
+            columns=as_columns(events),
             groups=[self._trace.groups[key] for key in {rows[call].group for call in told}],
             descriptions=[description for call in told if (description := rows[call].description)],
         )
@@ -74,9 +73,7 @@ class LastCalls:
 
     def _front(self, rank: int, rows: Sequence[Row], unfinished: dict[int, None]) -> int | None:
         """The oldest, but a send only if there is nothing else: ranks seldom wait for those."""
-        calls = [call for call in unfinished if rows[call].operation is not Operation.SEND] or list(
-            unfinished
-        )
+        calls = [call for call in unfinished if rows[call].operation is not Operation.SEND] or [*unfinished]
         together = (call for call in calls if rows[call].start_ns == rows[calls[0]].start_ns)
         return max(together, key=lambda call: self._lacks_a_member(rank, rows[call]), default=None)
 

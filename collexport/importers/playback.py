@@ -18,13 +18,12 @@ from collexport.events import (
     UNSEEN_WAIT,
     UNTIMED,
     Batch,
-    Event,
     JobInfo,
     Operation,
     Source,
 )
 from collexport.importers.last_calls import LastCalls
-from collexport.importers.trace import Row, Trace
+from collexport.importers.trace import Row, Trace, as_columns
 from collexport.reading import Progress, quietly
 from collexport.report import RankInfo, Report, partial, timestamp
 
@@ -96,7 +95,7 @@ def _batches(trace: Trace, job: JobInfo, source: Source, limits: Sequence[int]) 
         while event is not None and event[1] <= until_ns:
             due.append(event)
             event = next(events, None)
-        columns = list(zip(*due, strict=True)) or [() for _ in Event._fields]
+        columns = as_columns(due)
         yield Batch(
             job=job, source=source, until_ns=until_ns, position=position, columns=columns, groups=groups
         )

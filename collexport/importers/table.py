@@ -39,6 +39,7 @@ def read(path: Path, progress: Progress = quietly) -> Trace:
     for rank in sorted(rows):
         for name in {row.group for row in rows[rank]}:
             members[name].append(rank)
+    note = f"The file is cut off at line {sheet.line}. What is readable was used."
     return Trace(
         name=path.name.removesuffix(".gz").removesuffix(".csv"),
         capture="event_table",
@@ -46,8 +47,7 @@ def read(path: Path, progress: Progress = quietly) -> Trace:
         rows=rows,
         groups={name: Group(i, name, name, tuple(members[name])) for i, name in enumerate(sorted(members))},
         is_timed=True,
-        cut_off=f"The file is cut off at line {sheet.line}. What is readable was used." * sheet.is_cut_off
-        or None,
+        cut_off=note if sheet.is_cut_off else None,
     )
 
 

@@ -2,11 +2,11 @@
 
 import functools
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from collexport.events import NO_BACKWARD, NO_PEER, Description, Group, Operation
+from collexport.events import NO_BACKWARD, NO_PEER, Description, Event, Group, Operation
 
 MAX_RANKS = 2**17
 # The first that a name contains, without its punctuation.
@@ -28,11 +28,9 @@ class Row(NamedTuple):
         """What its sequence number counts, named alike by all who take part."""
         if self.peer == NO_PEER:
             return self.group
-        return (
-            (self.group, rank, self.peer)
-            if self.operation is Operation.SEND
-            else (self.group, self.peer, rank)
-        )
+        if self.operation is Operation.SEND:
+            return self.group, rank, self.peer
+        return self.group, self.peer, rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +52,14 @@ class Trace:
 
     def fields(self, row: Row, call: int) -> tuple[int, ...]:
         """Those of an Event that follow its phase, its time and its flags."""
-        group, description = (
-            self.groups[row.group].index_on_rank,
-            row.description.id if row.description else 0,
-        )
+        group = self.groups[row.group].index_on_rank
+        description = row.description.id if row.description else 0
         return NO_BACKWARD, call, row.operation, group, description, 0, row.peer, 0, row.sequence, 0, 0, 0
+
+
+def as_columns(events: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """As a Batch has them."""
+    return list(zip(*events, strict=True)) or [() for _ in Event._fields]
 
 
 @functools.lru_cache(maxsize=1024)

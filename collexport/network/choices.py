@@ -30,9 +30,8 @@ def _for_nccl(host: Host) -> str | None:
     denied = list(DENIED)
     for _ in host.interfaces:
         value = f"^{','.join(denied)}"
-        admitted = nccl.predict(
-            replace(host, environment={**host.environment, nccl.VARIABLE: value})
-        ).interfaces
+        trial = replace(host, environment={**host.environment, nccl.VARIABLE: value})
+        admitted = nccl.predict(trial).interfaces
         wrong = next((interface for interface in admitted if flaw_of(interface, host)), None)
         if wrong is None:
             break

@@ -74,9 +74,8 @@ def _matching(value: str, usable: list[Interface]) -> list[Interface]:
 def _in_subnet_of(comm_id: str, usable: list[Interface]) -> list[Interface]:
     with suppress(ValueError):
         root = ip_address(comm_id.rpartition(":")[0].strip("[]"))
-        return [interface for interface in usable if interface.address and root in interface.address.network][
-            :1
-        ]
+        near = [interface for interface in usable if interface.address and root in interface.address.network]
+        return near[:1]
     return []
 
 

@@ -12,7 +12,8 @@ MAX_CHANNELS = 100_000
 MAX_MEETINGS = 2**22  # of a channel
 LONGEST_WAIT_NS = 120 * SECOND_NS
 _NUMBER_BITS = 40
-_COUNT, _LAST_NS, _LAST_CALL, _MARK = range(4)
+# The rows of a channel's table. The last call's rank and number are one value.
+_COUNT, _LAST_NS, _LAST_CALL, _MARK = _ROWS = range(4)
 _SEND = int(Operation.SEND)
 
 
@@ -32,7 +33,7 @@ class Channel:
         self.members = members
         self.latest_ns = 0
         self._first = 0
-        self._table = np.zeros((4, 0), np.int64)
+        self._table = np.zeros((len(_ROWS), 0), np.int64)
 
     def add(self, rank: int, starts: Numbers, kept_ns: int) -> list[tuple[int, int, int]]:
         """The rows of `starts` are sequence numbers, times, event numbers and marks.
@@ -77,16 +78,18 @@ class Channel:
 
     def is_needed(self, since_ns: int) -> bool:
         """Also while the last member of a collective is long in coming."""
-        if self.latest_ns >= since_ns or self.latest_ns < since_ns - LONGEST_WAIT_NS:
-            return self.latest_ns >= since_ns
-        return bool((self._table[_COUNT] % len(self.members)).any())
+        if self.latest_ns >= since_ns:
+            return True
+        may_still_wait = self.latest_ns >= since_ns - LONGEST_WAIT_NS
+        return may_still_wait and bool((self._table[_COUNT] % len(self.members)).any())
 
     def _make_room(self, least: int, most: int, kept_ns: int) -> None:
         recent = (self._table[_LAST_NS] >= kept_ns).nonzero()[0]
         first = self._first + int(recent[0]) if len(recent) else max(least, self._first)
         first = max(first, most + 1 - MAX_MEETINGS // 2)
         kept = self._table[:, first - self._first :]
-        self._first, self._table = first, np.zeros((4, max(kept.shape[1], 2 * (most + 1 - first))), np.int64)
+        length = max(kept.shape[1], 2 * (most + 1 - first))
+        self._first, self._table = first, np.zeros((len(_ROWS), length), np.int64)
         self._table[:, : kept.shape[1]] = kept
 
 

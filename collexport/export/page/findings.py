@@ -126,9 +126,8 @@ def _whereabouts(finding: Finding, report: Report) -> Html:
 def _who_waits(finding: Finding, world_size: int) -> Content:
     if finding.kind != "hang" or world_size > MAX_RANK_SQUARES:
         return None
-    roles = dict.fromkeys(finding.evidence.get("waiting", ()), "waiting") | dict.fromkeys(
-        finding.ranks, "awaited"
-    )
+    roles = dict.fromkeys(finding.evidence.get("waiting", ()), "waiting")
+    roles |= dict.fromkeys(finding.ranks, "awaited")
     hints = {"waiting": "waits in this call", "awaited": "is waited for", "": "is elsewhere"}
     squares = (
         tag(f"span.{roles.get(rank, '')}", str(rank), title=f"rank {rank} {hints[roles.get(rank, '')]}")
