@@ -76,7 +76,9 @@ def main() -> None:
         for job in jobs.all:
             if target and target.problem:
                 job.log.say_once(target.problem)
-        return lifetime.is_over(is_told_to_end=bool({*signals} - NOTICES))
+        # On another port, the hub of the owner's next `enable()` could not ask us to let go of the ranks.
+        may_be_replaced = surprising and lifetime.is_owner_disabled
+        return lifetime.is_over(is_told_to_end=may_be_replaced or bool({*signals} - NOTICES))
 
     try:
         server.run(jobs, apps, is_over, on_start)

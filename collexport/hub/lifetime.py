@@ -39,6 +39,10 @@ class Lifetime:
         self._leaving_ns: int | None = None  # since the owner went, or we were told to go
         self._judged_ns: int | None = None  # since the job has its last state
 
+    @property
+    def is_owner_disabled(self) -> bool:
+        return self._farewell == "disabled"
+
     def is_over(self, is_told_to_end: bool) -> bool:
         now_ns = time.monotonic_ns()
         # In this order, or a farewell that comes between the two would be missed.
@@ -53,7 +57,7 @@ class Lifetime:
 
         # A successor at the door waits for the verdict, or a job that restarts at once would have none.
         jobs = self._jobs.all
-        is_judged = all(job.has_ended for job in jobs) or self._farewell == "disabled"
+        is_judged = all(job.has_ended for job in jobs) or self.is_owner_disabled
         since_ns = max(self._leaving_ns, self._ended_ns or 0)
         if not is_judged and now_ns - since_ns < AFTERWORD_NS:
             return False

@@ -23,7 +23,9 @@ POLL_SECONDS = 0.2
 
 def cache_folder() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache"), "collexport")
+    cache = cache if os.path.isabs(cache) else os.path.expanduser("~/.cache")
+    # With no home folder the tilde stays, and would become a folder wherever the job runs.
+    return Path(cache if os.path.isabs(cache) else "/nonexistent", "collexport")
 
 
 def environment_folder() -> Path:

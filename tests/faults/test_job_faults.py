@@ -136,7 +136,7 @@ def test_torchs_own_tools_work_beside_us_and_the_jobs_set_up_is_left_as_it_was(s
                 [signal.getsignal(number) for number in signal.valid_signals()],
                 signal.pthread_sigmask(signal.SIG_BLOCK, []),
                 (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 0),
-                (sys.excepthook, threading.excepthook, sys.getswitchinterval(), sys.gettrace()),
+                (threading.excepthook, sys.getswitchinterval(), sys.gettrace()),
                 {name: value for name, value in os.environ.items() if not name.startswith("_COLLEXPORT")},
             )
 

@@ -201,3 +201,26 @@ def test_a_failure_reaches_the_webhook_before_a_hub_that_does_not_linger_ends(st
     assert not [
         path for path in job.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()
     ]
+
+
+def test_ranks_leave_a_replaced_hub_also_if_its_successor_cannot_ask_for_its_port(start):
+    source = """
+        import time, torch.distributed as dist, collexport
+        collexport.enable(job="first")
+        dist.init_process_group("gloo")
+        while collexport.status().ranks_reporting < 2:
+            time.sleep(0.05)
+        dist.barrier()
+        for rank in (1, 0):  # so rank 1 finds the old hub in the store
+            if dist.get_rank() == rank:
+                collexport.disable()
+                collexport.enable(job="second")
+                while not collexport.status().run_id:
+                    time.sleep(0.05)
+            dist.barrier()
+        while rank == dist.get_rank() and collexport.status().ranks_reporting < 2:
+            time.sleep(0.05)
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    start(source, ranks=2, listen="127.0.0.1:0").finish()
