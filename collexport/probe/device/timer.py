@@ -8,7 +8,7 @@ from time import monotonic_ns
 
 import torch
 
-from collexport.events import END, MILLISECOND_NS, SECOND_NS, Device
+from collexport.events import END, MILLISECOND_NS, Device
 from collexport.probe.device import runtime
 from collexport.probe.device.marks import POOL_SIZE, Marks, PythonMarks
 from collexport.probe.device.reader import Point, Reader
@@ -20,8 +20,8 @@ POLL_SECONDS = 0.025
 # While the clocks are further apart than this may be, we look often, to see an event just as it is reached.
 MAX_UNCERTAINTY_NS = 2 * MILLISECOND_NS
 QUICK_POLL_SECONDS = 0.001
-# But not at a device that has not moved for so long.
-QUICK_NS = 2 * SECOND_NS
+# So many of those looks may be saved up. One is earned with each ordinary look.
+MAX_QUICK_POLLS = 300
 # How long after an event it may still read as unreached.
 LAG_NS = 50 * MILLISECOND_NS
 # When the group ends: how long the device gets for what is queued, and the thread for handing that on.
@@ -48,7 +48,8 @@ class Timer:
         self._told: Device | None = None  # what does not change
         self._is_timed = self._is_following = False
         self._failure: str | None = None
-        self._uncertainty_ns = self._until_ns = self._moved_ns = self._dropped = 0
+        self._uncertainty_ns = self._until_ns = self._dropped = 0
+        self._quick_polls = MAX_QUICK_POLLS
         self._behind_since_ns: int | None = None
         self._deadline: float | None = None
         self._alarm = threading.Event()
@@ -162,8 +163,10 @@ class Timer:
 
     def _pause_seconds(self) -> float:
         is_unsure = self._reader.clock.uncertainty_ns > MAX_UNCERTAINTY_NS
-        if is_unsure and not self._reader.is_idle and monotonic_ns() - self._moved_ns < QUICK_NS:
+        if is_unsure and not self._reader.is_idle and self._quick_polls:
+            self._quick_polls -= 1
             return QUICK_POLL_SECONDS
+        self._quick_polls = min(self._quick_polls + 1, MAX_QUICK_POLLS)
         return self._random.uniform(0.5, 1.5) * POLL_SECONDS
 
     def _poll(self) -> None:
@@ -177,7 +180,6 @@ class Timer:
             self._fail(error_text(error))
             points = reader.give_up()
         if points and self._is_timed and not self._failure:
-            self._moved_ns = began_ns
             self._uncertainty_ns = max(self._uncertainty_ns, reader.clock.uncertainty_ns)
         self._hand_on(points)
         self._until_ns, self._behind_since_ns = began_ns - LAG_NS, reader.behind_since_ns
