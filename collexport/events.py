@@ -62,6 +62,10 @@ class Operation(IntEnum):
 
 
 POINT_TO_POINT = frozenset({Operation.SEND, Operation.RECV})
+# In these, every member needs something from every other, so nobody ends before the last arrives.
+SYNCHRONISING = frozenset(
+    {Operation.ALLGATHER, Operation.ALLREDUCE, Operation.BARRIER, Operation.REDUCE_SCATTER}
+)
 
 
 class Event(NamedTuple):

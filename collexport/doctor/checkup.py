@@ -117,5 +117,4 @@ def rate(bytes_per_second: float) -> str:
 def _table(head: tuple[str, ...], rows: list[Any]) -> str:
     """Without the columns that are empty."""
     columns = [[*map(text.printable, column)] for column in zip(head, *rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+    return "\n".join(text.aligned(list(zip(*columns, strict=True))))

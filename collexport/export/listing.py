@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
-from collexport.export.text import duration, printable
+from collexport.export.text import aligned, duration, printable
 from collexport.report import ENDED_STATES, Report, State
 
 # A job's first batches may take this long to come.
@@ -13,7 +13,7 @@ _ORDER = ("hung", "failed", "silent", "degraded", "unknown", "stopped", "startin
 
 @dataclass(frozen=True)
 class Entry:
-    """One job, as `/jobs` gives it."""
+    """The head of a job's report, and how long ago the hub last heard any of its ranks."""
 
     job: str
     run_id: str
@@ -65,7 +65,4 @@ def as_text(entries: Iterable[Entry]) -> str:
         rows.append(
             (printable(entry.job), printable(entry.run_id), entry.label, ranks, printable(entry.headline))
         )
-    if len(rows) == 1:
-        return "no job is running."
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(aligned(rows)) if len(rows) > 1 else "no job is running."

@@ -1,5 +1,7 @@
 """A report and its findings as text, for the job's log and the terminal."""
 
+from collections.abc import Sequence
+
 from collexport.analysis.rank_names import who
 from collexport.report import SLOW_KINDS, Finding, Report
 
@@ -40,8 +42,7 @@ def full(report: Report) -> str:
         )
     if not any(info.pid for info in shown):  # another tool's trace
         rows = [(row[0], row[3]) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += [f"  {line}" for line in aligned(rows)]
     if len(report.ranks) > len(shown):
         lines.append(f"  and {len(report.ranks) - len(shown)} more")
     return "\n".join([*lines, *[""] * bool(report.notes), *map(printable, report.notes)])
@@ -50,6 +51,11 @@ def full(report: Report) -> str:
 def _with_its_end(finding: Finding) -> str:
     over = f"It began at {finding.since} and was over by {finding.evidence.get('cleared_at')}."
     return appeared(finding) + f"\n  {printable(over)}" * finding.cleared
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def duration(seconds: float) -> str:

@@ -9,11 +9,12 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Respons
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from collexport.export import metrics
+from collexport.export.listing import Entry, entry_of
 from collexport.hub import access, page
 from collexport.hub.ingest import for_ranks as for_ranks
 from collexport.hub.jobs import Jobs
 from collexport.hub.limits import Refused
-from collexport.report import SCHEMA_VERSION, Report, State, timestamp
+from collexport.report import SCHEMA_VERSION, Report, timestamp
 
 _NOT_ONE_JOB: dict[int | str, dict[str, Any]] = {
     404: {"description": "No job matches."},
@@ -22,24 +23,8 @@ _NOT_ONE_JOB: dict[int | str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class JobSummary:
-    """The head of a job's report, and how long ago the hub last heard any of its ranks."""
-
-    job: str
-    run_id: str
-    attempt: int
-    generated_at: str
-    state: State
-    summary: str
-    world_size: int
-    ranks_reporting: int
-    lost_fraction: float
-    silence_seconds: float
-
-
-@dataclass(frozen=True)
 class JobList:
-    jobs: list[JobSummary]
+    jobs: list[Entry]
 
 
 def application(*routers: APIRouter) -> FastAPI:
@@ -74,10 +59,10 @@ def for_readers(jobs: Jobs, token: str | None = None, is_on_loopback: bool = Tru
         problem = "several jobs match" if found else f"there is no job {job!r}"
         raise HTTPException(409 if found else 404, f"{problem}. Choose one by its name or run id: {choices}")
 
-    @router.get("/jobs", response_model=JobList)
-    async def listing() -> dict[str, object]:
+    @router.get("/jobs")
+    async def listing() -> JobList:
         """Every run that the hub holds, the oldest first."""
-        return {"jobs": [{**vars(job.report), "silence_seconds": job.silence_seconds} for job in jobs.all]}
+        return JobList([entry_of(job.report, job.silence_seconds) for job in jobs.all])
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def scrape(request: Request) -> Response:

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from collexport.analysis.slow.matching import SYNCHRONISING
-from collexport.events import NO_PEER, SECOND_NS, Group
+from collexport.events import NO_PEER, SECOND_NS, SYNCHRONISING, Group
 from collexport.importers.dump_calls import RankDump
 from collexport.importers.trace import Row
 

@@ -8,8 +8,19 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from collexport.analysis.slow.matching import SYNCHRONISING
-from collexport.events import END, GAP, NO_PEER, START, WAIT, Batch, Event, JobInfo, Operation, Source
+from collexport.events import (
+    END,
+    GAP,
+    NO_PEER,
+    START,
+    SYNCHRONISING,
+    WAIT,
+    Batch,
+    Event,
+    JobInfo,
+    Operation,
+    Source,
+)
 from collexport.importers.trace import Row, Trace, as_columns
 
 # Finished calls are compared between ranks: so many of each rank's latest, and of all ranks'.

@@ -8,13 +8,13 @@ from datetime import datetime
 
 from collexport.analysis import postmortem
 from collexport.analysis.chronicle import Chronicle
-from collexport.analysis.slow.matching import SYNCHRONISING
 from collexport.analysis.stuck import standstill
 from collexport.events import (
     END,
     MILLISECOND_NS,
     SECOND_NS,
     START,
+    SYNCHRONISING,
     UNSEEN_WAIT,
     UNTIMED,
     Batch,

@@ -4,15 +4,11 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from collexport.events import NO_PEER, POINT_TO_POINT, Event, Group, Operation, Pause
+from collexport.events import NO_PEER, POINT_TO_POINT, SYNCHRONISING, Event, Group, Operation, Pause
 
 # Collectives that still lack a member, such as a rank that does not report or has dropped the event.
 MAX_UNMATCHED = 50_000
 
-# In these, every member needs something from every other, so nobody ends before the last arrives.
-SYNCHRONISING = frozenset(
-    {Operation.ALLGATHER, Operation.ALLREDUCE, Operation.BARRIER, Operation.REDUCE_SCATTER}
-)
 # Looked up once: enums are slow, and these are needed for every call.
 _OPERATIONS, _SEND = {int(operation): operation for operation in Operation}, Operation.SEND
 
