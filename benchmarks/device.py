@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from collexport.native import builds
-from tests.device.conftest import HERE, IS_REAL, build_sim
+from tests.device.conftest import HERE, IS_REAL, START, build_sim
 from tests.fork_server import TORCH
 from tests.harness import ROOT, Job
 
@@ -27,9 +27,8 @@ COLUMNS = {
 
 def measure(environment, settings):
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(
-            Path(folder), HERE / "jobs/overhead.py", ranks=1, env=environment, preload=TORCH, **settings
-        )
+        options = {"preload": TORCH, **START, **settings}
+        job = Job(Path(folder), HERE / "jobs/overhead.py", ranks=1, env=environment, **options)
         try:
             return job.finish()[0]
         finally:

@@ -10,9 +10,12 @@ from pathlib import Path
 import pytest
 
 from collexport.native import builds, compiler
+from tests.fork_server import COLD
 
 HERE = Path(__file__).parent
 IS_REAL = os.environ.get("TEST_DEVICE") == "cuda"
+# Importing torch's compiler can ask the driver for its GPUs, and a fork can then use none.
+START = {"preload": COLD} if IS_REAL else {}
 
 
 def build_sim(cache):
@@ -46,7 +49,7 @@ def start(start, device_environment, request, monkeypatch):
     def start_on_device(*arguments, ranks=2, env=None, **options):
         if options.get("capture") == "native":
             monkeypatch.setenv("XDG_CACHE_HOME", str(request.getfixturevalue("native_cache")))
-        return start(*arguments, ranks=ranks, env=device_environment | (env or {}), **options)
+        return start(*arguments, ranks=ranks, env=device_environment | (env or {}), **options | START)
 
     return start_on_device
 
