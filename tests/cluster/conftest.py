@@ -10,6 +10,7 @@ from tests.cluster.nodes import NAMESPACES, Cluster, ClusterJob
 def cluster(tmp_path, program):
     """Skips where there is no right to make namespaces, also in CI."""
     program("tc", "install Debian's iproute2")
+    program("nft", "install Debian's nftables")
     trial = [
         "unshare",
         *NAMESPACES,

@@ -43,6 +43,14 @@ class Node:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    def drop(self, packets):
+        """Loses the incoming packets that this nftables expression matches.
+
+        A `tbf` whose burst is below a packet's size would too, but is suspected of crashing kernels.
+        """
+        chain = "add chain ip wall way_in { type filter hook input priority 0; }"
+        self.shell(f"nft 'add table ip wall; {chain}; add rule ip wall way_in {packets} drop'")
+
     def doctor(self, *flags, **env):
         return self.run(sys.executable, "-m", "collexport", "doctor", *flags, env=env)
 

@@ -71,7 +71,7 @@ def test_a_dead_link_between_two_of_three_nodes_is_named(cluster, launch):
 
 def test_a_link_that_loses_only_large_packets_does_not_hang_doctor(cluster, launch):
     a, b = cluster.add(), cluster.add()
-    b.shell("tc qdisc add dev eth0 root tbf rate 1gbit burst 1400 latency 50ms")
+    a.drop("iif eth0 meta length > 1400")
     codes, result = checkup(launch(*DOCTOR, "--json", "--timeout=10", on=[a, b]))
     assert (codes, states(result)) == ({1}, {(0, 1): "ok", (1, 0): "dead"})
     assert "small messages pass, large ones not" in result["summary"]

@@ -98,13 +98,11 @@ def test_a_job_on_one_node_opens_no_port_to_others_and_may_use_loopback(cluster,
     assert job.said() == []
 
 
-def test_a_firewall_before_the_hub_gives_one_warning_and_no_harm(cluster, launch, program):
-    program("nft", "install Debian's nftables")
+def test_a_firewall_before_the_hub_gives_one_warning_and_no_harm(cluster, launch):
     a, b = cluster.add(), cluster.add()
     # The hub's address is the one that leads to the store; gloo keeps to another.
     a.shell("ip address add 10.7.0.100/32 dev eth0")
-    a.shell("""nft 'add table ip wall; add chain ip wall way_in { type filter hook input priority 0; };
-        add rule ip wall way_in iif eth0 ip daddr 10.7.0.100 tcp dport != 29500 drop'""")
+    a.drop("iif eth0 ip daddr 10.7.0.100 tcp dport != 29500")
     job = launch(STEPS, on=[a, b, b], master="10.7.0.100")
     job.wait_for_log("Open TCP port")
     report = job.wait_for_status(lambda report: report["state"] == "unknown")
@@ -128,7 +126,7 @@ def test_a_mistake_is_logged_and_reported_although_the_ranks_never_connect(clust
     a, b = cluster.add(), cluster.add(resolves_to="127.0.1.1")
     cluster.plug(b, "eth1", "10.200.0.1/24")
     # Whichever side calls the other, the call is lost.
-    b.shell("tc qdisc add dev lo root tbf rate 1kbit burst 1 latency 1ms")
+    b.drop("iif lo")
     own = {"GLOO_SOCKET_IFNAME": "eth1"} if mistake == "no route" else {}
     job = launch(STEPS, on=[a, b], each=[{}, own])
     job.wait_for_log(words)
