@@ -44,10 +44,7 @@ class Node:
         return done.stdout
 
     def drop(self, packets):
-        """Loses the incoming packets that this nftables expression matches.
-
-        A `tbf` whose burst is below a packet's size would too, but is suspected of crashing kernels.
-        """
+        """Loses the incoming packets that this nftables expression matches."""
         chain = "add chain ip wall way_in { type filter hook input priority 0; }"
         self.shell(f"nft 'add table ip wall; {chain}; add rule ip wall way_in {packets} drop'")
 
