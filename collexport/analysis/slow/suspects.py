@@ -82,12 +82,7 @@ class Judge:
                 episode.other_ns for episode in suspicion.window.within(self._books.ledger.transfers)
             )
             if suspicion.diagnosis.cause in HINDRANCES and more_ns < MAX_TRANSFER_RATIO * suspicion.excess_ns:
-                lost_ns = suspicion.lost_ns + more_ns
-                if suspicion.diagnosis.cause == "cpu_starved":
-                    # Whatever takes its cores may slow its peers too, and the replay keeps them as they were.
-                    lead_ns = sum(episode.sole_ns for episode in suspicion.episodes)
-                    lost_ns = max(lost_ns, min(suspicion.excess_ns, lead_ns))
-                found[place] = replace(suspicion, lost_ns=lost_ns)
+                found[place] = replace(suspicion, lost_ns=suspicion.lost_ns + more_ns)
                 return found
         return [*found, *self._slow_transfer()]
 
