@@ -38,6 +38,19 @@ def test_a_fault_that_moves_to_another_rank_is_not_counted_twice():
     assert max(report.lost_fraction for report in job.reports) < 0.55
 
 
+@pytest.mark.parametrize("unsure_seconds", [1, 1.5, 2, 2.5])
+def test_a_clock_that_is_unsure_at_first_does_not_lower_the_cost(unsure_seconds):
+    """As that of a GPU is."""
+    program = ddp(sleeps(0.05, 1), 10)
+    job = Watched(program, window=15, uncertainty=lambda seconds: 0.02 * (seconds <= unsure_seconds))
+    costs = [finding.lost_fraction for report in job.reports for finding in report.findings]
+    assert min(costs) == pytest.approx(Watched(ddp(nothing, 10)).gain_over(job), abs=0.03)
+
+
+def test_a_rank_that_is_less_late_than_the_clocks_can_tell_is_not_charged():
+    assert Watched(ddp(sleeps(0.05, 1), 10), window=15, uncertainty=lambda _: 0.03).ever_found() == set()
+
+
 def test_two_culprits_in_different_groups_that_hide_each_other():
     @steps(30)
     def program(rank, step):

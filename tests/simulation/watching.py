@@ -39,6 +39,7 @@ class Watched:
     """`reports` has one for each round of batches: by default, two a second.
 
     `allowed_share` is the share of the job's events that the analysis can take.
+    `uncertainty` is that of a shared clock, in seconds, by the job's age.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Watched:
         silent=(),
         idle_seconds=0,
         own_clocks=False,
+        uncertainty=lambda seconds: 0,
         batch_ns=BATCH_NS,
         on_collective=None,
         analyse=True,
@@ -77,9 +79,10 @@ class Watched:
 
         for number, each in enumerate(zip(*map(stream, heard), strict=True), 1):
             now_ns = BOOT_NS + number * batch_ns
+            shared = 0, int(uncertainty(number * self.batch_seconds) * SECOND_NS)
             for batch in each:
                 node = nodes and nodes[batch.source.rank // RANKS_PER_NODE]
-                for news in sieve.take(Arrival(batch, *(node.round_trip(now_ns) if node else ()))):
+                for news in sieve.take(Arrival(batch, *(node.round_trip(now_ns) if node else shared))):
                     analyzer.take(news)
             now = datetime.fromtimestamp(now_ns / SECOND_NS, timezone.utc)
             whole_until_ns = now_ns - (2 * LATENCY_NS[1] if nodes else 0)

@@ -72,10 +72,11 @@ class Excess:
                     doubt_ns = stretch.call.uncertainty_ns + max(
                         m.call.uncertainty_ns for m in cohort.members
                     )
-                    late_ns = stretch.end_ns - cohort.ends[len(cohort.ends) // 8] - doubt_ns
+                    late_ns = stretch.end_ns - cohort.ends[len(cohort.ends) // 8]
                     # Peers in one pipeline stage may all have paused, and be late together.
                     late_ns += median_without(cohort.pauses, stretch.paused_ns) - stretch.usual_paused_ns
-                    lateness_ns = min(lateness_ns, late_ns)
+                    # Taking the doubt off would make equal delays look unequal while a clock settles.
+                    lateness_ns = min(lateness_ns, late_ns if late_ns > doubt_ns else 0)
                 own_ns = int(max(0, min(stretch.excess_ns, lateness_ns)))
                 lateness_ns -= own_ns
                 if own_ns:
