@@ -100,3 +100,9 @@ def test_a_wait_that_we_do_not_see_is_charged_to_the_rank_that_it_was_for():
     slow = Watched(program(sleeps(0.1, 2)))
     assert slow.ever_found() == {("straggler", (2,), "blocked")}
     assert slow.last.findings[0].lost_fraction == pytest.approx(0.5, abs=0.03)
+
+
+def test_replicas_that_agree_do_not_make_a_job_healthy_before_its_stages_are_compared():
+    job = Watched(pipelined(slows(3, 2, 3), 20, scale=2, microbatches=4), size=8)
+    assert [finding.ranks for finding in job.last.findings] == [(2, 3)]
+    assert "healthy" not in [report.state for report in job.reports]

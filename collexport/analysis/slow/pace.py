@@ -259,6 +259,10 @@ class Pace:
         if any(intake.latest.device and intake.latest.device.has_graphs for intake in self.ranks.values()):
             return "unknown", "no straggler was seen, but the calls that are replayed from a graph are not"
         if self._ledger.judged_share() >= MIN_JUDGED_SHARE:
+            # That replicas agree says nothing of their stage.
+            if self._path.pipelines.stages and self._stages.compared_ns < WARM_UP_NS:
+                state: State = "starting" if window.is_young else "unknown"
+                return state, "the pipeline's stages have not been compared for long enough"
             return "healthy", "no rank holds this job up"
         if any(intake.on_accelerator for intake in self.ranks.values()):
             return (

@@ -105,6 +105,7 @@ class _Pipeline:
 
 class Stages:
     def __init__(self) -> None:
+        self.compared_ns = 0  # for how much of the job's time so far
         self._pipelines: dict[tuple[int, ...], _Pipeline] = {}
         self._targets: dict[int, list[_Target] | None] = {}  # by the number of stages
         self._held: dict[int, list[_Target] | None] = {}
@@ -131,10 +132,13 @@ class Stages:
             if delegates[stage] == stretch.rank:
                 lacks_peers = stage in replicated and not stretch.judged
                 self._pipelines[chains[stage.of]].add(stage.number, stretch, lacks_peers)
-        period_ns = max(step_ns, stretches[-1].end_ns - stretches[0].end_ns)
+        span_ns = stretches[-1].end_ns - stretches[0].end_ns
+        period_ns = max(step_ns, span_ns)
         targets = {size: self._pipelines[chain].targets(period_ns) for size, chain in chains.items()}
         self._held = {size: held for size, held in self._held.items() if not targets.get(size)}
         self._targets = targets = targets | self._held
+        if all(targets.values()):
+            self.compared_ns += span_ns
         for stage, stretch in staged:
             is_known = stretch.judged if stage in replicated else stretch.comparable
             if is_known and (of_all := targets[stage.of]):
