@@ -55,6 +55,7 @@ def test_the_same_pause_with_an_empty_queue_is_gc(train, capture):
         ("ring", "slow", "python"),
     ],
 )
+@pytest.mark.alone
 def test_a_slow_device_behind_a_fast_host_is_compute(train, shape, fault, kernel):
     job = train(shape, fault, LONG_QUEUE, capture=kernel)
     (finding,) = (report := settled(job))["findings"]

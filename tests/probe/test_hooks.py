@@ -34,7 +34,9 @@ def test_the_group_hook_gets_each_group_of_this_rank_once(start):
         init_process_group("cpu:gloo")
         check(dist.group.WORLD)
         check(new_group([1, 2]))
-        check(new_group([0, 3], use_local_synchronization=True))
+        check(new_group([0, 3]))
+        # Every rank makes one, or torch's names for later groups differ between ranks, and it hangs.
+        check(new_group([1, 2] if dist.get_rank() in (1, 2) else [0, 3], use_local_synchronization=True))
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         check(mesh.get_group("dp"), mesh.get_group("tp"))
 
