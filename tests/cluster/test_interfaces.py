@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
 DENY_LIST = "NCCL_SOCKET_IFNAME=^lo,docker,veth"
 DOCKER = """ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0

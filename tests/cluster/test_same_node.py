@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import wait_for
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
 JOB = """
     import json, os, socket, time

@@ -11,7 +11,7 @@ import pytest
 from tests.faults.steady import assert_unharmed, start_steady, wait_for_ranks
 from tests.harness import clean_environment, get, wait_for
 
-pytestmark = [pytest.mark.job, pytest.mark.usefixtures("capture")]
+pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 FULL = """
     mkdir -p recordings

@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness import get, wait_for
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
 VALUE = 31415926
 JOB = f"""
