@@ -51,7 +51,8 @@ class Job:
                 else self.receive(self.stage - 1, tag)
             )
             # Stands for the stage's layers. The first has twice as many, since its rank serves one job only.
-            time.sleep(0.010 if self.stage == 0 else 0.005)
+            # They must outweigh the calls, of which the ranks that serve both make more.
+            time.sleep(0.04 if self.stage == 0 else 0.02)
             if self.stage + 1 < len(self.placement):
                 self.send(x + 1, self.stage + 1, tag)
             else:
@@ -63,7 +64,7 @@ class Job:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=60)
     steps = parser.parse_args().steps
 
     collexport.enable()
