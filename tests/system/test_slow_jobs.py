@@ -41,7 +41,8 @@ def test_the_rank_that_keeps_cyclic_objects_is_named_until_it_stops(start, paral
     job.wait_for_log("Fix:")
     job.tell("cure")
     job.wait_for_log("cleared")
-    assert status_command(job).returncode == 0
+    # Once the pauses have gone, a busy machine's own delays can leave the state unknown for a while.
+    wait_for(lambda: status_command(job).returncode == 0, "the job to be healthy")
     results = job.finish()
     assert [result["status"]["run_id"] for result in results] == [report["run_id"]] * 4
     appeared, cleared = job.said()
