@@ -1,5 +1,6 @@
 """Four-rank gloo jobs for the accuracy benchmark. Each runs with and without its fault."""
 
+import os
 import random
 import tempfile
 import time
@@ -56,6 +57,7 @@ def faulty(number):
         predicted=predicted(during.report, expected),
         gained=1 - without.step_seconds(steps) / during.step_seconds(steps, CYCLES.get(fault, 1)),
         baselines=baselines,
+        stolen=max(during.stolen, without.stolen),
     )
 
 
@@ -100,6 +102,7 @@ class _Period:
     def __init__(self):
         self.began = self.ended = time.monotonic()
         self.ever_found, self.report, self.delay_seconds = set(), None, None
+        self.stolen = 0.0
 
     def step_seconds(self, steps, cycle=1):
         # The first two may still feel the change.
@@ -122,7 +125,7 @@ def _running(*arguments, fault):
 
 
 def _watch(job, seconds, fault=False, in_turns=False):
-    period, switch = _Period(), job.folder / "fault"
+    period, switch, stolen_before = _Period(), job.folder / "fault", _stolen_seconds()
     while (age := period.ended - period.began) < seconds:
         is_on = fault and not (in_turns and age // TURN_SECONDS % 2)
         switch.touch() if is_on else switch.unlink(missing_ok=True)
@@ -131,7 +134,14 @@ def _watch(job, seconds, fault=False, in_turns=False):
         if period.report and period.report["findings"]:
             period.ever_found |= _found(period.report)
             period.delay_seconds = period.delay_seconds or period.ended - period.began
+    period.stolen = (_stolen_seconds() - stolen_before) / age
     return period
+
+
+def _stolen_seconds():
+    """For how long a virtual machine's host has kept its average core from running."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK") / os.cpu_count()
 
 
 def _found(report):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 MIN_COST = 0.10
 QUICK_COST = 0.20
 COST_TOLERANCE = 0.05
+# A machine whose host takes more of its time than this has no steady pace to measure a gain against.
+STEADY_STOLEN = 0.02
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Outcome:
     predicted: float = 0.0
     gained: float = 0.0
     baselines: Baselines = field(default_factory=Baselines)
+    stolen: float = 0.0  # the share of CPU time that the host took, with the fault or without
 
     @property
     def culprits(self):
@@ -71,7 +74,7 @@ class Outcome:
         return (
             f"{self.fault} in {self.job}: {found}{delay}; "
             f"predicted {self.predicted:.3f}, gained {self.gained:.3f}; {self.state}"
-        )
+        ) + f"; {self.stolen:.1%} stolen" * bool(self.stolen)
 
 
 def predicted(report, expected):
@@ -88,7 +91,9 @@ def table(outcomes):
         by_fault[outcome.fault].append(outcome)
     head = "fault|runs|right ranks|right cause|wrong cause|cost within 0.05|worst error|slowest report at 20%"
     rows = [[*head.split("|"), "last most often", "waits least"], ["---"] * 10]
-    rows += [_row(name, runs) for name, runs in [*by_fault.items(), ("all", counted)] if runs]
+    unsteady = [outcome for outcome in counted if outcome.stolen > STEADY_STOLEN]
+    parts = {**by_fault, "all": counted, "of those, on an unsteady machine": unsteady}
+    rows += [_row(name, runs) for name, runs in parts.items() if runs]
     lines = [f"| {' | '.join(map(str, row))} |" for row in rows] if counted else []
 
     if faulty:
