@@ -7,7 +7,7 @@ RECEIVER := .venv-otlp/bin/ddapm-test-agent
 SCHEMAS := tests/operations/schemas/node_modules/.package-lock.json
 # These tests only compute and have no time limit, so they can use the CPU time that the others leave.
 COMPUTING := tests/analysis tests/importers
-PARALLEL := parallel and not alone
+PARALLEL := parallel and not paired and not alone
 # Tests with ranks wait for part of their time, so three of them fill two cores.
 LANES ?= 3
 PYTEST := PATH="$$PATH:$(CURDIR)/$(dir $(RECEIVER)):$(CURDIR)/.tools/bin" $(BIN)/pytest
@@ -23,7 +23,8 @@ demo: .venv/.installed  ## run a small job with a planted fault and show the ver
 test: .venv/.frameworks $(RECEIVER) $(SCHEMAS)  ## all tests
 	chrt --idle 0 $(BIN)/pytest -p no:cacheprovider $(COMPUTING) > .venv/computing.log 2>&1 & \
 	failed=0; \
-	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "not ($(PARALLEL))" || failed=1; \
+	$(PYTEST) $(COMPUTING:%=--ignore=%) -m alone || failed=1; \
+	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "not (alone or $(PARALLEL))" -n 2 --dist worksteal || failed=1; \
 	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "$(PARALLEL)" -n $(LANES) --dist worksteal || failed=1; \
 	wait $$! || failed=1; cat .venv/computing.log; exit $$failed
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from collexport.native import builds
-from tests.fork_server import TORCH
+from tests.fork_server import TORCH, WHOLE_EXIT
 from tests.harness import ROOT, Job, wait_for
 
 SOURCE = """
@@ -43,7 +43,7 @@ RACES = "in_flight or exit_while or made_again or another_thread or every_alloca
 @contextmanager
 def running(**settings):
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(Path(folder), SOURCE, preload=TORCH, **settings)
+        job = Job(Path(folder), SOURCE, preload=TORCH, env={WHOLE_EXIT: "1"}, **settings)
         try:
             wait_for(lambda: _steps(job), lambda: job.log)
             yield job
@@ -77,7 +77,8 @@ def long(minutes, capture):
 
 def races(rounds):
     command = [sys.executable, "-m", "pytest", "-q", "--keep-duplicates", "-k", RACES]
-    return subprocess.run([*command, *["tests/probe/test_harmless.py"] * rounds], cwd=ROOT).returncode
+    command += ["tests/probe/test_harmless.py"] * rounds
+    return subprocess.run(command, cwd=ROOT, env=os.environ | {WHOLE_EXIT: "1"}).returncode
 
 
 def exits(capture):

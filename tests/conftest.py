@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -7,11 +8,17 @@ from itertools import count
 import pytest
 
 from collexport.native import builds, compiler
-from tests.fork_server import TORCH, TRAINING
+from tests.fork_server import TORCH, TRAINING, WHOLE_EXIT
 from tests.harness import PLANTED, TRAIN, Job, clean_environment
 
 # A shell starts background commands with SIGINT ignored, and our jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Simulated jobs make millions of objects, and the collector would go through them over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +47,14 @@ def capture(request, monkeypatch):
 
 
 @pytest.fixture
-def start(tmp_path, request):
+def start(tmp_path, request, monkeypatch):
     """Starts a job, and ends what is left of it afterwards. An error that we contained fails the test.
 
     Its ranks have torch imported already. A test of how a process starts asks for `preload=COLD`.
     """
     jobs, numbers = [], count()
+    if request.node.get_closest_marker("whole_exit"):
+        monkeypatch.setenv(WHOLE_EXIT, "1")
 
     def start(program, *arguments, kind=Job, **options):
         options.setdefault("preload", TRAINING if program in (TRAIN, PLANTED) else TORCH)

@@ -1,12 +1,13 @@
 """Starts Python scripts as forks of a process that has imported torch, which saves each some seconds.
 
-A fork has its own arguments, environment, folder and streams, and ends as any interpreter does. It imports
-collexport itself. What it cannot show is anything that happens before or while torch is imported.
+A fork has its own arguments, environment, folder, streams and namespaces, and ends as any interpreter does.
+It imports collexport itself. What it cannot show is anything that happens before or while torch is imported.
 """
 
 import atexit
 import ctypes
 import functools
+import gc
 import importlib
 import json
 import os
@@ -24,6 +25,8 @@ TORCH = ("torch", "torch.distributed")
 TRAINING = (*TORCH, "torch._dynamo", "torch.distributed.fsdp")
 # By this variable, whose value has 32 characters, a job knows its processes in /proc.
 MARK = "JOB_UNDER_TEST"
+# Without this variable, a fork leaves out the collections with which Python ends. They take up to a second.
+WHOLE_EXIT = "JOB_COLLECTS_AT_EXIT"
 # Too late for a fork: the loader, Python and torch read these as they start.
 _READ_AT_START = (
     *("LD_", "MALLOC_", "LANG", "LC_", "TZ", "TMPDIR", "PYTHON"),
@@ -36,6 +39,7 @@ _MAIN = "exec(__import__('tests.fork_server').fork_server.serve())"
 def can_fork(command, environment, usual_environment):
     """Whether a fork would do what the command does."""
     folders = environment.get("PYTHONPATH", "").split(os.pathsep)
+    _, command = _split(command)
     return (
         command[0] == sys.executable
         and (command[1].endswith(".py") or command[1] == "-m")
@@ -46,8 +50,17 @@ def can_fork(command, environment, usual_environment):
 
 def fork(command, folder, environment, log, preload):
     server = _server(preload, _read_at_start(environment))
-    request = {"arguments": command[1:], "folder": str(folder), "environment": environment, "log": str(log)}
-    return Fork(command, server.ask(request), server)
+    namespaces, (_, *arguments) = _split(command)
+    request = {"arguments": arguments, "folder": str(folder), "environment": environment, "log": str(log)}
+    return Fork(command, server.ask(request | {"namespaces": namespaces}), server)
+
+
+def _split(command):
+    """The files of the namespaces that `nsenter --KIND=FILE ...` names, and the command that it is to run."""
+    if command[0] != "nsenter":
+        return [], command
+    end = command.index("--")
+    return [option.partition("=")[2] for option in command[1:end] if option != "--wd=."], command[end + 1 :]
 
 
 class Fork:
@@ -140,7 +153,12 @@ def _show_mark(value):
     ctypes.memmove(getenv(MARK.encode()), value.encode(), len(os.environ[MARK]))
 
 
-def _become(arguments, folder, environment, log):
+def _become(arguments, folder, environment, log, namespaces):
+    for path in namespaces:
+        with open(path) as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0, path
+    if WHOLE_EXIT not in environment:
+        atexit.register(gc.freeze)
     with open(os.devnull) as nothing, open(log, "a") as output:
         for number, file in enumerate([nothing, output, output]):
             os.dup2(file.fileno(), number)

@@ -1,5 +1,6 @@
 """A job's own hub. Rank 0 starts this, and gives it a HubOrder on its standard input."""
 
+import gc
 import json
 import logging
 import os
@@ -45,6 +46,7 @@ def main() -> None:
     target = TargetFile(order.file_sd_dir, readers, order.listen) if order.file_sd_dir else None
 
     # These take a second to load, during which the sockets above already queue connections.
+    gc.disable()  # which spares a fifth of that
     from collexport.hub import routes, server
     from collexport.hub.attempts import inherit
     from collexport.hub.jobs import Jobs
@@ -52,6 +54,8 @@ def main() -> None:
     from collexport.hub.reception import open_reception
     from collexport.recording.recorder import archive_at
 
+    gc.freeze()
+    gc.enable()
     archive = archive_at(order.recording_dir, order.recording_megabytes, port.url_of(readers))
     jobs = Jobs(shared=False, archive=archive, greeting=greeting, webhook=order.webhook)
     jobs.earlier = lambda info: inherit(last_words, info, order.agent_pid)

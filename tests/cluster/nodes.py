@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness import PATIENCE_SECONDS, TORCHRUN, Job, clean_environment, get_json, wait_for
 
-NAMESPACES = ("--net", "--mount", "--uts", "--ipc", "--time")
+NAMESPACES = {"--net": "net", "--mount": "mnt", "--uts": "uts", "--ipc": "ipc", "--time": "time"}
 STORE_PORT = 29500
 
 
@@ -27,7 +27,8 @@ class Node:
         command = ["unshare", *NAMESPACES, f"--monotonic={clock_seconds}", "--fork", "sh", "-ec", set_up]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.pid = int(self._holder.stdout.readline())
-        self.enter = ("nsenter", f"--target={self.pid}", *NAMESPACES, "--wd=.")
+        namespaces = (f"{option}=/proc/{self.pid}/ns/{file}" for option, file in NAMESPACES.items())
+        self.enter = ("nsenter", *namespaces, "--wd=.", "--")
 
     def run(self, *command, env=None):
         return subprocess.run(

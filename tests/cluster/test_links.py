@@ -11,7 +11,7 @@ from tests.harness import wait_for
 
 pytestmark = pytest.mark.job
 
-DOCTOR = (Path("-mcollexport"), "doctor")
+DOCTOR = (Path("-m"), "collexport", "doctor")
 SLOW = "tc qdisc add dev eth0 root tbf rate 40mbit burst 32kb latency 400ms"
 
 

@@ -171,6 +171,7 @@ def test_timing_on_the_host_touches_no_event(start):
 
 
 @pytest.mark.usefixtures("only_simulated")
+@pytest.mark.whole_exit
 def test_a_job_can_fork_begin_again_and_exit_with_a_device_that_never_finishes(start):
     source = f"""
         for port in ("first", "second"):

@@ -28,7 +28,7 @@ def settled(job):
     return job.wait_for_status(lambda report: any(f["cause"] != "unknown" for f in report["findings"]))
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_a_pause_that_queued_work_hides_is_no_finding(train, capture):
     job = train("sync", "pause", LONG_QUEUE, capture=capture)
     # With an empty queue, a third of these steps would show it.
@@ -37,7 +37,7 @@ def test_a_pause_that_queued_work_hides_is_no_finding(train, capture):
     assert [rank["timing"] for rank in report["ranks"]] == ["device"] * 2
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_the_same_pause_with_an_empty_queue_is_gc(train, capture):
     report = settled(train("sync", "pause", NO_QUEUE, capture=capture))
     assert verdict(report) == [("straggler", [1], "gc")]
@@ -55,7 +55,7 @@ def test_the_same_pause_with_an_empty_queue_is_gc(train, capture):
         ("ring", "slow", "python"),
     ],
 )
-@pytest.mark.alone
+@pytest.mark.paired
 def test_a_slow_device_behind_a_fast_host_is_compute(train, shape, fault, kernel):
     job = train(shape, fault, LONG_QUEUE, capture=kernel)
     (finding,) = (report := settled(job))["findings"]
@@ -68,7 +68,7 @@ def test_a_slow_device_behind_a_fast_host_is_compute(train, shape, fault, kernel
         assert finding["lost_fraction"] == pytest.approx(1 / 3, abs=0.05)
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_a_host_that_sleeps_is_not_taken_for_a_slow_device(train):
     (finding,) = settled(train("sync", "sleep", NO_QUEUE))["findings"]
     assert (finding["ranks"], finding["cause"]) == ([1], "blocked")
@@ -95,7 +95,7 @@ def test_a_device_that_never_finishes_is_a_hang_of_its_rank(train, shape, kernel
         assert len((job.folder / f"steps-{rank}").read_text().split()) > LONG_QUEUE
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_a_finding_from_the_hosts_times_says_what_that_leaves_open(train):
     (finding,) = settled(train("sync", "pause", NO_QUEUE, timing="host"))["findings"]
     assert (finding["ranks"], finding["cause"], finding["evidence"]["timing"]) == ([1], "gc", "host")

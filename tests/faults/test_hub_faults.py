@@ -105,6 +105,7 @@ def test_a_jobs_own_hub_is_stopped_continued_and_killed_until_it_is_given_up(sta
 @pytest.mark.job
 @pytest.mark.parallel
 @pytest.mark.usefixtures("capture")
+@pytest.mark.whole_exit
 def test_a_shared_hub_talks_nonsense_is_of_a_later_release_and_is_slow_when_the_job_ends(start, serve):
     address, is_over = f"127.0.0.1:{free_port()}", threading.Event()
     serve(

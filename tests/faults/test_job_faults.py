@@ -103,7 +103,8 @@ def test_a_rank_that_does_not_call_enable_is_missed_and_not_accused(start):
 
 @pytest.mark.usefixtures("capture")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.alone
+@pytest.mark.paired
+@pytest.mark.whole_exit
 def test_a_signal_ends_the_ranks_as_it_would_without_us(start, number):
     job = start_changed(start, (LOOP, "dist.barrier()\ntime.sleep(600)"))
     job.wait_for_status(lambda report: [rank["collectives"] for rank in report["ranks"]] == [1, 1])

@@ -92,6 +92,7 @@ def test_a_script_without_torch_distributed_starts_nothing(start):
 
 @pytest.mark.parametrize(("ending", "code"), [("sys.exit(7)", 7), ("raise ValueError", 1), ("pass", 0)])
 @on_both_kernels
+@pytest.mark.whole_exit
 def test_a_job_exits_with_its_own_code(start, ending, code):
     job = start(IMPORTS + INIT + f"        dist.barrier(); {ending}", ranks=2)
     assert job.wait() == [code, code]
@@ -99,6 +100,7 @@ def test_a_job_exits_with_its_own_code(start, ending, code):
 
 @pytest.mark.parametrize("peer_is_late", [False, True])
 @on_both_kernels
+@pytest.mark.whole_exit
 def test_exit_with_collectives_in_flight(start, peer_is_late):
     source = f"""
         import atexit
@@ -114,6 +116,7 @@ def test_exit_with_collectives_in_flight(start, peer_is_late):
     assert_quiet(start(IMPORTS + first + INIT + source, ranks=2))
 
 
+@pytest.mark.whole_exit
 def test_exit_while_a_rank_polls_the_store_and_after_its_server_has_gone(start):
     source = """
         if os.environ["RANK"] != "0":
@@ -129,6 +132,7 @@ def test_exit_while_a_rank_polls_the_store_and_after_its_server_has_gone(start):
     assert_quiet(job)
 
 
+@pytest.mark.whole_exit
 def test_exit_while_the_stores_server_is_frozen(start):
     source = """
         if os.environ["RANK"] != "0":
@@ -160,6 +164,7 @@ def test_polling_the_store_does_not_get_in_the_way_of_new_group(start):
 
 @pytest.mark.parametrize("method", ["file", "tcp"])
 @on_both_kernels
+@pytest.mark.whole_exit
 def test_the_default_group_can_be_destroyed_and_made_again(start, method):
     source = f"""
         collexport.enable()

@@ -38,6 +38,7 @@ def failing(start, fault, *ranks, **options):
     ],
     ids=["exception", "killed", "exit code"],
 )
+@pytest.mark.whole_exit
 def test_the_first_rank_to_go_is_named_and_not_those_that_follow(start, torchrun, fault, culprit, manner):
     job = failing(start, fault, culprit, torchrun=torchrun, node="a")
     job.wait()
@@ -103,6 +104,7 @@ def test_a_rank_that_leaves_when_nobody_needs_it_is_not_lost(start):
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda number: number.name
 )
+@pytest.mark.whole_exit
 def test_a_signal_to_all_ranks_is_stopped_with_no_finding(start, number):
     job = failing(start, "pass")
     ranks = job.wait_for_status(lambda report: report["state"] == "healthy")["ranks"]

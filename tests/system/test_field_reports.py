@@ -92,6 +92,7 @@ def test_a_background_thread_holds_the_gil(plant):
 
 
 @pytest.mark.parametrize("fault", ["SharesItsCore", "HasTooManyThreads"])
+@pytest.mark.alone
 def test_one_rank_lacks_cores(plant, fault):
     (finding,) = findings(plant("ddp", f"{fault}:2:0.08"), ("straggler", [2], "cpu_starved"))
     assert finding["evidence"]["run_queue_share"] > finding["evidence"]["peers_run_queue_share"]

@@ -88,7 +88,7 @@ def test_an_extra_barrier_is_traced_to_where_the_call_sites_parted(run):
     assert line_of(job, "EXTRA") in job.log
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_a_wait_that_is_expected_is_no_hang_and_one_that_is_not_shows_the_work(run):
     job = run("""
         def tokenise(word):
@@ -114,7 +114,7 @@ def test_a_wait_that_is_expected_is_no_hang_and_one_that_is_not_shows_the_work(r
     assert "still working" in finding["summary"]
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_the_verdict_comes_before_the_groups_timeout_and_outlasts_it(run):
     job = run("""
         if rank == 1:
@@ -140,7 +140,7 @@ def test_a_rank_that_saves_a_checkpoint_gets_ten_times_as_long(run):
     assert finding["lost_seconds"] >= 8
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_a_rank_that_compiles_gets_ten_times_as_long(run):
     job = run("""
         step = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: until("never"))
@@ -206,7 +206,7 @@ def test_a_rank_that_holds_the_gil_or_is_stopped_is_named_by_its_silence(run, cu
     assert finding["evidence"]["last_call"][str(culprit)].startswith("BARRIER #6 on world")
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_a_rank_that_is_stopped_inside_a_collective_is_named(run):
     job = run("""
         if rank == 1:
@@ -220,7 +220,7 @@ def test_a_rank_that_is_stopped_inside_a_collective_is_named(run):
     only_finding(job, "hang", [1])
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_dropped_events_give_no_finding_and_a_later_hang_is_still_found(run):
     job = run("""
         for step in range(600):
@@ -236,7 +236,7 @@ def test_dropped_events_give_no_finding_and_a_later_hang_is_still_found(run):
 
 
 @pytest.mark.usefixtures("capture")
-@pytest.mark.alone
+@pytest.mark.paired
 def test_an_isend_that_is_never_waited_for_is_no_hang(run):
     job = run("""
         kept = dist.isend(torch.ones(1), 1, tag=5) if rank == 0 else None
@@ -265,7 +265,7 @@ def test_a_thread_that_listens_while_its_rank_works_is_no_hang(run):
     assert job.said() == []
 
 
-@pytest.mark.alone
+@pytest.mark.paired
 def test_delays_inside_expect_wait_make_no_straggler(run):
     job = run("""
         for _ in range(100):

@@ -14,7 +14,7 @@ def sides(finding):
 
 @pytest.mark.parametrize("at_once", ["", "1"], ids=["with the hub up", "right after init"])
 @pytest.mark.usefixtures("capture")
-@pytest.mark.alone
+@pytest.mark.paired
 def test_shapes_that_differ_are_found_although_the_launcher_kills_all_ranks(start, at_once):
     source = """
         dist.barrier()

@@ -31,6 +31,7 @@ JOB = """
 """
 
 
+@pytest.mark.alone
 def test_ranks_send_only_slices_when_asked_and_a_hang_is_still_found(serve, start):
     url = f"http://{(address := f'127.0.0.1:{free_port()}')}"
     serve(sys.executable, "-c", HUB, "serve", "--listen", address)
