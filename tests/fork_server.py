@@ -30,7 +30,7 @@ WHOLE_EXIT = "JOB_COLLECTS_AT_EXIT"
 # Too late for a fork: the loader, Python and torch read these as they start.
 _READ_AT_START = (
     *("LD_", "MALLOC_", "LANG", "LC_", "TZ", "TMPDIR", "PYTHON"),
-    *("TORCH", "PYTORCH", "KINETO", "CUDA", "OMP_", "MKL_", "OPENBLAS_"),
+    *("TORCH", "PYTORCH", "KINETO", "CUDA_VISIBLE", "OMP_", "MKL_", "OPENBLAS_"),
 )
 # The script then runs in the real `__main__`, with no frame of this file on its stack.
 _MAIN = "exec(__import__('tests.fork_server').fork_server.serve())"

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from collexport.native import builds, compiler
-from tests.fork_server import COLD
+from tests.fork_server import COLD, TRAINING
 
 HERE = Path(__file__).parent
 IS_REAL = os.environ.get("TEST_DEVICE") == "cuda"
 # Importing torch's compiler can ask the driver for its GPUs, and a fork can then use none.
-START = {"preload": COLD} if IS_REAL else {}
+PRELOAD = COLD if IS_REAL else TRAINING
 
 
 def build_sim(cache):
@@ -49,7 +49,8 @@ def start(start, device_environment, request, monkeypatch):
     def start_on_device(*arguments, ranks=2, env=None, **options):
         if options.get("capture") == "native":
             monkeypatch.setenv("XDG_CACHE_HOME", str(request.getfixturevalue("native_cache")))
-        return start(*arguments, ranks=ranks, env=device_environment | (env or {}), **options | START)
+        environment = device_environment | (env or {})
+        return start(*arguments, ranks=ranks, env=environment, preload=PRELOAD, **options)
 
     return start_on_device
 

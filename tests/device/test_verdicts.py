@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from tests.device.conftest import IS_REAL
-from tests.fork_server import TRAINING
 from tests.harness import verdict
 
 pytestmark = [pytest.mark.job, pytest.mark.parallel]
@@ -18,7 +17,7 @@ NO_QUEUE, LONG_QUEUE = 0, 8  # steps
 @pytest.fixture
 def train(start):
     def train(*arguments, **options):
-        return start(JOB, *arguments, preload=TRAINING, window_seconds=WINDOW_SECONDS, **options)
+        return start(JOB, *arguments, window_seconds=WINDOW_SECONDS, **options)
 
     return train
 

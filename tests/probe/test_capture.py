@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.fork_server import TRAINING
+
 pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 PRELUDE = """
@@ -63,7 +65,7 @@ def test_every_operation_has_one_start_and_one_end(start):
         assert [start.nbytes for start in collectives[:11]] == [16, 16, 16, 16, 16, 32, 32, 16, 16, 16, 0]
         assert [(end.peer, end.sequence) for _, end in calls[-4:-2]] == [(1 - rank, 0), (1 - rank, 1)]
     """
-    start(PRELUDE + source, ranks=2).finish()
+    start(PRELUDE + source, ranks=2, preload=TRAINING).finish()
 
 
 def test_times_and_gc_counts_are_those_of_the_event(start):

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.fork_server import COLD
+from tests.fork_server import COLD, TRAINING
 from tests.harness import TRAIN, free_port, wait_for
 
 pytestmark = pytest.mark.job
@@ -242,6 +242,7 @@ def test_a_collection_at_every_allocation_deadlocks_nothing_and_stays_set(start)
     assert_quiet(start(IMPORTS + INIT + source, ranks=1))
 
 
+@pytest.mark.alone
 def test_dense_sampling_disturbs_neither_the_collector_nor_the_random_numbers(start):
     source = """
         import random
@@ -366,7 +367,7 @@ def test_dynamo_compiles_the_same_frames_and_none_of_ours(start):
         Path("result-0.json").write_text(json.dumps([calls, sum(counters["graph_break"].values())]))
         dist.destroy_process_group()
     """
-    jobs = [start(IMPORTS + INIT + source, ranks=1, disabled=disabled) for disabled in (0, 1)]
+    jobs = [start(IMPORTS + INIT + source, ranks=1, preload=TRAINING, disabled=off) for off in (0, 1)]
     assert jobs[0].finish() == jobs[1].finish()
 
 

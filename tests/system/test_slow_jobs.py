@@ -23,11 +23,10 @@ def status_command(job, *flags):
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-@pytest.mark.usefixtures("capture")
-def test_the_rank_that_keeps_cyclic_objects_is_named_until_it_stops(start, parallel):
-    job = start(
-        TRAIN, "--parallel", parallel, "--fault", "hoard", torchrun=[], window_seconds=20, node="node-a"
-    )
+def test_the_rank_that_keeps_cyclic_objects_is_named_until_it_stops(start, parallel, capture):
+    torchrun = [] if (parallel, capture) == ("ddp", "python") else None  # its ranks start cold
+    arguments = ("--parallel", parallel, "--fault", "hoard")
+    job = start(TRAIN, *arguments, torchrun=torchrun, window_seconds=20, node="node-a")
     report = job.wait_for_status(lambda report: report["findings"])
     assert verdict(report) == [("straggler", [2], "gc")]
     assert (report["job"], report["state"], report["ranks_reporting"]) == ("train", "degraded", 4)
