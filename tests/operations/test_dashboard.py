@@ -3,13 +3,13 @@ import json
 import random
 import re
 import subprocess
+import sys
 import time
 
 import pytest
 
 from collexport.export.metrics import METRICS
 from dashboards import queries
-from dashboards.files import generated
 from tests.harness import ROOT
 from tests.operations.monitoring import DASHBOARD, Prometheus, panels
 
@@ -38,9 +38,11 @@ def as_typescript(dashboard):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("path", generated())
-def test_the_committed_file_is_current(path):
-    assert (ROOT / path).read_text() == generated()[path], "run `make dashboards`"
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Grafana's SDK needs Python 3.11")
+def test_the_committed_files_are_current():
+    from dashboards.files import generated
+
+    assert {path: (ROOT / path).read_text() for path in generated()} == generated(), "run `make dashboards`"
 
 
 def test_the_dashboard_passes_grafanas_schema(node):
