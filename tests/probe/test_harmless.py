@@ -392,7 +392,8 @@ def test_forked_workers_record_nothing_and_keep_no_socket(start):
             def __getitem__(self, index):
                 return len(gc.callbacks) + len(sockets() & ours)
 
-        assert [int(x) for x in torch.utils.data.DataLoader(Data(), num_workers=1)] == [0] * 4
+        loader = torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork")
+        assert [int(x) for x in loader] == [0] * 4
         dist.barrier()
         until(lambda: collexport.status().ranks[0].collectives == 1)
     """

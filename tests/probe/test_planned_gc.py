@@ -86,6 +86,7 @@ def test_no_full_collection_comes_out_of_turn():
                 after_step()
             return list(full)
 
+        gc.set_threshold(700, 10, 10)  # as up to Python 3.12
         assert len(train(lambda: None)) > 2
         assert train(collexport.planned_gc(every=15, manual=True).step) == [1, 15, 30]
     """)
