@@ -145,13 +145,13 @@ class _Writer:
         self._memory, self._words, self._capacity = memory, words, capacity
 
     def put(self, *fields: int) -> None:
-        # No call and no loop may come between reading and advancing the head: those are the only
-        # places where the interpreter changes threads.
+        # No call, no loop and, in Python 3.10, no jump may come between reading and advancing the head:
+        # those are the only places where the interpreter changes threads.
         words = self._words
         position = words[HEAD]
-        if position - words[TAIL] >= self._capacity:
+        if position - words[TAIL] < self._capacity:
+            words[HEAD] = position + 1
+            at = RECORDS_AT + position % self._capacity * _RECORD.size
+            _RECORD.pack_into(self._memory, at, position + 1, *fields)
+        else:
             words[DROPPED] += 1
-            return
-        words[HEAD] = position + 1
-        at = RECORDS_AT + position % self._capacity * _RECORD.size
-        _RECORD.pack_into(self._memory, at, position + 1, *fields)
