@@ -113,6 +113,12 @@ def test_ranks_with_other_clocks_send_the_same_slices_and_the_straggler_is_still
     assert job.report.ranks[0].dropped == 0
 
 
+def test_the_report_tells_of_slices_before_the_first_has_begun(allow):
+    allow(100, stored_ratio=0.1)
+    job, _ = feed(Jobs(True), lambda rank: hanging(rank, 3000, 0.002), until_ns=BOOT_NS + 5 * SECOND_NS)
+    assert "The ranks send those of the same" in job.report.notes[0]
+
+
 def test_a_hang_between_two_slices_is_found(allow):
     allow(100, stored_ratio=1)
     job, _ = feed(Jobs(True), lambda rank: hanging(rank, 3000, 0.002), until_ns=BOOT_NS + 80 * SECOND_NS)

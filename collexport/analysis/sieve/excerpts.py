@@ -1,6 +1,6 @@
 """Goes through the stored events as fast as the analysis can take them, and skips when it falls behind."""
 
-from collexport.analysis.inputs import Excerpt, Skip
+from collexport.analysis.inputs import Excerpt, Run, Skip
 from collexport.analysis.sieve import witnesses
 from collexport.analysis.sieve.store import Store
 from collexport.analysis.sieve.trail import Trail
@@ -25,6 +25,7 @@ class Excerpts:
         self._trail = Trail(self.store)
         self._share = 1.0  # of the time that the latest slice stood for
         self._recent_events = self._recent_ns = 0.0
+        self._told_sent_share = 1.0
 
     def cut(self, whole_until_ns: int, focus: Focus, room: float) -> Excerpt | None:
         """The next one, of about `room` events at most."""
@@ -33,10 +34,12 @@ class Excerpts:
         until_ns = min(
             whole_until_ns, since_ns + int(length_ns), self._sent_around(since_ns)[1] or whole_until_ns
         )
-        if until_ns <= since_ns:
+        if until_ns <= since_ns and self._sent_share == self._told_sent_share:
             return None
 
         followed = witnesses.followed(self.store, self._world_size, focus)
+        if until_ns <= since_ns:  # the next slice may be minutes away, and the report must tell of it now
+            return self._excerpt(followed, [])
         earliest_ns = max(self._slice_began_ns, focus.settled_ns, since_ns - focus.patience_ns)
         runs = self._trail.runs(followed, since_ns, until_ns, earliest_ns)
         self.until_ns = until_ns
@@ -45,8 +48,7 @@ class Excerpts:
         if until_ns - self._slice_began_ns > 2 * focus.slice_ns:
             self._share = 1.0
         self.store.forget(earliest_ns - LEAD_NS)
-        sent = self.slices.length_ns / self.slices.period_ns if self.slices else 1.0
-        return Excerpt(followed, runs, round(self.job_rate), round(min(self._share, sent), 3), sent)
+        return self._excerpt(followed, runs)
 
     def skip(self, whole_until_ns: int, focus: Focus, is_spent: bool) -> Skip | None:
         """Past what the ranks have not sent, what the store has had to drop, or what there is no time for."""
@@ -63,6 +65,14 @@ class Excerpts:
         self._trail.break_off()
         self.store.forget(min(until_ns, whole_until_ns) - LEAD_NS)
         return Skip(until_ns)
+
+    def _excerpt(self, followed: list[int], runs: list[Run]) -> Excerpt:
+        sent = self._told_sent_share = self._sent_share
+        return Excerpt(followed, runs, round(self.job_rate), round(min(self._share, sent), 3), sent)
+
+    @property
+    def _sent_share(self) -> float:
+        return self.slices.length_ns / self.slices.period_ns if self.slices else 1.0
 
     def _sent_around(self, time_ns: int) -> tuple[int, int]:
         return self.slices.around(time_ns) if self.slices else (0, 0)
