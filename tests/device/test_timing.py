@@ -7,10 +7,16 @@ pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("ca
 PRELUDE = """
         import time, torch, torch.distributed as dist, accelerator, calls, collexport
         from accelerator import RANK, work
+        from collexport.probe.device.timer import timer
 
         def until(condition):
             while not condition():
                 time.sleep(0.01)
+
+        def until_seen_queued():
+            "Only then is it sure that a wait holds up the device, however little is known of its clock."
+            queued_ns = time.monotonic_ns()
+            until(lambda: timer.until_ns > queued_ns)
 
         starts, ends = [], []
         collexport.hooks.register_collective_start_hook(starts.append)
@@ -56,6 +62,7 @@ def test_durations_are_the_planted_ones_also_an_hour_into_the_clock(start):
                     with accelerator.queued_at_once():
                         calls.synchronous()
                         call()
+                        until_seen_queued()
                     until(lambda: len(starts) == len(ends) == 2 + (call is calls.batched))
                     result += [(call.__name__, planted, status.duration) for status in ends[1:]]
             accelerator.native.skip(3600)
@@ -70,12 +77,11 @@ def test_durations_are_the_planted_ones_also_an_hour_into_the_clock(start):
 @pytest.mark.usefixtures("only_simulated")
 def test_an_end_hook_waits_for_the_device_and_an_end_that_was_not_seen_is_unknown(start, capture):
     source = """
-        from collexport.probe.device.timer import timer
         with accelerator.queued_at_once():
             for call in [*calls.WAITED_FOR, calls.overlapped]:
                 call()
-            queued_ns = time.monotonic_ns()
-            until(lambda: len(starts) == 9 and timer.until_ns > queued_ns)
+            until_seen_queued()
+            until(lambda: len(starts) == 9)
             assert not ends
         until(lambda: len(ends) == 9)
         accelerator.leave(overlapped=ends[-1].duration)
