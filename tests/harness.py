@@ -11,6 +11,7 @@ import time
 import urllib.request
 import uuid
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from tests.fork_server import COLD, MARK, can_fork, fork
@@ -193,9 +194,10 @@ class Job:
 
     def kill(self):
         while pids := self.pids():
-            for pid in pids:
+            # Stopped first, so that none answers another's death with an error in the log.
+            for number, pid in product((signal.SIGSTOP, signal.SIGKILL), pids):
                 with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+                    os.kill(pid, number)
         self.wait()
 
 

@@ -127,7 +127,7 @@ def tidy(older_than_ns: int = HAND_OVER_NS) -> None:
 
 def settle() -> None:
     """Leave no Python callback behind: one that runs while the interpreter shuts down aborts the process."""
-    time.sleep(RELEASE_SECONDS)
+    _sleep_through_signals(RELEASE_SECONDS)
     _wait_for_callbacks(IN_FLIGHT_SECONDS)
     for call, future in _in_flight.copy().items() if _callbacks else ():
         call.end(UNTIMED)
@@ -148,7 +148,14 @@ def forget() -> None:
 def _wait_for_callbacks(seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while _callbacks and time.monotonic() < deadline:
-        time.sleep(0.002)
+        _sleep_through_signals(0.002)
+
+
+def _sleep_through_signals(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        with suppress(KeyboardInterrupt, SystemExit):
+            time.sleep(left)
 
 
 def wrap_wait() -> None:

@@ -13,7 +13,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -190,11 +190,18 @@ class _Monitor:
             Finalize(None, self._at_exit, exitpriority=0)
 
     def _at_exit(self) -> None:
-        with contained("shutting down"):
+        """Without us the process would be gone, so a signal that tells it to go is no error."""
+        with contained("shutting down"), suppress(KeyboardInterrupt, SystemExit):
             from collexport.probe import ends
 
             # The farewell first: it says when this rank went, and the launcher may kill us any moment.
-            self._end_world(_farewell(sys.exc_info()[1] or getattr(sys, "last_value", None)))
+            farewell = _farewell(sys.exc_info()[1] or getattr(sys, "last_value", None))
+            session = self._session
+            try:
+                self._end_world(farewell)
+            except (KeyboardInterrupt, SystemExit):
+                if session is not None:
+                    session.leave(farewell)
             deadline = time.monotonic() + EXIT_SECONDS
             ends.settle()
             for finish in [s.join for s in self.senders] + [courier.finish for courier in listeners.couriers]:

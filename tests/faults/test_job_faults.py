@@ -114,6 +114,35 @@ def test_a_signal_ends_the_ranks_as_it_would_without_us(start, number):
     assert not job.wait_for_status(lambda report: report["state"] == "stopped")["findings"]
 
 
+@pytest.mark.parametrize("during", ["finish_timing", "leave", "sleep", "join"])
+@pytest.mark.whole_exit
+def test_ctrl_c_while_we_wait_at_exit_leaves_no_traceback_and_no_callback(start, during):
+    source = f"""
+        import atexit, json, signal, sys, time, torch, torch.distributed as dist, collexport
+        from pathlib import Path
+        from collexport.probe import ends
+
+        def interrupt(frame, event, function):
+            name = function.__name__ if event == "c_call" else frame.f_code.co_name
+            if name == "{during}" and "collexport/probe" in frame.f_code.co_filename:
+                Path("interrupted").touch()
+                signal.raise_signal(signal.SIGINT)
+
+        atexit.register(lambda: Path(f"result-{{rank}}.json").write_text(json.dumps(len(ends._callbacks))))
+        collexport.enable()
+        dist.init_process_group("gloo")
+        if (rank := dist.get_rank()) == 0:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            atexit.register(sys.setprofile, interrupt)
+        while rank == 1 and not Path("result-0.json").exists():
+            time.sleep(0.02)
+    """
+    job = start(source, ranks=2)
+    assert job.finish() == [0, 0]
+    assert (job.folder / "interrupted").exists()
+    assert "KeyboardInterrupt" not in job.log
+
+
 @pytest.mark.usefixtures("capture")
 def test_torchs_own_tools_work_beside_us_and_the_jobs_set_up_is_left_as_it_was(start):
     before = """
