@@ -133,6 +133,23 @@ def test_a_starved_rank_is_billed_for_waking_late_but_not_for_the_link(waking_se
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
 
 
+def test_too_many_threads_are_not_billed_for_transfers_that_take_their_usual_time():
+    def program(is_crowded):
+        @steps(20)
+        def step(rank, number):
+            crowded = is_crowded and rank.rank == 1
+            rank.work(0.05)
+            rank.work(0.06 * crowded, DOINGS["cpu_starved"])
+            yield from rank.collective()
+            if crowded:  # the sampler takes gloo's threads for helpers too
+                rank.doings.append((rank.now_ns, rank.now_ns - int(0.08e9), DOINGS["cpu_starved"]))
+
+        return Watched(step, transfer=lambda members, age: 0.08, of_helpers=0.8)
+
+    slow, cured = program(True), program(False)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
+
+
 def test_uneven_work_costs_what_evening_it_out_gains():
     slow = Watched(ddp(lambda rank, step: rank.work(rank.random.uniform(0, 0.1))))
     even = Watched(ddp(lambda rank, step: rank.work(0.05)))

@@ -31,12 +31,16 @@ def batches(
     clock=lambda time_ns: time_ns,
     starved=0.0,
     native_starved=lambda rank: 0.0,
+    of_helpers=0.0,
     unknown_ends=0.0,
     is_watched=lambda rank: False,
     batch_ns=BATCH_NS,
     **fields,
 ):
-    """`keep(rank, event)` says which events are not dropped; `clock` turns a true time into the rank's."""
+    """`keep(rank, event)` says which events are not dropped; `clock` turns a true time into the rank's.
+
+    `of_helpers` is the share of the sampled waits for a core that were those of native threads.
+    """
     node = f"node-{rank.rank // 2}"
     source = Source(rank.rank, f"member-{rank.rank}", node, "host", 100 + rank.rank, "", "python")
     events, pauses = defaultdict(list), defaultdict(list)
@@ -53,7 +57,7 @@ def batches(
         samples = list(_samples(rank, begin_ns, begin_ns + batch_ns, dense, clock))
         age = number * batch_ns / SECOND_NS
         share = starved(age) if callable(starved) else starved
-        run_queue_ns += int(share * batch_ns) + sum(sample.run_queue_ns for sample in samples)
+        run_queue_ns += int(share * batch_ns + (1 - of_helpers) * sum(s.run_queue_ns for s in samples))
         yield Batch(
             job=job,
             source=source,

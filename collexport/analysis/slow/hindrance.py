@@ -7,7 +7,8 @@ from collexport.analysis.slow.matching import Call, Collective
 from collexport.analysis.slow.path import Part
 
 # A rank that waits for a core or the GIL for this share of its time is slow to serve the others too.
-HINDERED_SHARE = 0.2
+# Its helpers' waits do not count for that: too many OpenMP threads crowd only its own operators.
+STALLED_SHARE = 0.2
 
 
 def unhindered_transfers(part: Part, cured: Collection[int]) -> dict[Call | Collective, int]:
@@ -17,16 +18,16 @@ def unhindered_transfers(part: Part, cured: Collection[int]) -> dict[Call | Coll
     the others, so what they take longer is its doing as well.
     """
     samples = {rank: line.samples for rank, line in part.timelines.items()} if cured else {}
-    hindered = {rank for rank in cured if rank in samples and samples[rank].hindered_share > HINDERED_SHARE}
+    hindered = {rank for rank in cured if rank in samples and samples[rank].stalled_share > STALLED_SHARE}
     if not hindered:
         return {}
-    usual = median([own.stalled_share for rank, own in samples.items() if rank not in cured] or [0.0])
+    usual = median([own.hindered_share for rank, own in samples.items() if rank not in cured] or [0.0])
     transfers = {}
     for stretch in part.stretches:
         if stretch.rank in hindered:
             own = samples[stretch.rank]
             # What a transfer takes beyond its own past is booked as a slowdown, and must not count twice.
-            curable = 0 if stretch.slowdown else max(0, own.stalled_share - usual) / own.hindered_share
+            curable = 0 if stretch.slowdown else max(0, 1 - usual / own.hindered_share)
             for source, transfer_ns, done_ns in stretch.needs:
                 if transfer_ns:  # else it did not wait, and so cannot tell how long the other end needs
                     hindered_ns = own.hindered_ns(done_ns - transfer_ns, done_ns)
