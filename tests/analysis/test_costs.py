@@ -1,10 +1,12 @@
 """The cost of a finding, against what the same simulated job gains without the fault."""
 
+from itertools import cycle
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.simulation.faults import DOINGS, both, collects, nothing, sleeps, spends
+from tests.simulation.faults import DOINGS, both, collects, during, nothing, sleeps, spends
 from tests.simulation.ranks import steps
 from tests.simulation.shapes import SHAPES, ddp, pipelined, three_dimensions
 from tests.simulation.watching import Watched
@@ -131,6 +133,28 @@ def test_a_starved_rank_is_billed_for_waking_late_but_not_for_the_link(waking_se
 
     slow, cured = program(True), program(False)
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
+
+
+@pytest.mark.parametrize("since", [0, 10])
+def test_a_starved_rank_is_billed_for_what_its_transfers_take_beyond_the_link(since):
+    """Its thread sleeps meanwhile, so no sample shows that gloo's threads wait for the core."""
+    delays = cycle([0, 0.08, 0.08, 0.08])
+
+    def transfer(members, age):
+        return 0.02 + (age >= since) * next(delays)
+
+    starving = during(lambda age: age >= since, spends("cpu_starved", 0.3, 1))
+    slow = Watched(ddp(starving, since + 25), transfer=transfer)
+    steady = Watched(ddp(spends("cpu_starved", 0.3, 1), 25), transfer=lambda _, age: transfer(_, age + since))
+    cured = Watched(ddp(nothing, 10), transfer=lambda members, age: 0.02)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(steady), abs=0.03)
+
+
+def test_a_stage_that_has_just_become_slow_costs_its_whole_loss():
+    fault = sleeps(0.25, 2)
+    late = Watched(pipelined(during(lambda age: age > 8, fault), 21, microbatches=4))
+    slow, cured = (Watched(pipelined(f, 20, microbatches=4)) for f in (fault, nothing))
+    assert late.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
 
 
 def test_too_many_threads_are_not_billed_for_transfers_that_take_their_usual_time():

@@ -126,6 +126,15 @@ class Account:
                     window = replace(self.window, since_ns=episode.first_ns, observed_ns=span_ns)
         return self if window is self.window else Account(self.history, window)
 
+    def after(self, span_ns: int) -> "Account":
+        """From the first episode this far into its window; itself if that leaves under a third."""
+        window = self.window
+        end_ns = window.since_ns + window.observed_ns
+        since_ns = next((e.first_ns for e in self.episodes if e.first_ns > window.since_ns + span_ns), end_ns)
+        if 3 * (end_ns - since_ns) < window.observed_ns:
+            return self
+        return Account(self.history, replace(window, since_ns=since_ns, observed_ns=end_ns - since_ns))
+
 
 def pooled(histories: Iterable[Sequence[Episode]], window: Window) -> Account:
     """Several culprits as one, so that a rough start that they share is not taken for a repetition."""

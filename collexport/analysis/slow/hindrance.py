@@ -1,6 +1,7 @@
 """A rank that lacks a core or the GIL is slow in its transfers too, and not only in its own work."""
 
-from collections.abc import Collection
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable
 from statistics import median
 
 from collexport.analysis.slow.matching import Call, Collective
@@ -9,27 +10,45 @@ from collexport.analysis.slow.path import Part
 # A rank that waits for a core or the GIL for this share of its time is slow to serve the others too.
 # Its helpers' waits do not count for that: too many OpenMP threads crowd only its own operators.
 STALLED_SHARE = 0.2
+# Now and then such a rank gets a core at once. So the fastest of this many transfers shows the link's time.
+KEPT_TRANSFERS = 32
 
 
-def unhindered_transfers(part: Part, cured: Collection[int]) -> dict[Call | Collective, int]:
-    """How long their transfers would take at most, if these ranks were no more hindered than the rest.
+class Hindrance:
+    """How long transfers would take at most, if the cured ranks were no more hindered than the rest.
 
     Such a rank is slow to take its own result. It also has that while its threads have yet to serve
     the others, so what they take longer is its doing as well.
     """
-    samples = {rank: line.samples for rank, line in part.timelines.items()} if cured else {}
-    hindered = {rank for rank in cured if rank in samples and samples[rank].stalled_share > STALLED_SHARE}
-    if not hindered:
-        return {}
-    usual = median([own.hindered_share for rank, own in samples.items() if rank not in cured] or [0.0])
-    transfers = {}
-    for stretch in part.stretches:
-        if stretch.rank in hindered:
+
+    def __init__(self, cured: Collection[int]) -> None:
+        self._cured = cured
+        self._latest: dict[Hashable, deque[int]] = defaultdict(lambda: deque(maxlen=KEPT_TRANSFERS))
+
+    def transfers_ns(self, part: Part) -> dict[Call | Collective, int]:
+        samples = {rank: line.samples for rank, line in part.timelines.items()} if self._cured else {}
+        stalled = {r for r in self._cured if r in samples and samples[r].stalled_share > STALLED_SHARE}
+        if not stalled:
+            return {}
+        usual = median([own.hindered_share for r, own in samples.items() if r not in self._cured] or [0.0])
+        transfers = {}
+        for stretch in (stretch for stretch in part.stretches if stretch.rank in stalled):
             own = samples[stretch.rank]
-            # What a transfer takes beyond its own past is booked as a slowdown, and must not count twice.
-            curable = 0 if stretch.slowdown else max(0, 1 - usual / own.hindered_share)
+            curable = max(0, 1 - usual / own.hindered_share)
             for source, transfer_ns, done_ns in stretch.needs:
-                if transfer_ns:  # else it did not wait, and so cannot tell how long the other end needs
-                    hindered_ns = own.hindered_ns(done_ns - transfer_ns, done_ns)
+                if transfer_ns > 0:  # else it did not wait, and so cannot tell how long the other end needs
+                    hindered_ns: float = own.hindered_ns(done_ns - transfer_ns, done_ns)
+                    if stretch.lead_ns is None:
+                        # The threads that make the transfer are not sampled, but they share its cores.
+                        beyond_link_ns = transfer_ns - self._fastest_ns(stretch.rank, source, transfer_ns)
+                        hindered_ns = max(hindered_ns, min(beyond_link_ns, own.crowding * transfer_ns))
                     transfers[source] = transfer_ns - int(curable * hindered_ns)
-    return transfers
+        return transfers
+
+    def _fastest_ns(self, rank: int, source: Call | Collective, transfer_ns: int) -> int:
+        """Note a transfer, and return the shortest of the latest like it."""
+        call = source.last_arrival if isinstance(source, Collective) else source
+        start = call.start
+        latest = self._latest[rank, call.group.key, start.operation, start.peer, start.nbytes.bit_length()]
+        latest.append(transfer_ns)
+        return min(latest)

@@ -8,7 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from collexport.analysis.slow.hindrance import unhindered_transfers
+from collexport.analysis.slow.hindrance import Hindrance
 from collexport.analysis.slow.matching import Call, Collective
 from collexport.analysis.slow.path import Part
 from collexport.analysis.slow.stretch import Stretch
@@ -33,6 +33,7 @@ class Replay:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         self._cured = scenario if isinstance(scenario, frozenset) else frozenset()
+        self._hindrance = Hindrance(self._cured)
         self._ahead_ns: dict[int, int] = {}
         self._arrivals: OrderedDict[Call | Collective, tuple[int, int]] = OrderedDict()  # replayed, real
         self._job_ahead_ns: dict[int, int] = {}  # as last counted, by the lowest rank of those that meet
@@ -42,7 +43,7 @@ class Replay:
     def play(self, part: Part, excess_ns: int) -> None:
         """`excess_ns` is what was charged for this part."""
         stretches, last, lowest_rank = part.stretches, part.path[0], min(part.timelines)
-        self._longest_transfers_ns = unhindered_transfers(part, self._cured)
+        self._longest_transfers_ns = self._hindrance.transfers_ns(part)
         unseen_ends: dict[int, int] = {}
         arrivals, lead_ns = self._arrivals, self._job_ahead_ns.get(lowest_rank, 0)
         for stretch, length_ns in zip(stretches, self._lengths_ns(stretches), strict=True):

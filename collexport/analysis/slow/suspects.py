@@ -13,6 +13,7 @@ from collexport.analysis.slow.causes import HINDRANCES, Diagnosis
 from collexport.analysis.slow.chance import could_be_bad_luck
 from collexport.analysis.slow.excess import Culprit
 from collexport.analysis.slow.replay import Cure
+from collexport.analysis.slow.stages import MIN_PERIOD_NS
 from collexport.analysis.slow.suspicion import Key, Suspicion
 from collexport.report import Cause, Kind
 
@@ -77,13 +78,12 @@ class Judge:
             rest += group  # too little alone, but it may add up with others like it
         found += self._rotating(rest)
         # Transfers need cores and the GIL too, so a rank that lacks them slows those of all.
-        for place, suspicion in enumerate(found):
+        for suspicion in found:
             more_ns = sum(
                 episode.other_ns for episode in suspicion.window.within(self._books.ledger.transfers)
             )
             if suspicion.diagnosis.cause in HINDRANCES and more_ns < MAX_TRANSFER_RATIO * suspicion.excess_ns:
-                found[place] = replace(suspicion, lost_ns=suspicion.lost_ns + more_ns)
-                return found
+                return found  # its replay has billed it for them
         return [*found, *self._slow_transfer()]
 
     def lost_fraction(self, suspicions: Sequence[Suspicion]) -> float:
@@ -217,6 +217,8 @@ class Judge:
             at_stake_ns -= self._books.jitter_ns(window, ranks)
         if not _is_worth_it(account, is_gc, before is not None, at_stake_ns, min_span):
             return None
+        if is_stage and lost_ns == cured_ns and window is not self._books.window:
+            lost_ns = max(lost_ns, self._at_full_rate_ns(ranks, account))
         return Suspicion(
             kind,
             ranks,
@@ -230,6 +232,12 @@ class Judge:
             is_stage,
             balanced_ns,
         )
+
+    def _at_full_rate_ns(self, ranks: tuple[int, ...], account: Account) -> float:
+        """Stages are compared over two past periods, so only after those does a new fault show fully."""
+        later = account.after(2 * MIN_PERIOD_NS)
+        gain_ns = self._books.gain_ns(frozenset(ranks), later.other.repeated_ns, later.window)
+        return (gain_ns or 0) * account.window.observed_ns / later.window.observed_ns
 
     def _before(self, kind: Kind, ranks: tuple[int, ...]) -> Cause | None:
         """The cause of the finding that stands for these ranks."""
