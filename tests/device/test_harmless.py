@@ -7,7 +7,7 @@ from tests.harness import Failing
 pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 PRELUDE = """
-        import gc, os, time, torch, torch.distributed as dist, accelerator, calls, collexport
+        import gc, itertools, os, time, torch, torch.distributed as dist, accelerator, calls, collexport
         from accelerator import RANK, tensor, work
 
         def until(condition):
@@ -19,9 +19,13 @@ PRELUDE = """
             for call in calls.WAITED_FOR * 3:
                 call()
 
-        def counted(calls):
+        def counted(calls, turns=itertools.count()):
+            "Neither rank goes on before the other has seen these counts, which its next call would change."
             until(lambda: [rank.collectives for rank in collexport.status().ranks] == [calls, calls])
-            return collexport.status()
+            report, turn = collexport.status(), next(turns)
+            open(f"counted-{turn}-{RANK}", "w").close()
+            until(lambda: os.path.exists(f"counted-{turn}-{1 - RANK}"))
+            return report
 
         collexport.enable()
 """
