@@ -115,23 +115,25 @@ def test_a_bubble_hides_a_part_of_a_hindrance_too(cause):
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
 
 
+def starving(own_seconds, late_seconds):
+    """Rank 1 waits for a core in its own work, and in the last part of each transfer."""
+
+    @steps(20)
+    def step(rank, number):
+        starved = own_seconds > 0 and rank.rank == 1
+        rank.work(0.05)
+        rank.work(own_seconds * starved, DOINGS["cpu_starved"])
+        yield from rank.collective()
+        if starved:
+            rank.doings.append((rank.now_ns, rank.now_ns - int(late_seconds * 1e9), DOINGS["cpu_starved"]))
+
+    return step
+
+
 @pytest.mark.parametrize("waking_seconds", [0, 0.03])
 def test_a_starved_rank_is_billed_for_waking_late_but_not_for_the_link(waking_seconds):
-    def program(is_starved):
-        @steps(20)
-        def step(rank, number):
-            starved = is_starved and rank.rank == 1
-            rank.work(0.05)
-            rank.work(0.15 * starved, DOINGS["cpu_starved"])
-            yield from rank.collective()
-            if starved:
-                rank.doings.append(
-                    (rank.now_ns, rank.now_ns - int(waking_seconds * 1e9), DOINGS["cpu_starved"])
-                )
-
-        return Watched(step, transfer=lambda members, age: 0.05 + waking_seconds * is_starved)
-
-    slow, cured = program(True), program(False)
+    slow = Watched(starving(0.15, waking_seconds), transfer=lambda members, age: 0.05 + waking_seconds)
+    cured = Watched(starving(0, 0), transfer=lambda members, age: 0.05)
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
 
 
@@ -143,8 +145,8 @@ def test_a_starved_rank_is_billed_for_what_its_transfers_take_beyond_the_link(si
     def transfer(members, age):
         return 0.02 + (age >= since) * next(delays)
 
-    starving = during(lambda age: age >= since, spends("cpu_starved", 0.3, 1))
-    slow = Watched(ddp(starving, since + 25), transfer=transfer)
+    fault = during(lambda age: age >= since, spends("cpu_starved", 0.3, 1))
+    slow = Watched(ddp(fault, since + 25), transfer=transfer)
     steady = Watched(ddp(spends("cpu_starved", 0.3, 1), 25), transfer=lambda _, age: transfer(_, age + since))
     cured = Watched(ddp(nothing, 10), transfer=lambda members, age: 0.02)
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(steady), abs=0.03)
@@ -158,19 +160,11 @@ def test_a_stage_that_has_just_become_slow_costs_its_whole_loss():
 
 
 def test_too_many_threads_are_not_billed_for_transfers_that_take_their_usual_time():
-    def program(is_crowded):
-        @steps(20)
-        def step(rank, number):
-            crowded = is_crowded and rank.rank == 1
-            rank.work(0.05)
-            rank.work(0.06 * crowded, DOINGS["cpu_starved"])
-            yield from rank.collective()
-            if crowded:  # the sampler takes gloo's threads for helpers too
-                rank.doings.append((rank.now_ns, rank.now_ns - int(0.08e9), DOINGS["cpu_starved"]))
-
-        return Watched(step, transfer=lambda members, age: 0.08, of_helpers=0.8)
-
-    slow, cured = program(True), program(False)
+    """The sampler takes gloo's threads for helpers too."""
+    slow, cured = (
+        Watched(program, transfer=lambda members, age: 0.08, of_helpers=0.8)
+        for program in (starving(0.06, 0.08), starving(0, 0))
+    )
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
 
 
