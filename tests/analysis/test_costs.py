@@ -115,17 +115,17 @@ def test_a_bubble_hides_a_part_of_a_hindrance_too(cause):
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
 
 
-def starving(own_seconds, late_seconds):
-    """Rank 1 waits for a core in its own work, and in the last part of each transfer."""
+def starving(own_seconds, late_seconds, cause="cpu_starved"):
+    """Rank 1 waits for a core or the GIL in its own work, and in the last part of each transfer."""
 
     @steps(20)
     def step(rank, number):
         starved = own_seconds > 0 and rank.rank == 1
         rank.work(0.05)
-        rank.work(own_seconds * starved, DOINGS["cpu_starved"])
+        rank.work(own_seconds * starved, DOINGS[cause])
         yield from rank.collective()
         if starved:
-            rank.doings.append((rank.now_ns, rank.now_ns - int(late_seconds * 1e9), DOINGS["cpu_starved"]))
+            rank.doings.append((rank.now_ns, rank.now_ns - int(late_seconds * 1e9), DOINGS[cause]))
 
     return step
 
@@ -150,6 +150,14 @@ def test_a_starved_rank_is_billed_for_what_its_transfers_take_beyond_the_link(si
     steady = Watched(ddp(spends("cpu_starved", 0.3, 1), 25), transfer=lambda _, age: transfer(_, age + since))
     cured = Watched(ddp(nothing, 10), transfer=lambda members, age: 0.02)
     assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(steady), abs=0.03)
+
+
+@pytest.mark.parametrize("delays", [[0], [0, 0.06]])
+def test_a_rank_that_lacks_the_gil_is_billed_only_for_transfers_that_it_made_longer(delays):
+    more = cycle(delays)
+    slow = Watched(starving(0.1, 0.12, "gil_contention"), transfer=lambda members, age: 0.12 + next(more))
+    cured = Watched(starving(0, 0), transfer=lambda members, age: 0.12)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
 
 
 def test_a_stage_that_has_just_become_slow_costs_its_whole_loss():

@@ -6,6 +6,8 @@ from statistics import median
 
 from collexport.analysis.slow.matching import Call, Collective
 from collexport.analysis.slow.path import Part
+from collexport.analysis.slow.profile import Samples
+from collexport.analysis.slow.stretch import Need, Stretch
 
 # A rank that waits for a core or the GIL for this share of its time is slow to serve the others too.
 # Its helpers' waits do not count for that: too many OpenMP threads crowd only its own operators.
@@ -35,20 +37,28 @@ class Hindrance:
         for stretch in (stretch for stretch in part.stretches if stretch.rank in stalled):
             own = samples[stretch.rank]
             curable = max(0, 1 - usual / own.hindered_share)
-            for source, transfer_ns, done_ns in stretch.needs:
-                if transfer_ns > 0:  # else it did not wait, and so cannot tell how long the other end needs
-                    hindered_ns: float = own.hindered_ns(done_ns - transfer_ns, done_ns)
-                    if stretch.lead_ns is None:
-                        # The threads that make the transfer are not sampled, but they share its cores.
-                        beyond_link_ns = transfer_ns - self._fastest_ns(stretch.rank, source, transfer_ns)
-                        hindered_ns = max(hindered_ns, min(beyond_link_ns, own.crowding * transfer_ns))
-                    transfers[source] = transfer_ns - int(curable * hindered_ns)
+            for need in stretch.needs:
+                if need.transfer_ns > 0:  # else it did not wait, and cannot tell how long the other end needs
+                    hindered_ns = self._hindered_ns(stretch, need, own)
+                    transfers[need.source] = need.transfer_ns - int(curable * hindered_ns)
         return transfers
 
-    def _fastest_ns(self, rank: int, source: Call | Collective, transfer_ns: int) -> int:
-        """Note a transfer, and return the shortest of the latest like it."""
-        call = source.last_arrival if isinstance(source, Collective) else source
+    def _hindered_ns(self, stretch: Stretch, need: Need, own: Samples) -> float:
+        transfer_ns, latest_ns = need.transfer_ns, self._latest_ns(stretch.rank, need)
+        sampled_ns = own.hindered_ns(need.done_ns - transfer_ns, need.done_ns)
+        if own.lacks_gil:
+            # The link works on while the rank waits for the GIL, so such a wait need not have cost anything.
+            # It spares many transfers, and the very fastest would understate the link's usual time.
+            return max(0, min(sampled_ns, transfer_ns - latest_ns[len(latest_ns) // 4]))
+        if stretch.lead_ns is None:
+            # The threads that make the transfer are not sampled, but they share its cores.
+            return max(sampled_ns, min(transfer_ns - latest_ns[0], own.crowding * transfer_ns))
+        return sampled_ns
+
+    def _latest_ns(self, rank: int, need: Need) -> list[int]:
+        """Note a transfer, and return the latest like it, the fastest first."""
+        call = need.source.last_arrival if isinstance(need.source, Collective) else need.source
         start = call.start
         latest = self._latest[rank, call.group.key, start.operation, start.peer, start.nbytes.bit_length()]
-        latest.append(transfer_ns)
-        return min(latest)
+        latest.append(need.transfer_ns)
+        return sorted(latest)

@@ -45,6 +45,7 @@ class Samples:
     def __init__(self, pauses: Pauses) -> None:
         self.hindered_share = 0.0  # of its latest time, spent waiting for a core or for the GIL
         self.stalled_share = 0.0  # the same, without the waits of its native helpers
+        self.lacks_gil = False  # more than it lacks a core
         self.crowding = 0.0  # of the time in which it could have run, spent waiting for a core
         self._run_queue_ns = 0
         self._pauses = pauses
@@ -65,6 +66,7 @@ class Samples:
             own_ns = min(queued_ns, max(0, batch.run_queue_ns - self._run_queue_ns))
             self.hindered_share = (queued_ns + gil_ns) / length_ns
             self.stalled_share = (own_ns + gil_ns) / length_ns
+            self.lacks_gil = gil_ns > own_ns
             self.crowding = queued_ns / max(1, queued_ns + gil_ns + sum(s.cpu_ns for s in new))
             self._run_queue_ns = batch.run_queue_ns
         self._samples += new

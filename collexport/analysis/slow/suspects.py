@@ -83,7 +83,7 @@ class Judge:
                 episode.other_ns for episode in suspicion.window.within(self._books.ledger.transfers)
             )
             if suspicion.diagnosis.cause in HINDRANCES and more_ns < MAX_TRANSFER_RATIO * suspicion.excess_ns:
-                return found  # its replay has billed it for them
+                return found  # no link is to blame; if it is stalled, its replay has billed it for them
         return [*found, *self._slow_transfer()]
 
     def lost_fraction(self, suspicions: Sequence[Suspicion]) -> float:
