@@ -65,8 +65,30 @@ def healthy(number):
     shape = SHAPES[number % len(SHAPES)]
     with _running(shape, fault=False) as job:
         period = _watch(job, HEALTHY_SECONDS)
-    state, lost = period.report["state"], period.report["lost_fraction"]
-    return Outcome("none", shape, set(), period.ever_found, set(), HEALTHY_SECONDS, state, predicted=lost)
+        steps = _steps(job)
+    return Outcome(
+        "none",
+        shape,
+        expected=set(),
+        ever_found=period.ever_found,
+        last_found=set(),
+        seconds=HEALTHY_SECONDS,
+        state=period.report["state"],
+        predicted=period.report["lost_fraction"],
+        gained=largest_chance_gain(steps),
+    )
+
+
+def largest_chance_gain(steps):
+    """The error of a measured gain: what removing no fault seems to gain or lose, tried at each second."""
+    gains = []
+    for second in range(int(steps[-1] - steps[0]) - WITH_SECONDS - WITHOUT_SECONDS):
+        during, without = _Period(), _Period()
+        during.began = steps[0] + second
+        during.ended = without.began = during.began + WITH_SECONDS
+        without.ended = without.began + WITHOUT_SECONDS
+        gains.append(1 - without.step_seconds(steps) / during.step_seconds(steps))
+    return max(gains, key=abs)
 
 
 def _plan(fault, chance):
