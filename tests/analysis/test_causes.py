@@ -45,6 +45,15 @@ def test_threads_that_lack_cores_on_a_busy_node_are_found():
     assert job.ever_found() == {("straggler", (1,), "cpu_starved")}
 
 
+@pytest.mark.parametrize(
+    ("crowded", "spent", "cause"),
+    [(1, "blocked", "unknown"), (0, "blocked", "blocked"), (0, "compute", "compute")],
+)
+def test_a_rank_whose_helpers_lack_cores_may_only_seem_to_be_blocked(crowded, spent, cause):
+    job = Watched(ddp(spends(spent, 0.03, 1), 20), native_starved=lambda rank: 5 * (rank == crowded))
+    assert job.ever_found() == {("straggler", (1,), cause)}
+
+
 def test_much_waiting_for_cores_beside_more_work_is_not_called_compute():
     fault = both(spends("compute", 0.06, 1), spends("cpu_starved", 0.04, 1))
     assert Watched(ddp(fault)).ever_found() == {("straggler", (1,), "unknown")}

@@ -86,6 +86,6 @@ def _by_state(own: Profile, usual: Profile) -> Counter[Cause]:
             "compute": more_ns["cpu"] + brought_ns + max(0, more_ns["device"]),
             "cpu_starved": more_ns["run_queue"] - brought_ns,
             "gil_contention": more_ns["gil"],
-            "blocked": more_ns["asleep"],
+            "blocked": more_ns["asleep"] - own.doubtful_sleep_ns,
         }
     )

@@ -26,6 +26,7 @@ class Profile:
     states: Counter[ThreadState] = field(default_factory=Counter)
     places: Counter[tuple[Activity | None, str | None]] = field(default_factory=Counter)
     holders: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # of the GIL: thread and line
+    doubtful_sleep_ns: int = 0  # the part of `asleep` in which it may have waited for helpers without a core
 
     @property
     def total_ns(self) -> int:
@@ -34,6 +35,7 @@ class Profile:
     def add(self, other: "Profile", weight: float = 1.0) -> None:
         _add(self.states, other.states, weight)
         _add(self.holders, other.holders, weight)
+        self.doubtful_sleep_ns += int(weight * other.doubtful_sleep_ns)
         for (activity, where), time_ns in other.places.items():
             has_room = (activity, where) in self.places or len(self.places) < MAX_LINES
             self.places[activity, where if has_room else None] += int(weight * time_ns)
@@ -47,6 +49,7 @@ class Samples:
         self.stalled_share = 0.0  # the same, without the waits of its native helpers
         self.lacks_gil = False  # more than it lacks a core
         self.crowding = 0.0  # of the time in which it could have run, spent waiting for a core
+        self._helpers_starve = False  # on average, more than one native thread is waiting for a core
         self._run_queue_ns = 0
         self._pauses = pauses
         self._samples: list[Sample] = []
@@ -68,6 +71,7 @@ class Samples:
             self.stalled_share = (own_ns + gil_ns) / length_ns
             self.lacks_gil = gil_ns > own_ns
             self.crowding = queued_ns / max(1, queued_ns + gil_ns + sum(s.cpu_ns for s in new))
+            self._helpers_starve = (batch.native_run_queue_ns or 0) > length_ns
             self._run_queue_ns = batch.run_queue_ns
         self._samples += new
         del self._samples[:-MAX_SAMPLES]
@@ -124,6 +128,8 @@ class Samples:
 
         share = self._unpaused_ns(begin_ns, end_ns) / max(1, sum(states.values()))
         _add(profile.states, states, share)
+        if self._helpers_starve:
+            profile.doubtful_sleep_ns += int(share * states["asleep"])
         if sample.holder is not None:
             profile.holders[sample.holder, sample.holder_where] += int(share * states["gil"])
 
