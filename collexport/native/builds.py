@@ -35,7 +35,7 @@ def environment_folder() -> Path:
 def file_name() -> str:
     """It differs with torch, Python, the C library and our source."""
     digest = hashlib.sha256(repr((compiler.CONSTANTS, platform.libc_ver(), sys.hexversion)).encode())
-    sources = sorted(path for path in compiler.SOURCES.iterdir() if path.suffix in (".c", ".cpp", ".h"))
+    sources = sorted(path for path in compiler.SOURCES.iterdir() if path.is_file())
     for path in (compiler.torch_folder() / "version.py", *sources):
         digest.update(path.read_bytes())
     return f"native-{sysconfig.get_config_var('SOABI')}-{digest.hexdigest()[:16]}.so"

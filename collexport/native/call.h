@@ -43,16 +43,33 @@ struct Call {
   }
 };
 
+using namespace c10d;  // as in the header that work_methods.inc is made from
+
+template <typename Function>
+struct Parameter;
+template <typename T>
+struct Parameter<void(T)> {
+  using Type = T;
+};
+
+// Passes every virtual method on to the backend's Work. work_methods.py writes those from torch's header.
+class ForwardingWork : public c10d::Work {
+ public:
+  explicit ForwardingWork(c10::intrusive_ptr<c10d::Work> work)
+      : Work(-1, work->retrieveOpType()), work_(std::move(work)) {}
+
+#include "work_methods.inc"
+
+ protected:
+  const c10::intrusive_ptr<c10d::Work> work_;
+};
+
 // Stands in for the backend's Work, since only `wait()` ends a send, a receive or a reduce-scatter on gloo.
 // It lasts as long as the caller holds it, as that one would.
-// The build refuses a torch whose Work has a virtual method that is not passed on here.
-class WatchedWork final : public c10d::Work {
+class WatchedWork final : public ForwardingWork {
  public:
   WatchedWork(c10::intrusive_ptr<c10d::Work> work, std::shared_ptr<Call> call, bool ends_by_itself)
-      : Work(-1, work->retrieveOpType()),
-        work_(std::move(work)),
-        call_(std::move(call)),
-        ends_by_itself_(ends_by_itself) {}
+      : ForwardingWork(std::move(work)), call_(std::move(call)), ends_by_itself_(ends_by_itself) {}
 
   ~WatchedWork() override {
     if (!ends_by_itself_) call_->end(FLAG_UNTIMED);
@@ -79,23 +96,6 @@ class WatchedWork final : public c10d::Work {
     leave_registry();
   }
 
-  bool isCompleted() override { return work_->isCompleted(); }
-  bool isSuccess() const override { return work_->isSuccess(); }
-  std::exception_ptr exception() const override { return work_->exception(); }
-  int sourceRank() const override { return work_->sourceRank(); }
-  std::vector<at::Tensor> result() override { return work_->result(); }
-  void abort() override { work_->abort(); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return work_->getFuture(); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override { return work_->getFutureResult(); }
-  float getDuration() const override { return work_->getDuration(); }
-  uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
-#ifdef WORK_HAS_blockCurrentStream
-  void blockCurrentStream() override { work_->blockCurrentStream(); }
-#endif
-#ifdef WORK_HAS_getTimeout
-  std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
-#endif
-
  private:
   // The backend's Work does this for itself, but it is we who were registered.
   void leave_registry() {
@@ -104,7 +104,6 @@ class WatchedWork final : public c10d::Work {
     }
   }
 
-  const c10::intrusive_ptr<c10d::Work> work_;
   const std::shared_ptr<Call> call_;
   const bool ends_by_itself_;
   std::atomic<bool> was_waited_for_{false};

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from collexport import events, ring
+from collexport.native import work_methods
 
 SOURCES = Path(__file__).parent
 MODULE = "collexport_native"
@@ -66,9 +66,10 @@ def compile_in(folder: Path) -> Path:
     common = [*compiler, "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w"]
     common += {f"-I{sysconfig.get_path(name)}" for name in ("include", "platinclude")}
     macros = [f"-D{name}={value}" for name, value in CONSTANTS.items()]
-    macros += [f"-DWORK_HAS_{method}" for method in _methods_of_work(torch)]
+    (folder / "work_methods.inc").write_text(work_methods.overrides(_work_header(torch)))
     _run("the compiler", [*common, "-x", "c", "-c", SOURCES / "stack.c", "-o", folder / "stack.o"], folder)
-    sources = ["-std=c++20", *macros, f"-I{torch / 'include'}", SOURCES / "module.cpp", folder / "stack.o"]
+    sources = ["-std=c++20", *macros, f"-I{folder}", f"-I{torch / 'include'}"]
+    sources += [SOURCES / "module.cpp", folder / "stack.o"]
     sources += [f"-idirafter{Path(sys.prefix, 'include')}"]  # conda keeps pybind11 apart from torch
     links = ["-shared", "-s", f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", library]
     _run("the compiler", [*common, *sources, *links], folder)
@@ -76,15 +77,11 @@ def compile_in(folder: Path) -> Path:
     return library
 
 
-def _methods_of_work(torch: Path) -> set[str]:
+def _work_header(torch: Path) -> str:
     try:
-        header = (torch / "include/torch/csrc/distributed/c10d/Work.hpp").read_text()
+        return (torch / "include/torch/csrc/distributed/c10d/Work.hpp").read_text()
     except OSError as error:
         raise BuildError(f"torch's headers are missing ({error}). Install torch from a wheel.") from None
-    methods = set(re.findall(r"^\s*virtual\s[^(;]*?(\w+)\(", header, re.MULTILINE))
-    if unknown := methods - set(re.findall(r"(\w+)\(.*\) .*override", (SOURCES / "call.h").read_text())):
-        raise BuildError(f"this torch is too new: its Work has {min(unknown)}(). Update collexport.")
-    return methods
 
 
 def _run(what: str, command: list[Any], folder: Path) -> None:

@@ -135,13 +135,12 @@ class _Monitor:
             else:
                 self._end_world(_farewell(_error_at_destroy())._replace(is_final=ray_train.is_worker()))
                 if group is not None:
-                    from collexport.probe.torch_internals import backends, store_of
+                    from collexport.probe.torch_internals import backends, library_of, store_of
 
                     self._load_default()
                     # Never from RANK: several launchers leave that unset or wrong.
-                    self._begin_world(
-                        group.rank(), group.size(), store_of(group), {*backends(group).values()}
-                    )
+                    libraries = {library_of(name) for name in backends(group).values()}
+                    self._begin_world(group.rank(), group.size(), store_of(group), libraries)
         if group is not None:
             self._announce(group)
 

@@ -209,7 +209,12 @@ def _backend_names(backend: object) -> set[str]:
     """From `gloo`, `cpu:gloo,cuda:nccl`, or torch's word for its own choice."""
     if backend == "undefined":
         backend = _c10d.Backend.default_device_backend_map.get(_C._get_accelerator().type)
-    return {part.rpartition(":")[2] for part in str(backend).lower().split(",")}
+    return {library_of(part.rpartition(":")[2]) for part in str(backend).lower().split(",")}
+
+
+def library_of(backend: str) -> str:
+    """`nccl2`, `nccl-lazy` and `nccl-legacy` are all `nccl`."""
+    return "nccl" if backend.startswith("nccl") else backend
 
 
 def watch_subgroups(

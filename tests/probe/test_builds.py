@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from collexport.native import builds, compiler
+from collexport.native import builds, compiler, work_methods
 from tests.harness import PATIENCE_SECONDS, RUN, clean_environment, wait_for
 
 pytestmark = [pytest.mark.job, pytest.mark.parallel]
@@ -153,13 +153,44 @@ def test_a_build_in_the_environment_is_found_with_no_cache(env, tmp_path, monkey
     assert builds.build(builds.environment_folder()) == builds.find()
 
 
-def test_another_torch_has_another_build_and_one_with_a_richer_work_has_none(tmp_path, monkeypatch):
-    header, name = "include/torch/csrc/distributed/c10d/Work.hpp", builds.file_name()
-    (tmp_path / header).parent.mkdir(parents=True)
-    text = (compiler.torch_folder() / header).read_text()
-    (tmp_path / header).write_text(text + "  virtual void pause();\n")
+def test_another_torch_has_another_build(tmp_path, monkeypatch):
+    name = builds.file_name()
     (tmp_path / "version.py").write_text("__version__ = '9.0'")
     monkeypatch.setattr(compiler, "torch_folder", lambda: tmp_path)
     assert builds.file_name() != name
-    with pytest.raises(compiler.BuildError, match=r"too new: its Work has pause\(\)"):
-        builds.build(tmp_path / "cache")
+
+
+RICHER_WORK = """
+class Work : public Base {
+ public:
+  virtual ~Work() {}
+  // virtual void mentioned();
+  virtual int pause(std::pair<int, int> /*unnamed*/, const int& times = std::max(1, 2)) const { return 0; }
+  [[nodiscard]] virtual std::pair<int, int>
+  pause(std::unique_ptr<int> moved) noexcept { return {}; }
+
+ protected:
+  virtual void hidden() {}
+};
+"""
+FORWARDING = """
+template <typename F> struct Parameter;
+template <typename T> struct Parameter<void(T)> { using Type = T; };
+struct Backend : Work {
+  int pause(std::pair<int, int> pair, const int& times) const override { return pair.second * times; }
+  std::pair<int, int> pause(std::unique_ptr<int> moved) noexcept override { return {*moved, 0}; }
+};
+struct Forwarding : Work { Work* work_ = new Backend; OVERRIDES };
+int main() {
+  Work* work = new Forwarding;
+  return work->pause({0, 20}) + work->pause(std::make_unique<int>(2)).first;
+}
+"""
+
+
+@pytest.mark.usefixtures("native_cache")  # for its word on a missing compiler
+def test_methods_that_a_later_torch_adds_to_work_are_passed_on(tmp_path):
+    forwarding = FORWARDING.replace("OVERRIDES", work_methods.overrides(RICHER_WORK))
+    (tmp_path / "main.cpp").write_text(f"#include <memory>\nstruct Base {{}};{RICHER_WORK}{forwarding}")
+    subprocess.run([*compiler.find_compiler(), "-std=c++20", "main.cpp"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "a.out"]).returncode == 42
