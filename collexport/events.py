@@ -31,9 +31,11 @@ UNTIMED = 2  # the END says only that we lost sight of the call, not that it had
 FAILED = 4
 REJECTED = 8  # it failed on being issued, for its own arguments, and not because of another rank
 UNSEEN_WAIT = 16  # there is no WAIT; the caller is taken to have waited if it ended before their next call
-DEVICE = 32  # the time is when the accelerator got there; with UNTIMED, only when that was noticed
+DEVICE = 32  # the time is when the accelerator got there; with UNTIMED, it got there no later
 ASIDE = 64  # it blocks a side stream, as in FSDP2; its WAIT is where the main stream was when it was issued
 OPEN_ENDED = 128  # only a wait can show its end, so it may be long over
+INEXACT = 256  # the accelerator got there at this time or later; polling was held up meanwhile
+REPLAY = 512  # it stands for all calls of its channel in the replay of a graph, and lasts as long as that
 # With DEVICE, the higher bits are the lead: how many nanoseconds earlier the host got there.
 LEAD_SHIFT = 16
 
@@ -152,6 +154,7 @@ class Sample(NamedTuple):
     # The thread that held the GIL, and its line.
     holder: str | None = None
     holder_where: str | None = None
+    device_share: float = 0.0  # of the period, in which the GPU had work, so that the thread did not matter
 
 
 # `spare` is one of the others on an interface that NCCL uses beside its main one.
@@ -180,7 +183,9 @@ class Device(NamedTuple):
     is_followed: bool = False  # whether its events come when it reaches them, be they timed or not
     uncertainty_ns: int = 0  # of its times in this batch, against the rank's clock
     behind_since_ns: int | None = None  # when the host queued the first call that it has not reached
-    has_graphs: bool = False  # calls were captured into a graph, whose replays are not seen
+    has_graphs: bool = False  # it replays a graph whose calls are not timed
+    busy_since_ns: int | None = None  # its main stream has had work since then; known while stacks are taken
+    is_stalled: bool = False  # its driver does not answer, so it may have reached calls that we lack
 
 
 @dataclass(frozen=True)
@@ -221,6 +226,7 @@ class Farewell(NamedTuple):
     where: str | None = None
     signal: int | None = None  # the one that stopped it
     is_final: bool = False  # the launcher will kill the process, so its exit code says nothing
+    is_device_error: bool = False  # its GPU has failed for good; the process may still run
 
 
 @dataclass(frozen=True, kw_only=True)

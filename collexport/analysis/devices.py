@@ -9,17 +9,13 @@ from collexport.events import Device
 from collexport.report import SLOW_KINDS, Finding
 
 MAX_NAMED = 8
-_WEAKENED = (
-    "This was timed on the host, which runs ahead of its GPU: work that was queued may have hidden "
-    "some or all of the delay."
-)
 _HANG_WEAKENED = "This was judged by what the hosts have queued: a GPU may have stopped before that."
 
 
 def notes(devices: Mapping[int, Device]) -> list[str]:
     problems = {rank: device.problem for rank, device in devices.items() if device.problem}
     return [
-        f"The GPU of {rank_list(ranks)} is not timed ({problem}). Only delays by garbage collection are seen."
+        f"The GPU of {rank_list(ranks)} is not timed ({problem}). Stragglers could go unseen."
         for problem, ranks in sides(problems)
     ]
 
@@ -37,11 +33,9 @@ def annotated(finding: Finding, devices: Mapping[int, Device]) -> Finding:
     details = list(evidence.get("details", ()))
     if evidence.get("on_device"):
         details += [f"rank {rank} runs on {_name(device)}" for rank, device in own.items()][:MAX_NAMED]
-    if finding.kind in SLOW_KINDS:  # the culprit's times are set against those of all
-        is_weak = any(device.problem for device in devices.values())
-        evidence["timing"] = "host" if is_weak else "device"
-        details += [_WEAKENED] * is_weak
-    elif finding.kind == "hang":  # a safe mode still follows the device
+    if finding.kind in SLOW_KINDS:
+        evidence["timing"] = "host" if any(device.problem for device in own.values()) else "device"
+    elif finding.kind == "hang":
         is_weak = not all(device.is_followed for device in devices.values())
         evidence["timing"] = "host" if is_weak else "device"
         details += [_HANG_WEAKENED] * is_weak

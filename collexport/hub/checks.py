@@ -51,6 +51,7 @@ def _check_records(request: wire.Request) -> None:
     for totals in (batch.gc_collections, batch.gc_pause_ns):
         _require(len(totals) >= len(GENERATIONS), "a generation lacks its totals")
     _require(all(pause.generation in GENERATIONS for pause in batch.pauses), "a pause is of no generation")
+    _require(all(0 <= sample.device_share <= 1 for sample in batch.samples), "a share is no fraction")
     for group in batch.groups:
         _require(_is_within(group.ranks or (), range(job.world_size)), "a group has a rank outside the job")
     counts = [job.attempt, batch.position, batch.dropped, *batch.gc_collections, *batch.gc_pause_ns]

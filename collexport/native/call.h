@@ -26,7 +26,7 @@ struct Call {
   Marks* marks;  // if it is timed on a device
   std::atomic<bool> is_open{true};
 
-  void record(int64_t phase, int64_t more_flags = 0, std::optional<int64_t> stream = {}) const {
+  void record(int64_t phase, int64_t more_flags = 0, std::optional<Handle> stream = {}) const {
     const int64_t time_ns = now_ns();
     if (stream) more_flags |= marks->record(*stream) << LEAD_SHIFT;
     queue->put({phase, time_ns, flags | more_flags,
@@ -34,11 +34,11 @@ struct Call {
                 peer, tag, sequence});
   }
 
-  void end(int64_t more_flags = 0, std::optional<int64_t> stream = {}) {
+  void end(int64_t more_flags = 0, std::optional<Handle> stream = {}) {
     if (is_open.exchange(false)) record(PHASE_END, more_flags, stream);
   }
 
-  std::optional<int64_t> current_stream() const {
+  std::optional<Handle> current_stream() const {
     return marks ? std::optional(marks->current_stream()) : std::nullopt;
   }
 };

@@ -20,9 +20,9 @@ struct Plan {
   std::shared_ptr<Queue> queue;  // with none, they are only counted
   int64_t flags, operation, group, description, nbytes, peer, tag;
   bool lacks_future;
-  // On a device, as in device/calls.py: the backend's own stream, and the job's main one if it has several.
+  // On a device, as in device/calls.py: the backend's own stream, and the job's main one.
   Marks* marks = nullptr;
-  std::optional<int64_t> own_stream, main_stream;
+  std::optional<Handle> own_stream, main_stream;
 };
 
 inline std::atomic<bool> is_on{false};
@@ -70,7 +70,7 @@ class Kernel final : public c10::OperatorKernel {
     const bool lacks_future = plan.lacks_future;
     const auto stream = call->current_stream(), own_stream = plan.own_stream, main_stream = plan.main_stream;
     if (stream && plan.marks->is_capturing(*stream)) return op.redispatchBoxed(below, stack);
-    if (main_stream && stream != main_stream && call->flags & FLAG_BLOCKING) {
+    if (stream != main_stream && call->flags & FLAG_BLOCKING) {
       call->flags ^= FLAG_BLOCKING | FLAG_ASIDE;
     }
     const bool returns_work = !op.schema().returns().empty();
@@ -131,19 +131,19 @@ class Kernel final : public c10::OperatorKernel {
                        c10::make_intrusive<WatchedWork>(std::move(work), std::move(call), bool(future))));
   }
 
-  static void follow_on_device(std::shared_ptr<Call> call, c10::Stack& stack, int64_t stream,
-                               std::optional<int64_t> own_stream, std::optional<int64_t> main_stream) {
-    const auto box = !stack.empty() && stack.back().isObject() ? stack.back().toObject() : nullptr;
-    auto work = box ? c10::static_intrusive_pointer_cast<c10d::Work>(box->getSlot(0).toCapsule()) : nullptr;
-    if (!work && call->flags & (FLAG_BLOCKING | FLAG_ASIDE)) {
+  // A synchronous call has run on the caller's stream, although nccl2 returns a Work for it too.
+  static void follow_on_device(std::shared_ptr<Call> call, c10::Stack& stack, Handle stream,
+                               std::optional<Handle> own_stream, std::optional<Handle> main_stream) {
+    if (call->flags & (FLAG_BLOCKING | FLAG_ASIDE)) {
       call->end(0, stream);
       if (call->flags & FLAG_ASIDE) call->record(PHASE_WAIT, 0, main_stream);
-    } else if (work && own_stream) {
-      call->end(0, own_stream);
-      box->setSlot(0, c10::IValue::make_capsule(c10::make_intrusive<WatchedWork>(std::move(work), call, true)));
-    } else {
-      call->end(FLAG_UNTIMED);
+      return;
     }
+    const auto box = !stack.empty() && stack.back().isObject() ? stack.back().toObject() : nullptr;
+    auto work = box ? c10::static_intrusive_pointer_cast<c10d::Work>(box->getSlot(0).toCapsule()) : nullptr;
+    if (!work || !own_stream) return call->end(FLAG_UNTIMED);
+    call->end(0, own_stream);
+    box->setSlot(0, c10::IValue::make_capsule(c10::make_intrusive<WatchedWork>(std::move(work), call, true)));
   }
 
   struct Hash {

@@ -46,8 +46,6 @@ std::shared_ptr<Queue> open_queue(const py::buffer& memory, int64_t records_at, 
   return queue;
 }
 
-int64_t id(py::handle stream) { return stream.attr("stream_id").cast<int64_t>(); }
-
 // The driver may block. No destructor takes the GIL back: at exit that ends the thread, and would abort there.
 template <typename Method, typename... Arguments>
 auto without_gil(Method method, Marks& marks, const Arguments&... arguments) {
@@ -76,15 +74,20 @@ PYBIND11_MODULE(collexport_native, module) {
       .def("put", [](Queue& queue, const py::args& fields) { queue.put(fields.cast<Record>()); });
 
   py::class_<Marks, std::unique_ptr<Marks, py::nodelete>>(module, "Marks", py::module_local())
-      .def(py::init<const std::string&, int64_t, bool>())
-      .def_property_readonly("problem", &Marks::problem)
-      .def_property_readonly("has_seen_graph", [](Marks& marks) { return marks.has_seen_graph.load(); })
-      .def("record", [](Marks& marks, py::handle stream) { return without_gil(&Marks::record, marks, id(stream)); })
-      .def("is_capturing",
-           [](Marks& marks, py::handle stream) { return without_gil(&Marks::is_capturing, marks, id(stream)); })
-      .def("read", [](Marks& marks, int64_t previous, const std::vector<int64_t>& which, bool in_order) {
-        return without_gil(&Marks::read, marks, previous, which, in_order);
+      .def(py::init<int, int64_t, bool, const Runtime::Addresses&>())
+      .def_readonly_static("poll_ns", &Marks::kPollNs)
+      .def_property_readonly("error", [](Marks& marks) { return marks.error.load(); })
+      .def_property_readonly("has_seen_capture", [](Marks& marks) { return marks.has_seen_capture.load(); })
+      .def("take", [](Marks& marks) { return without_gil(&Marks::take, marks); })
+      .def("record", [](Marks& marks, Handle stream) { return without_gil(&Marks::record, marks, stream); })
+      .def("is_capturing", [](Marks& marks, Handle stream) { return without_gil(&Marks::is_capturing, marks, stream); })
+      .def("elapsed", [](Marks& marks, int64_t previous, const std::vector<int64_t>& which, bool in_order) {
+        return without_gil(&Marks::elapsed, marks, previous, which, in_order);
       })
+      .def("poll", [](Marks& marks) { without_gil(&Marks::poll, marks); })
+      .def("stop_polling", &Marks::stop_polling)
+      .def("polled", &Marks::polled)
+      .def("event", &Marks::event)
       .def("release", &Marks::release);
   py::class_<Listener>(module, "Listener", py::module_local())
       .def(py::init<const Marks&>())
@@ -100,7 +103,7 @@ PYBIND11_MODULE(collexport_native, module) {
                           int64_t description, int64_t nbytes, int64_t peer, int64_t tag) {
     answer = {sequence, all_messages, queue, flags, operation, group, description, nbytes, peer, tag, false};
   });
-  module.def("answer_on_device", [](Marks& marks, std::optional<int64_t> own, std::optional<int64_t> main) {
+  module.def("answer_on_device", [](Marks& marks, std::optional<Handle> own, Handle main) {
     std::tie(answer.marks, answer.own_stream, answer.main_stream) = std::tuple(&marks, own, main);
   });
 }

@@ -10,6 +10,7 @@ from time import monotonic_ns
 from collexport.events import Batch, Choice, Event, Farewell, JobInfo, Pause, Source, Stack
 from collexport.probe import expected, stacks, threads
 from collexport.probe.descriptions import Descriptions
+from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
 from collexport.probe.gc_timeline import GcTimeline, planned_every
 from collexport.probe.log import error_counts, unless_failed
@@ -28,7 +29,7 @@ class Batcher:
         self.ring = ring
         self.timeline = GcTimeline()
         self.descriptions = Descriptions(ring)
-        self.sampler = Sampler()
+        self.sampler = Sampler(main_stream.take_busy_share)
         self.source = source
         self.choices: list[Choice] = []
         self._world = world

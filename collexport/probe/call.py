@@ -11,7 +11,7 @@ from collexport.probe.statuses import Started, courier, on_end, on_start
 from collexport.probe.torch_internals import backward_pass
 from collexport.ring import Ring
 
-_next_call = itertools.count().__next__
+next_call_number = itertools.count().__next__
 
 
 class Call:
@@ -30,7 +30,7 @@ class Call:
         self.open = True
         self._ring = ring
         self._fields = (
-            _next_call(),
+            next_call_number(),
             operation,
             described.counter.index,
             described.description.id,

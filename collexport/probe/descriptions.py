@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -135,6 +135,13 @@ class Descriptions:
         return self._add(
             (description.id,), Described(description._replace(ranks=tuple(ranks)), counter, "", 0)
         )
+
+    def renewed(self, described: Described) -> Described:
+        """Returns it under an id that is known here. A graph outlives descriptions, and sessions too."""
+        if described.description.id in self._by_id:
+            return described
+        description = described.description._replace(id=_next_id())
+        return self._add((description.id,), replace(described, description=description))
 
     def lookup(self, ids: Iterable[int]) -> list[Description]:
         return [entry[1].description for id in ids if (entry := self._by_id.get(id))]

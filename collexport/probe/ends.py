@@ -166,31 +166,33 @@ def wrap_wait() -> None:
     @untraced
     @functools.wraps(wait)
     def timed_wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-        return _timed(work, wait, work, *args, **kwargs)
+        return _timed([work], wait, work, *args, **kwargs)
 
     work_class.wait = timed_wait
 
 
-def wait_for_tensor(tensor: torch.Tensor, wait: Any, *args: Any) -> Any:
-    return _timed(tensor.untyped_storage(), wait, *args) if tensor.layout is torch.strided else wait(*args)
+def wait_for_tensors(tensors: list[torch.Tensor], wait: Any, *args: Any) -> Any:
+    return _timed([t.untyped_storage() for t in tensors if t.layout is torch.strided], wait, *args)
 
 
-def _timed(watched: Any, wait: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _timed(watched: list[Any], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `wait`, which is for one Work, or for the storages of tensors."""
     _handed_over.pop(get_ident(), None)
-    watch = _watches.pop(weakref.ref(watched), None)
-    if watch is None:
-        return device_waits.marked(watched, wait, *args, **kwargs)
-    call = watch.call
-    call.before_wait()
+    watches = {watch: one for one in watched if (watch := _watches.pop(weakref.ref(one), None))}
+    for watch in watches:
+        watch.call.before_wait()
     try:
-        result = wait(*args, **kwargs)
+        result = device_waits.marked(watched, wait, *args, **kwargs)
     except BaseException as error:
-        call.end(error=error)
+        for watch in watches:
+            watch.call.end(error=error)
         raise
     finally:
-        _unwaited.pop(weakref.ref(watch), None)
-    if call.lacks_peer and isinstance(watched, dist.Work):
-        with contained("naming the sender of a message"):
-            call.name_peer(sender_of(watched))
-    call.end()
+        for watch in watches:
+            _unwaited.pop(weakref.ref(watch), None)
+    for watch, one in watches.items():
+        if watch.call.lacks_peer and isinstance(one, dist.Work):
+            with contained("naming the sender of a message"):
+                watch.call.name_peer(sender_of(one))
+        watch.call.end()
     return result

@@ -6,7 +6,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-import torch
 import torch.distributed as dist
 
 from collexport.events import NEW_GROUP_KEY, Group
@@ -31,7 +30,7 @@ class GroupCounter:
         self.name = "" if group is None else group.group_name
         self.collectives, self.all_messages = new_count(), new_count()
         self.lacks_future: set[int] = set()  # operations
-        self.streams: dict[Hashable, torch.Stream | None] = {}  # the backend's own, by channel
+        self.streams: dict[Hashable, int | None] = {}  # the backend's own, by channel
         self._described = described
         self.group_id = id(group)
         self._channels: dict[tuple[int, int, int], Iterator[int]] = {}

@@ -6,23 +6,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from collexport.events import ASIDE, BLOCKING, OPEN_ENDED, UNTIMED
 from collexport.native.compiler import MODULE
 from collexport.probe import descriptions, python_kernel, torch_internals
 from collexport.probe.descriptions import Layout
-from collexport.probe.device import calls
+from collexport.probe.device import backend_streams, calls, runtime
+from collexport.probe.device.marks import Marks
 from collexport.probe.device.timer import timer
 from collexport.probe.groups import GroupCounter
 from collexport.probe.statuses import on_end, on_start
 from collexport.probe.tap import plan_for, tap
-from collexport.probe.torch_internals import META, unbox_group, untraced
+from collexport.probe.torch_internals import META, library_of, unbox_group, untraced
 from collexport.ring import RECORDS_AT, Ring
 
 # The kernel hands out a Work of its own in place of these backends', which have nothing to add to Work.
 _PLAIN_BACKENDS = ("gloo", "mpi", "fake")
-PLAIN_DEVICE_BACKENDS = {"nccl", "xccl"}
+_PLAIN_DEVICE_BACKEND = "nccl"
+# As in `Runtime` in marks.h.
+_RUNTIME = (
+    *("EventCreateWithFlags", "EventRecord", "EventQuery", "EventElapsedTime", "StreamIsCapturing"),
+    *("GetLastError", "aoti_torch_get_current_cuda_stream"),
+)
 
 
 class NativeKernel:
@@ -43,9 +47,8 @@ class NativeKernel:
             self._native.install(f"c10d::{bare}", overload, *places)
             torch_internals.register("collexport_plan", name, self._planner(layout))
             torch_internals.register("collexport_python", name, python_kernel.kernel(operator, layout))
-        if hasattr(torch.Stream, "is_capturing"):
-            timer.new_marks = lambda device, *others: self._native.Marks(str(device), *others)
-            calls.listeners[:] = [self._native.Listener]
+        timer.new_marks = self._new_marks
+        backend_streams.listeners[:] = [self._native.Listener]
         timer.share = self.share
         descriptions.on_expiry[:] = [self._native.expire]
         tap.on_change = on_start.on_change = on_end.on_change = self._renew
@@ -54,6 +57,10 @@ class NativeKernel:
     def share(self, ring: Ring) -> None:
         """From now on Python writes through the C++ too, since that does not wait for the GIL."""
         ring.writer = self._native.Queue(ring.memory, RECORDS_AT, ring.capacity)
+
+    def _new_marks(self, device: int, size: int, is_timed: bool) -> Marks:
+        marks: Marks = self._native.Marks(device, size, is_timed, list(map(runtime.address, _RUNTIME)))
+        return marks
 
     def _renew(self) -> None:
         self._native.forget()
@@ -71,7 +78,7 @@ class NativeKernel:
         return planner
 
     def _answer(self, layout: Layout, keyset: Any, args: tuple[Any, ...]) -> bool:
-        if on_start.handles or on_end.handles or not self.is_wanted:
+        if on_start.handles or on_end.handles or tap.graph or not self.is_wanted:
             return False
         if (plan := plan_for(layout, keyset, args)) is None:
             return False
@@ -82,17 +89,17 @@ class NativeKernel:
             return False
         queue, streams = ring and ring.writer, None
         if described and (route := calls.route_of(layout, counter, payload, flags, peer)):
-            is_plain = calls.listeners and described.backend in PLAIN_DEVICE_BACKENDS
+            is_plain = library_of(described.backend) == _PLAIN_DEVICE_BACKEND
             if not is_plain or route.flags & OPEN_ENDED or route.channel == calls.BATCH:
                 return False
             # Which stream a call comes from, and so whether it is aside, the kernel sees each time.
             queue, flags = timer.writer, route.flags & ~ASIDE | flags & BLOCKING
-            streams = (counter.streams.get(route.channel), calls.main_stream())
+            streams = (counter.streams.get(route.channel), route.main_stream)
         # The kernel knows a group by its address, which another may get.
         self._deaths.setdefault(counter, weakref.ref(unbox_group(args[layout.group]), self._native.forget))
         counts = (count, counter.all_messages if layout.is_message else None)
         known = (described.description.id, described.nbytes) if described else (0, 0)
         self._native.answer(*counts, queue, flags, layout.operation, counter.index, *known, peer, tag)
         if streams is not None:
-            self._native.answer_on_device(timer.marks, *(s and s.stream_id for s in streams))
+            self._native.answer_on_device(timer.marks, *streams)
         return True

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collexport.events import ASIDE, BLOCKING, REJECTED, UNTIMED
+from collexport.events import REJECTED, UNTIMED, Operation
 from collexport.probe import ends, torch_internals
 from collexport.probe.call import Call
 from collexport.probe.descriptions import Layout, size_in_bytes, tensors
 from collexport.probe.device import waits
-from collexport.probe.device.calls import BATCH, DeviceCall, batches, learning_stream, mark_launch, route_of
+from collexport.probe.device.backend_streams import learning_stream
+from collexport.probe.device.calls import BATCH, DeviceCall, batches, mark_launch, route_of
+from collexport.probe.device.event_nodes import CapturedCall
 from collexport.probe.device.marks import POOL_SIZE
 from collexport.probe.device.timer import timer
 from collexport.probe.tap import plan_for, tap
-from collexport.probe.torch_internals import BELOW_KERNEL, unbox_work, untraced
+from collexport.probe.torch_internals import BELOW_KERNEL, unbox_group, unbox_work, untraced
 
 
 def operators() -> Iterator[tuple[str, Any, Layout]]:
@@ -33,14 +35,18 @@ def install() -> None:
 
 @functools.cache
 def watch_waits() -> None:
-    redispatch = torch.ops._c10d_functional.wait_tensor.default.redispatch
-
-    @untraced
-    def wait_tensor(keyset: Any, tensor: torch.Tensor) -> Any:
-        return ends.wait_for_tensor(tensor, redispatch, keyset & BELOW_KERNEL, tensor)
-
-    torch_internals.register("_c10d_functional", "wait_tensor", wait_tensor)
+    for name, operator, _ in torch_internals.operators("_c10d_functional"):
+        if name in ("wait_tensor", "wait_tensors"):
+            torch_internals.register("_c10d_functional", name, _waiting_kernel(operator.redispatch))
     ends.wrap_wait()
+
+
+def _waiting_kernel(redispatch: Callable[..., Any]) -> Callable[..., Any]:
+    @untraced
+    def kernel(keyset: Any, awaited: Any) -> Any:
+        return ends.wait_for_tensors(tensors(awaited), redispatch, keyset & BELOW_KERNEL, awaited)
+
+    return kernel
 
 
 def kernel(operator: Any, layout: Layout) -> Callable[..., Any]:
@@ -58,8 +64,10 @@ def kernel(operator: Any, layout: Layout) -> Callable[..., Any]:
             return redispatch(keyset, *args, **kwargs)
 
         try:
-            if isinstance(call, DeviceCall) and _runs_elsewhere(call):
-                with learning_stream(call.described.counter, call.route.channel):
+            if isinstance(call, DeviceCall) and _has_new_channel(call):
+                with learning_stream(
+                    unbox_group(args[layout.group]), call.described.counter, call.route.channel
+                ):
                     result = redispatch(keyset, *args, **kwargs)
             else:
                 result = redispatch(keyset, *args, **kwargs)
@@ -94,19 +102,32 @@ def _begin(layout: Layout, keyset: Any, args: tuple[Any, ...]) -> Call | None:
     if described is None:
         return None
     nbytes = described.nbytes if described.nbytes >= 0 else size_in_bytes(payload)
+    fields = (nbytes, peer, tag)
+    if (graph := tap.graph) is not None and count is not None and payload and graph.takes(payload[0]):
+        place = graph.add(count, described, layout.operation, nbytes, peer)
+        if not (graph.nodes and (route := route_of(layout, counter, payload, flags, peer, graph.stream))):
+            return None
+        waits.end_earlier_passes()
+        call: Call = CapturedCall(
+            graph.nodes, count, route, described, layout.operation, route.flags, *fields, place
+        )
+        call.start(number_for_hooks=None)
+        return call
     if (route := route_of(layout, counter, payload, flags, peer)) is None:
-        call = Call(ring, described, layout.operation, flags, nbytes, peer, tag, sequence)
+        call = Call(ring, described, layout.operation, flags, *fields, sequence)
     elif timer.marks.is_capturing(route.stream):
-        return None  # it does not run now, and its replays are not seen
+        return None  # not by one of torch's graphs, so its replays are not seen
     else:
         waits.end_earlier_passes()
-        call = DeviceCall(route, described, layout.operation, route.flags, nbytes, peer, tag, sequence)
+        call = DeviceCall(route, described, layout.operation, route.flags, *fields, sequence)
     call.start(number_for_hooks)
     return call
 
 
-def _runs_elsewhere(call: DeviceCall) -> bool:
-    return not call.flags & (BLOCKING | ASIDE) and call.route.channel != BATCH
+def _has_new_channel(call: DeviceCall) -> bool:
+    route = call.route
+    is_new = route.channel != BATCH and route.channel not in call.described.counter.streams
+    return is_new and route.is_asynchronous and not call.is_captured
 
 
 def _follow_on_device(call: DeviceCall, work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
@@ -115,6 +136,5 @@ def _follow_on_device(call: DeviceCall, work: dist.Work | None, outputs: list[to
         if len(batch) > POOL_SIZE:  # an exception has left it open
             batch.pop(0).end()
         return
-    mark_launch([call], has_work=work is not None)
-    if work is not None:
-        waits.follow([call], work, outputs)
+    if mark_launch([call], has_work=work is not None):
+        waits.follow([call], work, [] if call.operation == Operation.SEND else outputs)

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from collexport.events import SAMPLE_NS, SECOND_NS, Sample
@@ -39,7 +40,8 @@ class _Reading(NamedTuple):
 class Sampler:
     """Made on the training thread. It takes one sample per batch, or `dense` ones if the hub asks."""
 
-    def __init__(self) -> None:
+    def __init__(self, device_share: Callable[[], float]) -> None:
+        """`device_share` tells for how much of the time since its last call the GPU had work."""
         self.thread = this_thread()
         self.dense = False
         self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
@@ -48,6 +50,7 @@ class Sampler:
         self._lateness_ns: deque[int] = deque(maxlen=4)
         self._native = NativeThreads()
         self._crowding = 0.0  # the share of their runnable time for which native threads had no core
+        self._device_share = device_share
         self._random = random.Random()  # the module's own generator belongs to the job
 
     def pause_seconds(self) -> float:
@@ -109,6 +112,7 @@ class Sampler:
                 where,
                 holder,
                 holder_where,
+                self._device_share(),
             )
         )
 

@@ -13,6 +13,7 @@ from collexport.events import SECOND_NS, Batch, Farewell
 from collexport.probe import ends
 from collexport.probe.batches import Batcher
 from collexport.probe.client import Client, HubError
+from collexport.probe.device.timer import timer
 from collexport.probe.discovery import GivenHub, NoHub
 from collexport.probe.hand_over import hand_over
 from collexport.probe.latest import Latest
@@ -227,6 +228,7 @@ class Sender:
                 Slices(*map(int, reply.slices)) if reply.slices and min(reply.slices[1:]) > 0 else None
             )
             self._batcher.sampler.dense = reply.wants_dense_samples
+            timer.is_watched = reply.wants_dense_samples or reply.wants_stack
             # The log first: whoever acts on the report may end the process.
             ids = [id for id, _, _ in reply.messages]
             messages = (
@@ -242,7 +244,7 @@ class Sender:
 
     def _trouble(self, problem: str) -> None:
         self._problem = problem
-        self._batcher.sampler.dense = False
+        self._batcher.sampler.dense = timer.is_watched = False
         if self._warned or self._batcher.is_connecting:
             return
         if self._hub.should_warn(ever_reached=self._latest.report is not None):

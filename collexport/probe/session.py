@@ -15,7 +15,7 @@ from collexport.probe.discovery import NoHub, choose_hub
 from collexport.probe.log import contained, warn
 from collexport.probe.sender import Sender
 from collexport.probe.tap import tap
-from collexport.probe.world import World
+from collexport.probe.world import World, choose_timing
 from collexport.ring import IDENTITY, Ring
 from collexport.settings import Settings
 from collexport.wire import clock_id, network_id
@@ -58,7 +58,8 @@ class Session:
             network=network_id(),
             agent_pid=launcher.agent_pid(),
         )
-        self.settings, timer.wanted = settings, settings.timing
+        self.settings = settings
+        choose_timing(settings.timing)
         self._world = world
         if settings.hub and world.rank == 0:
             _warn_of_unused(settings)
@@ -117,11 +118,17 @@ class Session:
     def _connect(self) -> None:
         tap.descriptions, tap.ring = self._batcher.descriptions, self._batcher.ring
         expected.on_change[:] = [self._mark_expectation]
+        timer.on_sticky_error = self._leave_without_device
 
     def _disconnect(self) -> None:
         tap.ring, tap.descriptions = None, Descriptions()
         expected.on_change.clear()
+        timer.on_sticky_error, timer.is_watched = lambda text: None, False
         self._batcher.timeline.remove()
+
+    def _leave_without_device(self, error: str) -> None:
+        """The host may not notice for long, but the rank can make no more calls."""
+        self.sender.leave(Farewell("failed", monotonic_ns(), error, is_device_error=True))
 
     def _mark_expectation(self) -> None:
         self._mark(EXPECT if expected.open_blocks else UNEXPECT)

@@ -1,7 +1,7 @@
 """Where the kernels write, and what both need to know of a call."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,6 +12,9 @@ from collexport.probe.log import report_bug
 from collexport.probe.statuses import on_end, on_start
 from collexport.probe.torch_internals import META, unbox_group
 from collexport.ring import Ring
+
+if TYPE_CHECKING:
+    from collexport.probe.device.graphs import CapturedGraph
 
 
 class Tap:
@@ -25,6 +28,7 @@ class Tap:
         self.groups: Groups | None = None
         self.ring: Ring | None = None
         self.descriptions = Descriptions()
+        self.graph: CapturedGraph | None = None  # while the job captures one
         self.broken = False
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -68,7 +72,7 @@ def plan_for(layout: Layout, keyset: Any, args: tuple[Any, ...]) -> Plan | None:
             peer = counter.ranks[args[layout.peer]]
             count = counter.messages(layout.operation, peer, tag)
 
-    is_wanted = ring is not None or on_start.handles or on_end.handles
+    is_wanted = ring is not None or on_start.handles or on_end.handles or tap.graph
     described = tap.descriptions.of_call(layout, args, payload, group, counter) if is_wanted else None
     flags = (BLOCKING if layout.blocks(args) else 0) | (0 if on_host else UNTIMED)
     return counter, count, ring, described, payload, flags, peer, tag

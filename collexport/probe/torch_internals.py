@@ -1,4 +1,4 @@
-"""Every private part of torch that the probe touches. Checked on torch 2.13."""
+"""Every private part of torch that the probe touches. Checked on torch 2.8 to 2.16."""
 
 import ctypes
 import functools
@@ -66,9 +66,33 @@ def sender_of(work: dist.Work) -> int:
     return work._source_rank()
 
 
-def address_of(work: dist.Work) -> int:
+def address_of(bound: object) -> int:
     """Of the C++ object, which pybind11 keeps first in its own. That tells a Work without keeping it."""
-    return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value
+    return ctypes.c_size_t.from_address(id(bound) + object.__basicsize__).value
+
+
+def current_stream(device: int) -> int:
+    """Returns the runtime's handle of it, and calls no driver."""
+    return int(_C._cuda_getCurrentRawStream(device))
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Call back at the end of the running one. torch does so on the stream that the pass was begun on."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def nccl2_backend(group: dist.ProcessGroup) -> Any:
+    """Returns None if the group has another backend for GPUs."""
+    backend = group._get_backend(torch.device("cuda"))
+    return backend if type(backend) is getattr(_C._distributed_c10d, "ProcessGroupNCCL2", None) else None
+
+
+def nccl2_stream(library: ctypes.CDLL, backend: Any) -> int | None:
+    """Returns the stream of its asynchronous calls, which only a C++ method tells. None if that has gone."""
+    if method := getattr(library, "_ZN4c10d5nccl216ProcessGroupNCCL18getOperationStreamEb", None):
+        method.restype, method.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_bool)
+    stream: int | None = method and method(address_of(backend), True)
+    return stream
 
 
 def reduce_op_number(boxed: Any) -> int | None:
@@ -146,6 +170,60 @@ def watch_coalescing(
         return end(group, functools.partial(finish, group, *args, **kwargs))
 
     group_class._start_coalescing, group_class._end_coalescing = start_and_tell, finish_inside
+
+
+def watch_functional_batches(run: Callable[[dist.ProcessGroup, Callable[[], Any]], Any]) -> None:
+    """`run` gets the function that makes a compiled batch of messages, where this torch has such batches."""
+    if operator := getattr(torch.ops._c10d_functional, "batch_p2p_ops", None):
+
+        @untraced
+        def kernel(keyset: Any, *args: Any) -> Any:
+            make = functools.partial(operator.default.redispatch, keyset & BELOW_KERNEL, *args)
+            return make() if keyset.has(META) else run(_c10d._resolve_process_group(args[-1]), make)
+
+        register("_c10d_functional", "batch_p2p_ops", kernel)
+
+
+def watch_graphs(**wrappers: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Each keyword names a method of torch's graphs. Its wrapper gets the graph, and the call to make."""
+
+    def wrapped(method: Callable[..., Any], wrapper: Callable[[Any, Callable[[], Any]], Any]) -> Any:
+        @untraced
+        @functools.wraps(method)
+        def call(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(graph, functools.partial(method, graph, *args, **kwargs))
+
+        return call
+
+    for graph_class in filter(None, [torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)]):
+        for name, wrapper in wrappers.items():
+            setattr(graph_class, name, wrapped(getattr(graph_class, name), wrapper))
+
+
+def keep_graph_templates(made: Callable[[Any, bool], None]) -> None:
+    """Make each CUDAGraph with `keep_graph`, and tell `made` whether its maker has asked for that."""
+    graph_class: Any = torch.cuda.CUDAGraph
+    if not hasattr(graph_class, "raw_cuda_graph_exec"):
+        return
+    new, initialise = graph_class.__new__, graph_class.__init__
+
+    def new_keeping(cls: type, keep_graph: bool = False, *args: Any, **kwargs: Any) -> Any:
+        return new(cls, True, *args, **kwargs)
+
+    def initialise_keeping(graph: Any, keep_graph: bool = False, *args: Any, **kwargs: Any) -> None:
+        initialise(graph, True, *args, **kwargs)
+        made(graph, bool(keep_graph))
+
+    graph_class.__new__, graph_class.__init__ = staticmethod(new_keeping), initialise_keeping
+
+
+def executable_of(graph: Any) -> int:
+    """A graph that keeps its template may not have been instantiated before its first replay."""
+    try:
+        return int(graph.raw_cuda_graph_exec())
+    except RuntimeError:
+        graph.instantiate()
+        return int(graph.raw_cuda_graph_exec())
 
 
 def watch_default_group(callback: Callable[[dist.ProcessGroup | None], None]) -> None:

@@ -6,13 +6,18 @@ import socket
 
 from collexport.node_mark import NodeMark
 from collexport.probe import capture, ends
-from collexport.probe.device import waits
+from collexport.probe.device import graphs, waits
 from collexport.probe.device.timer import timer
 from collexport.probe.store_lookup import StoreLookup
 from collexport.probe.tap import tap
 from collexport.settings import Settings
 
 _inherited: list["World"] = []
+
+
+def choose_timing(timing: str) -> None:
+    timer.wanted = timing
+    graphs.watch(timing)
 
 
 class World:
@@ -26,7 +31,7 @@ class World:
         self.member = secrets.token_hex(8)
         self.store = StoreLookup(store)
         self.groups = capture.begin(size, settings.capture)
-        timer.wanted = settings.timing
+        choose_timing(settings.timing)
         self._mark: NodeMark | None = None
 
     def mark(self) -> NodeMark:

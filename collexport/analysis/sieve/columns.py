@@ -22,7 +22,7 @@ from collexport.analysis.sieve.stream import (
     Stream,
 )
 from collexport.analysis.totals import DURATION_BOUNDS_SECONDS, Traffic
-from collexport.events import END, FAILED, SECOND_NS, START, UNTIMED, Operation
+from collexport.events import END, FAILED, REPLAY, SECOND_NS, START, UNTIMED, Operation
 
 MAX_OPEN_CALLS = 1024
 _BOUNDS_NS = np.array([int(seconds * SECOND_NS) for seconds in DURATION_BOUNDS_SECONDS])
@@ -47,7 +47,7 @@ class Columns:
         phases = table[PHASE]
         self._is_call = (phases <= END) & (table[OPERATION] != _NEW_GROUP)
         self._is_start, is_end = phases == START, phases == END
-        self._is_timed_end = is_end & (table[FLAGS] & (UNTIMED | FAILED) == 0)
+        self._is_timed_end = is_end & (table[FLAGS] & (UNTIMED | FAILED | REPLAY) == 0)
 
         # A call stands for itself at the place of its START; an event without one here, at its own.
         self._homes = _homes(table[CALL], self._is_start.nonzero()[0])

@@ -149,7 +149,7 @@ class Excess:
         if profile is None and stretch.queued_ns < MIN_COVERAGE * (stretch.length_ns - stretch.paused_ns):
             return None
         profile = profile or Profile()
-        profile.states["device"] = stretch.queued_ns
+        profile.states["device"] += stretch.queued_ns
         return profile
 
     def _mix(self, rank: int) -> Profile | None:

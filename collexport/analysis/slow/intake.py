@@ -18,9 +18,11 @@ from collexport.events import (
     EXPECT,
     FAILED,
     GAP,
+    INEXACT,
     LEAD_SHIFT,
     NO_PEER,
     POINT_TO_POINT,
+    REPLAY,
     SECOND_NS,
     START,
     UNEXPECT,
@@ -58,6 +60,7 @@ class Intake:
         self._totals = totals
         self._excuses = excuses
         self._next_position = 0
+        self._replay: list[Call] = []  # the latest
         self._recent: OrderedDict[int, Call] = OrderedDict()
 
     @cached_property
@@ -133,6 +136,7 @@ class Intake:
     def break_off(self) -> None:
         self._opens = True
         self._recent.clear()
+        self._replay = []
 
     def _recall(self, wait: Event, last_rank: int, last_ns: int) -> None:
         """Its START was left out. It came no later than the last; the wait ends at once, or at an END."""
@@ -148,6 +152,8 @@ class Intake:
         if event.phase == START:
             if (call := self._new_call(event, time_ns)) is not None:
                 self._add_stretch(call, event, time_ns)
+                if event.flags & REPLAY:
+                    self._join_replay(call)
                 self._recent[event.call] = call
                 while len(self._recent) > MAX_RECENT_CALLS:
                     self._recent.popitem(last=False)
@@ -169,6 +175,13 @@ class Intake:
             del self._recent[event.call]
         return call
 
+    def _join_replay(self, call: Call) -> None:
+        """All calls of one replay start before any of them ends."""
+        if any(other.over or other.dropped != call.dropped for other in self._replay):
+            self._replay = []
+        self._replay.append(call)
+        call.replayed_with = self._replay
+
     def _new_call(self, start: Event, time_ns: int) -> Call | None:
         if start.operation == _NEW_GROUP or (group := self._groups.get(start.group)) is None:
             return None
@@ -178,7 +191,9 @@ class Intake:
     def _add_stretch(self, call: Call, event: Event, time_ns: int) -> None:
         lead_ns = event.flags >> LEAD_SHIFT if event.flags & (DEVICE | UNTIMED) == DEVICE else None
         is_wait = event.phase == WAIT
-        self._path.add(Stretch(self._rank, call, time_ns, is_wait, event.backward, self._opens, lead_ns))
+        stretch = Stretch(self._rank, call, time_ns, is_wait, event.backward, self._opens, lead_ns)
+        stretch.is_exact = not event.flags & INEXACT
+        self._path.add(stretch)
         self._opens = False
 
     def _learn(self, event: Event, time_ns: int) -> None:
@@ -192,7 +207,7 @@ class Intake:
         if event.phase == START:
             self.collectives += 1
             self._totals.traffic_of(event.operation, call.group.label).nbytes += event.nbytes
-        elif event.phase == END and call.end_ns is not None:
+        elif event.phase == END and call.end_ns is not None and not call.start.flags & (INEXACT | REPLAY):
             traffic = self._totals.traffic_of(event.operation, call.group.label)
             traffic.add_duration(call.end_ns - call.start_ns)
 

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from collexport.events import NO_PEER, POINT_TO_POINT, SYNCHRONISING, Event, Group, Operation, Pause
+from collexport.events import INEXACT, NO_PEER, POINT_TO_POINT, SYNCHRONISING, Event, Group, Operation, Pause
 
 # Collectives that still lack a member, such as a rank that does not report or has dropped the event.
 MAX_UNMATCHED = 50_000
@@ -30,6 +30,7 @@ class Call:
     over: bool = False
     waited_for: bool = False
     collective: "Collective | None" = None
+    replayed_with: Sequence["Call"] = ()  # all that stand for one replay of a graph on this rank
 
 
 class Collective:
@@ -41,10 +42,12 @@ class Collective:
     pauses: tuple[Pause, ...] = ()
 
     complete = False
+    is_exact = True  # else a member may have come later than it seems
     last_arrival: Call
     nbytes: int
     uncertainty_ns: int  # how wrong a comparison of two members' times can be
     _ending: tuple[int | None, bool] | None = None
+    _last_launched: "Collective | None" = None
 
     def __init__(self, operation: Operation, group_label: str, sequence: int, members: Sequence[int]) -> None:
         self.operation = operation
@@ -66,6 +69,8 @@ class Collective:
             self.nbytes = call.start.nbytes
         if 2 * call.uncertainty_ns > self.uncertainty_ns:
             self.uncertainty_ns = 2 * call.uncertainty_ns
+        if call.start.flags & INEXACT:
+            self.is_exact = False
         self.calls[call.rank] = call
         self.complete |= len(self.calls) == len(self.members)
 
@@ -93,6 +98,21 @@ class Collective:
         is_in_order = not self.synchronises or first_ns is None or first_ns >= earliest_ns
         self._ending = first_ns, is_in_order and all(call.start.operation == self.operation for call in calls)
         return self._ending
+
+    def last_launched(self) -> "Collective":
+        """Returns the part of its replay that was launched last. A graph passes a delay from group to group."""
+        if self._last_launched is None:
+            parts, unvisited = {self: None}, [self]
+            while unvisited:
+                for call in unvisited.pop().calls.values():
+                    for part in (other.collective for other in call.replayed_with):
+                        if part is not None and part.complete and part not in parts:
+                            parts[part] = None
+                            unvisited.append(part)
+            last = max(parts, key=lambda part: part.last_arrival.start_ns)
+            for part in parts:
+                part._last_launched = last
+        return self._last_launched or self
 
     def last_arrival_before(self, time_ns: int) -> Call:
         """Whom a member that ended at `time_ns` can have waited for. The root of a broadcast need not."""

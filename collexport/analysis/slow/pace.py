@@ -257,7 +257,11 @@ class Pace:
         if lost_fraction > window.min_lost_fraction and window.is_young:
             return "starting", "some ranks were late; it is too early to say whether that repeats"
         if any(intake.latest.device and intake.latest.device.has_graphs for intake in self.ranks.values()):
-            return "unknown", "no straggler was seen, but the calls that are replayed from a graph are not"
+            return (
+                "unknown",
+                "no rank launches late, but a slow GPU inside a CUDA graph could go unseen: "
+                "set COLLEXPORT_TIMING=device",
+            )
         if self._ledger.judged_share() >= MIN_JUDGED_SHARE:
             # That replicas agree says nothing of their stage.
             if self._path.pipelines.stages and self._stages.compared_ns < WARM_UP_NS:
@@ -265,10 +269,7 @@ class Pace:
                 return state, "the pipeline's stages have not been compared for long enough"
             return "healthy", "no rank holds this job up"
         if any(intake.on_accelerator for intake in self.ranks.values()):
-            return (
-                "unknown",
-                "no rank's garbage collection holds this job up; other delays on a GPU are not timed",
-            )
+            return "unknown", "stragglers cannot be seen, as the calls on GPUs are not timed there"
         return (
             "unknown",
             "no straggler was seen, but most of the ranks' calls cannot be compared with each other",

@@ -16,7 +16,7 @@ MIN_COVERAGE = 0.7
 _BEGIN, _END = attrgetter("begin_ns"), attrgetter("end_ns")
 
 K = TypeVar("K")
-ThreadState = Literal["cpu", "run_queue", "gil", "asleep", "device"]  # the last: it had all queued
+ThreadState = Literal["cpu", "run_queue", "gil", "asleep", "device"]  # the last: its GPU had work
 
 
 @dataclass(slots=True)
@@ -106,7 +106,10 @@ class Samples:
                 # A stack shows one moment, so it stands for its whole period if that moment is in ours.
                 if sample.end_ns <= end_ns:
                     period_ns = self._unpaused_ns(sample.begin_ns, sample.end_ns)
-                    profile.places[sample.activity, sample.where] += min(period_ns, length_ns + 2 * SAMPLE_NS)
+                    period_ns = min(period_ns, length_ns + 2 * SAMPLE_NS)
+                    profile.places[sample.activity, sample.where] += int(
+                        (1 - sample.device_share) * period_ns
+                    )
         return profile if covered_ns >= MIN_COVERAGE * length_ns > 0 else None
 
     def _count(self, profile: Profile, sample: Sample, begin_ns: int, end_ns: int) -> None:
@@ -126,7 +129,11 @@ class Samples:
             states[state], paused_ns = max(0, time_ns - paused_ns), max(0, paused_ns - time_ns)
         states["asleep"] = max(0, unpaused_ns - waited_ns - sum(states.values()))
 
-        share = self._unpaused_ns(begin_ns, end_ns) / max(1, sum(states.values()))
+        # While the device has work, it does not matter what the thread does, be that waiting in `.item()`.
+        own_ns = self._unpaused_ns(begin_ns, end_ns)
+        if sample.device_share:
+            profile.states["device"] += int(sample.device_share * own_ns)
+        share = (1 - sample.device_share) * own_ns / max(1, sum(states.values()))
         _add(profile.states, states, share)
         if self._helpers_starve:
             profile.doubtful_sleep_ns += int(share * states["asleep"])

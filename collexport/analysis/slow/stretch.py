@@ -49,6 +49,7 @@ class Stretch:
     backward: int
     opens: bool = False  # what the rank did before has been left out
     lead_ns: int | None = None  # if it was timed on a device: how long before that the host got to its end
+    is_exact: bool = True  # else it ended then or later
 
     # Set when it is linked.
     begin_ns: int = 0

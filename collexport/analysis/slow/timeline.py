@@ -19,6 +19,7 @@ from collexport.events import (
     MILLISECOND_NS,
     NO_BACKWARD,
     POINT_TO_POINT,
+    REPLAY,
     UNSEEN_WAIT,
     UNTIMED,
 )
@@ -86,12 +87,16 @@ class Timeline:
         stretch.end_ns = max(stretch.end_ns, before.end_ns)
         stretch.begin_ns = stretch.ready_ns = before.end_ns
         stretch.previous = before
-        stretch.comparable = not (call.start.flags | before.call.start.flags) & UNTIMED
+        is_timed = stretch.is_exact and not (call.start.flags | before.call.start.flags) & UNTIMED
+        stretch.comparable = is_timed
         if awaited := self._awaited(before, stretch):
             self._resume(stretch, before, awaited)
             if before.lead_ns is None:  # the host does not wait with its device
                 self.samples.note_wait(before.end_ns, stretch.begin_ns)
-        stretch.paused_ns = self.pauses.total_ns(*stretch.on_host)
+        # Without the device's times, queued work may have hidden a pause.
+        stretch.paused_ns = self.pauses.total_ns(*stretch.on_host) if is_timed else 0
+        if not stretch.is_exact:  # it would make its peers look slow
+            return stretch, ()
 
         # Peers run the same program in other groups, or at least go between the same two collectives.
         key = (self._role, self.stage, left, self._position)
@@ -135,10 +140,10 @@ class Timeline:
                 if done_ns is None or done_ns <= stretch.end_ns:
                     awaited.append(call)
 
-        # A device waits for the messages of one batch at once.
+        # A device waits for the messages of one batch at once, and for the calls of one replay.
         awaited, self._together = self._together + awaited, []
         is_at_once = before.is_wait and stretch.is_wait and stretch.end_ns - before.end_ns < BLOCKED_NS
-        if is_at_once and stretch.lead_ns is not None:
+        if (is_at_once and stretch.lead_ns is not None) or before.call in stretch.call.replayed_with:
             awaited, self._together = [], awaited
         return awaited
 
@@ -164,6 +169,10 @@ class Timeline:
                 if self.samples.hindered_share and before.lead_ns is None:
                     done_ns -= self._hindered_ns(collective, done_ns, before)
                 stretch.begin_ns = max(stretch.begin_ns, done_ns)
+                if call.start.flags & REPLAY and collective.last_launched().last_arrival.start_ns <= done_ns:
+                    collective = collective.last_launched()
+                if not collective.is_exact:
+                    stretch.link = Link.BLIND
                 releasers.append(releaser := collective.last_arrival_before(done_ns))
                 needs.append(_need(stretch, before, collective, releaser, done_ns))
         stretch.needs = needs
@@ -177,8 +186,9 @@ class Timeline:
                 need._replace(transfer_ns=min(need.transfer_ns, stretch.begin_ns - releaser.start_ns))
                 for need in needs
             ]
-        # Without sizes, a larger transfer would pass for a slower one.
-        if stretch.comparable and releaser.collective is not None and releaser.collective.nbytes:
+        # Without sizes, a larger transfer would pass for a slower one. A replay is mostly computing.
+        has_transfer = stretch.comparable and not releaser.start.flags & REPLAY
+        if has_transfer and releaser.collective is not None and releaser.collective.nbytes:
             self._time_transfers(stretch, releaser.collective, max(stretch.ready_ns, releaser.start_ns))
         self.waited_ns += 0 if self.is_excerpted else max(0, releaser.start_ns - before.end_ns)
         if releaser.start_ns < before.end_ns and stretch.begin_ns - before.end_ns < BLOCKED_NS:

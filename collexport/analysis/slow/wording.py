@@ -7,7 +7,6 @@ from typing import Any
 
 from collexport.analysis.rank_names import agree, rank_list, who
 from collexport.analysis.slow import gc_advice
-from collexport.analysis.slow.causes import STATES
 from collexport.analysis.slow.suspicion import Suspicion
 from collexport.events import GENERATIONS, SECOND_NS, Batch
 from collexport.report import Cause, Finding
@@ -65,11 +64,10 @@ _CAUSES: dict[Cause, tuple[str, str, str]] = {
 }
 _ON_DEVICE = (
     "its GPU takes longer than the others'",
-    "on the GPU, after the host had queued the work",
+    "on the GPU",
     "If its work is the same as the others', look at that GPU's clocks, temperature and power limit "
     "(`nvidia-smi -q -d PERFORMANCE`) and for other processes on it. Otherwise even out the batches.",
 )
-_MAY_WAIT_FOR_DEVICE = "If it reads a result from the GPU there, as .item() does, it is the GPU that is slow."
 _EVEN_OUT = "Give all ranks equal work in each step: batches of like size, loaded ahead of time."
 _REBALANCE = "Move layers from this pipeline stage to the others."
 _CHECK_NODE = (
@@ -122,8 +120,6 @@ def finding(suspicion: Suspicion, id: str, since: str, scene: Scene) -> Finding:
         else:
             why, doing, remedy = _ON_DEVICE if evidence.get("on_device") else _CAUSES[diagnosis.cause]
             details = [_shares(suspicion, evidence, period, doing)]
-            has_device = any(scene.latest[rank].device for rank in ranks if rank in scene.latest)
-            details += [_MAY_WAIT_FOR_DEVICE] * bool(has_device and where and diagnosis.cause in STATES)
             if suspicion.is_stage and diagnosis.cause in ("compute", "unknown"):
                 remedy = _REBALANCE
             elif not ranks and diagnosis.cause in ("compute", "blocked", "unknown"):

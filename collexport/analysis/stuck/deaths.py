@@ -55,6 +55,10 @@ class Departure:
         return self.farewell.error if self.farewell and self.farewell.outcome == "failed" else None
 
     @property
+    def is_device_error(self) -> bool:
+        return self.farewell is not None and self.farewell.is_device_error
+
+    @property
     def is_clean(self) -> bool:
         if self.farewell is None:
             return self.exit_code == 0
@@ -137,7 +141,7 @@ def _same_wave(first: int, gone: Mapping[int, Departure]) -> list[int]:
 
 
 def _guilt(departure: Departure, position: Position) -> Guilt:
-    if position.failed is not None:
+    if position.failed is not None and not departure.is_device_error:
         return Guilt.VICTIM
     if departure.error is None and (departure.signal in STOP_SIGNALS or departure.manner == "vanished"):
         return Guilt.UNCLEAR

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from collexport.analysis.stuck.position import Issued, Position
-from collexport.events import DEVICE, MAIN_THREAD, OPEN_ENDED, SECOND_NS, Activity
+from collexport.events import DEVICE, MAIN_THREAD, OPEN_ENDED, REPLAY, SECOND_NS, Activity
 from collexport.report import Cause
 
 # The verdict must come this long before the group's own timeout, or at half of a short one.
@@ -138,12 +138,21 @@ class Hangs:
         if is_aside and cause_of(position) == "compute":
             return None  # a thread that listens while the rank works
         since_ns, missing = position.still_since_ns(call), self._missing(call)
+        if not missing and all(map(self._is_over_for_others, calls)):
+            return None
         # If the last partner has only just come, the wait is over and we have not heard so yet.
         latest = (time_ns for time_ns, rank in self._roll_call(call).latest if rank != call.rank)
         whole_ns = 0 if missing else next(latest, 0)
         if self._now_ns - since_ns < SETTLED_NS or self._now_ns - whole_ns < NEWS_NS:
             return None
         return Wait(call, since_ns, missing)
+
+    def _is_over_for_others(self, call: Issued) -> bool:
+        """Then a replay is past its calls, or a driver has not told us of the end. It waits for nobody."""
+        if not (call.event.flags & REPLAY or self._positions[call.rank].is_stalled):
+            return False
+        others = [rank for rank in call.partners if rank in self._positions]
+        return any(self._positions[rank].has_issued(call) and not self._is_in(rank, call) for rank in others)
 
     def _urgency(self, call: Issued) -> tuple[bool, bool, int]:
         """A device waits for all messages of a batch at once, and only some may lack their partner."""
@@ -250,6 +259,12 @@ def activity_of(position: Position) -> Activity | None:
 def _is_busy(position: Position) -> bool:
     """With work that is slow but ends. A loader can wait for ever."""
     return activity_of(position) in ("checkpoint", "compiling")
+
+
+def is_stuck_on_device(position: Position) -> bool:
+    """Its device has not got to what is queued, or it has work all the time while the host stays at one line."""
+    stays = len({tuple(sample.stack.frames) for sample in position.samples}) == 1
+    return position.behind_ns > SETTLED_NS or (stays and position.busy_ns > SETTLED_NS)
 
 
 def cause_of(position: Position) -> Cause:

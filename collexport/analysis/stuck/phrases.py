@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from collexport.analysis.rank_names import rank_list
 from collexport.analysis.stuck.position import Issued
-from collexport.events import NO_PEER, Operation
+from collexport.events import NO_PEER, REPLAY, Operation
 
 T = TypeVar("T", bound=Hashable)
 
@@ -19,6 +19,10 @@ def operation_name(call: Issued) -> str:
 
 
 def call_name(call: Issued) -> str:
+    return f"the replay of a graph with {_own_name(call)}" if call.event.flags & REPLAY else _own_name(call)
+
+
+def _own_name(call: Issued) -> str:
     event = call.event
     if call.operation == Operation.NEW_GROUP:
         return f"new_group #{event.sequence}"

@@ -115,6 +115,8 @@ class Position:
         self.samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
         self.busy_until_ns = 0  # when it was last seen saving or compiling
         self.behind_ns = 0  # for how long its device has not reached a call that is queued
+        self.busy_ns = 0  # for how long its device has had work without a break, as far as we have looked
+        self.is_stalled = False  # its driver does not answer
         self.next_position = source.origin
         self._world = range(world_size)
         self._dropped = 0
@@ -129,7 +131,7 @@ class Position:
         count = self._issued.get(call.channel, _Count())
         if count.calls > call.event.sequence:
             return True
-        return False if count.gaps == self._gaps else None
+        return False if count.gaps == self._gaps and not self.is_stalled else None
 
     def still_since_ns(self, call: Issued) -> int:
         """Since when the rank has not moved, if it waits for this call.
@@ -173,6 +175,8 @@ class Position:
             self._gap()
         if batch.device is not None:
             self.behind_ns = max(0, batch.until_ns - (batch.device.behind_since_ns or batch.until_ns))
+            self.busy_ns = max(0, batch.until_ns - (batch.device.busy_since_ns or batch.until_ns))
+            self.is_stalled = batch.device.is_stalled
         if batch.stack is not None:
             self.samples.append(Sample(batch.until_ns + offset_ns, batch.stack))
             if batch.stack.activity in ("checkpoint", "compiling"):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from collexport.analysis.rank_names import agree, rank_list
 from collexport.analysis.stuck.deaths import Departure
 from collexport.analysis.stuck.fingerprints import Mismatch
-from collexport.analysis.stuck.hangs import SETTLED_NS, Hang, cause_of
+from collexport.analysis.stuck.hangs import SETTLED_NS, Hang, cause_of, is_stuck_on_device
 from collexport.analysis.stuck.incident import Incident, Scene
 from collexport.analysis.stuck.phrases import at, call_name, operation_name, sides, site_of
 from collexport.analysis.stuck.position import Issued
-from collexport.events import SECOND_NS, Operation
+from collexport.events import REPLAY, SECOND_NS, Operation
 from collexport.report import Cause
 
 _SAME_ORDER = "Every member of a group must make the same collectives, in the same order"
@@ -18,9 +18,11 @@ _BUSY = (
     "Its stack shows what keeps it. If it needs this long, put that code inside "
     "`with collexport.expect_wait():`, and raise the group's timeout."
 )
-_STUCK_DEVICE = (
-    "A kernel does not end. Look for Xid errors in that node's dmesg, and at the GPU in nvidia-smi. "
-    "With CUDA_LAUNCH_BLOCKING=1, the stack shows which kernel it is."
+_LOOK_AT_DEVICE = "Look for Xid errors in that node's dmesg, and at the GPU in nvidia-smi."
+_WHICH_KERNEL = "With CUDA_LAUNCH_BLOCKING=1, the stack shows which kernel it is."
+_STUCK_DEVICE = f"A kernel does not end. {_LOOK_AT_DEVICE} {_WHICH_KERNEL}"
+_INSIDE_GRAPH = (
+    "All have launched the graph. With COLLEXPORT_TIMING=device, the rank that is stuck in it is named."
 )
 _DOING: dict[Cause, str] = {
     "checkpoint": "is saving a checkpoint",
@@ -69,6 +71,8 @@ def waits(found: Hang) -> Incident:
         incident.evidence["cycle"] = {str(rank): list(found.waits[rank].missing) for rank in culprits}
         if call.is_message:
             incident.remedy = "Let one side receive first, or post both directions with batch_isend_irecv."
+    elif not culprits and call.event.flags & REPLAY:
+        incident.remedy = _INSIDE_GRAPH
     elif not culprits:
         incident.remedy = "Check the network, and any rank that does not report or has dropped events."
     return incident
@@ -89,13 +93,18 @@ def _blame(incident: Incident, scene: Scene) -> str:
             f"on {source.host} shows where."
         )
         return agree(incident.ranks, "is silent")
-    if position.behind_ns > SETTLED_NS:
+    where = position.samples[-1].stack.where if position.samples else None
+    if position.is_stalled:
+        incident.where, incident.remedy, incident.evidence["on_device"] = where, _LOOK_AT_DEVICE, True
+        return f"{agree(incident.ranks, 'has not come')}, and the GPU's driver does not answer"
+    if is_stuck_on_device(position):
         incident.cause, incident.remedy = "compute", _STUCK_DEVICE
         incident.evidence.update(on_device=True, queued_seconds=round(position.behind_ns / SECOND_NS, 3))
-        queued = f"the host queued the next call {position.behind_ns / SECOND_NS:.0f} s ago"
-        return f"{agree(incident.ranks, 'is stuck')} on the GPU, though {queued}"
-    incident.cause, incident.remedy = cause_of(position), _BUSY
-    incident.where = position.samples[-1].stack.where if position.samples else None
+        stuck = f"{agree(incident.ranks, 'is stuck')} on the GPU"
+        if position.behind_ns > SETTLED_NS:
+            return f"{stuck}, though the host queued the next call {position.behind_ns / SECOND_NS:.0f} s ago"
+        return f"{stuck}, with the host{at(where)}" if where else stuck
+    incident.cause, incident.remedy, incident.where = cause_of(position), _BUSY, where
     return agree(incident.ranks, _DOING[incident.cause]) + at(incident.where)
 
 
@@ -145,6 +154,9 @@ def loss(ranks: Sequence[int], departure: Departure, needed_by: Issued | None, s
             "Give all ranks the same number of batches, or train inside DDP's join() context. "
             "If it left because of an error, look at this rank's own output."
         )
+    elif departure.is_device_error:
+        incident.evidence["on_device"] = True
+        incident.remedy = f"Its GPU can run nothing more in this process. {_LOOK_AT_DEVICE} {_WHICH_KERNEL}"
     elif departure.manner.endswith(("vanished", "SIGKILL")):
         incident.remedy = "Look for the out-of-memory killer in its node's dmesg, and at the scheduler's log."
     scene.add_last_calls(incident)

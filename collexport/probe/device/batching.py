@@ -5,17 +5,20 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from collexport.probe.device import waits
-from collexport.probe.device.calls import BATCH, batches, learning_stream, mark_launch
+from collexport.probe.device.backend_streams import learning_stream
+from collexport.probe.device.calls import BATCH, DeviceCall, batches, mark_launch
 from collexport.probe.log import contained
-from collexport.probe.torch_internals import watch_coalescing
+from collexport.probe.torch_internals import watch_coalescing, watch_functional_batches
 
 
 @functools.cache
 def watch() -> None:
     watch_coalescing(_begin, _end)
+    watch_functional_batches(_run_functionally)
 
 
 def _begin(group: dist.ProcessGroup) -> None:
@@ -24,15 +27,35 @@ def _begin(group: dist.ProcessGroup) -> None:
 
 def _end(group: dist.ProcessGroup, launch: Callable[[], Any]) -> Any:
     calls = batches.pop(id(group), [])
+    is_learnable = any(call.route.is_asynchronous and not call.is_captured for call in calls)
     try:
-        with learning_stream(calls[0].described.counter, BATCH) if calls else nullcontext():
+        with learning_stream(group, calls[0].described.counter, BATCH) if is_learnable else nullcontext():
             work = launch()
     except BaseException as error:
-        for call in calls:
-            call.end(error=error)
+        _fail(calls, error)
         raise
     with contained("device timing"):
-        mark_launch(calls, has_work=work is not None)
-        if calls and work is not None:
+        if mark_launch(calls, has_work=work is not None):
             waits.follow(calls, work, [])
     return work
+
+
+def _run_functionally(group: dist.ProcessGroup, run: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
+    """Compiled code makes and launches its batch in one operator, and waits for the tensors."""
+    calls = batches[id(group)] = []
+    try:
+        outputs = run()
+    except BaseException as error:
+        _fail(calls, error)
+        raise
+    finally:
+        batches.pop(id(group), None)
+    with contained("device timing"):
+        if mark_launch(calls, has_work=True):
+            waits.follow(calls, None, outputs)
+    return outputs
+
+
+def _fail(calls: list[DeviceCall], error: BaseException) -> None:
+    for call in calls:
+        call.end(error=error)

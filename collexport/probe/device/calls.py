@@ -1,9 +1,8 @@
 """A call on the timed device: on which streams its start, its wait and its end are marked."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from time import monotonic_ns
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,88 +20,59 @@ from collexport.events import (
 )
 from collexport.probe.call import Call
 from collexport.probe.descriptions import Layout
+from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.marks import NO_MARK
 from collexport.probe.device.timer import timer
 from collexport.probe.groups import GroupCounter
-from collexport.probe.log import contained, error_text
+from collexport.probe.log import error_text
 from collexport.probe.statuses import courier, on_end
-from collexport.probe.tap import tap
-from collexport.probe.torch_internals import backward_pass
+from collexport.probe.torch_internals import backward_pass, current_stream
 
 BATCH = "batch"  # the channel of calls that are launched together
 
-
-class Listener(Protocol):
-    """Finds the stream that a backend switches to. Only C++ can."""
-
-    def begin(self) -> None: ...
-    def end(self) -> int | None: ...
-
-
-listeners: list[Callable[[Any], Listener]] = []  # the native kernel's, if it is loaded
 batches: dict[int, list["DeviceCall"]] = {}  # by the id of a group, while that is coalescing
-_callers: set[int] = set()  # the first two streams that calls have come from
 
 
 class Route(NamedTuple):
     flags: int
-    stream: torch.Stream  # the caller's
-    channel: Hashable  # calls of one channel and group run on the same stream of the backend
+    stream: int  # the caller's
+    main_stream: int
+    channel: Hashable = None  # calls of one channel and group run on the same stream of the backend
+    is_asynchronous: bool = False  # else it runs on the caller's stream, whether it has a Work or not
 
 
 def route_of(
-    layout: Layout, counter: GroupCounter, payload: list[torch.Tensor], flags: int, peer: int
+    layout: Layout,
+    counter: GroupCounter,
+    payload: list[torch.Tensor],
+    flags: int,
+    peer: int,
+    capture_stream: int | None = None,
 ) -> Route | None:
-    """None for a call that is timed on the host."""
+    """None for a call that is timed on the host. In a graph, the `capture_stream` is the main one."""
     # A barrier's tensor is only a token, and may lie on any device.
     if not flags & UNTIMED or not timer.covers(payload[0].device, may_choose=not layout.is_barrier):
         return None
-    stream, flags = current_stream(), flags & ~UNTIMED | DEVICE
-    if len(_callers) < 2 and stream.stream_id not in _callers:
-        _callers.add(stream.stream_id)
-        tap.on_change()
+    stream, flags, is_asynchronous = (
+        current_stream(timer.index),
+        flags & ~UNTIMED | DEVICE,
+        not flags & BLOCKING,
+    )
+    main = main_stream.note_call(timer.index, stream) if capture_stream is None else capture_stream
     channel: Hashable = (layout.op_type, peer)
     if counter.group_id in batches:
         channel, flags = BATCH, flags & ~BLOCKING
-    if not flags & BLOCKING:
-        flags |= 0 if counter.streams.get(channel) else OPEN_ENDED
-    elif (main := main_stream()) is not None and stream.stream_id != main.stream_id:
+    if is_asynchronous:
+        flags |= 0 if capture_stream is None and counter.streams.get(channel) else OPEN_ENDED
+    elif flags & BLOCKING and stream != main:
         flags ^= BLOCKING | ASIDE
-    return Route(flags, stream, channel)
-
-
-def current_stream() -> torch.Stream:
-    assert timer.device is not None
-    return torch.accelerator.current_stream(timer.device.index)
-
-
-def main_stream() -> torch.Stream | None:
-    """Where a job that uses several streams computes."""
-    return timer.default_stream if len(_callers) > 1 else None
-
-
-@contextmanager
-def learning_stream(counter: GroupCounter, channel: Hashable) -> Iterator[None]:
-    """Once for each channel: listening makes a Work keep the thread's state, and what that refers to."""
-    listener = None
-    if listeners and channel not in counter.streams:
-        with contained("device timing"):
-            counter.streams[channel], caller = None, current_stream()
-            (listener := listeners[0](timer.marks)).begin()
-    try:
-        yield
-    finally:
-        if listener is not None and (found := listener.end()) is not None:
-            counter.streams[channel] = _beside(caller, found)
-            tap.on_change()
-
-
-def _beside(stream: torch.Stream, id: int) -> torch.Stream:
-    return torch.Stream(stream_id=id, device_index=stream.device_index, device_type=stream.device_type)
+    return Route(flags, stream, main, channel, is_asynchronous)
 
 
 class DeviceCall(Call):
     __slots__ = ("_error", "backward", "route", "was_waited_for")
+
+    is_captured = False
 
     def __init__(self, route: Route, *arguments: Any) -> None:
         super().__init__(None, *arguments)
@@ -114,14 +84,14 @@ class DeviceCall(Call):
     def before_wait(self) -> None:
         if not self.was_waited_for:
             self.was_waited_for = True
-            self._mark(WAIT, current_stream())
+            self._mark(WAIT, current_stream(timer.index))
 
     def end(self, flags: int = 0, error: BaseException | None = None) -> None:
         """With no mark: the call has raised, or we have lost sight of it."""
         self._error = None if error is None else error_text(error)
         self.end_on(None, flags | (UNTIMED if error is None else FAILED))
 
-    def end_on(self, stream: torch.Stream | None, flags: int = 0) -> None:
+    def end_on(self, stream: int | None, flags: int = 0) -> None:
         if self.open:
             self.open = False
             if self._started is not None and on_end.handles:
@@ -131,7 +101,7 @@ class DeviceCall(Call):
     def _record(self, phase: int, flags: int = 0) -> int:
         return self._mark(START, self.route.stream)
 
-    def _mark(self, phase: int, stream: torch.Stream | None, flags: int = 0) -> int:
+    def _mark(self, phase: int, stream: int | None, flags: int = 0) -> int:
         now_ns = monotonic_ns()  # first, since the device cannot be there before this
         mark = NO_MARK if stream is None else timer.marks.record(stream)
         timer.writer.put(
@@ -146,16 +116,20 @@ class DeviceCall(Call):
             self._tell_hooks(*end, self._error)
 
 
-def mark_launch(calls: Sequence[DeviceCall], has_work: bool) -> None:
-    """The backend has queued them. With no Work, that was on the caller's stream."""
+def mark_launch(calls: Sequence[DeviceCall], has_work: bool) -> bool:
+    """The backend has queued them. Returns whether their caller has yet to wait for them."""
+    is_asynchronous = has_work and any(call.route.is_asynchronous for call in calls)
     for call in calls:
-        if has_work:
-            if stream := call.described.counter.streams.get(call.route.channel):
+        route = call.route
+        if is_asynchronous:
+            # In a graph, a node there would come after the backend's last, and nothing would wait for it.
+            if not call.is_captured and (stream := call.described.counter.streams.get(route.channel)):
                 call.end_on(stream)
-        elif call.flags & (BLOCKING | ASIDE) or call.route.channel == BATCH:
-            call.end_on(call.route.stream)
+        elif route.is_asynchronous and route.channel != BATCH:
+            call.end()  # C++ is coalescing it, out of our sight
+        else:
+            call.end_on(route.stream)
             # After the END, which must not queue behind a main stream that hangs.
             if call.flags & ASIDE:
-                call._mark(WAIT, timer.default_stream)
-        else:
-            call.end()
+                call._mark(WAIT, route.main_stream)
+    return is_asynchronous

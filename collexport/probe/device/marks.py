@@ -1,13 +1,16 @@
 """A bounded pool of device events. collexport/native/marks.h has its twin, for the native kernel."""
 
+import time
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from dataclasses import dataclass
 from time import monotonic_ns
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
-import torch
+from collexport.events import MILLISECOND_NS, SECOND_NS
+from collexport.probe.device import runtime
 
-from collexport.probe.log import error_text, pass_on_if_the_jobs
+T = TypeVar("T")
 
 # A call takes up to three, and a device's own queue holds about a thousand launches.
 POOL_SIZE = 4096
@@ -15,83 +18,136 @@ NO_MARK = 0
 
 
 class Marks(Protocol):
-    """A mark is the number of an event. Any thread may record one, and one thread reads them."""
+    """A mark is the number of an event. Any thread may record one, and one thread reads them.
 
-    problem: str  # why no more can be made, if so
-    has_seen_graph: bool
+    No method raises for the device, or calls its driver with the GIL held.
+    """
 
-    def record(self, stream: torch.Stream) -> int:
-        """NO_MARK if none is free, or if the stream is being captured as a graph."""
+    error: int  # the runtime's first; no mark is made after it
+    has_seen_capture: bool
+    poll_ns: int
 
-    def is_capturing(self, stream: torch.Stream) -> bool: ...
-    def read(self, previous: int, marks: list[int], in_order: bool) -> tuple[list[float | None], int]:
+    def take(self) -> int:
+        """Returns a mark that somebody else will record, or NO_MARK if none is free."""
+
+    def event(self, mark: int) -> int: ...
+    def release(self, mark: int) -> None: ...
+
+    def record(self, stream: int) -> int:
+        """Returns NO_MARK if none is free, or if the stream is being captured as a graph."""
+
+    def is_capturing(self, stream: int) -> bool: ...
+
+    def elapsed(self, previous: int, marks: list[int], in_order: bool) -> tuple[list[float | None], int]:
         """For each, the milliseconds since the last that was reached, or None if it is not; and the time.
 
         `in_order` stops at the first None. It goes from one to the next, since the driver gives a float32.
         """
 
-    def release(self, mark: int) -> None: ...
+    def poll(self) -> None:
+        """Queries events without timestamps at each multiple of `poll_ns`, until `stop_polling`."""
+
+    def stop_polling(self) -> None: ...
+
+    def polled(self, marks: list[int]) -> list[tuple[int, int] | None]:
+        """For each, the times between which it was reached, or None if it has not been."""
+
+
+@dataclass(slots=True)
+class _Polled:
+    event: int | None  # None once its mark has been released
+    between_ns: tuple[int, int] | None = None
 
 
 class PythonMarks:
-    def __init__(self, device: torch.device, size: int, is_timed: bool) -> None:
-        self.problem = ""
-        self.has_seen_graph = False
+    # Each poll takes the GIL, so there are half as many as the native kernel makes.
+    poll_ns = 2 * MILLISECOND_NS
+
+    def __init__(self, device: int, size: int, is_timed: bool) -> None:
+        self.error = 0
+        self.has_seen_capture = False
         self._device = device
         self._is_timed = is_timed
-        self._events: dict[int, torch.Event] = {}
+        self._events: dict[int, int] = {}
         self._free = deque(range(size, NO_MARK, -1))
+        self._polled: dict[int, _Polled] = {}  # by mark
+        self._unreached: dict[int, deque[_Polled]] = {}  # by stream
+        self._is_stopping = False
 
-    def record(self, stream: torch.Stream) -> int:
-        try:
-            with self._on_device():
-                if self.problem or self._is_capturing(stream):
-                    return NO_MARK
-                mark = self._free.pop()
-                if mark not in self._events:
-                    self._events[mark] = torch.Event(self._device, enable_timing=self._is_timed)
-                self._events[mark].record(stream)
-                return mark
-        except (IndexError, RuntimeError) as error:
-            pass_on_if_the_jobs()
-            self.problem = error_text(error) if isinstance(error, RuntimeError) else self.problem
-            return NO_MARK
+    def take(self) -> int:
+        return self._guarded(NO_MARK, self._take)
 
-    def is_capturing(self, stream: torch.Stream) -> bool:
-        try:
-            with self._on_device():
-                self.has_seen_graph |= (is_capturing := self._is_capturing(stream))
-                return is_capturing
-        except RuntimeError as error:
-            pass_on_if_the_jobs()
-            self.problem = error_text(error)
-            return False
-
-    def read(self, previous: int, marks: list[int], in_order: bool) -> tuple[list[float | None], int]:
-        gaps_ms: list[float | None] = []
-        for mark in marks:
-            if (event := self._events[mark]).query():
-                gaps_ms.append(
-                    self._events[previous].elapsed_time(event) if previous and self._is_timed else 0
-                )
-                previous = mark
-            else:
-                gaps_ms.append(None)
-                if in_order:
-                    break
-        return gaps_ms, monotonic_ns()
+    def event(self, mark: int) -> int:
+        return self._events[mark]
 
     def release(self, mark: int) -> None:
+        if polled := self._polled.pop(mark, None):
+            polled.event = None
         self._free.append(mark)
 
-    def _is_capturing(self, stream: torch.Stream) -> bool:
-        if hasattr(stream, "is_capturing"):
-            return stream.is_capturing()
-        # An older torch knows it only of the current stream.
-        ask = getattr(torch.get_device_module(self._device), "is_current_stream_capturing", None)
-        return bool(ask and ask())
+    def record(self, stream: int) -> int:
+        return self._guarded(NO_MARK, lambda: self._record(stream))
 
-    def _on_device(self) -> AbstractContextManager[Any]:
-        """Recording returns to the thread's device by setting it, and that would create a context there."""
-        is_there = torch.accelerator.current_device_index() == self._device.index
-        return nullcontext() if is_there else torch.accelerator.device_index(self._device.index)
+    def is_capturing(self, stream: int) -> bool:
+        is_capturing = self._guarded(False, lambda: runtime.is_capturing(stream))
+        self.has_seen_capture |= is_capturing
+        return is_capturing
+
+    def elapsed(self, previous: int, marks: list[int], in_order: bool) -> tuple[list[float | None], int]:
+        gaps_ms: list[float | None] = []
+        try:
+            for mark in marks:
+                gaps_ms.append(runtime.elapsed_ms(self._events[previous or mark], self._events[mark]))
+                if gaps_ms[-1] is not None:
+                    previous = mark
+                elif in_order:
+                    break
+        except runtime.DeviceError as error:
+            self.error = self.error or error.code
+        return gaps_ms, monotonic_ns()
+
+    def poll(self) -> None:
+        previous_ns = 0
+        try:
+            while not self._is_stopping:
+                began_ns = monotonic_ns()
+                for queue in list(self._unreached.values()):
+                    while queue and ((event := queue[0].event) is None or runtime.is_reached(event)):
+                        queue.popleft().between_ns = previous_ns, monotonic_ns()
+                previous_ns = began_ns
+                time.sleep(-monotonic_ns() % self.poll_ns / SECOND_NS)
+        except runtime.DeviceError as error:
+            self.error = self.error or error.code
+        self._is_stopping = False
+
+    def stop_polling(self) -> None:
+        self._is_stopping = True
+
+    def polled(self, marks: list[int]) -> list[tuple[int, int] | None]:
+        return [self._polled[mark].between_ns for mark in marks]
+
+    def _guarded(self, otherwise: T, function: Callable[[], T]) -> T:
+        try:
+            with runtime.on_device(self._device):
+                return function()
+        except runtime.DeviceError as error:
+            self.error = self.error or error.code
+            return otherwise
+
+    def _take(self) -> int:
+        try:
+            mark = NO_MARK if self.error else self._free.pop()
+        except IndexError:
+            return NO_MARK
+        if mark and mark not in self._events:
+            self._events[mark] = runtime.new_event(0 if self._is_timed else runtime.DISABLE_TIMING)
+        return mark
+
+    def _record(self, stream: int) -> int:
+        if runtime.is_capturing(stream) or not (mark := self._take()):
+            return NO_MARK
+        runtime.record(event := self._events[mark], stream)
+        if not self._is_timed:
+            self._polled[mark] = polled = _Polled(event)
+            self._unreached.setdefault(stream, deque()).append(polled)
+        return mark

@@ -2,65 +2,31 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import islice, takewhile
 from operator import attrgetter
-from time import monotonic_ns
 
-from collexport.events import DEVICE, END, FAILED, LEAD_SHIFT, MILLISECOND_NS, START, UNTIMED, WAIT
-from collexport.probe.device.clock import DeviceClock
-from collexport.probe.device.marks import NO_MARK, POOL_SIZE, Marks
+from collexport.events import DEVICE, END, FAILED, LEAD_SHIFT, START, UNTIMED, WAIT
+from collexport.probe.device.marks import POOL_SIZE, Marks
+from collexport.probe.device.point import Point
+from collexport.probe.device.times import Times
 
 # On a device that has not waited, the marks before and after a wait are no further apart than this.
 BACK_TO_BACK_NS = 100_000
 READ_AT_ONCE = 256
 
 
-@dataclass(eq=False, slots=True)
-class Point:
-    """A record that a kernel has written, with a mark where the lead will be."""
-
-    phase: int
-    queued_ns: int
-    flags: int
-    mark: int
-    backward: int
-    call: int
-    rest: Sequence[int]
-    unreached_ns: int
-    start: "Point | None" = None  # of an END
-    wait: "Point | None" = None  # of a START, if that came before the END
-    device_ns: int | None = None
-    time_ns: int = 0
-    order_ns: int = 0
-    lost_after: int = 0  # records that found the pool empty
-
-    @property
-    def duration_ns(self) -> int | None:
-        """Of the call that it ends."""
-        if self.flags & (UNTIMED | FAILED) or self.start is None or self.start.device_ns is None:
-            return None
-        return None if self.device_ns is None else max(0, self.device_ns - self.start.device_ns)
-
-    def record(self) -> tuple[int, ...]:
-        lead = max(0, self.time_ns - self.queued_ns) << LEAD_SHIFT
-        return self.phase, self.time_ns, self.flags | lead, self.backward, self.call, *self.rest
-
-
 class Reader:
     """STARTs and WAITs come out in the order of the program, which is the same on all ranks."""
 
-    def __init__(self, marks: Marks, is_timed: bool, lose: Callable[[int, int], None]) -> None:
+    def __init__(self, marks: Marks, times: Times, lose: Callable[[int, int], None]) -> None:
         """`lose` is told the phase and the call of each record that has no mark."""
-        self.clock = DeviceClock()
+        self.times = times
         self.lost = 0  # up to the points that were handed out
         self._marks = marks
-        self._is_timed = is_timed
         self._lose = lose
         self._queue: deque[Point] = deque()
         self._ends: list[Point] = []  # of calls that the device has reached
         self._starts: dict[int, Point] = {}  # of calls that have no END yet
-        self._previous, self._device_ns = NO_MARK, 0  # the latest mark that was read, and its time
         self._order_ns = 0
 
     @property
@@ -91,7 +57,6 @@ class Reader:
             self._queue.append(point)
 
     def reached(self) -> list[Point]:
-        """Raises RuntimeError if the device fails. All is then left for `give_up`."""
         passed = self._pass()
         open_ends = self._ends + [point for point in passed if point.phase == END]
         self._read(open_ends, in_order=False)
@@ -135,27 +100,13 @@ class Reader:
         return list(takewhile(lambda point: point.phase == END or not point.mark, self._queue))
 
     def _read(self, points: list[Point], in_order: bool) -> None:
-        """Takes the marks from those that are reached."""
-        if not (points := [point for point in points if point.mark]):
-            return
-        asked_ns = monotonic_ns()
-        gaps_ms, seen_ns = self._marks.read(self._previous, [point.mark for point in points], in_order)
-        for point, gap_ms in zip(points, gaps_ms, strict=False):
-            if gap_ms is None:
-                point.unreached_ns = asked_ns
-                continue
-            if self._is_timed:
-                point.device_ns = self._device_ns = self._device_ns + round(gap_ms * MILLISECOND_NS)
-                self.clock.note(point.device_ns, point.queued_ns, point.unreached_ns, seen_ns)
-            if self._previous:
-                self._marks.release(self._previous)
-            self._previous, point.mark, point.time_ns = point.mark, NO_MARK, seen_ns
+        if marked := [point for point in points if point.mark]:
+            self.times.read(marked, in_order)
 
     def _time(self, point: Point) -> None:
         if point.device_ns is not None:
-            point.time_ns = self.clock.host_ns(point.device_ns)
+            point.time_ns = self.times.host_ns(point.device_ns)
         if (start := point.start) is None:
-            point.flags |= 0 if self._is_timed else UNTIMED
             point.order_ns = self._order_ns = max(self._order_ns, point.time_ns)
             return
         point.time_ns = max(point.time_ns or point.queued_ns, start.time_ns)
@@ -164,10 +115,11 @@ class Reader:
             point.flags |= UNTIMED
 
     def _is_true_end(self, end: Point, start: Point) -> bool:
-        if end.device_ns is None or start.device_ns is None:
+        if end.device_ns is None:
             return False
-        if start.wait is None or start.wait.device_ns is None:
-            return end.device_ns >= start.device_ns  # else it was marked on a stream that the call has left
+        if start.wait is None:
+            # An earlier one was marked on a stream that the call has left.
+            return start.device_ns is None or end.device_ns >= start.device_ns - 2 * self.times.uncertainty_ns
         # A mark behind the caller's wait is the end only if the device, and not the host, was held up there.
-        was_held = end.device_ns - start.wait.device_ns > BACK_TO_BACK_NS
-        return was_held and end.time_ns - end.queued_ns > self.clock.uncertainty_ns
+        was_held = start.wait.device_ns is not None and end.device_ns - start.wait.device_ns > BACK_TO_BACK_NS
+        return was_held and end.time_ns - end.queued_ns > self.times.uncertainty_ns

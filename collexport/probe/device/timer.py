@@ -8,22 +8,29 @@ from time import monotonic_ns
 
 import torch
 
-from collexport.events import END, MILLISECOND_NS, Device
+from collexport.events import END, MILLISECOND_NS, SECOND_NS, Device
 from collexport.probe.device import runtime
+from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.marks import POOL_SIZE, Marks, PythonMarks
-from collexport.probe.device.reader import Point, Reader
-from collexport.probe.log import contained, error_counts, error_text, warn
+from collexport.probe.device.point import Point
+from collexport.probe.device.reader import Reader
+from collexport.probe.device.times import Polls, Timestamps
+from collexport.probe.log import contained, error_counts, warn
 from collexport.probe.tap import tap
 from collexport.ring import Ring, Writer
 
-POLL_SECONDS = 0.025
+READ_SECONDS = 0.025
+# While the hub asks for samples or stacks, each read also asks whether the main stream has work.
+WATCHED_READ_SECONDS = 0.01
 # While the clocks are further apart than this may be, we look often, to see an event just as it is reached.
 MAX_UNCERTAINTY_NS = 2 * MILLISECOND_NS
-QUICK_POLL_SECONDS = 0.001
+QUICK_READ_SECONDS = 0.001
 # So many of those looks may be saved up. One is earned with each ordinary look.
-MAX_QUICK_POLLS = 300
+MAX_QUICK_READS = 300
 # How long after an event it may still read as unreached.
 LAG_NS = 50 * MILLISECOND_NS
+# If a read takes this long, the driver does not answer.
+STALLED_NS = 2 * SECOND_NS
 # When the group ends: how long the device gets for what is queued, and the thread for handing that on.
 IN_FLIGHT_SECONDS = 0.2
 FINISH_SECONDS = 0.25
@@ -40,16 +47,19 @@ class Timer:
 
     def __init__(self) -> None:
         self.wanted = "auto"
-        self.new_marks: Callable[[torch.device, int, bool], Marks] = PythonMarks
+        self.new_marks: Callable[[int, int, bool], Marks] = PythonMarks
+        self.on_sticky_error: Callable[[str], None] = lambda text: None
+        self.is_watched = False
+        self.has_untimed_graphs = False
         self.share: Callable[[Ring], None] = lambda ring: None
         self.device: torch.device | None = None
-        self.default_stream: torch.Stream | None = None
+        self.index = 0  # of the device
         self.on_end: dict[int, OnEnd] = {}  # by call
         self._told: Device | None = None  # what does not change
-        self._is_timed = self._is_following = False
+        self._is_following = self._is_polling = self._is_lost = False
         self._failure: str | None = None
         self._uncertainty_ns = self._until_ns = self._dropped = 0
-        self._quick_polls = MAX_QUICK_POLLS
+        self._quick_reads = MAX_QUICK_READS
         self._behind_since_ns: int | None = None
         self._deadline: float | None = None
         self._alarm = threading.Event()
@@ -70,19 +80,22 @@ class Timer:
         """Whether calls on that device get marks. The first that `may_choose` decides which one it is."""
         if may_choose and self._thread is None and self._starting.acquire(blocking=False):
             self._begin(device)
-        is_on = self._thread is not None and not (self._failure or self.marks.problem)
+        is_on = self._thread is not None and not (self._failure or self.marks.error)
         return is_on and (device == self.device or not may_choose)
 
     def describe(self) -> Device | None:
         if self._told is None:
             return None
         uncertainty_ns, self._uncertainty_ns = self._uncertainty_ns, 0
+        failure, until_ns = None if self._is_lost else self._failure, self.until_ns
         return self._told._replace(
-            problem=self._failure or self._told.problem,
-            is_followed=self._is_following and not self._failure,
-            has_graphs=self._is_following and self.marks.has_seen_graph,
+            problem=failure or self._told.problem,
+            is_followed=self._is_following and not failure,
+            has_graphs=self._is_following and (self.has_untimed_graphs or self.marks.has_seen_capture),
             uncertainty_ns=uncertainty_ns,
             behind_since_ns=self._behind_since_ns,
+            busy_since_ns=main_stream.busy_since_ns,
+            is_stalled=until_ns is not None and monotonic_ns() - until_ns > STALLED_NS,
         )
 
     def finish(self, is_patient: bool) -> None:
@@ -100,12 +113,11 @@ class Timer:
 
     def _begin(self, device: torch.device) -> None:
         if self.device is None:
-            self.device = device
-            problem, is_followed = self._limitation()
-            self._is_timed = problem is None
-            self._told = Device(device.type, device.index, runtime.uuid_of(device), problem)
-            if is_followed:
-                self._open(device)
+            self.device, self.index, problem = device, device.index, self._limitation(device)
+            uuid = runtime.uuid_of(device.index) if device.type == "cuda" else None
+            self._told = Device(device.type, device.index, uuid, problem)
+            if problem is None:
+                self._open()
         elif device != self.device:
             self._fail(f"a move to {device}")
         if self._is_following:
@@ -116,44 +128,43 @@ class Timer:
             self._thread = thread
             tap.on_change()
 
-    def _limitation(self) -> tuple[str | None, bool]:
-        """Why the device is not to be timed, if so, and whether it is to be followed."""
+    def _limitation(self, device: torch.device) -> str | None:
+        """Returns why the device is not to be timed, if so."""
         if self.wanted == "host":
-            return "COLLEXPORT_TIMING is host", False
-        if self.wanted == "auto" and (caution := runtime.caution()):
-            return f"{caution[0]}; COLLEXPORT_TIMING=device overrides that", caution[1]
-        return None, True
+            return "COLLEXPORT_TIMING is host"
+        if device.type != "cuda":
+            return f"only CUDA and ROCm can be timed, and not {device.type}"
+        if self.wanted == "auto" and torch.version.hip:
+            return "on ROCm, a query can ruin the capture of a graph; COLLEXPORT_TIMING=device overrides that"
+        return None
 
-    def _open(self, device: torch.device) -> None:
-        accelerator = torch.accelerator.current_accelerator()
-        if accelerator is None or accelerator.type != device.type:
-            self._fail(f"torch has no streams for the device {device.type}")
-            return
-        self.marks = self.new_marks(device, POOL_SIZE, self._is_timed)
+    def _open(self) -> None:
+        self._is_polling = self.wanted == "auto" and runtime.has_one_connection()
+        self.marks = self.new_marks(self.index, POOL_SIZE, not self._is_polling)
         # Long before this is full the pool is empty, so no record with a mark is ever dropped here.
         self.pending = Ring(4 * POOL_SIZE)
         self.pending.close()
         self.share(self.pending)
-        self._reader = Reader(self.marks, self._is_timed, self._lose)
+        self._reader = Reader(self.marks, (Polls if self._is_polling else Timestamps)(self.marks), self._lose)
         self._is_following = True
 
     def _run(self) -> None:
-        assert self.device is not None
+        poller = threading.Thread(target=self._poll, name="collexport-polling", daemon=True)
         with contained("device timing"):
-            try:
-                runtime.prepare_thread(self.device)
-                self.default_stream = torch.accelerator.current_stream(self.device.index)
-                tap.on_change()
-            except (OSError, RuntimeError) as error:
-                self._fail(error_text(error))
+            self._try(lambda: runtime.prepare_thread(self.index))
+            if self._is_polling and not self._failure:
+                poller.start()
             while self._deadline is None:
-                self._poll()
+                self._read()
                 self._alarm.wait(self._pause_seconds())
-            self._poll()
+            self._read()
             while not self._reader.is_idle and time.monotonic() < self._deadline:
-                time.sleep(QUICK_POLL_SECONDS)
-                self._poll()
+                time.sleep(QUICK_READ_SECONDS)
+                self._read()
             self._hand_on(self._reader.give_up())
+        if poller.is_alive():
+            self.marks.stop_polling()
+            poller.join()
         if self._deadline is None:
             self._failure = self._failure or "it has failed with an error of ours"
         self._thread = None
@@ -161,27 +172,37 @@ class Timer:
             self._starting.release()
         tap.on_change()
 
-    def _pause_seconds(self) -> float:
-        is_unsure = self._reader.clock.uncertainty_ns > MAX_UNCERTAINTY_NS
-        if is_unsure and not self._reader.is_idle and self._quick_polls:
-            self._quick_polls -= 1
-            return QUICK_POLL_SECONDS
-        self._quick_polls = min(self._quick_polls + 1, MAX_QUICK_POLLS)
-        return self._random.uniform(0.5, 1.5) * POLL_SECONDS
-
     def _poll(self) -> None:
+        with contained("device timing"):
+            self._try(lambda: runtime.prepare_thread(self.index))
+            if not self._failure:
+                self.marks.poll()
+
+    def _pause_seconds(self) -> float:
+        is_unsure = self._reader.times.uncertainty_ns > MAX_UNCERTAINTY_NS
+        if is_unsure and not self._reader.is_idle and self._quick_reads:
+            self._quick_reads -= 1
+            return QUICK_READ_SECONDS
+        self._quick_reads = min(self._quick_reads + 1, MAX_QUICK_READS)
+        return self._random.uniform(0.5, 1.5) * (WATCHED_READ_SECONDS if self.is_watched else READ_SECONDS)
+
+    def _read(self) -> None:
         reader, began_ns, columns = self._reader, monotonic_ns(), self.pending.drain()
-        if problem := self.marks.problem or ("device timing" in error_counts and "an error of ours"):
-            self._fail(problem)
+        self._check()
         reader.add(zip(*columns, strict=True), needs_marks=self._failure is None)
-        try:
-            points = reader.give_up() if self._failure else reader.reached()
-        except RuntimeError as error:
-            self._fail(error_text(error))
-            points = reader.give_up()
-        if points and self._is_timed and not self._failure:
-            self._uncertainty_ns = max(self._uncertainty_ns, reader.clock.uncertainty_ns)
+        points = [] if self._failure else reader.reached()
+        if points:
+            self._uncertainty_ns = max(self._uncertainty_ns, reader.times.uncertainty_ns)
         self._hand_on(points)
+        main_stream.review(points)
+        # The last read asks too, since a job that ends may do so for an error of its device.
+        if (self.is_watched or self._deadline is not None) and not self._failure:
+            self._try(main_stream.query)
+        else:
+            main_stream.busy_since_ns = None
+        self._check()
+        if self._failure:
+            self._hand_on(reader.give_up())
         self._until_ns, self._behind_since_ns = began_ns - LAG_NS, reader.behind_since_ns
 
     def _hand_on(self, points: list[Point]) -> None:
@@ -198,9 +219,29 @@ class Timer:
         if phase == END and (tell := self.on_end.pop(call, None)):
             tell(None)
 
+    def _check(self) -> None:
+        if self.marks.error:
+            self._note(runtime.DeviceError(self.marks.error))
+        elif "device timing" in error_counts:
+            self._fail("an error of ours")
+
+    def _try(self, function: Callable[[], None]) -> None:
+        try:
+            function()
+        except runtime.DeviceError as error:
+            self._note(error)
+
+    def _note(self, error: runtime.DeviceError) -> None:
+        if error.code not in runtime.STICKY_ERRORS:
+            self._fail(str(error))
+        elif not self._is_lost:
+            self._is_lost, self._failure = True, str(error)
+            self.on_sticky_error(str(error))
+            tap.on_change()
+
     def _fail(self, reason: str) -> None:
         if self._failure is None:
-            self._failure = f"it has failed with {reason.splitlines()[0]}"
+            self._failure = f"it has failed with {reason}"
             tap.on_change()
             warn(f"calls on {self.device} are timed on the host, as device timing has failed: {reason}")
 

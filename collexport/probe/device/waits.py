@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collexport.events import NO_BACKWARD, UNTIMED, Operation
-from collexport.probe.device.calls import DeviceCall, batches, current_stream
+from collexport.events import NO_BACKWARD, UNTIMED
+from collexport.probe.device.calls import DeviceCall, batches
+from collexport.probe.device.timer import timer
 from collexport.probe.log import contained
-from collexport.probe.torch_internals import address_of, backward_pass
+from collexport.probe.torch_internals import address_of, backward_pass, current_stream
 
 # Works that nobody has waited for in our sight, such as DDP's.
 MAX_UNWAITED = 256
@@ -24,38 +25,37 @@ _by_storage: dict[weakref.ref[Any], Sequence[DeviceCall]] = {}
 _in_backward: list[DeviceCall] = []  # those with no known end
 
 
-def follow(calls: Sequence[DeviceCall], work: dist.Work, outputs: list[torch.Tensor]) -> None:
-    _lose_sight_of(_by_work.pop(address := address_of(work), ()))
+def follow(calls: Sequence[DeviceCall], work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
+    """They will be waited for through their Work, or through the tensors that they write to."""
+    _lose_sight_of(_by_work.pop(address := id(calls) if work is None else address_of(work), ()))
     _by_work[address] = calls
     if len(_by_work) > MAX_UNWAITED:
         with suppress(RuntimeError):  # another thread has changed it
             _lose_sight_of(_by_work.pop(next(iter(_by_work)), ()))
     _in_backward.extend(call for call in calls if call.open and call.backward != NO_BACKWARD)
     del _in_backward[:-MAX_UNWAITED]
-    if calls[0].operation != Operation.SEND:
-        for output in outputs:
-            if output.layout is torch.strided:
-                _by_storage[weakref.ref(output.untyped_storage(), _by_storage.pop)] = calls
+    for output in outputs:
+        if output.layout is torch.strided:
+            _by_storage[weakref.ref(output.untyped_storage(), _by_storage.pop)] = calls
 
 
 def end_earlier_passes() -> None:
     """DDP waits out of sight when a backward pass ends. So its calls are over once the stream gets here."""
     with suppress(IndexError):
         while _in_backward[0].backward != backward_pass():
-            _in_backward.pop(0).end_on(current_stream(), UNTIMED)
+            _in_backward.pop(0).end_on(current_stream(timer.index), UNTIMED)
 
 
-def marked(watched: Any, wait: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `wait`, which is for a Work or for a tensor's storage."""
-    calls: Sequence[DeviceCall] = ()
+def marked(watched: Sequence[Any], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `wait`, which is for a Work or for the storages of tensors."""
+    calls: list[DeviceCall] = []
     if _by_work or _by_storage:
         with contained("device timing"):
-            is_work = isinstance(watched, dist.Work)
-            calls = (
-                _by_work.pop(address_of(watched), ())
-                if is_work
-                else _by_storage.pop(weakref.ref(watched), ())
-            )
+            for one in watched:
+                if isinstance(one, dist.Work):
+                    calls += _by_work.pop(address_of(one), ())
+                else:
+                    calls += _by_storage.pop(weakref.ref(one), ())
             for call in calls:
                 call.before_wait()
     try:
@@ -66,7 +66,7 @@ def marked(watched: Any, wait: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise
     for call in calls:
         with contained("device timing"):
-            call.end_on(current_stream(), UNTIMED * (len(calls) > MAX_TIMED_TOGETHER))
+            call.end_on(current_stream(timer.index), UNTIMED * (len(calls) > MAX_TIMED_TOGETHER))
     return result
 
 

@@ -31,6 +31,15 @@ def functionally():
     functional.wait_tensor(functional.all_reduce(tensor(), "sum", dist.group.WORLD))
 
 
+def functionally_together():
+    """Compiled code may wait for several at once, from torch 2.15 on."""
+    reduced = torch.ops._c10d_functional.all_reduce(tensor(), "sum", dist.group.WORLD.group_name)
+    if hasattr(torch.ops._c10d_functional, "wait_tensors"):
+        torch.ops._c10d_functional.wait_tensors([tensor(), reduced])
+    else:
+        torch.ops._c10d_functional.wait_tensor(reduced)
+
+
 def coalesced():
     with dist._coalescing_manager(async_ops=True) as manager:
         dist.all_reduce(tensor())
@@ -55,4 +64,13 @@ def overlapped():
     work.wait()
 
 
-WAITED_FOR = [synchronous, on_a_side_stream, asynchronous, functionally, coalesced, batched, message]
+WAITED_FOR = [
+    synchronous,
+    on_a_side_stream,
+    asynchronous,
+    functionally,
+    functionally_together,
+    coalesced,
+    batched,
+    message,
+]

@@ -1,112 +1,35 @@
-"""`training.py SHAPE FAULT [STEPS_AHEAD]`: the last rank has the fault.
+"""A job of one of the shapes in shapes_on_device.py, in which one rank has faults.
 
-The host queues at most STEPS_AHEAD steps beyond the one that the device is at. With 0 it waits for each.
+A fault is on while a file of its name exists, and from the start if it is among the arguments.
 """
 
+import argparse
+import ctypes
 import gc
 import itertools
 import os
-import sys
 import time
 from collections import deque
 
 import accelerator
+import shapes_on_device as shapes
 import torch
 import torch.distributed as dist
-from accelerator import DEVICE, RANK, work
+from accelerator import RANK, SIZE
 
 import collexport
 
-STEP_SECONDS, LAYERS = 0.12, 4
 PAUSE_SECONDS = 0.08
-SIZE = int(os.environ["WORLD_SIZE"])
-slowness = 1.0
-
-
-class Kernel(torch.autograd.Function):
-    @staticmethod
-    def forward(context, batch):
-        work(slowness * STEP_SECONDS / LAYERS / 3)
-        return batch.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        work(slowness * STEP_SECONDS / LAYERS * 2 / 3)
-        return gradient
-
-
-class Layer(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(256, device=DEVICE))
-
-    def forward(self, batch):
-        return Kernel.apply(batch * self.weight)
-
-
-def layers():
-    return torch.nn.Sequential(*(Layer() for _ in range(LAYERS)))
-
-
-def sync(data):
-    def step():
-        work(slowness * STEP_SECONDS)
-        dist.all_reduce(data)
-
-    return step
-
-
-def overlapped(data):
-    def step():
-        work(slowness * STEP_SECONDS * 2 / 3)
-        handle = dist.all_reduce(data, async_op=True)
-        work(slowness * STEP_SECONDS / 3)
-        handle.wait()
-
-    return step
-
-
-def ring(data):
-    def step():
-        work(slowness * STEP_SECONDS)
-        send = dist.P2POp(dist.isend, data, (RANK + 1) % SIZE)
-        for handle in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, data.clone(), (RANK - 1) % SIZE)]):
-            handle.wait()
-
-    return step
-
-
-def pipeline(data):
-    def step():
-        for direction in (1, -1):
-            for _ in range(LAYERS):
-                if 0 <= RANK - direction < SIZE:
-                    dist.recv(data, RANK - direction)
-                work(slowness * STEP_SECONDS / LAYERS / 2)
-                if 0 <= RANK + direction < SIZE:
-                    dist.send(data, RANK + direction)
-
-    return step
-
-
-def ddp(data):
-    model = torch.nn.parallel.DistributedDataParallel(layers(), init_sync=False, bucket_cap_mb=0.001)
-    return lambda: model(data).sum().backward()
-
-
-def fsdp(data):
-    from torch.distributed.fsdp import fully_shard
-
-    model, mesh = layers(), dist.init_device_mesh(DEVICE.type, (SIZE,))
-    for module in (*model, model):
-        fully_shard(module, mesh=mesh)
-    return lambda: model(data).sum().backward()
+SLOWNESS = 1.6
+WARM_UP_STEPS = 12  # DDP synchronises the device in its first ten
+FAULTS = ["slow", "gc", "sleep", "loader", "link", "stuck_kernel", "stuck_host", "illegal_address"]
+pause_until = 0.0
 
 
 def lengthen(phase, info):
-    """So that a collection takes as long on any machine."""
-    while phase == "start" and time.monotonic() < pause_until:
-        time.sleep(0.001)
+    """So that a collection takes as long on any machine. Like any other, it keeps the GIL."""
+    if phase == "start" and (left := pause_until - time.monotonic()) > 0:
+        ctypes.PyDLL(None).usleep(int(left * 1e6))
 
 
 def collect():
@@ -115,31 +38,76 @@ def collect():
     gc.collect()
 
 
-def main(shape, fault, steps_ahead="0"):
-    global slowness
-    collexport.enable()
-    accelerator.init()
-    step, ends = globals()[shape](accelerator.tensor()), deque()
-    step()
+class SlowFiles(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        while True:
+            yield time.sleep(PAUSE_SECONDS) or 0
+
+
+def plant(faults, loader):
+    """Before a step."""
+    shapes.slowness = SLOWNESS if "slow" in faults else 1.0
+    shapes.hang_once = "stuck_kernel" in faults
+    if "gc" in faults:
+        collect()
+    if "sleep" in faults:
+        time.sleep(PAUSE_SECONDS)
+    if "loader" in faults:
+        next(loader)
+    if "link" in faults:
+        accelerator.controls.set_transfer(0.02)
+    if "stuck_host" in faults:
+        time.sleep(3600)
+    if "illegal_address" in faults:
+        accelerator.access_illegal_address()
+
+
+def replayed(step, is_culprit):
+    """Returns the step as a replay. A kernel's time is fixed at capture, so each fault has a graph."""
+    graphs = {}
+    for fault in ["stuck_kernel", "slow", None]:
+        plant([fault] * is_culprit, loader=None)
+        graphs[fault] = accelerator.graph_of(step)
+    # NCCL wants all ranks to replay graphs of the same capture.
+    return lambda faults: graphs[next(filter(faults.__contains__, graphs), None)].replay()
+
+
+def train(options):
+    step, ends = getattr(shapes, options.shape)(accelerator.tensor()), deque()
+    loader, is_culprit = iter(torch.utils.data.DataLoader(SlowFiles())), options.culprit == RANK
+    for _ in range(WARM_UP_STEPS if options.shape == "ddp" else 2):
+        step()
+    run = replayed(step, is_culprit) if options.graph else lambda faults: step()
     gc.freeze()
     gc.callbacks.append(lengthen)
-    is_culprit = RANK == SIZE - 1
-    slowness = 1.5 if is_culprit and "slow" in fault else 1.0
     with open(f"steps-{RANK}", "a", buffering=1) as steps:
         for number in itertools.count():
-            if is_culprit and "pause" in fault:
-                collect()
-            if is_culprit and "sleep" in fault:
-                time.sleep(PAUSE_SECONDS)
-            if is_culprit and "stuck" in fault and number == 5:
-                work(3600)
-            step()
+            faults = {*filter(os.path.exists, FAULTS), *options.faults} if number > 2 else set()
+            plant(faults if is_culprit else (), loader)
+            run(faults)
             print(time.monotonic(), file=steps)
-            ends.append(torch.accelerator.current_stream().record_event())
-            if len(ends) > int(steps_ahead):
+            ends.append(torch.cuda.current_stream().record_event())
+            if len(ends) > options.ahead:
                 ends.popleft().synchronize()
 
 
-pause_until = 0.0
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("shape")
+    parser.add_argument("faults", nargs="*")
+    parser.add_argument("--culprit", type=int, default=SIZE // 2)
+    parser.add_argument(
+        "--ahead", type=int, default=0, help="steps that the host may queue beyond the device's"
+    )
+    parser.add_argument("--graph", action="store_true", help="replay each step from a CUDA graph")
+    parser.add_argument("--own-stream", action="store_true", help="compute on another than the default one")
+    options = parser.parse_args()
+    collexport.enable()
+    accelerator.init()
+    dist.all_reduce(accelerator.tensor())
+    # A backward pass is captured only if its parameters were made on another stream than the default one.
+    with torch.cuda.stream(torch.cuda.Stream() if options.own_stream or options.graph else None):
+        train(options)
+
+
+main()

@@ -1,0 +1,163 @@
+"""Calls in a CUDA graph, which the dispatcher sees only while the graph is captured.
+
+A replay counts as one call on each group and each pair of ranks that the graph uses. With TIMING=device, the
+graph gets event nodes instead, and a replay gives all its calls.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from collexport.events import BLOCKING, DEVICE, REPLAY, UNTIMED
+from collexport.probe import torch_internals
+from collexport.probe.descriptions import Described
+from collexport.probe.device import runtime, waits
+from collexport.probe.device.calls import DeviceCall, Route
+from collexport.probe.device.event_nodes import EventNodes
+from collexport.probe.device.main_stream import main_stream
+from collexport.probe.device.timer import timer
+from collexport.probe.log import contained
+from collexport.probe.tap import tap
+from collexport.probe.torch_internals import current_stream
+
+Count = Iterator[int]
+
+
+@dataclass
+class _Channel:
+    """A graph's calls that one count numbers. The first of them stands for all."""
+
+    described: Described
+    operation: int
+    peer: int
+    calls: int = 0
+    nbytes: int = 0
+
+
+class CapturedGraph:
+    """It refers neither to the graph nor to a tensor."""
+
+    def __init__(self, device: int, with_nodes: bool) -> None:
+        self.device = device
+        self.stream = current_stream(device)
+        self.nodes = EventNodes() if with_nodes else None
+        self.channels: dict[Count, _Channel] = {}
+
+    def takes(self, tensor: torch.Tensor) -> bool:
+        """Whether a call on this tensor is being captured. Other threads may go on as usual."""
+        if not tensor.is_cuda:
+            return False
+        try:
+            with runtime.on_device(self.device):
+                return runtime.is_capturing(current_stream(self.device))
+        except runtime.DeviceError:  # the job will hear of it from torch
+            return False
+
+    def add(self, count: Count, described: Described, operation: int, nbytes: int, peer: int) -> int:
+        """Returns the call's place among those of its channel."""
+        channel = self.channels.setdefault(count, _Channel(described, operation, peer))
+        channel.calls, channel.nbytes = channel.calls + 1, channel.nbytes + nbytes
+        return channel.calls - 1
+
+    def before_replay(self, graph: Any) -> Callable[[BaseException | None], None] | None:
+        """Returns what is to be told of the launch. The calls are counted even if nobody records them."""
+        firsts = {count: min(islice(count, channel.calls)) for count, channel in self.channels.items()}
+        is_wanted = tap.ring is not None and timer.covers(torch.device("cuda", self.device), may_choose=True)
+        if not is_wanted or timer.marks.is_capturing(stream := current_stream(self.device)):
+            if self.nodes:
+                self.nodes.detach(graph)
+            return None
+        main_stream.confirm(stream)
+        waits.end_earlier_passes()
+        if self.nodes and self.nodes.attach(graph):
+            return functools.partial(self.nodes.launched, firsts)
+
+        timer.has_untimed_graphs = True
+        route, calls = Route(DEVICE | BLOCKING | REPLAY, stream, stream), []
+        for count, channel in self.channels.items():
+            channel.described = tap.descriptions.renewed(channel.described)
+            fields = (channel.operation, route.flags, channel.nbytes, channel.peer, 0, firsts[count])
+            calls.append(call := DeviceCall(route, channel.described, *fields))
+            call.start(number_for_hooks=None)
+        return functools.partial(_end, calls)
+
+
+def _end(calls: list[DeviceCall], error: BaseException | None) -> None:
+    for call in calls:
+        call.end(error=error) if error else call.end_on(call.route.stream)
+
+
+_captured = weakref.WeakKeyDictionary[Any, CapturedGraph]()
+# Graphs whose template outlives their capture, and whether their maker had asked for that.
+_with_template = weakref.WeakKeyDictionary[Any, bool]()
+
+
+def watch(timing: str) -> None:
+    _watch_graphs()
+    if timing == "device":
+        _keep_templates()
+
+
+@functools.cache
+def _watch_graphs() -> None:
+    torch_internals.watch_graphs(capture_begin=_begin_capture, capture_end=_end_capture, replay=_replay)
+
+
+@functools.cache
+def _keep_templates() -> None:
+    """A node's event can be exchanged only while the template exists."""
+    torch_internals.keep_graph_templates(_with_template.__setitem__)
+
+
+def _begin_capture(graph: Any, begin: Callable[[], Any]) -> Any:
+    with contained("device timing"):
+        _captured.pop(graph, None)
+        if tap.groups is not None and torch.cuda.is_initialized():
+            with_nodes = timer.wanted == "device" and graph in _with_template
+            tap.graph = CapturedGraph(
+                timer.index if timer.device else torch.cuda.current_device(), with_nodes
+            )
+            main_stream.wait_for_query()
+    try:
+        return begin()
+    except BaseException:
+        tap.graph = None
+        raise
+
+
+def _end_capture(graph: Any, end: Callable[[], Any]) -> Any:
+    captured = tap.graph
+    try:
+        with contained("device timing"):
+            for call in captured.nodes.calls if captured and captured.nodes else ():
+                call.end_on(call.route.main_stream, UNTIMED)  # nobody has waited for it in our sight
+        result = end()
+    finally:
+        tap.graph = None
+    if _with_template.get(graph) is False:
+        graph.instantiate()  # as torch would have done
+    if captured is not None and captured.channels:
+        _captured[graph] = captured
+    return result
+
+
+def _replay(graph: Any, replay: Callable[[], Any]) -> Any:
+    tell = failure = None
+    if captured := _captured.get(graph):
+        with contained("device timing"):
+            tell = captured.before_replay(graph)
+    try:
+        return replay()
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        if tell is not None:
+            with contained("device timing"):
+                tell(failure)
+        del failure  # its traceback refers to this frame

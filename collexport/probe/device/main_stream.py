@@ -1,0 +1,85 @@
+"""The stream on which the job computes, which need not be the default one, and whether it has work."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from time import monotonic_ns
+
+from collexport.events import ASIDE, BLOCKING, NO_BACKWARD, SECOND_NS, START
+from collexport.probe.device import runtime
+from collexport.probe.device.point import Point
+from collexport.probe.tap import tap
+from collexport.probe.torch_internals import after_backward_pass, backward_pass, current_stream, untraced
+
+# A job may warm up on one stream and train on another, so its main one is sought again this often.
+REVIEW_NS = 2 * SECOND_NS
+# With no backward pass to go by, the main stream changes when others make this many times its calls.
+OUTNUMBERED_RATIO = 3
+# How long a capture waits for a query that is under way.
+QUERY_SECONDS = 1.0
+MAX_ANSWERS = 256
+
+
+class MainStream:
+    """Backward passes and replays begin on it. In a job with neither, most calls come from it."""
+
+    def __init__(self) -> None:
+        self.handle: int | None = None
+        self.busy_since_ns: int | None = None  # if each query since then has found it with work
+        self._is_certain = False
+        self._wants_backward = self._wants_caller = True
+        self._own_calls = self._other_calls = self._reviewed_ns = 0
+        self._answers: deque[bool] = deque(maxlen=MAX_ANSWERS)
+        self._querying = threading.Lock()
+
+    def note_call(self, device: int, stream: int) -> int:
+        """Returns the main stream. The native kernel tells us only of the calls that it has no plan for."""
+        if self._wants_backward and backward_pass() != NO_BACKWARD:
+            self._wants_backward = False
+            after_backward_pass(untraced(lambda: self.confirm(current_stream(device))))
+        if self.handle is None or self._wants_caller:
+            self._set(stream)
+        return stream if self.handle is None else self.handle
+
+    def confirm(self, stream: int) -> None:
+        if tap.graph is None:  # a capture has a stream of its own
+            self._is_certain = True
+            self._set(stream)
+
+    def review(self, points: Iterable[Point]) -> None:
+        for point in points:
+            if point.phase == START:
+                self._own_calls += bool(point.flags & BLOCKING)
+                self._other_calls += bool(point.flags & ASIDE)
+        if (now_ns := monotonic_ns()) - self._reviewed_ns > REVIEW_NS:
+            is_outnumbered = self._other_calls > OUTNUMBERED_RATIO * self._own_calls
+            self._wants_backward, self._wants_caller = True, is_outnumbered and not self._is_certain
+            self._own_calls, self._other_calls, self._reviewed_ns = 0, 0, now_ns
+            tap.on_change()
+
+    def query(self) -> None:
+        """Notes whether it has work. For a thread of ours. Raises DeviceError."""
+        with self._querying:
+            if (stream := self.handle) is None or tap.graph is not None or runtime.is_capturing(stream):
+                return
+            is_busy = runtime.is_busy(stream)
+        self._answers.append(is_busy)
+        self.busy_since_ns = (self.busy_since_ns or monotonic_ns()) if is_busy else None
+
+    def take_busy_share(self) -> float:
+        """Returns the share of the queries since the last call that found work, or else the latest answer."""
+        answers = [self._answers.popleft() for _ in range(len(self._answers))]
+        return round(sum(answers) / len(answers), 2) if answers else float(self.busy_since_ns is not None)
+
+    def wait_for_query(self) -> None:
+        """A query that meets the beginning of a capture would ruin it."""
+        if self._querying.acquire(timeout=QUERY_SECONDS):
+            self._querying.release()
+
+    def _set(self, stream: int) -> None:
+        before, self.handle, self._wants_caller = self.handle, stream, False
+        if stream != before:
+            tap.on_change()
+
+
+main_stream = MainStream()
