@@ -23,7 +23,7 @@ FAULTS = {"slow": ("compute", "stuck_kernel"), "sleep": ("blocked", "stuck_host"
 FAULTS |= {"loader": ("data_loading", "stuck_kernel")}
 MODES = {
     "eager": ([], {}, {}),
-    "one_connection": ([], {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, {}),
+    "one_connection": ([], machine.ONE_CONNECTION, {}),
     "graph": (["--graph"], {}, {}),
     "timed_graph": (["--graph"], {}, {"timing": "device"}),
 }

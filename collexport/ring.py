@@ -97,7 +97,8 @@ class Ring(RingView):
     It holds no Python objects, so it adds nothing to the heap whose collection we measure.
     """
 
-    def __init__(self, capacity: int, origin: int = 0) -> None:
+    def __init__(self, capacity: int, origin: int = 0, patience: int = 1) -> None:
+        """A writer that has claimed a slot gets `patience` drains to fill it."""
         size = RECORDS_AT + capacity * _RECORD.size
         self.fd = -1  # anonymous memory, which cannot be handed over
         try:
@@ -107,7 +108,7 @@ class Ring(RingView):
             self.close()
         super().__init__(mmap.mmap(self.fd, size))
         self._words[HEAD] = self._words[TAIL] = origin
-        self._hole = -1
+        self._patience, self._hole, self._drains_at_hole = patience, -1, 0
         self.writer: Writer = _Writer(self.memory, self._words, capacity)
 
     @property
@@ -129,12 +130,12 @@ class Ring(RingView):
         columns = self.read(self.position, claimed)
         self._words[TAIL] += len(columns[0])
         if len(columns[0]) < claimed:
-            # A slot is claimed but not written. Its writer gets until the next drain: Ctrl-C may have hit it.
-            if self._hole == self.position:
+            # A slot is claimed but not written. Its writer may lack a core, or Ctrl-C may have hit it.
+            self._drains_at_hole = self._drains_at_hole + 1 if self._hole == self.position else 0
+            self._hole = self.position
+            if self._drains_at_hole >= self._patience:
                 self._words[TAIL] += 1
                 self._words[SKIPPED] += 1
-            else:
-                self._hole = self.position
         return columns
 
 

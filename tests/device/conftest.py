@@ -32,3 +32,20 @@ def start(start, request, monkeypatch):
 def only_on_stand_in():
     if machine.gpus():
         pytest.skip("it needs the stand-in's counts, faults or exact times")
+
+
+@pytest.fixture
+def train(start):
+    """Starts jobs/training.py."""
+
+    def train(*arguments, **options):
+        script = machine.JOBS / "training.py"
+        return start(script, *arguments, ranks=machine.most_ranks(), window_seconds=15, **options)
+
+    return train
+
+
+@pytest.fixture
+def culprit():
+    """The rank that has the faults in jobs/training.py."""
+    return machine.most_ranks() // 2

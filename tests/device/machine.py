@@ -10,6 +10,7 @@ from tests.device import stand_in
 from tests.fork_server import COLD, TRAINING
 
 JOBS = Path(__file__).parent / "jobs"
+ONE_CONNECTION = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
 
 

@@ -2,17 +2,14 @@
 
 import pytest
 
+from tests.device.machine import ONE_CONNECTION
 from tests.harness import Failing
 
 pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 PRELUDE = """
         import gc, itertools, os, time, torch, torch.distributed as dist, accelerator, calls, collexport
-        from accelerator import RANK, tensor, work
-
-        def until(condition):
-            while not condition():
-                time.sleep(0.01)
+        from accelerator import RANK, tensor, until, work
 
         def each_call():
             "Thrice: the native kernel leaves the first to Python, and plans the second."
@@ -29,79 +26,140 @@ PRELUDE = """
 
         collexport.enable()
 """
-CALLS = 24  # of `each_call`
+CALLS = 27  # of `each_call`
 
 
-@pytest.mark.usefixtures("only_simulated")
-def test_nothing_synchronises_and_nothing_is_kept(start):
+both_ways = pytest.mark.parametrize("env", [{}, ONE_CONNECTION], ids=["timestamps", "polling"])
+
+
+@pytest.mark.usefixtures("only_on_stand_in")
+@both_ways
+def test_the_driver_sees_no_more_waits_contexts_or_calls_with_the_gil_than_from_the_bare_job(start, env):
     source = f"""
-        from torch.multiprocessing.reductions import StorageWeakRef
-        gc.disable()
+        from collexport.probe.device.timer import timer
+        from controls import counts
         accelerator.init()
         with accelerator.queued_at_once():  # a wait for the device would never end
             each_call()
-            for is_async in [False, True] * 3:
+        graph = accelerator.graph_of(calls.synchronous)
+        graph.replay()
+        if "COLLEXPORT_DISABLED" not in os.environ:
+            assert [rank.timing for rank in counted({CALLS + 1}).ranks] == ["device"] * 2
+        names = ["synchronisations", "contexts", "calls_with_gil"]
+        accelerator.leave(**{{name: getattr(counts, name) for name in names}})
+    """
+    bare, monitored = (start(PRELUDE + source, env=env, **how).finish() for how in ({"disabled": 1}, {}))
+    assert monitored == bare
+    assert [result["contexts"] for result in monitored] == [1 << 1, 1 << 2]
+
+
+def test_tensors_are_freed_when_the_bare_job_frees_them(start):
+    source = """
+        from torch.multiprocessing.reductions import StorageWeakRef
+        gc.disable()
+        accelerator.init()
+        each_call()
+        torch.cuda.synchronize()
+        freed = []
+        with accelerator.queued_at_once():  # so that the backend's watchdog frees nothing meanwhile
+            for is_async, is_waited_for in [(False, False), (True, False), (True, True)] * 3:
                 memory = StorageWeakRef((data := tensor()).untyped_storage())
-                dist.all_reduce(data, async_op=is_async)
-                del data
-                assert memory.expired(), "a tensor is kept"
-                assert not accelerator.native.books()["works"], "a Work is kept"
-        accelerator.leave(books=accelerator.native.books(), report=counted({CALLS + 6}).to_dict())
+                handle = dist.all_reduce(data, async_op=is_async)
+                is_waited_for and handle.wait()
+                del data, handle
+                freed.append(memory.expired())
+        accelerator.leave(freed=freed)
         dist.destroy_process_group()
-        assert not accelerator.native.books()["synchronisations"]
     """
-    for result in start(PRELUDE + source).finish():
-        assert result["books"]["timing_records"] > 2 * CALLS
-        assert result["books"]["streams_on_tensors"] == 0
-        assert [rank["timing"] for rank in result["report"]["ranks"]] == ["device"] * 2
+    bare, monitored = (start(PRELUDE + source, **how).finish() for how in ({"disabled": 1}, {}))
+    assert monitored == bare
+    assert True in bare[0]["freed"]
 
 
-@pytest.mark.usefixtures("only_simulated")
-def test_no_other_device_gets_a_context(start):
+@pytest.mark.usefixtures("only_on_stand_in")
+@both_ways
+def test_a_thread_that_has_set_no_device_gets_no_context(start, env):
     source = """
-        accelerator.init(set_device=False)
-        for _ in range(3):
-            calls.synchronous()
-        counted(3)
-        assert accelerator.native.books()["contexts"] == 1 << accelerator.DEVICE.index
-    """
-    start(PRELUDE + source).finish()
-
-
-def test_nothing_is_recorded_while_a_graph_is_captured(start):
-    source = """
-        from contextlib import nullcontext
+        import threading
+        from controls import counts
         accelerator.init()
         data = tensor()
-        for context in [nullcontext] * 3 + [accelerator.capturing] * 2 + [nullcontext]:
-            work(0.1)
-            with context():
-                before = accelerator.timing_records()
-                dist.all_reduce(data)
-                dist.all_reduce(data, async_op=True).wait()
-                time.sleep(0.1)  # in which earlier events are looked at
-                assert context is nullcontext or accelerator.timing_records() == before
-        accelerator.leave(report=counted(8).to_dict())
-        from collexport.probe.device.timer import timer
-        assert timer.describe().has_graphs
+        for _ in range(3):
+            thread = threading.Thread(target=lambda: dist.all_reduce(data, async_op=True).wait())
+            thread.start(), thread.join()
+        counted(3)
+        assert counts.contexts == 1 << accelerator.DEVICE.index
     """
-    for result in start(PRELUDE + source).finish():
-        assert [(rank["timing"], rank["dropped"]) for rank in result["report"]["ranks"]] == [
-            ("device", 0)
-        ] * 2
+    start(PRELUDE + source, env=env).finish()
 
 
-@pytest.mark.usefixtures("only_simulated")
+@pytest.mark.parametrize(
+    ("timing", "env", "calls"), [("auto", {}, 1), ("auto", ONE_CONNECTION, 1), ("device", {}, 3)]
+)
+def test_no_capture_is_spoilt_and_only_timing_on_the_device_adds_nodes(start, timing, env, calls):
+    """A replay counts as `calls` calls."""
+    source = f"""
+        from collexport.probe.device.timer import Timer
+        Timer.is_watched = property(lambda timer: True, lambda timer, value: None)  # as on a suspect
+
+        def step():
+            calls.synchronous(), calls.on_a_side_stream(), calls.asynchronous()
+            time.sleep(0.1)  # in which earlier events are queried
+
+        accelerator.init()
+        step()
+        for _ in range(3):
+            work(0.1)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(stream := torch.cuda.Stream()):
+                calls.synchronous()  # torch.cuda.graph would wait for the device first
+                graph.capture_begin()
+                step()
+                graph.capture_end()
+                graph.replay(), graph.replay()
+            torch.cuda.synchronize()
+        nodes = None if accelerator.IS_REAL else accelerator.controls.counts.event_nodes
+        accelerator.leave(report=counted({3 + 3 * (1 + 2 * calls)}).to_dict(), nodes=nodes)
+    """
+    job = start(PRELUDE + source, timing=timing, env=env)
+    for result in job.finish():
+        ranks = result["report"]["ranks"]
+        assert [(rank["timing"], rank["dropped"]) for rank in ranks] == [("device", 0)] * 2
+        assert result["nodes"] in (None, 3 * 8 * (timing == "device"))
+    assert job.said() == []
+
+
+def test_a_rank_that_is_disabled_while_it_captures_and_replays_keeps_its_counts(start):
+    source = """
+        accelerator.init()
+        calls.synchronous()
+        counted(1)
+        RANK and collexport.disable()
+        graph = accelerator.graph_of(lambda: [calls.synchronous(), dist.broadcast(tensor(), 0)])
+        graph.replay()
+        torch.cuda.synchronize()
+        collexport.enable()
+        numbers = []
+        collexport.hooks.register_collective_start_hook(lambda status: numbers.append(status.sequence_number))
+        graph.replay()
+        calls.synchronous()
+        until(lambda: numbers)
+        accelerator.leave(numbers=numbers)
+    """
+    assert start(PRELUDE + source, timing="device").finish() == [{"numbers": [7]}] * 2
+
+
+@pytest.mark.usefixtures("only_on_stand_in")
 def test_the_pool_is_bounded_and_what_it_cannot_take_is_counted(start):
     source = """
         from collexport.probe.device.marks import POOL_SIZE
         accelerator.init()
-        accelerator.native.set_transfer(0)
+        accelerator.controls.set_transfer(0)
         data = tensor()
         with accelerator.queued_at_once():
             for _ in range(POOL_SIZE):
                 dist.all_reduce(data)
-            assert accelerator.native.books()["events"] == POOL_SIZE
+            assert accelerator.controls.counts.timing_records == POOL_SIZE
         until(lambda: collexport.status().ranks and collexport.status().ranks[0].dropped == POOL_SIZE)
         dist.all_reduce(data)
         until(lambda: collexport.status().ranks[0].collectives == POOL_SIZE // 2 + 1)
@@ -110,14 +168,14 @@ def test_the_pool_is_bounded_and_what_it_cannot_take_is_counted(start):
     start(PRELUDE + source, ranks=1).finish()
 
 
-@pytest.mark.usefixtures("only_simulated")
-@pytest.mark.parametrize("failure", ["fail_to_record", "fail_to_read"])
+@pytest.mark.usefixtures("only_on_stand_in")
+@pytest.mark.parametrize("failure", ["fails_to_record", "fails_to_read"])
 def test_a_failure_falls_back_to_the_host_and_the_report_says_so(start, failure):
     source = f"""
         accelerator.init()
         each_call()
         assert [rank.timing for rank in counted({CALLS}).ranks] == ["device"] * 2
-        RANK and accelerator.native.{failure}()
+        RANK and accelerator.controls.switch("{failure}")
         each_call()
         counted({2 * CALLS})
         each_call()
@@ -130,7 +188,7 @@ def test_a_failure_falls_back_to_the_host_and_the_report_says_so(start, failure)
     assert job.log.count("device timing has failed") == 1
 
 
-@pytest.mark.usefixtures("only_simulated")
+@pytest.mark.usefixtures("only_on_stand_in")
 def test_an_error_in_our_thread_switches_off_device_timing_alone(start):
     source = f"""
         from collexport.probe.device.reader import Reader
@@ -147,36 +205,55 @@ def test_an_error_in_our_thread_switches_off_device_timing_alone(start):
     assert job.log.count("expected error in device timing") == 2
 
 
-@pytest.mark.usefixtures("only_simulated")
-def test_with_one_queue_no_event_takes_the_time_unless_the_user_insists(start):
+@pytest.mark.usefixtures("only_on_stand_in")
+def test_with_one_connection_no_event_has_a_timestamp_unless_the_user_insists(start):
     source = f"""
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         accelerator.init()
         each_call()
-        accelerator.leave(report=counted({CALLS}).to_dict(), records=accelerator.timing_records())
+        assert [rank.timing for rank in counted({CALLS}).ranks] == ["device"] * 2
+        accelerator.leave(records=accelerator.controls.counts.timing_records)
     """
-    safe, insisting = (start(PRELUDE + source, timing=timing).finish()[0] for timing in ("auto", "device"))
-    assert (safe["records"], safe["report"]["ranks"][0]["timing"]) == (0, "host")
-    assert "CUDA_DEVICE_MAX_CONNECTIONS" in safe["report"]["notes"][0]
-    assert insisting["records"] > 2 * CALLS
-    assert insisting["report"]["ranks"][0]["timing"] == "device"
+    jobs = [start(PRELUDE + source, timing=timing, env=ONE_CONNECTION) for timing in ("auto", "device")]
+    polling, insisting = (job.finish()[0]["records"] for job in jobs)
+    assert polling == 0
+    assert insisting > 2 * CALLS
 
 
-@pytest.mark.usefixtures("only_simulated")
+@pytest.mark.usefixtures("only_on_stand_in")
 def test_timing_on_the_host_touches_no_event(start):
     source = """
         accelerator.init()
         for _ in range(3):
             calls.asynchronous()
         assert "COLLEXPORT_TIMING is host" in counted(3).notes[0]
-        assert accelerator.native.books()["events"] == 0
+        assert accelerator.controls.counts.timing_records == 0
     """
     start(PRELUDE + source, timing="host").finish()
 
 
-@pytest.mark.usefixtures("only_simulated")
+@pytest.mark.usefixtures("only_on_stand_in")
+@both_ways
+def test_a_query_that_blocks_holds_up_neither_the_job_nor_its_reports(start, env):
+    source = f"""
+        from collexport.probe.device.timer import timer
+        accelerator.init()
+        each_call()
+        counted({CALLS})
+        accelerator.controls.switch("blocks_our_queries")
+        each_call()
+        until(lambda: timer.describe().is_stalled)
+        before = collexport.status()
+        until(lambda: collexport.status().generated_at > before.generated_at)
+        accelerator.controls.switch("blocks_our_queries", False)
+        assert [rank.dropped for rank in counted({2 * CALLS}).ranks] == [0, 0]
+    """
+    start(PRELUDE + source, env=env).finish()
+
+
+@pytest.mark.usefixtures("only_on_stand_in")
 @pytest.mark.whole_exit
-def test_a_job_can_fork_begin_again_and_exit_with_a_device_that_never_finishes(start):
+@both_ways
+def test_a_job_can_fork_begin_again_and_exit_with_a_device_that_never_finishes(start, env):
     source = f"""
         for port in ("first", "second"):
             accelerator.init(init_method=f"file://{{os.getcwd()}}/{{port}}")
@@ -186,10 +263,10 @@ def test_a_job_can_fork_begin_again_and_exit_with_a_device_that_never_finishes(s
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
             assert counted({CALLS}).ranks[0].timing == "device"
             if port == "first":
-                torch.accelerator.synchronize()
+                torch.cuda.synchronize()
                 dist.destroy_process_group()
         work(3600)
         each_call()
         raise SystemExit(3)
     """
-    assert start(PRELUDE + source).wait() == [3, 3]
+    assert start(PRELUDE + source, env=env).wait() == [3, 3]

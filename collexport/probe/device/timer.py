@@ -27,6 +27,8 @@ MAX_UNCERTAINTY_NS = 2 * MILLISECOND_NS
 QUICK_READ_SECONDS = 0.001
 # So many of those looks may be saved up. One is earned with each ordinary look.
 MAX_QUICK_READS = 300
+# So many reads wait for a record that a thread has begun to write.
+WRITER_PATIENCE = 100
 # How long after an event it may still read as unreached.
 LAG_NS = 50 * MILLISECOND_NS
 # If a read takes this long, the driver does not answer.
@@ -142,7 +144,7 @@ class Timer:
         self._is_polling = self.wanted == "auto" and runtime.has_one_connection()
         self.marks = self.new_marks(self.index, POOL_SIZE, not self._is_polling)
         # Long before this is full the pool is empty, so no record with a mark is ever dropped here.
-        self.pending = Ring(4 * POOL_SIZE)
+        self.pending = Ring(4 * POOL_SIZE, patience=WRITER_PATIENCE)
         self.pending.close()
         self.share(self.pending)
         self._reader = Reader(self.marks, (Polls if self._is_polling else Timestamps)(self.marks), self._lose)

@@ -30,6 +30,10 @@ def init(set_device=True, **options):
     dist.init_process_group(rank=RANK, world_size=SIZE, **options)
 
 
+def is_nccl2():
+    return "2" in type(dist.group.WORLD._get_backend(DEVICE)).__name__
+
+
 def work(seconds):
     """Queue that much on the current stream."""
     with torch.cuda.device(DEVICE):

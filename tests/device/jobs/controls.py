@@ -12,7 +12,7 @@ class _Controls(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("contexts", "events", "timing_records", "synchronisations", "calls_with_gil", "event_nodes"),
-            *("is_shut", "queries_block", "fails_to_record", "fails_to_read"),
+            *("is_shut", "blocks_our_queries", "fails_to_record", "fails_to_read"),
         )
     )
 

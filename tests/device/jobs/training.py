@@ -55,7 +55,7 @@ def plant(faults, loader):
     if "loader" in faults:
         next(loader)
     if "link" in faults:
-        accelerator.controls.set_transfer(0.02)
+        accelerator.controls.set_transfer(0.1)
     if "stuck_host" in faults:
         time.sleep(3600)
     if "illegal_address" in faults:

@@ -28,6 +28,7 @@ struct Comm {
   int size, rank, splits = 0;
   Board& board = shared<Board>(name);
   std::atomic<bool> is_aborted{false};
+  std::shared_ptr<Recording> latest_end;  // its calls run in order, whichever streams they are on
 
   void await(const std::atomic<int64_t>& count, int64_t least) {
     while (count < least && !is_aborted) usleep(1000);
@@ -61,7 +62,10 @@ thread_local int depth = 0;
 thread_local std::map<cudaStream_t, std::vector<Call>> group;
 
 void run_together(Stream& stream, std::vector<Call> calls) {
-  for (Call& call : calls) call.count = ++call.own->issued;
+  for (Call& call : calls) {
+    call.count = ++call.own->issued;
+    if (call.comm->latest_end) devices.wait(stream, call.comm->latest_end);
+  }
   devices.queue(stream, [calls, has_arrived = false](int64_t& time_ns) mutable {
     if (!std::exchange(has_arrived, true)) {
       for (const Call& call : calls) call.arrive(time_ns);
@@ -71,6 +75,7 @@ void run_together(Stream& stream, std::vector<Call> calls) {
     for (const Call& call : calls) end_ns = std::max(end_ns, call.end_ns());
     return end_ns != kUnknown && (time_ns = end_ns, true);
   });
+  for (Call& call : calls) call.comm->latest_end = devices.record(stream);
 }
 
 int launch() {

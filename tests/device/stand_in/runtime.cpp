@@ -1,8 +1,11 @@
 // Takes the place of the CUDA runtime. Kernels compute nothing; torch.cuda._sleep(n) takes n nanoseconds.
 #include <cuda.h>
-#include <dlfcn.h>
 
 #include "graphs.h"
+
+// The stand-in is also loaded into the job's other programs, which have no Python.
+extern "C" [[gnu::weak]] int PyGILState_Check();
+extern "C" [[gnu::weak]] void* PyGILState_GetThisThreadState();
 
 using namespace stand_in;
 
@@ -11,7 +14,7 @@ namespace {
 // What the tests count, and the faults that they switch on. jobs/controls.py has the same fields.
 struct Controls {
   int64_t contexts, events, timing_records, synchronisations, calls_with_gil, event_nodes;
-  int64_t is_shut, queries_block, fails_to_record, fails_to_read;
+  int64_t is_shut, blocks_our_queries, fails_to_record, fails_to_read;
 } controls;
 
 thread_local cudaError_t last_error = cudaSuccess;
@@ -25,18 +28,20 @@ Executable& of(cudaGraphExec_t handle) { return *reinterpret_cast<Executable*>(h
 using stand_in::of;
 using Lock = std::unique_lock<std::mutex>;
 
+// Python has started it, unlike the backend's watchdog, and it is not the job's main one.
+bool is_our_thread() { return gettid() != getpid() && PyGILState_GetThisThreadState(); }
+
 // Like the real runtime, it creates a context on the thread's device, and keeps an error for the thread.
 cudaError_t on_device(const auto& body) {
-  static const auto has_gil = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"));
   Lock lock(devices.mutex);
   controls.contexts |= 1 << current_device;
-  controls.calls_with_gil += has_gil && has_gil();
+  controls.calls_with_gil += PyGILState_Check();
   const cudaError_t error = devices.sticky_error ? devices.sticky_error : body(lock);
   return error ? last_error = error : error;
 }
 #define ON_DEVICE(...) { return on_device([&, call = __func__](Lock& lock) -> cudaError_t { __VA_ARGS__; return cudaSuccess; }); }
 #define QUERY(...) ON_DEVICE( \
-  devices.changed.wait(lock, [] { return !controls.queries_block; }); \
+  devices.changed.wait(lock, [] { return !(controls.blocks_our_queries && is_our_thread()); }); \
   if (is_restricted()) return spoil_capture(call); __VA_ARGS__)
 #define SYNCHRONISE(...) ON_DEVICE(controls.synchronisations++; if (is_restricted()) return spoil_capture(call); __VA_ARGS__)
 
