@@ -45,6 +45,7 @@ class Marks {
 
   std::atomic<int> error{0};
   std::atomic<bool> has_seen_capture{false};
+  std::atomic<int64_t> polled_ns{0};
 
   Marks(int device, int64_t size, bool is_timed, const Runtime::Addresses& addresses)
       : runtime_(std::bit_cast<Runtime>(addresses)),
@@ -104,10 +105,10 @@ class Marks {
   }
 
   bool poll() {
-    for (int64_t previous_ns = 0; !is_stopping_.exchange(false) && !error;) {
+    while (!is_stopping_.exchange(false) && !error) {
       const int64_t began_ns = now_ns();
-      look(previous_ns);
-      previous_ns = began_ns;
+      look();
+      polled_ns = began_ns;
       const int64_t next_ns = (now_ns() / kPollNs + 1) * kPollNs;
       const timespec next{next_ns / 1'000'000'000, next_ns % 1'000'000'000};
       clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &next, nullptr);
@@ -165,7 +166,7 @@ class Marks {
   }
 
   // A stream reaches its events in order, so only the first of each is queried.
-  void look(int64_t previous_ns) {
+  void look() {
     std::unique_lock lock(mutex_);
     for (auto& [stream, queue] : unreached_) {
       for (; !queue.empty(); queue.pop_front()) {
@@ -174,7 +175,7 @@ class Marks {
         const bool is_reached = !event || succeeds(runtime_.query(event));
         lock.lock();
         if (!is_reached) break;
-        queue.front()->between_ns = {previous_ns, now_ns()};
+        queue.front()->between_ns = {polled_ns.load(), now_ns()};
       }
     }
   }

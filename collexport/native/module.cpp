@@ -78,6 +78,7 @@ PYBIND11_MODULE(collexport_native, module) {
       .def_readonly_static("poll_ns", &Marks::kPollNs)
       .def_property_readonly("error", [](Marks& marks) { return marks.error.load(); })
       .def_property_readonly("has_seen_capture", [](Marks& marks) { return marks.has_seen_capture.load(); })
+      .def_property_readonly("polled_ns", [](Marks& marks) { return marks.polled_ns.load(); })
       .def("take", [](Marks& marks) { return without_gil(&Marks::take, marks); })
       .def("record", [](Marks& marks, Handle stream) { return without_gil(&Marks::record, marks, stream); })
       .def("is_capturing", [](Marks& marks, Handle stream) { return without_gil(&Marks::is_capturing, marks, stream); })

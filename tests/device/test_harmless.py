@@ -267,6 +267,7 @@ def test_a_job_can_fork_begin_again_and_exit_with_a_device_that_never_finishes(s
                 dist.destroy_process_group()
         work(3600)
         each_call()
-        raise SystemExit(3)
+        # Once Python has ended, a destructor of torch would wait for the device.
+        (libc := __import__("ctypes").CDLL(None)).__cxa_atexit(libc._exit, 3, None)
     """
     assert start(PRELUDE + source, env=env).wait() == [3, 3]

@@ -61,7 +61,8 @@ def test_durations_are_the_planted_ones_also_an_hour_into_the_clock(start):
                         call()
                         until_seen_queued()
                     until(lambda: len(starts) == len(ends) == 2 + (call is calls.batched))
-                    result += [(call.__name__, planted, status.duration) for status in ends[1:]]
+                    transfers = 1 + (call is calls.coalesced and accelerator.is_nccl2())  # it joins none
+                    result += [(call.__name__, transfers * planted, status.duration) for status in ends[1:]]
             accelerator.controls.skip(3600)
         accelerator.leave(durations=result)
     """

@@ -31,6 +31,8 @@ class SideCalls:
                 self._open += [other] * (other.end_ns is not None or not other.over)
             elif other is call and before.is_wait and before.end_ns - call.start_ns > AHEAD_NS:
                 awaited.append(other)  # the host issued it no sooner than it was needed
+            elif other.start.backward not in (NO_BACKWARD, stretch.backward) and before.end_ns < other.end_ns:
+                awaited.append(other)  # like DDP, it waits for a backward pass's calls when that is over
             elif before.end_ns < other.end_ns > stretch.end_ns - RESUMED_NS:
                 awaited.append(other)
                 stretch.masked_since_ns = before.end_ns

@@ -8,7 +8,6 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
@@ -66,7 +65,7 @@ class CapturedGraph:
 
     def before_replay(self, graph: Any) -> Callable[[BaseException | None], None] | None:
         """Returns what is to be told of the launch. The calls are counted even if nobody records them."""
-        firsts = {count: min(islice(count, channel.calls)) for count, channel in self.channels.items()}
+        firsts = {count: _advance(count, channel.calls) for count, channel in self.channels.items()}
         is_wanted = tap.ring is not None and timer.covers(torch.device("cuda", self.device), may_choose=True)
         if not is_wanted or timer.marks.is_capturing(stream := current_stream(self.device)):
             if self.nodes:
@@ -85,6 +84,11 @@ class CapturedGraph:
             calls.append(call := DeviceCall(route, channel.described, *fields))
             call.start(number_for_hooks=None)
         return functools.partial(_end, calls)
+
+
+def _advance(count: Count, by: int) -> int:
+    """Returns the first of the numbers that it skips."""
+    return min([next(count) for _ in range(by)])
 
 
 def _end(calls: list[DeviceCall], error: BaseException | None) -> None:

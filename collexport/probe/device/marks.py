@@ -26,6 +26,7 @@ class Marks(Protocol):
     error: int  # the runtime's first; no mark is made after it
     has_seen_capture: bool
     poll_ns: int
+    polled_ns: int  # when the latest whole poll began
 
     def take(self) -> int:
         """Returns a mark that somebody else will record, or NO_MARK if none is free."""
@@ -66,6 +67,7 @@ class PythonMarks:
     def __init__(self, device: int, size: int, is_timed: bool) -> None:
         self.error = 0
         self.has_seen_capture = False
+        self.polled_ns = 0
         self._device = device
         self._is_timed = is_timed
         self._events: dict[int, int] = {}
@@ -107,14 +109,13 @@ class PythonMarks:
         return gaps_ms, monotonic_ns()
 
     def poll(self) -> None:
-        previous_ns = 0
         try:
             while not self._is_stopping:
                 began_ns = monotonic_ns()
                 for queue in list(self._unreached.values()):
                     while queue and ((event := queue[0].event) is None or runtime.is_reached(event)):
-                        queue.popleft().between_ns = previous_ns, monotonic_ns()
-                previous_ns = began_ns
+                        queue.popleft().between_ns = self.polled_ns, monotonic_ns()
+                self.polled_ns = began_ns
                 time.sleep(-monotonic_ns() % self.poll_ns / SECOND_NS)
         except runtime.DeviceError as error:
             self.error = self.error or error.code

@@ -75,8 +75,16 @@ class Timer:
 
     @property
     def until_ns(self) -> int | None:
-        """No earlier event is still to come."""
-        return self._until_ns if (thread := self._thread) and thread.is_alive() else None
+        """No earlier event is still to come. None if no thread reads them, or if the driver holds that up."""
+        return self._until_ns if self._is_reading and not self._is_stalled else None
+
+    @property
+    def _is_reading(self) -> bool:
+        return (thread := self._thread) is not None and thread.is_alive()
+
+    @property
+    def _is_stalled(self) -> bool:
+        return self._is_reading and monotonic_ns() - self._until_ns > STALLED_NS
 
     def covers(self, device: torch.device, may_choose: bool) -> bool:
         """Whether calls on that device get marks. The first that `may_choose` decides which one it is."""
@@ -89,7 +97,7 @@ class Timer:
         if self._told is None:
             return None
         uncertainty_ns, self._uncertainty_ns = self._uncertainty_ns, 0
-        failure, until_ns = None if self._is_lost else self._failure, self.until_ns
+        failure = None if self._is_lost else self._failure
         return self._told._replace(
             problem=failure or self._told.problem,
             is_followed=self._is_following and not failure,
@@ -97,7 +105,7 @@ class Timer:
             uncertainty_ns=uncertainty_ns,
             behind_since_ns=self._behind_since_ns,
             busy_since_ns=main_stream.busy_since_ns,
-            is_stalled=until_ns is not None and monotonic_ns() - until_ns > STALLED_NS,
+            is_stalled=self._is_stalled,
         )
 
     def finish(self, is_patient: bool) -> None:
@@ -123,7 +131,7 @@ class Timer:
         elif device != self.device:
             self._fail(f"a move to {device}")
         if self._is_following:
-            self._until_ns, self._deadline = monotonic_ns(), None
+            self._until_ns, self._deadline = monotonic_ns() - LAG_NS, None
             self._alarm.clear()
             thread = threading.Thread(target=self._run, name="collexport-device", daemon=True)
             thread.start()
@@ -190,6 +198,8 @@ class Timer:
 
     def _read(self) -> None:
         reader, began_ns, columns = self._reader, monotonic_ns(), self.pending.drain()
+        if self._is_polling and not self._failure:
+            began_ns = min(began_ns, max(self.marks.polled_ns, self._until_ns + LAG_NS))
         self._check()
         reader.add(zip(*columns, strict=True), needs_marks=self._failure is None)
         points = [] if self._failure else reader.reached()

@@ -17,8 +17,10 @@ struct Controls {
   int64_t is_shut, blocks_our_queries, fails_to_record, fails_to_read;
 } controls;
 
+pid_t first_user = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local struct { dim3 grid, block; size_t memory; cudaStream_t stream; } configured;
+auto& pinned = *new std::map<const char*, size_t, std::greater<>>;  // host memory, with its size
 auto& sleepers() { static auto& all = *new std::set<const void*>; return all; }
 
 Event& of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
@@ -33,6 +35,8 @@ bool is_our_thread() { return gettid() != getpid() && PyGILState_GetThisThreadSt
 
 // Like the real runtime, it creates a context on the thread's device, and keeps an error for the thread.
 cudaError_t on_device(const auto& body) {
+  if (!first_user) first_user = getpid();
+  if (first_user != getpid()) return cudaErrorInitializationError;  // a fork
   Lock lock(devices.mutex);
   controls.contexts |= 1 << current_device;
   controls.calls_with_gil += PyGILState_Check();
@@ -156,10 +160,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
   for (int i = 0; i < 3; i++) p->maxGridSize[i] = 65535, p->maxThreadsDim[i] = 1024;
   return cudaSuccess;
 }
-cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void*) { *attributes = {}; return cudaSuccess; }
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* memory) ON_DEVICE(
+  *attributes = {};
+  const auto block = pinned.lower_bound(static_cast<const char*>(memory));
+  if (block != pinned.end() && memory < block->first + block->second) attributes->type = cudaMemoryTypeHost)
 cudaError_t cudaMalloc(void** memory, size_t size)
 ON_DEVICE(*memory = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))
-cudaError_t cudaHostAlloc(void** memory, size_t size, unsigned) { *memory = calloc(1, size + 1); return cudaSuccess; }
+cudaError_t cudaHostAlloc(void** memory, size_t size, unsigned) 
+ON_DEVICE(*memory = calloc(1, size + 1), pinned[static_cast<char*>(*memory)] = size)
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t) ON_DEVICE(memmove(to, from, size))
 cudaError_t cudaDeviceSynchronize() SYNCHRONISE(
   std::vector<std::shared_ptr<Recording>> ends;
