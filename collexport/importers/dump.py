@@ -46,6 +46,12 @@ class Entry(BaseModel):
     frames: list[Any] = []  # innermost first
 
     @property
+    def is_batched(self) -> bool:
+        """Whether it is a message of `batch_isend_irecv`, or may be one for all that its stack says."""
+        names = [frame.get("name") for frame in self.frames if isinstance(frame, dict)]
+        return not names or "batch_isend_irecv" in names
+
+    @property
     def site(self) -> str | None:
         """The user's line, else a library's."""
         frames = [(str(frame.get("filename")), frame) for frame in self.frames if isinstance(frame, dict)]

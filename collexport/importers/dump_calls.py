@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from collexport.events import MILLISECOND_NS, NO_PEER, POINT_TO_POINT, Description, Operation
@@ -25,6 +26,7 @@ class Call(NamedTuple):
     row: Row  # a message's peer is still a rank in its group
     place: int | None  # this rank's in the group, which only a message tells
     has_begun: bool  # on the device; never True unless NCCL times its calls
+    is_presumed: bool = False  # it is marked as finished, but so is each message of a batch on being issued
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,25 @@ class RankDump:
     is_gloo: bool
     world_size: int | None
     has_outwaited: bool  # it was written after the time limit of its last call had passed
+    time_limit_ns: int | None  # when that of the first call after its last finished one ran out
 
 
 def digest(dump: Dump, written_ns: int) -> RankDump:
     is_gloo = any(map(_is_gloo, dump.entries))
-    statuses = {} if is_gloo else _statuses(dump)  # gloo's count messages too, and its entries do not
+    # Those of gloo and nccl2 count all of a group's calls, and are no sequence numbers.
+    has_statuses = not (is_gloo or any(map(_is_nccl2, dump.entries)))
+    statuses = _statuses(dump) if has_statuses else {}
     calls = list(_calls(dump.entries, statuses))
     latest = {call.row.group: number for number, call in enumerate(calls) if call.row.peer == NO_PEER}
-    kept = {*latest.values(), *range(len(calls))[-MAX_FINISHED:]}
+    most = len(calls) if any(call.is_presumed for call in calls) else MAX_FINISHED  # those are paired by counting
+    kept = {*latest.values(), *range(len(calls))[-most:]}
     has_finished = any(call.row.end_ns is not None for call in calls)
     return RankDump(
         calls=[call for number, call in enumerate(calls) if number in kept or call.row.end_ns is None],
         configs=dump.pg_config,
         descriptions=dict(entry.process_group for entry in dump.entries),
         statuses=statuses,
-        is_vague=bool(calls) and not has_finished and len(statuses) < len(dump.pg_status) and not is_gloo,
+        is_vague=bool(calls) and not has_finished and len(statuses) < len(dump.pg_status) and has_statuses,
         since_ns=dump.entries[0].time_created_ns if dump.entries and dump.entries[0].record_id else 0,
         is_gloo=is_gloo,
         world_size=_world_size(dump),
@@ -60,7 +66,15 @@ def digest(dump: Dump, written_ns: int) -> RankDump:
             0 < last.timeout_ms * MILLISECOND_NS <= written_ns + FILE_CLOCK_TICK_NS - last.time_created_ns
             for last in dump.entries[-1:]
         ),
+        time_limit_ns=_time_limit_ns(dump.entries, calls),
     )
+
+
+def _time_limit_ns(entries: Sequence[Entry], calls: Sequence[Call]) -> int | None:
+    unfinished = list(takewhile(lambda call: call.row.end_ns is None, reversed(calls)))
+    if not (unfinished and (timeout_ms := max(entry.timeout_ms for entry in entries))):
+        return None
+    return unfinished[-1].row.start_ns + timeout_ms * MILLISECOND_NS
 
 
 def _world_size(dump: Dump) -> int | None:
@@ -99,7 +113,7 @@ def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterat
             sequence = FINISHED_MESSAGE if is_done else unfinished[group, operation, peer]
             unfinished[group, operation, peer] += not is_done
             row = Row(start_ns, group, operation, sequence, peer, end_ns, _describe(entry, id))
-            yield Call(row, place, batch.state == "started")
+            yield Call(row, place, batch.state == "started", is_done and _is_nccl2(entry) and entry.is_batched)
         elif not is_message and identity not in seen:
             seen.add(identity)
             operation = operation_named(batch.profiling_name)
@@ -111,8 +125,9 @@ def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterat
 def _finished(
     entries: Sequence[Entry], batches: dict[_Identity, Entry], statuses: dict[str, GroupStatus]
 ) -> set[_Identity]:
-    # gloo never changes an entry's state.
-    finished = {i for i, e in batches.items() if e.state == "completed" or (_is_gloo(e) and e.retired)}
+    finished = {identity for identity, entry in batches.items() if entry.state == "completed"}
+    # A backend that does not report completion only retires its entries, as the others do after a failure.
+    finished |= {i for i, e in batches.items() if e.retired and (_is_gloo(e) or (_is_nccl2(e) and not finished))}
     if finished or len(batches) == len(entries):
         return finished
     # A dump of only the active entries has lost the last one of each finished batch, and kept the others.
@@ -132,6 +147,10 @@ def _identity(entry: Entry) -> _Identity:
 
 def _is_gloo(entry: Entry) -> bool:
     return entry.profiling_name.startswith("gloo")
+
+
+def _is_nccl2(entry: Entry) -> bool:
+    return entry.profiling_name.startswith(("nccl2:", "nccl-lazy:"))
 
 
 def _describe(entry: Entry, id: int) -> Description:

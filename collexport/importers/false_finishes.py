@@ -23,7 +23,7 @@ def add_those_not_marked_yet(rows: _Rows, dumps: _Dumps) -> None:
     marked = {
         (row.group, row.sequence)
         for own in dumps.values()
-        for row, _, _ in own.calls
+        for row, *_ in own.calls
         if own.is_gloo and row.end_ns is not None and row.operation in SYNCHRONISING and not own.has_outwaited
     }
     for own in rows.values():

@@ -1,14 +1,16 @@
 """A job's Flight Recorder dumps, put together."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from statistics import median_high
 
 from collexport.analysis.rank_names import agree, rank_list
 from collexport.events import NO_PEER, SECOND_NS, Group, Operation
-from collexport.importers import dump, false_finishes
+from collexport.importers import dump, false_finishes, presumed_messages
 from collexport.importers.dump import WORLD
 from collexport.importers.dump_calls import RankDump, digest
 from collexport.importers.dump_files import DumpFiles
@@ -35,7 +37,8 @@ def read(files: DumpFiles, progress: Progress = quietly) -> Trace:
     # Where most dumps are missing, they have not been gathered, and their absence says nothing.
     suspects = [missing + stale, unreadable] if 2 * len(dumps) >= size else []
 
-    groups = _groups(dumps, size)
+    groups, dumps = _groups(dumps, size), _until_first_timeout(dumps)
+    dumps = presumed_messages.checked(dumps, groups)
     rows = _rows(dumps, groups)
     false_finishes.add_those_not_marked_yet(rows, dumps)
     outdated = false_finishes.undo_those_that_lack_a_member(rows, dumps, groups)
@@ -93,6 +96,16 @@ def _of_another_run(dumps: Mapping[Path, RankDump]) -> list[Path]:
     ]
 
 
+def _until_first_timeout(dumps: _Dumps) -> _Dumps:
+    """nccl2 dumps a rank only when it times out itself. One that comes too late would seem to be ahead."""
+    limits = [own.time_limit_ns for own in dumps.values() if own.time_limit_ns]
+    until_ns = min(limits, default=math.inf) + false_finishes.CLOCK_ERROR_NS
+    return {
+        rank: replace(own, calls=[call for call in own.calls if call.row.start_ns <= until_ns])
+        for rank, own in dumps.items()
+    }
+
+
 def _groups(dumps: _Dumps, size: int) -> dict[str, Group]:
     """gloo loses its groups' members. Then they are the ranks that have used the group."""
     users, labels, members = defaultdict[str, set[int]](set), dict[str, str](), dict[str, list[int]]()
@@ -121,7 +134,7 @@ def _rows(dumps: _Dumps, groups: Mapping[str, Group]) -> dict[int, list[Row]]:
             Row(0, group, collectives.get((group, number), Operation.OTHER), number, NO_PEER, 0)
             for group, number in _finished_unlisted(own, newest)
         ]
-        for row, place, has_begun in own.calls:
+        for row, place, has_begun, _ in own.calls:
             members = groups[row.group].ranks or ()
             if knows_starts and row.end_ns is None and not has_begun:  # the device has not come that far
                 continue

@@ -309,8 +309,9 @@ def test_a_host_that_only_trails_its_peers_on_a_gpu_is_neither_accused_nor_calle
     assert job.last.state == "unknown"
 
 
-def test_long_pauses_are_found_on_a_gpu_from_host_times():
-    assert Watched(on_a_gpu(collects())).ever_found() == {("straggler", (2,), "gc")}
+def test_a_pause_that_queued_work_may_have_hidden_accuses_nobody():
+    job = Watched(on_a_gpu(collects()))
+    assert (job.ever_found(), job.last.state) == (set(), "unknown")
 
 
 def test_the_late_collective_carries_the_pause():

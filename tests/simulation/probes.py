@@ -88,5 +88,6 @@ def _samples(rank, begin_ns, until_ns, dense, clock):
             spent[doing.state] += min(to_ns, end_ns) - max(from_ns, begin_ns)
             last, holder = doing if to_ns >= end_ns else WAITING, doing.holder or holder
         times = (clock(begin_ns), clock(end_ns), dense, spent["cpu"], spent["run_queue"], spent["gil"])
-        yield Sample(*times, last.activity, last.where, holder, holder and "train.py:20 in summarise")
+        held = holder, holder and "train.py:20 in summarise"
+        yield Sample(*times, last.activity, last.where, *held, rank.busy_share(begin_ns, end_ns) * dense)
         begin_ns = end_ns

@@ -147,6 +147,10 @@ class Rank:
         for handle in handles:
             yield from self.wait(handle, in_sight=False)
 
+    def busy_share(self, begin_ns, end_ns):
+        """Of this period, in which its GPU had work."""
+        return 0.0
+
     def all_events(self, unknown_ends=0.0):
         ends = []
         for meeting, start in self.handles:
@@ -182,10 +186,10 @@ def steps(seconds):
     return program_of
 
 
-def play(program, size=4, seed=0, noise=0.02, transfer=lambda members, seconds: TRANSFER_SECONDS):
+def play(program, size=4, seed=0, noise=0.02, transfer=lambda members, seconds: TRANSFER_SECONDS, kind=Rank):
     """Each piece of work takes up to `noise` longer, and each transfer five times that."""
     meetings = {}
-    ranks = [Rank(n, size, meetings, random.Random(f"{seed} {n}"), noise, transfer) for n in range(size)]
+    ranks = [kind(n, size, meetings, random.Random(f"{seed} {n}"), noise, transfer) for n in range(size)]
     running = {rank.rank: program(rank) for rank in ranks}
     while running:
         before = len(running), sum(rank.now_ns for rank in ranks)

@@ -59,7 +59,7 @@ class Watched:
         allowed_share=math.inf,
         **how,
     ):
-        ranks = play(program, size, seed, noise, *([how.pop("transfer")] if "transfer" in how else []))
+        ranks = play(program, size, seed, noise, **{k: how.pop(k) for k in ("transfer", "kind") if k in how})
         self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
         if not analyse:
             return

@@ -76,7 +76,7 @@ class Excess:
                     # Peers in one pipeline stage may all have paused, and be late together.
                     late_ns += median_without(cohort.pauses, stretch.paused_ns) - stretch.usual_paused_ns
                     # Taking the doubt off would make equal delays look unequal while a clock settles.
-                    lateness_ns = min(lateness_ns, late_ns if late_ns > doubt_ns else 0)
+                    lateness_ns = min(lateness_ns, late_ns if late_ns >= doubt_ns else 0)
                 own_ns = int(max(0, min(stretch.excess_ns, lateness_ns)))
                 lateness_ns -= own_ns
                 if own_ns:

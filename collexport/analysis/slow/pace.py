@@ -259,7 +259,7 @@ class Pace:
         if any(intake.latest.device and intake.latest.device.has_graphs for intake in self.ranks.values()):
             return (
                 "unknown",
-                "no rank launches late, but a slow GPU inside a CUDA graph could go unseen: "
+                "no straggler was seen, but a slow GPU inside a CUDA graph could go unseen: "
                 "set COLLEXPORT_TIMING=device",
             )
         if self._ledger.judged_share() >= MIN_JUDGED_SHARE:

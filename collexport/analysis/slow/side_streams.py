@@ -36,7 +36,15 @@ class SideCalls:
             elif before.end_ns < other.end_ns > stretch.end_ns - RESUMED_NS:
                 awaited.append(other)
                 stretch.masked_since_ns = before.end_ns
+            elif other is call and before.is_wait and _is_needed_and_late(call, before.end_ns):
+                awaited.append(other)  # or the wait would pass for work, and hide the rank that was late
         return awaited
+
+
+def _is_needed_and_late(call: Call, time_ns: int) -> bool:
+    """Outside a backward pass, a call fetches what is needed next. It is late if a member came after that time."""
+    collective = call.collective if call.start.backward == NO_BACKWARD else None
+    return collective is not None and collective.last_arrival.start_ns - time_ns > AHEAD_NS
 
 
 class MaskedWork:

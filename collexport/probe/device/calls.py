@@ -14,6 +14,7 @@ from collexport.events import (
     FAILED,
     LEAD_SHIFT,
     OPEN_ENDED,
+    REPLAY,
     START,
     UNTIMED,
     WAIT,
@@ -104,9 +105,8 @@ class DeviceCall(Call):
     def _mark(self, phase: int, stream: int | None, flags: int = 0) -> int:
         now_ns = monotonic_ns()  # first, since the device cannot be there before this
         mark = NO_MARK if stream is None else timer.marks.record(stream)
-        timer.writer.put(
-            phase, now_ns, self.flags | flags | mark << LEAD_SHIFT, backward_pass(), *self._fields
-        )
+        backward = self.backward if self.flags & REPLAY else backward_pass()
+        timer.writer.put(phase, now_ns, self.flags | flags | mark << LEAD_SHIFT, backward, *self._fields)
         return now_ns
 
     def _tell(self, end: tuple[int, int | None] | None) -> None:

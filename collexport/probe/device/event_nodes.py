@@ -3,7 +3,6 @@
 The host may queue many replays before the first has run, so the nodes get new events for each replay.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping
 from time import monotonic_ns
 from typing import Any, NamedTuple
@@ -20,8 +19,6 @@ from collexport.probe.torch_internals import backward_pass, executable_of
 
 # The n-th node of any graph records the n-th of these while it has no mark. That is also how it is found.
 _placeholders: list[int] = []
-# Each replay's backward passes get numbers of their own, above those of torch.
-_backward_offsets = itertools.count(1 << 32, 1 << 32)
 
 
 class CapturedCall(DeviceCall):
@@ -106,16 +103,13 @@ class EventNodes:
             self._set_events(graph, [NO_MARK] * self._count)
             self._marks = []
 
-    def launched(self, firsts: Mapping[Iterator[int], int], error: BaseException | None) -> None:
-        """`firsts` has the sequence number of the replay's first call on each channel."""
+    def launched(self, firsts: Mapping[Iterator[int], int], offset: int, error: BaseException | None) -> None:
+        """`firsts` has the replay's first sequence number on each channel. `offset` is for backward passes."""
         if error is not None:
             for mark in filter(None, self._marks):
                 timer.marks.release(mark)
             return
-        fields, offset = (
-            {call: call.fields(firsts[call.count]) for call in self.calls},
-            next(_backward_offsets),
-        )
+        fields = {call: call.fields(firsts[call.count]) for call in self.calls}
         for call, phase, flags, backward, node in self._points:
             flags |= (NO_MARK if node is None else self._marks[node]) << LEAD_SHIFT
             backward += 0 if backward == NO_BACKWARD else offset

@@ -5,6 +5,7 @@ graph gets event nodes instead, and a replay gives all its calls.
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from collexport.events import BLOCKING, DEVICE, REPLAY, UNTIMED
+from collexport.events import BLOCKING, DEVICE, NO_BACKWARD, REPLAY, UNTIMED
 from collexport.probe import torch_internals
 from collexport.probe.descriptions import Described
 from collexport.probe.device import runtime, waits
@@ -22,9 +23,11 @@ from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained
 from collexport.probe.tap import tap
-from collexport.probe.torch_internals import current_stream
+from collexport.probe.torch_internals import backward_pass, current_stream
 
 Count = Iterator[int]
+# Steps are counted by backward passes, so those of each replay get numbers of their own, above torch's.
+_backward_offsets = itertools.count(1 << 32, 1 << 32)
 
 
 @dataclass
@@ -45,6 +48,7 @@ class CapturedGraph:
         self.device = device
         self.stream = current_stream(device)
         self.nodes = EventNodes() if with_nodes else None
+        self.has_backward = False
         self.channels: dict[Count, _Channel] = {}
 
     def takes(self, tensor: torch.Tensor) -> bool:
@@ -59,6 +63,7 @@ class CapturedGraph:
 
     def add(self, count: Count, described: Described, operation: int, nbytes: int, peer: int) -> int:
         """Returns the call's place among those of its channel."""
+        self.has_backward |= backward_pass() != NO_BACKWARD
         channel = self.channels.setdefault(count, _Channel(described, operation, peer))
         channel.calls, channel.nbytes = channel.calls + 1, channel.nbytes + nbytes
         return channel.calls - 1
@@ -73,8 +78,9 @@ class CapturedGraph:
             return None
         main_stream.confirm(stream)
         waits.end_earlier_passes()
+        offset = next(_backward_offsets)
         if self.nodes and self.nodes.attach(graph):
-            return functools.partial(self.nodes.launched, firsts)
+            return functools.partial(self.nodes.launched, firsts, offset)
 
         timer.has_untimed_graphs = True
         route, calls = Route(DEVICE | BLOCKING | REPLAY, stream, stream), []
@@ -82,6 +88,8 @@ class CapturedGraph:
             channel.described = tap.descriptions.renewed(channel.described)
             fields = (channel.operation, route.flags, channel.nbytes, channel.peer, 0, firsts[count])
             calls.append(call := DeviceCall(route, channel.described, *fields))
+            if self.has_backward and call.backward == NO_BACKWARD:
+                call.backward = offset
             call.start(number_for_hooks=None)
         return functools.partial(_end, calls)
 

@@ -132,7 +132,11 @@ int ncclCommSplit(Comm* comm, int colour, int key, Comm** part, void*) {
 int ncclCommGetAsyncError(Comm*, int* error) { return *error = 0; }
 int ncclCommCount(Comm* comm, int* size) { *size = comm->size; return 0; }
 int ncclCommUserRank(Comm* comm, int* rank) { *rank = comm->rank; return 0; }
-int ncclCommAbort(Comm* comm) { comm->is_aborted = true; return 0; }
+int ncclCommAbort(Comm* comm) {
+  comm->is_aborted = true;
+  for (auto& slot : comm->board.collectives[comm->rank].latest) slot.count = 0;  // a late member finds nobody
+  return 0;
+}
 #define SUCCEEDS(name) int name() { return 0; }
 SUCCEEDS(ncclCommFinalize) SUCCEEDS(ncclCommDestroy) SUCCEEDS(ncclCommRegister) SUCCEEDS(ncclCommDeregister)
 SUCCEEDS(ncclRedOpCreatePreMulSum) SUCCEEDS(ncclRedOpDestroy)

@@ -1,0 +1,69 @@
+"""Verdicts on simulated jobs whose hosts queue work for a GPU."""
+
+import pytest
+
+from tests.simulation import devices
+from tests.simulation.devices import DeviceRank, PolledRank, PolledWithGilRank, watched
+from tests.simulation.faults import both, collects, during, nothing, slows, spends
+
+SHAPES = [devices.ddp, devices.fsdp, devices.tensor_parallel]
+each_way = pytest.mark.parametrize("kind", [DeviceRank, PolledRank, PolledWithGilRank])
+
+
+def check(shape, fault, cause, ahead=0, culprit=2, **how):
+    job = watched(shape(fault, ahead), **how)
+    gain = watched(shape(nothing, ahead), analyse=False, **how).gain_over(job)
+    assert job.ever_found() == {("straggler", (culprit,), cause)}
+    assert job.last.findings[0].lost_fraction == pytest.approx(gain, abs=0.05)
+    return job.last.findings[0]
+
+
+@pytest.mark.parametrize("kind", [DeviceRank, PolledRank])
+@pytest.mark.parametrize("shape", [*SHAPES, devices.short_layers, devices.reads_its_loss])
+def test_a_slow_gpu_is_compute_on_the_device_and_its_twin_is_healthy(shape, kind):
+    finding = check(shape, slows(1.6, 2), "compute", kind=kind)
+    assert (finding.evidence["on_device"], finding.where) == (True, None)
+    twin = watched(shape(nothing), kind)
+    assert (twin.ever_found(), twin.last.state) == (set(), "healthy")
+
+
+@each_way
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_pause_costs_the_time_for_which_the_gpu_ran_dry(shape, kind, ahead):
+    check(shape, collects(seconds=0.3), "gc", ahead, kind=kind)
+
+
+@each_way
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_pause_that_queued_work_hides_accuses_nobody(shape, kind, size):
+    fault = during(lambda seconds: seconds > 10, collects(1, seconds=0.25, every=3))
+    job = watched(shape(fault, ahead=8), kind, size=size)
+    assert job.ever_found() == set()
+    assert job.last.state == "healthy" or kind is PolledWithGilRank
+
+
+def test_a_slow_gpu_whose_polls_are_held_up_is_not_called_healthy():
+    fault = both(slows(1.6, 2), collects(seconds=0.14, every=1))
+    job = watched(devices.tensor_parallel(fault, ahead=8), PolledWithGilRank)
+    assert job.ever_found() <= {("straggler", (2,), "compute")}
+    assert job.last.state != "healthy"
+
+
+@pytest.mark.parametrize("shape", [devices.ddp, devices.reads_its_loss])
+def test_a_slow_host_is_not_taken_for_a_slow_gpu(shape):
+    assert check(shape, spends("blocked", 0.05, 2), "blocked").where == "train.py:60 in upload"
+
+
+@pytest.mark.parametrize("cause", ["gc", "data_loading"])
+def test_a_late_launch_is_found_through_the_groups_of_a_graph(cause):
+    fault = spends(cause, 0.25, 5, every=4)
+    check(devices.graph_on_a_mesh, fault, cause, culprit=5, size=8, has_graphs=True)
+
+
+def test_a_gpu_that_slows_inside_a_graph_is_no_slow_link_and_the_job_is_not_healthy():
+    fault = during(lambda seconds: seconds > 10, slows(3, 2))
+    job = watched(devices.graph_on_a_mesh(fault), has_graphs=True)
+    assert job.ever_found() <= {("straggler", (2,), "compute")}
+    assert "healthy" not in {report.state for report in job.reports}
