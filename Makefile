@@ -1,5 +1,5 @@
 PYTHON ?= python3
-GPU_PYTHON ?= $(firstword $(wildcard .venv/bin/python) $(PYTHON))
+GPU_PYTHON ?= $(PYTHON)
 GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
 # The OTLP receiver of the tests has an environment of its own: it pins other protobuf versions.
@@ -7,7 +7,10 @@ RECEIVER := .venv-otlp/bin/ddapm-test-agent
 SCHEMAS := tests/operations/schemas/node_modules/.package-lock.json
 # These tests only compute and have no time limit, so they can use the CPU time that the others leave.
 COMPUTING := tests/analysis tests/importers
+OTHERS := $(COMPUTING:%=--ignore=%) --ignore=tests/device
 PARALLEL := parallel and not paired and not alone
+# The CUDA builds of torch on which tests/device runs: one with nccl2, and one with the older NCCL backend.
+CUDA_ENVIRONMENTS ?= .venv-cuda .venv-cuda-legacy
 # Tests with ranks wait for part of their time, so three of them fill two cores.
 LANES ?= 3
 PYTEST := PATH="$$PATH:$(CURDIR)/$(dir $(RECEIVER)):$(CURDIR)/.tools/bin" $(BIN)/pytest
@@ -15,26 +18,34 @@ PYTEST := PATH="$$PATH:$(CURDIR)/$(dir $(RECEIVER)):$(CURDIR)/.tools/bin" $(BIN)
 # The tests start a thousand processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu gpu-packages quick lint dashboards
+.PHONY: demo test test-cuda cuda-environments test-gpu gpu-packages quick lint dashboards
 
 demo: .venv/.installed  ## run a small job with a planted fault and show the verdict
 	$(BIN)/collexport demo
 
-test: .venv/.frameworks $(RECEIVER) $(SCHEMAS)  ## all tests
+test: .venv/.frameworks $(RECEIVER) $(SCHEMAS)  ## all tests but those of tests/device
 	chrt --idle 0 $(BIN)/pytest -p no:cacheprovider $(COMPUTING) > .venv/computing.log 2>&1 & \
 	failed=0; \
-	$(PYTEST) $(COMPUTING:%=--ignore=%) -m alone || failed=1; \
-	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "not (alone or $(PARALLEL))" -n 2 --dist worksteal || failed=1; \
-	$(PYTEST) $(COMPUTING:%=--ignore=%) -m "$(PARALLEL)" -n $(LANES) --dist worksteal || failed=1; \
+	$(PYTEST) $(OTHERS) -m alone || failed=1; \
+	$(PYTEST) $(OTHERS) -m "not (alone or $(PARALLEL))" -n 2 --dist worksteal || failed=1; \
+	$(PYTEST) $(OTHERS) -m "$(PARALLEL)" -n $(LANES) --dist worksteal || failed=1; \
 	wait $$! || failed=1; cat .venv/computing.log; exit $$failed
 
-test-gpu:  ## tests/device on NCCL, with GPU_PYTHON's own torch and no network
-	$(GPU_PYTHON) tests/device/on_gpu.py build/gpu-packages
+test-cuda: cuda-environments  ## tests/device, on the stand-in if there is no GPU
+	failed=0; for environment in $(CUDA_ENVIRONMENTS); do \
+		$$environment/bin/pytest tests/device -m "not parallel" -n 2 --dist worksteal || failed=1; \
+		$$environment/bin/pytest tests/device -m parallel -n $(LANES) --dist worksteal || failed=1; \
+	done; exit $$failed
+
+cuda-environments: $(CUDA_ENVIRONMENTS:%=%/.installed)
+
+test-gpu:  ## tests/device and the overhead on a GPU, with GPU_PYTHON's own torch and no network
+	$(GPU_PYTHON) tests/device/on_gpu.py build/gpu-packages $(PARTS)
 
 gpu-packages:  ## fetch what test-gpu needs beside torch, to be carried to the GPU's machine
 	rm -rf build/$@
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml | grep -v '^torch' | $(PYTHON) -m pip download \
-		--quiet --dest build/$@ --python-version $(GPU_PYTHON_VERSION) --only-binary :all: -r /dev/stdin pytest
+		--quiet --dest build/$@ --python-version $(GPU_PYTHON_VERSION) --only-binary :all: -r /dev/stdin hypothesis pytest
 
 quick: .venv/.dev  ## a sample of the tests, for daily work
 	$(BIN)/pytest -n 2 --dist worksteal @tests/quick.txt
@@ -61,6 +72,11 @@ dashboards: .venv/.dev  ## write the Grafana dashboard and the alert rules from 
 
 .venv/.frameworks: .venv/.dev
 	$(BIN)/pip install --quiet --editable ".[dev,frameworks]" torch==2.13.0
+	touch $@
+
+.venv-cuda/.installed .venv-cuda-legacy/.installed: .venv-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --editable ".[tests-$*]"
 	touch $@
 
 $(RECEIVER):

@@ -1,53 +1,68 @@
-"""What device timing costs: `python -m benchmarks.device`, on the test device or with TEST_DEVICE=cuda."""
+"""What timing a GPU costs: `python -m benchmarks.device`, with a CUDA build of torch.
 
+It runs on a GPU if there is one, and else on the stand-in.
+"""
+
+import argparse
 import os
 import statistics
 import tempfile
 from pathlib import Path
 
 from collexport.native import builds
-from tests.device.conftest import HERE, IS_REAL, START, build_sim
-from tests.fork_server import TORCH
-from tests.harness import ROOT, Job
+from tests.device import machine
+from tests.harness import Job
 
-ROUNDS = 5
+CONNECTIONS = {"several connections": {}, "one connection": machine.ONE_CONNECTION}
 CASES = {
     "bare": {"disabled": 1},
     "native": {"capture": "native"},
-    "native, timing=host": {"capture": "native", "timing": "host"},
+    "native, TIMING=device": {"capture": "native", "timing": "device"},
     "python": {"capture": "python"},
 }
 COLUMNS = {
     "synchronous": "a synchronous call, µs",
     "asynchronous": "an asynchronous one and its wait, µs",
-    "background": "background threads, µs a call",
-    "step": "a step of 20 calls, ms",
+    "background": "other threads, µs a call",
+    "step": "a step of 100 calls, ms",
+    "overlap": "two kernels of 10 ms that overlap, ms",
+    "replay": "the same as a graph, ms",
 }
 
 
-def measure(environment, settings):
+def measure(repeats, env, settings):
     with tempfile.TemporaryDirectory() as folder:
-        options = {"preload": TORCH, **START, **settings}
-        job = Job(Path(folder), HERE / "jobs/overhead.py", ranks=1, env=environment, **options)
+        options = machine.job_options(env) | settings
+        job = Job(Path(folder), machine.JOBS / "overhead.py", repeats, ranks=1, **options)
         try:
             return job.finish()[0]
         finally:
             job.kill()
 
 
-def main():
-    path = [HERE / "jobs", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {"PYTHONPATH": os.pathsep.join(map(str, path))}
-    library = builds.find() or builds.build(builds.cache_folder())
-    if not IS_REAL:
-        environment["SIM_LIBRARY"] = str(build_sim(library.parent))
-    rounds = [{name: measure(environment, case) for name, case in CASES.items()} for _ in range(ROUNDS)]
-    print(rounds[0]["bare"]["machine"])
-    print("| |", " | ".join(COLUMNS.values()), "|\n" + "|---" * (1 + len(COLUMNS)) + "|")
+def show(title, rounds):
+    """Each case against the bare job of the same round."""
+    print(f"\n{rounds[0]['bare']['machine']}\n")
+    print(f"| {title} |", " | ".join(COLUMNS.values()), "|\n" + "|---" * (1 + len(COLUMNS)) + "|")
     for name in CASES:
         base = 0 if name == "bare" else 1
         figures = [statistics.median(r[name][key] - base * r["bare"][key] for r in rounds) for key in COLUMNS]
-        print(f"| {name} |", " | ".join(f"{figure:{'+' * base}.1f}" for figure in figures), "|")
+        print(f"| {name} |", " | ".join(f"{figure:{'+' * base}.1f}" for figure in figures), "|", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=2, help="processes for each case")
+    parser.add_argument("--repeats", type=int, default=5, help="of each measurement in a process")
+    options = parser.parse_args()
+    builds.find() or builds.build(builds.cache_folder())
+    os.environ.update(machine.variables())
+    for title, env in CONNECTIONS.items():
+        rounds = [
+            {name: measure(options.repeats, env, settings) for name, settings in CASES.items()}
+            for _ in range(options.rounds)
+        ]
+        show(title, rounds)
 
 
 if __name__ == "__main__":

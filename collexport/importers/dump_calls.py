@@ -32,6 +32,7 @@ class Call(NamedTuple):
 @dataclass(frozen=True)
 class RankDump:
     calls: Sequence[Call]
+    whole_from: int | None  # the place from which no call is left out; None if none is at all
     configs: dict[str, GroupConfig]  # by the group's name, as are the next two
     descriptions: dict[str, str]
     statuses: dict[str, GroupStatus]
@@ -40,7 +41,7 @@ class RankDump:
     is_gloo: bool
     world_size: int | None
     has_outwaited: bool  # it was written after the time limit of its last call had passed
-    time_limit_ns: int | None  # when that of the first call after its last finished one ran out
+    time_limit_ns: int | None  # the earliest of those of the calls after its last finished one
 
 
 def digest(dump: Dump, written_ns: int) -> RankDump:
@@ -48,18 +49,27 @@ def digest(dump: Dump, written_ns: int) -> RankDump:
     # Those of gloo and nccl2 count all of a group's calls, and are no sequence numbers.
     has_statuses = not (is_gloo or any(map(_is_nccl2, dump.entries)))
     statuses = _statuses(dump) if has_statuses else {}
-    calls = list(_calls(dump.entries, statuses))
+    calls = list(_calls(_with_batches_as_messages(dump.entries), statuses))
     latest = {call.row.group: number for number, call in enumerate(calls) if call.row.peer == NO_PEER}
-    most = len(calls) if any(call.is_presumed for call in calls) else MAX_FINISHED  # those are paired by counting
-    kept = {*latest.values(), *range(len(calls))[-most:]}
+    # Presumed messages can be checked only by counting them from far back.
+    most = len(calls) if any(call.is_presumed for call in calls) else MAX_FINISHED
+    numbers = {*latest.values(), *range(len(calls))[-most:]}
+    kept = [call for number, call in enumerate(calls) if number in numbers or call.row.end_ns is None]
+    since_ns = dump.entries[0].time_created_ns if dump.entries and dump.entries[0].record_id else 0
+    # A dump of only the active entries has gaps.
+    has_gaps = bool(dump.entries) and dump.entries[-1].record_id - dump.entries[0].record_id >= len(
+        dump.entries
+    )
+    is_whole = not (since_ns or has_gaps) and len(calls) <= most
     has_finished = any(call.row.end_ns is not None for call in calls)
     return RankDump(
-        calls=[call for number, call in enumerate(calls) if number in kept or call.row.end_ns is None],
+        calls=kept,
+        whole_from=None if is_whole else len(kept) if has_gaps else max(0, len(kept) - most),
         configs=dump.pg_config,
         descriptions=dict(entry.process_group for entry in dump.entries),
         statuses=statuses,
         is_vague=bool(calls) and not has_finished and len(statuses) < len(dump.pg_status) and has_statuses,
-        since_ns=dump.entries[0].time_created_ns if dump.entries and dump.entries[0].record_id else 0,
+        since_ns=since_ns,
         is_gloo=is_gloo,
         world_size=_world_size(dump),
         has_outwaited=any(
@@ -71,10 +81,12 @@ def digest(dump: Dump, written_ns: int) -> RankDump:
 
 
 def _time_limit_ns(entries: Sequence[Entry], calls: Sequence[Call]) -> int | None:
-    unfinished = list(takewhile(lambda call: call.row.end_ns is None, reversed(calls)))
-    if not (unfinished and (timeout_ms := max(entry.timeout_ms for entry in entries))):
-        return None
-    return unfinished[-1].row.start_ns + timeout_ms * MILLISECOND_NS
+    unfinished = takewhile(lambda call: call.row.end_ns is None, reversed(calls))
+    waiting = [entries[call.row.description.id - 1] for call in unfinished if call.row.description]
+    limits = [
+        entry.time_created_ns + entry.timeout_ms * MILLISECOND_NS for entry in waiting if entry.timeout_ms
+    ]
+    return min(limits, default=None)
 
 
 def _world_size(dump: Dump) -> int | None:
@@ -98,6 +110,23 @@ def _statuses(dump: Dump) -> dict[str, GroupStatus]:
     return {names[number]: status for number, status in dump.pg_status.items() if number in names}
 
 
+def _with_batches_as_messages(entries: Sequence[Entry]) -> list[Entry]:
+    """The entry that ends a batch of messages passes for a collective, with the number of the one before."""
+    numbers = {_numbers(entry) for entry in entries if entry.is_p2p}
+    # The messages of the first entry may have left the ring.
+    numbers |= {_numbers(entry) for entry in entries[:1] if entry.retired}
+    return [
+        entry.model_copy(update={"is_p2p": True})
+        if entry.profiling_name.endswith(":coalesced") and _numbers(entry) in numbers
+        else entry
+        for entry in entries
+    ]
+
+
+def _numbers(entry: Entry) -> tuple[str, int, int]:
+    return entry.process_group[0], entry.collective_seq_id, entry.p2p_seq_id
+
+
 def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterator[Call]:
     # The calls of a batch share its number, and only its last entry ever changes its state.
     batches = {_identity(entry): entry for entry in entries}
@@ -113,7 +142,9 @@ def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterat
             sequence = FINISHED_MESSAGE if is_done else unfinished[group, operation, peer]
             unfinished[group, operation, peer] += not is_done
             row = Row(start_ns, group, operation, sequence, peer, end_ns, _describe(entry, id))
-            yield Call(row, place, batch.state == "started", is_done and _is_nccl2(entry) and entry.is_batched)
+            yield Call(
+                row, place, batch.state == "started", is_done and _is_nccl2(entry) and entry.is_batched
+            )
         elif not is_message and identity not in seen:
             seen.add(identity)
             operation = operation_named(batch.profiling_name)
@@ -127,7 +158,9 @@ def _finished(
 ) -> set[_Identity]:
     finished = {identity for identity, entry in batches.items() if entry.state == "completed"}
     # A backend that does not report completion only retires its entries, as the others do after a failure.
-    finished |= {i for i, e in batches.items() if e.retired and (_is_gloo(e) or (_is_nccl2(e) and not finished))}
+    finished |= {
+        i for i, e in batches.items() if e.retired and (_is_gloo(e) or (_is_nccl2(e) and not finished))
+    }
     if finished or len(batches) == len(entries):
         return finished
     # A dump of only the active entries has lost the last one of each finished batch, and kept the others.

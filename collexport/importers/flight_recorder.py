@@ -10,7 +10,7 @@ from statistics import median_high
 
 from collexport.analysis.rank_names import agree, rank_list
 from collexport.events import NO_PEER, SECOND_NS, Group, Operation
-from collexport.importers import dump, false_finishes, presumed_messages
+from collexport.importers import batched_messages, dump, false_finishes
 from collexport.importers.dump import WORLD
 from collexport.importers.dump_calls import RankDump, digest
 from collexport.importers.dump_files import DumpFiles
@@ -37,8 +37,8 @@ def read(files: DumpFiles, progress: Progress = quietly) -> Trace:
     # Where most dumps are missing, they have not been gathered, and their absence says nothing.
     suspects = [missing + stale, unreadable] if 2 * len(dumps) >= size else []
 
-    groups, dumps = _groups(dumps, size), _until_first_timeout(dumps)
-    dumps = presumed_messages.checked(dumps, groups)
+    groups = _groups(dumps, size)
+    dumps = batched_messages.checked(_until_first_timeout(dumps), groups)
     rows = _rows(dumps, groups)
     false_finishes.add_those_not_marked_yet(rows, dumps)
     outdated = false_finishes.undo_those_that_lack_a_member(rows, dumps, groups)

@@ -68,7 +68,7 @@ def compile_in(folder: Path) -> Path:
     macros = [f"-D{name}={value}" for name, value in CONSTANTS.items()]
     (folder / "work_methods.inc").write_text(work_methods.overrides(_work_header(torch)))
     _run("the compiler", [*common, "-x", "c", "-c", SOURCES / "stack.c", "-o", folder / "stack.o"], folder)
-    sources = ["-std=c++20", *macros, f"-I{folder}", f"-I{torch / 'include'}"]
+    sources: list[str | Path] = ["-std=c++20", *macros, f"-I{folder}", f"-I{torch / 'include'}"]
     sources += [SOURCES / "module.cpp", folder / "stack.o"]
     sources += [f"-idirafter{Path(sys.prefix, 'include')}"]  # conda keeps pybind11 apart from torch
     links = ["-shared", "-s", f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", library]

@@ -20,7 +20,9 @@ def overrides(header: str) -> str:
     public = "".join(
         text for access, text in zip(sections[::2], sections[1::2], strict=True) if access == "public"
     )
-    return "".join(_override(*found.groups(), public[found.end() :]) for found in _VIRTUAL.finditer(public))
+    return "".join(
+        _override(found[1], found[2], public[found.end() :]) for found in _VIRTUAL.finditer(public)
+    )
 
 
 def _override(result: str, name: str, rest: str) -> str:

@@ -172,13 +172,14 @@ def wrap_wait() -> None:
 
 
 def wait_for_tensors(tensors: list[torch.Tensor], wait: Any, *args: Any) -> Any:
-    return _timed([t.untyped_storage() for t in tensors if t.layout is torch.strided], wait, *args)
+    return _timed([tensor for tensor in tensors if tensor.layout is torch.strided], wait, *args)
 
 
 def _timed(watched: list[Any], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `wait`, which is for one Work, or for the storages of tensors."""
+    """Call `wait`, which is for one Work, or for tensors."""
     _handed_over.pop(get_ident(), None)
-    watches = {watch: one for one in watched if (watch := _watches.pop(weakref.ref(one), None))}
+    keys = [one if isinstance(one, dist.Work) else one.untyped_storage() for one in watched if _watches]
+    watches = {watch: one for one in keys if (watch := _watches.pop(weakref.ref(one), None))}
     for watch in watches:
         watch.call.before_wait()
     try:

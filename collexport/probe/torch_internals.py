@@ -71,6 +71,11 @@ def address_of(bound: object) -> int:
     return ctypes.c_size_t.from_address(id(bound) + object.__basicsize__).value
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    """A storage that has once had a Python object is freed with the GIL held, which can call the driver."""
+    return int(_C._storage_address(tensor))
+
+
 def current_stream(device: int) -> int:
     """Returns the runtime's handle of it, and calls no driver."""
     return int(_C._cuda_getCurrentRawStream(device))
@@ -323,7 +328,8 @@ def watch_subgroups(
         return group
 
     _c10d._new_group_with_tag = new_group_and_tell
-    if register is None:
+    if register is None:  # before torch 2.13
+        _watch_split_group(made)
         return
 
     @functools.wraps(register)
@@ -333,3 +339,16 @@ def watch_subgroups(
             made(pg)
 
     _c10d._register_pg_in_world = register_and_tell
+
+
+def _watch_split_group(made: Callable[[dist.ProcessGroup], None]) -> None:
+    split_group = _c10d.split_group
+
+    @functools.wraps(split_group)
+    def split_and_tell(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(group := split_group(*args, **kwargs), dist.ProcessGroup):
+            made(group)
+        return group
+
+    for module in (_c10d, dist, dist.device_mesh):
+        vars(module)["split_group"] = split_and_tell

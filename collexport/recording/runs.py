@@ -17,7 +17,7 @@ from collexport.events import JobInfo
 from collexport.reading import Unreadable
 from collexport.report import ENDED_STATES, Finding, Report, moment_of
 
-VERSION = 3
+VERSION = 4
 MANIFEST, REPORT, CLEARED = "run.json", "report.json", "cleared.json"
 UNFINISHED = ".new"  # the suffix of one of those while it is being written
 MAX_JSON_BYTES = 64 * 2**20

@@ -1,4 +1,4 @@
-"""These tests need a CUDA build of torch. `make test` runs them in environments of their own."""
+"""These tests need a CUDA build of torch. `make test-cuda` runs them in environments of their own."""
 
 import os
 

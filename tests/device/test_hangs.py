@@ -1,12 +1,9 @@
 """Jobs on a device that stop."""
 
-import signal
-
 import pytest
 
-from tests.analysing import analyze
 from tests.device.machine import ONE_CONNECTION
-from tests.harness import verdict, wait_for
+from tests.harness import verdict
 
 pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
@@ -81,11 +78,11 @@ def test_a_sticky_error_is_the_failure_of_its_rank_before_the_host_notices(start
     source = """
         accelerator.init()
         dist.all_reduce(data := tensor())
-        torch.cuda.synchronize()
+        graph = accelerator.graph_of(lambda: dist.all_reduce(data))  # the watchdog does not look at a replay
         accelerator.until(lambda: len(collexport.status().ranks) == 2)
         work(0.5)
-        RANK and accelerator.access_illegal_address()
-        dist.all_reduce(data)
+        RANK and accelerator.fail()
+        graph.replay()
         time.sleep(600)
     """
     job = start(PRELUDE + source, capture=kernel, env=env | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
@@ -97,7 +94,7 @@ def test_a_sticky_error_is_the_failure_of_its_rank_before_the_host_notices(start
 
 
 def test_a_sticky_error_that_ends_the_job_names_its_rank(train, culprit):
-    report = train("ddp", "illegal_address", capture="native").wait_for_status(lambda r: r["findings"])
+    report = train("ddp", "device_error", capture="native").wait_for_status(lambda r: r["findings"])
     assert [(f["kind"], f["ranks"]) for f in report["findings"]] == [("rank_lost", [culprit])]
 
 

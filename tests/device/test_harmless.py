@@ -255,11 +255,20 @@ def test_a_query_that_blocks_holds_up_neither_the_job_nor_its_reports(start, env
 @both_ways
 def test_a_job_can_fork_begin_again_and_exit_with_a_device_that_never_finishes(start, env):
     source = f"""
+        import atexit
+
+        def leave(code):
+            "The old backend's destructor aborts in a fork, and waits for the device, in a bare job too."
+            if accelerator.is_nccl2():
+                raise SystemExit(code)
+            atexit._run_exitfuncs()
+            os._exit(code)
+
         for port in ("first", "second"):
             accelerator.init(init_method=f"file://{{os.getcwd()}}/{{port}}")
             each_call()
             if (child := os.fork()) == 0:
-                raise SystemExit(7)
+                leave(7)
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
             assert counted({CALLS}).ranks[0].timing == "device"
             if port == "first":
@@ -269,5 +278,6 @@ def test_a_job_can_fork_begin_again_and_exit_with_a_device_that_never_finishes(s
         each_call()
         # Once Python has ended, a destructor of torch would wait for the device.
         (libc := __import__("ctypes").CDLL(None)).__cxa_atexit(libc._exit, 3, None)
+        leave(3)
     """
     assert start(PRELUDE + source, env=env).wait() == [3, 3]

@@ -25,6 +25,7 @@ PRELUDE = """
 def test_a_call_lasts_from_the_devices_arrival_to_its_end(start, backend):
     source = """
         result = {}
+        accelerator.IS_REAL or accelerator.controls.set_transfer(0.002)
         for call in calls.WAITED_FOR:
             starts.clear(), ends.clear()
             call()  # NCCL connects
@@ -34,6 +35,7 @@ def test_a_call_lasts_from_the_devices_arrival_to_its_end(start, backend):
                 calls.synchronous()  # from here on the devices are in step
                 work(0.01 + 0.2 * RANK)
                 call()
+                until_seen_queued()
             until(lambda: len(starts) == len(ends) == 2 + (call is calls.batched))
             result[call.__name__] = [status.duration for status in ends[1:]]
         accelerator.leave(**result)
@@ -149,7 +151,8 @@ def test_a_batch_of_messages_in_compiled_code_lasts_until_its_partner_has_come(s
             with accelerator.queued_at_once():
                 calls.synchronous()
                 work(0.2 * RANK)
-                arguments = ["isend", "irecv"], [1 - RANK] * 2, [0, 0], [accelerator.tensor(), accelerator.tensor()]
+                tensors = [accelerator.tensor(), accelerator.tensor()]
+                arguments = ["isend", "irecv"], [1 - RANK] * 2, [0, 0], tensors
                 for output in operators.batch_p2p_ops(*arguments, dist.group.WORLD.group_name):
                     operators.wait_tensor(output)
                 until_seen_queued()

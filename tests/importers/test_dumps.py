@@ -1,9 +1,12 @@
-"""Flight Recorder dumps as NCCL writes them. tests/system/test_gloo_dumps.py has real ones."""
+"""Flight Recorder dumps as NCCL writes them. tests/device/test_dumps.py has real ones, and
+tests/system/test_gloo_dumps.py those of gloo.
+"""
 
 import json
 import os
 import pickle
 import re
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -22,10 +25,11 @@ def dump_of(rank, calls, only_active=False, began_ns=10**18):
     own = [name for name, ranks in GROUPS.items() if rank in ranks]
     status = {name: {"last_enqueued_collective": -1, "last_completed_collective": -1} for name in own}
     descriptions = {name: "default_pg" if name == "0" else f"group {name}" for name in own}
-    entries = []
+    entries, numbers = [], Counter()
     for record_id, call in enumerate(calls):
         group, name, number, mark = re.fullmatch(r"(\d) (.*) (\d+)([.!]?)", call).groups()
-        is_p2p = bool(re.match("send|recv|coalesced", name))
+        is_message = bool(re.match("send|recv|coalesced", name))
+        numbers[group, is_message] = int(number)
         status[group]["last_enqueued_collective"] = int(number)
         if mark == ".":
             status[group]["last_completed_collective"] = int(number)
@@ -33,9 +37,9 @@ def dump_of(rank, calls, only_active=False, began_ns=10**18):
             "record_id": record_id,
             "pg_id": own.index(group),
             "process_group": (group, descriptions[group]),
-            "collective_seq_id": 0 if is_p2p else int(number),
-            "p2p_seq_id": int(number) if is_p2p else 0,
-            "is_p2p": is_p2p,
+            "collective_seq_id": numbers[group, False],
+            "p2p_seq_id": numbers[group, True],
+            "is_p2p": is_message and name != "coalesced",
             "profiling_name": f"nccl:{name}",
             "time_created_ns": began_ns + record_id,
             "state": {".": "completed", "!": "started", "": "scheduled"}[mark],
@@ -127,6 +131,11 @@ def found(path):
             ],
             [("hang", [2])],
             id="the messages of a finished batch stay scheduled",
+        ),
+        pytest.param(
+            [[*START, "0 recv 0<-2 1", "0 send 0->2 1", "0 coalesced 1"], *[START] * 3],
+            [("hang", [2])],
+            id="a batch has the number of the collective before it",
         ),
     ],
 )

@@ -49,7 +49,9 @@ class DeviceRank(Rank):
 
     def kernel(self, seconds):
         begin_ns = max(self.now_ns, self.host_ns)
-        self.now_ns = begin_ns + int(seconds * SECOND_NS * (1 + self.stall + self.noise * self.random.random()))
+        self.now_ns = begin_ns + int(
+            seconds * SECOND_NS * (1 + self.stall + self.noise * self.random.random())
+        )
         self.kernels.append((self.now_ns, begin_ns))
 
     def item(self):
@@ -69,7 +71,9 @@ class DeviceRank(Rank):
 
     def wait(self, handle, in_sight=True):
         self.now_ns = max(self.now_ns, self.host_ns)
-        start = handle.start and handle.start._replace(flags=handle.start.flags % (1 << LEAD_SHIFT) | self._lead())
+        start = handle.start and handle.start._replace(
+            flags=handle.start.flags % (1 << LEAD_SHIFT) | self._lead()
+        )
         yield from super().wait(Handle(handle.meeting, start), in_sight)
 
     def aside(self, operation):
@@ -83,7 +87,9 @@ class DeviceRank(Rank):
         handles = [self.issue(ranks=ranks, flags=BLOCKING | REPLAY) for ranks in groups]
         yield from inside
         for handle in handles:
-            self.handles[handle.start.call] = Handle(type(handle.meeting)((), done_ns=self.now_ns), handle.start)
+            self.handles[handle.start.call] = Handle(
+                type(handle.meeting)((), done_ns=self.now_ns), handle.start
+            )
 
     def busy_share(self, begin_ns, end_ns):
         busy_ns = 0
@@ -94,7 +100,15 @@ class DeviceRank(Rank):
     def all_events(self, unknown_ends=0.0):
         ends = [start._replace(phase=END, time_ns=m.done_ns) for m, start in self.handles if m.done_ns]
         events = map(self.as_read, self.events + ends)
-        return sorted(events, key=lambda event: (event.time_ns, event.phase == END and event.flags & REPLAY, event.call, event.phase))
+        return sorted(
+            events,
+            key=lambda event: (
+                event.time_ns,
+                event.phase == END and event.flags & REPLAY,
+                event.call,
+                event.phase,
+            ),
+        )
 
     def as_read(self, event):
         return event

@@ -100,7 +100,7 @@ class Collective:
         return self._ending
 
     def last_launched(self) -> "Collective":
-        """Returns the part of its replay that was launched last. A graph passes a delay from group to group."""
+        """Returns the part of its replay that was launched last, since a graph passes on a delay."""
         if self._last_launched is None:
             parts, unvisited = {self: None}, [self]
             while unvisited:

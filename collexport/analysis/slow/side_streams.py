@@ -42,7 +42,7 @@ class SideCalls:
 
 
 def _is_needed_and_late(call: Call, time_ns: int) -> bool:
-    """Outside a backward pass, a call fetches what is needed next. It is late if a member came after that time."""
+    """Outside a backward pass, a call fetches what is needed next. It is late if a member came later."""
     collective = call.collective if call.start.backward == NO_BACKWARD else None
     return collective is not None and collective.last_arrival.start_ns - time_ns > AHEAD_NS
 
@@ -50,8 +50,8 @@ def _is_needed_and_late(call: Call, time_ns: int) -> bool:
 class MaskedWork:
     """Work that is followed by such a wait has no end that we could see.
 
-    It is taken to be as long as when it was last seen, but no longer than any peer had for it. With none
-    seen, all peers were as slow as the one that they waited for, so nobody is charged.
+    It is taken to be as long as when it was last seen, but no longer than any peer has had for it since.
+    With none seen, all peers were as slow as the one that they waited for, so nobody is charged.
     """
 
     def __init__(self) -> None:
@@ -77,6 +77,8 @@ class MaskedWork:
                     self._seen_ns[place] = peer.length_ns
                 continue
             work_ns = min(most_ns, self._seen_ns.get(place, most_ns), peer.end_ns - peer.masked_since_ns)
+            if place in self._seen_ns:
+                self._seen_ns[place] = work_ns
             # As if the wait had come first, which ends the stretch at the same time.
             if (by_ns := work_ns - peer.length_ns) > 0:
                 peer.begin_ns -= by_ns

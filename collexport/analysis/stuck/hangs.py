@@ -262,7 +262,7 @@ def _is_busy(position: Position) -> bool:
 
 
 def is_stuck_on_device(position: Position) -> bool:
-    """Its device has not got to what is queued, or it has work all the time while the host stays at one line."""
+    """Its device has not got to what is queued, or has had work for as long as the host has stood still."""
     stays = len({tuple(sample.stack.frames) for sample in position.samples}) == 1
     return position.behind_ns > SETTLED_NS or (stays and position.busy_ns > SETTLED_NS)
 

@@ -92,8 +92,9 @@ class EventNodes:
         if not self.has_failed:
             marks = [timer.marks.take() for _ in range(self._count)]
             self._set_events(graph, marks)
-            for mark in filter(None, marks) if self.has_failed else ():
-                timer.marks.release(mark)
+            for mark in marks:
+                if mark and self.has_failed:
+                    timer.marks.release(mark)
             self._launched_ns = monotonic_ns()
         return not self.has_failed
 
@@ -104,7 +105,7 @@ class EventNodes:
             self._marks = []
 
     def launched(self, firsts: Mapping[Iterator[int], int], offset: int, error: BaseException | None) -> None:
-        """`firsts` has the replay's first sequence number on each channel. `offset` is for backward passes."""
+        """`firsts` has the first sequence number on each channel. `offset` is added to backward passes."""
         if error is not None:
             for mark in filter(None, self._marks):
                 timer.marks.release(mark)

@@ -139,7 +139,7 @@ def event_nodes(graph: int) -> dict[int, int]:
         _call("GraphNodeGetType", c_void_p(node), byref(kind))
         if kind.value == _EVENT_RECORD_NODE:
             _call("GraphEventRecordNodeGetEvent", c_void_p(node), byref(event))
-            found[event.value or 0] = node
+            found[event.value or 0] = node or 0
     return found
 
 

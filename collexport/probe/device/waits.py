@@ -1,6 +1,5 @@
 """Marks where a stream waits for an asynchronous call. No Work is kept, since each keeps its tensors."""
 
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,16 +11,17 @@ from collexport.events import NO_BACKWARD, UNTIMED
 from collexport.probe.device.calls import DeviceCall, batches
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained
-from collexport.probe.torch_internals import address_of, backward_pass, current_stream
+from collexport.probe.torch_internals import address_of, backward_pass, current_stream, storage_address
 
 # Works that nobody has waited for in our sight, such as DDP's.
 MAX_UNWAITED = 256
+MAX_OUTPUTS = 4096
 # With more calls to one Work, their own marks take long enough to pass for a wait.
 MAX_TIMED_TOGETHER = 32
 
 _by_work: dict[int, Sequence[DeviceCall]] = {}  # by its address
-# By the storage of each output, since functional collectives wait in C++ for those.
-_by_storage: dict[weakref.ref[Any], Sequence[DeviceCall]] = {}
+# By the address of each output's storage, since functional collectives wait in C++ for those.
+_by_storage: dict[int, Sequence[DeviceCall]] = {}
 _in_backward: list[DeviceCall] = []  # those with no known end
 
 
@@ -36,7 +36,11 @@ def follow(calls: Sequence[DeviceCall], work: dist.Work | None, outputs: list[to
     del _in_backward[:-MAX_UNWAITED]
     for output in outputs:
         if output.layout is torch.strided:
-            _by_storage[weakref.ref(output.untyped_storage(), _by_storage.pop)] = calls
+            _by_storage.pop(address := storage_address(output), None)  # so that it comes last
+            _by_storage[address] = calls
+    with suppress(RuntimeError):
+        while len(_by_storage) > MAX_OUTPUTS:
+            _by_storage.pop(next(iter(_by_storage)), None)
 
 
 def end_earlier_passes() -> None:
@@ -46,8 +50,8 @@ def end_earlier_passes() -> None:
             _in_backward.pop(0).end_on(current_stream(timer.index), UNTIMED)
 
 
-def marked(watched: Sequence[Any], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `wait`, which is for a Work or for the storages of tensors."""
+def marked(watched: Sequence[dist.Work | torch.Tensor], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `wait`, which is for a Work or for tensors."""
     calls: list[DeviceCall] = []
     if _by_work or _by_storage:
         with contained("device timing"):
@@ -55,7 +59,7 @@ def marked(watched: Sequence[Any], wait: Any, /, *args: Any, **kwargs: Any) -> A
                 if isinstance(one, dist.Work):
                     calls += _by_work.pop(address_of(one), ())
                 else:
-                    calls += _by_storage.pop(weakref.ref(one), ())
+                    calls += _by_storage.pop(storage_address(one), ())
             for call in calls:
                 call.before_wait()
     try:

@@ -59,11 +59,9 @@ def queued_at_once():
     IS_REAL or controls.switch("is_shut", False)
 
 
-def access_illegal_address():
-    if IS_REAL:  # an assertion fails on the device, which is as final
-        tensor()[torch.full((1,), 10**6, device=DEVICE)]
-    else:
-        controls.access_illegal_address()
+def fail():
+    """Queue a kernel that causes a sticky error."""
+    torch._assert_async(torch.zeros((), device=DEVICE))
 
 
 def graph_of(function):

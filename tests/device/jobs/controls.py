@@ -40,7 +40,3 @@ def shut():
     """The current stream goes no further until `is_shut` is switched off."""
     switch("is_shut")
     _library.stand_in_wait_until_open(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
-
-
-def access_illegal_address():
-    _library.stand_in_access_illegal_address(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))

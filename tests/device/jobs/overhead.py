@@ -1,7 +1,8 @@
-"""One case of benchmarks/device.py, on one rank. Calls are in CPU time, and the step in the wall's."""
+"""One case of benchmarks/device.py, on one rank. Calls are in CPU time, and steps in the wall's."""
 
+import os
 import statistics
-import threading
+import sys
 import time
 
 import accelerator
@@ -9,52 +10,68 @@ import torch
 import torch.distributed as dist
 
 import collexport
-from collexport.probe.threads import cpu_ns
 
-CALLS, ROUNDS = 200, 9
-
-
-def background_ns():
-    return sum(cpu_ns(thread.native_id) for thread in threading.enumerate() if "collexport" in thread.name)
+CALLS, REPEATS = 200, int(sys.argv[1])
+STEP_CALLS = 100
 
 
-def microseconds(is_async):
+def call_microseconds(is_async):
     with accelerator.queued_at_once():
         began_ns = time.thread_time_ns()
         for _ in range(CALLS):
             if work := dist.all_reduce(data, async_op=is_async):
                 work.wait()
         took_ns = time.thread_time_ns() - began_ns
-    torch.accelerator.synchronize()
+    torch.cuda.synchronize()
     time.sleep(0.2)  # a thousand calls a second
     return took_ns / CALLS / 1000
 
 
-def step_milliseconds():
-    began = time.monotonic()
-    for _ in range(20):
+def step():
+    for _ in range(STEP_CALLS):
         accelerator.work(0.001)
         dist.all_reduce(data)
-    torch.accelerator.synchronize()
+
+
+def overlapping():
+    """Takes 10 ms, or 20 if an event behind the first kernel holds up the second."""
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        accelerator.work(0.01)
+        dist.all_reduce(data)
+    accelerator.work(0.01)
+    torch.cuda.current_stream().wait_stream(side)
+
+
+def milliseconds(function):
+    began = time.monotonic()
+    function()
+    torch.cuda.synchronize()
     return 1000 * (time.monotonic() - began)
+
+
+def median(measure, argument):
+    return statistics.median(measure(argument) for _ in range(REPEATS))
+
+
+def other_threads_ns():
+    return time.process_time_ns() - time.thread_time_ns()
 
 
 collexport.enable()
 accelerator.init()
-data = accelerator.tensor()
-if accelerator.IS_REAL:
-    machine = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, NCCL {torch.cuda.nccl.version()}"
-else:
-    machine = "the test device"
-    accelerator.native.set_transfer(0)
-while collexport.status().state == "starting" and not collexport.status().ranks:
-    time.sleep(0.1)
-before_ns = background_ns()
+data, side = accelerator.tensor(), torch.cuda.Stream()
+accelerator.IS_REAL or accelerator.controls.set_transfer(0)
+step()
+accelerator.until(lambda: os.environ.get("COLLEXPORT_DISABLED") or collexport.status().ranks)
+before_ns = other_threads_ns()
 accelerator.leave(
-    synchronous=statistics.median(microseconds(False) for _ in range(ROUNDS)),
-    asynchronous=statistics.median(microseconds(True) for _ in range(ROUNDS)),
-    background=(background_ns() - before_ns) / (2 * ROUNDS * CALLS) / 1000,
-    step=statistics.median(step_milliseconds() for _ in range(ROUNDS)),
-    machine=f"{machine}, torch {torch.__version__}",
+    step=median(milliseconds, step),
+    background=(other_threads_ns() - before_ns) / (REPEATS * STEP_CALLS) / 1000,
+    synchronous=median(call_microseconds, False),
+    asynchronous=median(call_microseconds, True),
+    overlap=median(milliseconds, overlapping),
+    replay=median(milliseconds, accelerator.graph_of(overlapping).replay),
+    machine=f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, torch {torch.__version__}",
 )
 dist.destroy_process_group()

@@ -22,7 +22,7 @@ import collexport
 PAUSE_SECONDS = 0.08
 SLOWNESS = 1.6
 WARM_UP_STEPS = 12  # DDP synchronises the device in its first ten
-FAULTS = ["slow", "gc", "sleep", "loader", "link", "stuck_kernel", "stuck_host", "illegal_address"]
+FAULTS = ["slow", "gc", "sleep", "loader", "link", "stuck_kernel", "stuck_host", "device_error"]
 pause_until = 0.0
 
 
@@ -58,8 +58,8 @@ def plant(faults, loader):
         accelerator.controls.set_transfer(0.1)
     if "stuck_host" in faults:
         time.sleep(3600)
-    if "illegal_address" in faults:
-        accelerator.access_illegal_address()
+    if "device_error" in faults:
+        accelerator.fail()
 
 
 def replayed(step, is_culprit):

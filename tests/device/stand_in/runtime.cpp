@@ -1,4 +1,5 @@
-// Takes the place of the CUDA runtime. Kernels compute nothing; torch.cuda._sleep(n) takes n nanoseconds.
+// Takes the place of the CUDA runtime. Kernels compute nothing; torch.cuda._sleep(n) takes n nanoseconds,
+// and torch._assert_async always fails.
 #include <cuda.h>
 
 #include "graphs.h"
@@ -22,6 +23,7 @@ thread_local cudaError_t last_error = cudaSuccess;
 thread_local struct { dim3 grid, block; size_t memory; cudaStream_t stream; } configured;
 auto& pinned = *new std::map<const char*, size_t, std::greater<>>;  // host memory, with its size
 auto& sleepers() { static auto& all = *new std::set<const void*>; return all; }
+auto& assertions() { static auto& all = *new std::set<const void*>; return all; }
 
 Event& of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
 Graph& of(cudaGraph_t handle) { return *reinterpret_cast<Graph*>(handle); }
@@ -55,8 +57,16 @@ void run_for(cudaStream_t stream, int64_t ns) {
   submit(of(stream), [=](Stream& own) { devices.queue(own, [=](int64_t& time_ns) { return time_ns += ns, true; }); });
 }
 
-cudaError_t launch(const void* kernel, void** arguments, cudaStream_t stream)
-ON_DEVICE(if (sleepers().contains(kernel)) run_for(stream, *static_cast<int64_t*>(arguments[0])))
+void fail_for_good(cudaStream_t stream) {
+  devices.queue(of(stream), [](int64_t& time_ns) {
+    if (time_ns <= now_ns()) devices.sticky_error = cudaErrorAssert;
+    return false;
+  });
+}
+
+cudaError_t launch(const void* kernel, void** arguments, cudaStream_t stream) ON_DEVICE(
+  if (sleepers().contains(kernel)) run_for(stream, *static_cast<int64_t*>(arguments[0]));
+  if (assertions().contains(kernel)) fail_for_good(stream))
 
 cudaError_t record(Event& event, Stream& stream, bool is_external) {
   if (event.device != stream.device) return cudaErrorInvalidResourceHandle;
@@ -91,19 +101,13 @@ void stand_in_wait_until_open(cudaStream_t stream) {
   Lock lock(devices.mutex);
   devices.queue(of(stream), [](int64_t& time_ns) { return time_ns = std::max(time_ns, now_ns()), !controls.is_shut; });
 }
-void stand_in_access_illegal_address(cudaStream_t stream) {
-  Lock lock(devices.mutex);
-  devices.queue(of(stream), [](int64_t& time_ns) {
-    if (time_ns <= now_ns()) devices.sticky_error = cudaErrorIllegalAddress;
-    return false;
-  });
-}
 
 // Kernels.
 int cublasCreate_v2(void** handle) { *handle = new char; return 0; }
 void** __cudaRegisterFatBinary(void*) { static void* handle; return &handle; }
 void __cudaRegisterFunction(void**, const char* kernel, char*, const char* name) {
   if (strstr(name, "spin_kernel")) sleepers().insert(kernel);
+  if (strstr(name, "_assert_async_cuda_kernel")) assertions().insert(kernel);
 }
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t memory, cudaStream_t stream) {
   configured = {grid, block, memory, stream};
@@ -120,10 +124,10 @@ cudaError_t cudaLaunchKernel(const void* k, dim3, dim3, void** a, size_t, cudaSt
 // Errors.
 cudaError_t cudaPeekAtLastError() { return devices.sticky_error ? devices.sticky_error : last_error; }
 cudaError_t cudaGetLastError() { const auto error = cudaPeekAtLastError(); last_error = cudaSuccess; return error; }
-const char* cudaGetErrorName(cudaError_t error) { return error == cudaErrorIllegalAddress ? "cudaErrorIllegalAddress" : "cudaError"; }
+const char* cudaGetErrorName(cudaError_t error) { return error == cudaErrorAssert ? "cudaErrorAssert" : "cudaError"; }
 const char* cudaGetErrorString(cudaError_t error) {
   thread_local std::string text;
-  text = error == cudaErrorIllegalAddress ? "an illegal memory access was encountered" : "error " + std::to_string(error);
+  text = error == cudaErrorAssert ? "device-side assert triggered" : "error " + std::to_string(error);
   return text.c_str();
 }
 

@@ -1,0 +1,29 @@
+"""Each benchmark runs to its last line. Its figures are not judged."""
+
+import pytest
+
+from tests.benchmarking import output_of
+from tests.harness import ROOT
+
+pytestmark = [pytest.mark.job, pytest.mark.parallel]
+
+BRIEF_RUNS = {
+    "accuracy real --faulty 1 --healthy 0": "\n| ",
+    "accuracy simulated --faulty 1 --healthy 1": "\n| ",
+    "analyze 3000": "peak memory",
+    "hub --ranks 8 --sound-seconds 4 --seconds 2": "ranks: 8",
+    "overhead steps --rounds 1": "\n  python ",
+    "soak long --minutes 0.05": "dropped [0, 0, 0, 0]",
+    "timings enable --runs 1": "enable() after init_process_group",
+}
+IN_TESTS_DEVICE = {"device", "device_verdicts"}
+
+
+@pytest.mark.parametrize(("command", "words"), BRIEF_RUNS.items(), ids=list(BRIEF_RUNS))
+def test_a_benchmark_runs(native_cache, command, words):
+    assert words in output_of(command, native_cache)
+
+
+def test_no_benchmark_is_left_out():
+    programs = {path.stem for path in ROOT.glob("benchmarks/*.py") if "argparse" in path.read_text()}
+    assert programs == {command.split()[0] for command in BRIEF_RUNS} | IN_TESTS_DEVICE
