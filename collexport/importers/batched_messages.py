@@ -1,6 +1,6 @@
 """A dump does not say which messages of a batch have finished. The partner's dump shows which can have.
 
-nccl2 marks each as finished when it is issued, and the older backend marks none until all have finished.
+nccl2 may mark each as finished when it is issued. Otherwise none is marked until all have finished.
 """
 
 from collections.abc import Mapping
@@ -25,9 +25,13 @@ def _checked(own: RankDump, lacking: set[int]) -> RankDump:
     if calls[first].is_presumed:
         waiting = calls[first]._replace(row=row._replace(sequence=0, end_ns=None))
         return replace(own, calls=[*calls[:first], waiting])
+    if not calls[first].is_batched:
+        return own
     # The batch waits for those, whatever has become of its other messages.
-    others = {i for i, c in enumerate(calls) if c.row.start_ns == row.start_ns and c.row.peer != NO_PEER}
-    return replace(own, calls=[call for i, call in enumerate(calls) if i in lacking or i not in others])
+    begin = next((i + 1 for i in reversed(range(first)) if not calls[i].is_batched), 0)
+    end = next((i for i in range(first, len(calls)) if not calls[i].is_batched), len(calls))
+    others = {i for i in range(begin, end) if calls[i].row.end_ns is None} - lacking
+    return replace(own, calls=[call for i, call in enumerate(calls) if i not in others])
 
 
 def _lacking(rank: int, dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]:

@@ -26,6 +26,7 @@ class Call(NamedTuple):
     row: Row  # a message's peer is still a rank in its group
     place: int | None  # this rank's in the group, which only a message tells
     has_begun: bool  # on the device; never True unless NCCL times its calls
+    is_batched: bool = False
     is_presumed: bool = False  # it is marked as finished, but so is each message of a batch on being issued
 
 
@@ -41,7 +42,7 @@ class RankDump:
     is_gloo: bool
     world_size: int | None
     has_outwaited: bool  # it was written after the time limit of its last call had passed
-    time_limit_ns: int | None  # the earliest of those of the calls after its last finished one
+    last_wait: tuple[int, int] | None  # when it began, and when the rank had given up at the latest
 
 
 def digest(dump: Dump, written_ns: int) -> RankDump:
@@ -76,17 +77,17 @@ def digest(dump: Dump, written_ns: int) -> RankDump:
             0 < last.timeout_ms * MILLISECOND_NS <= written_ns + FILE_CLOCK_TICK_NS - last.time_created_ns
             for last in dump.entries[-1:]
         ),
-        time_limit_ns=_time_limit_ns(dump.entries, calls),
+        last_wait=_last_wait(dump.entries, calls, written_ns),
     )
 
 
-def _time_limit_ns(entries: Sequence[Entry], calls: Sequence[Call]) -> int | None:
+def _last_wait(entries: Sequence[Entry], calls: Sequence[Call], written_ns: int) -> tuple[int, int] | None:
+    """An entry has the group's first time limit, which the job may have shortened since."""
     unfinished = takewhile(lambda call: call.row.end_ns is None, reversed(calls))
-    waiting = [entries[call.row.description.id - 1] for call in unfinished if call.row.description]
-    limits = [
-        entry.time_created_ns + entry.timeout_ms * MILLISECOND_NS for entry in waiting if entry.timeout_ms
-    ]
-    return min(limits, default=None)
+    if not (waiting := [entries[c.row.description.id - 1] for c in unfinished if c.row.description]):
+        return None
+    limits = [e.time_created_ns + e.timeout_ms * MILLISECOND_NS for e in waiting if e.timeout_ms]
+    return waiting[-1].time_created_ns, min([written_ns, *limits])
 
 
 def _world_size(dump: Dump) -> int | None:
@@ -142,9 +143,9 @@ def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterat
             sequence = FINISHED_MESSAGE if is_done else unfinished[group, operation, peer]
             unfinished[group, operation, peer] += not is_done
             row = Row(start_ns, group, operation, sequence, peer, end_ns, _describe(entry, id))
-            yield Call(
-                row, place, batch.state == "started", is_done and _is_nccl2(entry) and entry.is_batched
-            )
+            is_batched = entry.is_batched if _is_nccl2(entry) else batch is not entry
+            is_presumed = is_done and is_batched and _is_nccl2(entry)
+            yield Call(row, place, batch.state == "started", is_batched, is_presumed)
         elif not is_message and identity not in seen:
             seen.add(identity)
             operation = operation_named(batch.profiling_name)

@@ -1,10 +1,10 @@
 """A job's Flight Recorder dumps, put together."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from statistics import median_high
 
@@ -38,7 +38,7 @@ def read(files: DumpFiles, progress: Progress = quietly) -> Trace:
     suspects = [missing + stale, unreadable] if 2 * len(dumps) >= size else []
 
     groups = _groups(dumps, size)
-    dumps = batched_messages.checked(_until_first_timeout(dumps), groups)
+    dumps = batched_messages.checked(_without_late_calls(dumps), groups)
     rows = _rows(dumps, groups)
     false_finishes.add_those_not_marked_yet(rows, dumps)
     outdated = false_finishes.undo_those_that_lack_a_member(rows, dumps, groups)
@@ -96,12 +96,17 @@ def _of_another_run(dumps: Mapping[Path, RankDump]) -> list[Path]:
     ]
 
 
-def _until_first_timeout(dumps: _Dumps) -> _Dumps:
+def _without_late_calls(dumps: _Dumps) -> _Dumps:
     """nccl2 dumps a rank only when it times out itself. One that comes too late would seem to be ahead."""
-    limits = [own.time_limit_ns for own in dumps.values() if own.time_limit_ns]
-    until_ns = min(limits, default=math.inf) + false_finishes.CLOCK_ERROR_NS
+    waits = [own.last_wait for own in dumps.values() if own.last_wait]
+    since_ns, until_ns = min(waits, key=itemgetter(1), default=(0, 0))
+    starts = (call.row.start_ns for own in dumps.values() for call in own.calls)
+    still_ns = until_ns - max((ns for ns in starts if ns < until_ns), default=until_ns)
+    # Unless the job stood still for most of that wait, the rank was dumped for another reason.
+    if still_ns <= max(false_finishes.CLOCK_ERROR_NS, (until_ns - since_ns) / 2):
+        return dumps
     return {
-        rank: replace(own, calls=[call for call in own.calls if call.row.start_ns <= until_ns])
+        rank: replace(own, calls=[call for call in own.calls if call.row.start_ns < until_ns])
         for rank, own in dumps.items()
     }
 
@@ -134,7 +139,7 @@ def _rows(dumps: _Dumps, groups: Mapping[str, Group]) -> dict[int, list[Row]]:
             Row(0, group, collectives.get((group, number), Operation.OTHER), number, NO_PEER, 0)
             for group, number in _finished_unlisted(own, newest)
         ]
-        for row, place, has_begun, _ in own.calls:
+        for row, place, has_begun, *_ in own.calls:
             members = groups[row.group].ranks or ()
             if knows_starts and row.end_ns is None and not has_begun:  # the device has not come that far
                 continue

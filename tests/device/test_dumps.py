@@ -25,28 +25,28 @@ SOURCE = """
             handle.wait()
         dist.all_reduce(tensor())
 
+    step = {step}
+    os.makedirs("dumps", exist_ok=True)
     accelerator.init()
     pair, _ = dist.new_subgroups(2)
     for _ in range(3):
-        {step}()
+        step()
     torch.cuda.synchronize()
     time.sleep(1)  # in which the watchdog notes that those have finished
     dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
     if RANK == 2:
         {fault}
-    {step}()
+    step()
     time.sleep(600)
 """
-# It comes when the others have timed out, and then times out itself.
-LATE_HOST = (
-    """accelerator.until(lambda: all(os.path.exists(f"dumps/rank_{r}") for r in (0, 1, 3))); time.sleep(2)"""
-)
+# It comes when the others have timed out, and times out itself a step later.
+LATE_HOST = "accelerator.until(lambda: len(os.listdir('dumps')) >= 3), time.sleep(2), step()"
 
 
 def dumps_of(start, step, fault, ranks):
     env = {"TORCH_FR_DUMP_TEMP_FILE": "dumps/rank_", "TORCH_FR_BUFFER_SIZE": "2000"}
     job = start(SOURCE.format(step=step, fault=fault), ranks=4, env=env)
-    (folder := job.folder / "dumps").mkdir()
+    folder = job.folder / "dumps"
 
     def are_whole():
         paths = [folder / f"rank_{rank}" for rank in ranks]

@@ -162,7 +162,18 @@ def test_a_rank_that_was_dumped_while_the_job_ran_is_not_accused(save):
     assert (report["state"], report["findings"]) == ("unknown", [])
 
 
-def test_nor_one_that_lacks_calls_which_were_over_at_once(save):
+def test_a_call_in_flight_in_an_early_dump_does_not_hide_a_later_hang(save):
+    def a_second_apart(content):
+        for entry in content["entries"]:
+            entry.update(time_created_ns=10**18 + entry["record_id"] * 10**9, timeout_ms=10_000)
+        return pickle.dumps(content)
+
+    later = [f"0 all_reduce {number}." for number in range(1, 100)]
+    stuck, early = [*later, "0 all_reduce 100"], [*later[:9], "0 all_reduce 10"]
+    assert found(save([stuck, later, early, stuck], pack=a_second_apart)) == [("hang", [1])]
+
+
+def test_a_rank_is_not_accused_that_lacks_calls_which_were_over_at_once(save):
     def timed(content):
         for entry in content["entries"]:
             entry["time_discovered_completed_ns"] = entry["time_created_ns"] + 10**8
