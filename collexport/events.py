@@ -36,8 +36,11 @@ ASIDE = 64  # it blocks a side stream, as in FSDP2; its WAIT is where the main s
 OPEN_ENDED = 128  # only a wait can show its end, so it may be long over
 INEXACT = 256  # the accelerator got there at this time or later; polling was held up meanwhile
 REPLAY = 512  # it stands for all calls of its channel in the replay of a graph, and lasts as long as that
+POLLED = 1024  # a START or WAIT can be up to MAX_POLL_GAP_NS too early, and an END as much too late
 # With DEVICE, the higher bits are the lead: how many nanoseconds earlier the host got there.
 LEAD_SHIFT = 16
+# If polls were further apart, their times are INEXACT. This is a switch of the GIL and a poll.
+MAX_POLL_GAP_NS = 8 * MILLISECOND_NS
 
 NO_PEER = -1  # a collective, or a receive from any source until its END names the sender
 NO_BACKWARD = -1

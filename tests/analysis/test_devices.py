@@ -44,6 +44,14 @@ def test_a_pause_that_queued_work_hides_accuses_nobody(shape, kind, size):
     assert job.last.state == "healthy" or kind is PolledWithGilRank
 
 
+def test_a_wait_for_a_side_stream_is_seen_although_its_end_is_read_late():
+    check(devices.prefetches, spends("blocked", 0.08, 2), "blocked", kind=devices.SeldomPolledRank)
+
+
+def test_peers_whose_polls_are_held_up_do_not_hide_a_rank_that_came_just_before_the_end():
+    check(devices.tensor_parallel, collects(seconds=0.08, every=1), "gc", kind=devices.BusyLaunchingRank)
+
+
 def test_a_slow_gpu_whose_polls_are_held_up_is_not_called_healthy():
     fault = both(slows(1.6, 2), collects(seconds=0.14, every=1))
     job = watched(devices.tensor_parallel(fault, ahead=8), PolledWithGilRank)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.device import machine
+
 pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 PRELUDE = """
@@ -44,8 +46,10 @@ def test_a_call_lasts_from_the_devices_arrival_to_its_end(start, backend):
     early, late = start(PRELUDE + source, env={"BACKEND": backend}).finish()
     assert len(early) == 8
     for kind, durations in early.items():
-        assert None not in durations + late[kind], kind
-        assert min(durations) > 100 > max(late[kind]), kind
+        # On a GPU, a transfer may be too short for a wait to show its end.
+        known = [duration for duration in late[kind] if duration is not None or not machine.gpus()]
+        assert None not in durations + known, kind
+        assert min(durations) > 100 > max(known, default=0), kind
 
 
 @pytest.mark.usefixtures("only_on_stand_in")

@@ -202,10 +202,11 @@ def test_a_recording_of_each_released_format_opens_whole(version):
 
     Four real ranks: rank 2 collects for a while, then rank 1 sleeps until all are killed. In the first,
     rank 1 is killed ahead of the others; in the second, they are on two nodes. In the third they are on the
-    test device, which is slow on rank 2 and then stops on rank 1.
+    test device, which is slow on rank 2 and then stops on rank 1. In the fourth they replay a graph on the
+    stand-in, with one connection, and rank 2 sleeps before each replay.
     """
     report = analyze(Path(__file__).parent / f"format-{version}")
-    assert (report["state"], report["notes"]) == ({1: "failed", 2: "stopped", 3: "stopped"}[version], [])
+    assert (report["state"], report["notes"]) == ("failed" if version == 1 else "stopped", [])
     assert {(kind, *ranks) for kind, ranks, _ in verdict(report)} >= {("straggler", 2), ("hang", 1)}
 
 

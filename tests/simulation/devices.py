@@ -14,6 +14,7 @@ from collexport.events import (
     LEAD_SHIFT,
     MILLISECOND_NS,
     NO_BACKWARD,
+    POLLED,
     REPLAY,
     SECOND_NS,
     UNTIMED,
@@ -130,7 +131,26 @@ class PolledRank(DeviceRank):
     """Its events have no timestamps."""
 
     def as_read(self, event):
-        return event._replace(time_ns=event.time_ns // POLL_NS * POLL_NS + POLL_NS // 2)
+        time_ns = event.time_ns // POLL_NS * POLL_NS + POLL_NS // 2
+        return event._replace(time_ns=time_ns, flags=event.flags | POLLED)
+
+
+class SeldomPolledRank(PolledRank):
+    """Its thread lacks a core, and polls every 4 ms, at other moments than those of its peers."""
+
+    def as_read(self, event):
+        period_ns = 4 * POLL_NS
+        time_ns = event.time_ns - (event.time_ns + self.rank * POLL_NS) % period_ns
+        time_ns += period_ns * (event.phase == END)
+        return event._replace(time_ns=time_ns, flags=event.flags | POLLED)
+
+
+class BusyLaunchingRank(PolledRank):
+    """Its host holds up the polls as it begins a step, unless it is rank 2."""
+
+    def as_read(self, event):
+        is_held_up = self.rank != 2 and event.phase != END and event.sequence % 10 == 0
+        return super().as_read(event._replace(flags=event.flags | INEXACT * is_held_up))
 
 
 class PolledWithGilRank(PolledRank):
@@ -195,6 +215,17 @@ def fsdp(rank):
     rank.backward = NO_BACKWARD
     yield from rank.wait(reducing, in_sight=False)
     rank.kernel(0.01)
+
+
+@shape
+def prefetches(rank):
+    """Each layer's weights are fetched as soon as those of the layer before have come."""
+    fetching = rank.aside(Operation.ALLGATHER)
+    for layer in range(5):
+        yield from rank.wait(fetching, in_sight=False)
+        fetching = rank.aside(Operation.ALLGATHER) if layer < 4 else None
+        rank.kernel(0.02)
+    yield from rank.collective()
 
 
 @shape

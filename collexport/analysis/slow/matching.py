@@ -42,7 +42,7 @@ class Collective:
     pauses: tuple[Pause, ...] = ()
 
     complete = False
-    is_exact = True  # else a member may have come later than it seems
+    _is_exact = True  # else a member may have come later than it seems
     last_arrival: Call
     nbytes: int
     uncertainty_ns: int  # how wrong a comparison of two members' times can be
@@ -70,7 +70,7 @@ class Collective:
         if 2 * call.uncertainty_ns > self.uncertainty_ns:
             self.uncertainty_ns = 2 * call.uncertainty_ns
         if call.start.flags & INEXACT:
-            self.is_exact = False
+            self._is_exact = False
         self.calls[call.rank] = call
         self.complete |= len(self.calls) == len(self.members)
 
@@ -90,6 +90,14 @@ class Collective:
     def plausible(self) -> bool:
         """False if these calls cannot belong together, as when ranks began to count at different points."""
         return self.operation in POINT_TO_POINT or (self._ending or self._look_at_ends())[1]
+
+    @property
+    def has_known_last(self) -> bool:
+        """Whether no member can have come much after the one that seems last. None can after the end."""
+        if self._is_exact:
+            return True
+        end_ns = self.first_end_ns if self.synchronises else None
+        return end_ns is not None and end_ns - self.last_arrival.start_ns <= 2 * self.uncertainty_ns
 
     def _look_at_ends(self) -> tuple[int | None, bool]:
         calls, earliest_ns = self.calls.values(), self.last_arrival.start_ns - self.uncertainty_ns

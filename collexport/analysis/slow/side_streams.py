@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 
 from collexport.analysis.slow.matching import Call
 from collexport.analysis.slow.stretch import Stretch
-from collexport.events import ASIDE, MILLISECOND_NS, NO_BACKWARD
+from collexport.events import ASIDE, MAX_POLL_GAP_NS, MILLISECOND_NS, NO_BACKWARD, POLLED
 
 # A side stream that gets to a call this much sooner than the main one has run ahead of it.
 AHEAD_NS = MILLISECOND_NS
@@ -27,7 +27,10 @@ class SideCalls:
             self._open.append(call)
         calls, self._open, awaited = self._open[-MAX_OPEN_CALLS:], [], []
         for other in calls:
-            if other.end_ns is None or other.end_ns > stretch.end_ns:
+            if _is_released_by(other, before, stretch):
+                awaited.append(other)
+                stretch.masked_since_ns, stretch.end_ns = before.end_ns, other.end_ns
+            elif other.end_ns is None or other.end_ns > stretch.end_ns:
                 self._open += [other] * (other.end_ns is not None or not other.over)
             elif other is call and before.is_wait and before.end_ns - call.start_ns > AHEAD_NS:
                 awaited.append(other)  # the host issued it no sooner than it was needed
@@ -39,6 +42,14 @@ class SideCalls:
             elif other is call and before.is_wait and _is_needed_and_late(call, before.end_ns):
                 awaited.append(other)  # or the wait would pass for work, and hide the rank that was late
         return awaited
+
+
+def _is_released_by(call: Call, before: Stretch, stretch: Stretch) -> bool:
+    """Whether a long wait for the call has ended the stretch, although late polls put its end after that."""
+    if not call.start.flags & POLLED or call.collective is None or call.end_ns is None:
+        return False
+    waited_ns = call.collective.last_arrival.start_ns - before.end_ns
+    return 0 < call.end_ns - stretch.end_ns <= MAX_POLL_GAP_NS < waited_ns
 
 
 def _is_needed_and_late(call: Call, time_ns: int) -> bool:

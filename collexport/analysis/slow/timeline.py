@@ -171,7 +171,7 @@ class Timeline:
                 stretch.begin_ns = max(stretch.begin_ns, done_ns)
                 if call.start.flags & REPLAY and collective.last_launched().last_arrival.start_ns <= done_ns:
                     collective = collective.last_launched()
-                if not collective.is_exact:
+                if not collective.has_known_last:
                     stretch.link = Link.BLIND
                 releasers.append(releaser := collective.last_arrival_before(done_ns))
                 needs.append(_need(stretch, before, collective, releaser, done_ns))

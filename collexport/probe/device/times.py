@@ -3,13 +3,10 @@
 from time import monotonic_ns
 from typing import Protocol
 
-from collexport.events import END, INEXACT, MILLISECOND_NS
+from collexport.events import END, INEXACT, MAX_POLL_GAP_NS, MILLISECOND_NS, POLLED
 from collexport.probe.device.clock import DeviceClock
 from collexport.probe.device.marks import NO_MARK, Marks
 from collexport.probe.device.point import Point
-
-# If polls were further apart, their times say too little. This is a switch of the GIL and a poll.
-MAX_POLL_GAP_NS = 8 * MILLISECOND_NS
 
 
 class Times(Protocol):
@@ -72,6 +69,7 @@ class Polls:
             earliest_ns, latest_ns = max(between_ns[0], point.queued_ns), between_ns[1]
             within_ns = latest_ns - period_ns if point.phase == END else earliest_ns
             point.time_ns = within_ns - within_ns % period_ns + period_ns // 2
+            point.flags |= POLLED
             if latest_ns - earliest_ns <= MAX_POLL_GAP_NS:
                 point.device_ns = point.time_ns
             elif point.phase != END:
