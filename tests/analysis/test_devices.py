@@ -45,7 +45,8 @@ def test_a_pause_that_queued_work_hides_accuses_nobody(shape, kind, size):
 
 
 def test_a_wait_for_a_side_stream_is_seen_although_its_end_is_read_late():
-    check(devices.prefetches, spends("blocked", 0.08, 2), "blocked", kind=devices.SeldomPolledRank)
+    job = watched(devices.prefetches(spends("blocked", 0.08, 2)), devices.SeldomPolledRank)
+    assert job.ever_found() == {("straggler", (2,), "blocked")}
 
 
 def test_peers_whose_polls_are_held_up_do_not_hide_a_rank_that_came_just_before_the_end():

@@ -27,7 +27,7 @@ class SideCalls:
             self._open.append(call)
         calls, self._open, awaited = self._open[-MAX_OPEN_CALLS:], [], []
         for other in calls:
-            if _is_released_by(other, before, stretch):
+            if other.end_ns is not None and _is_released_by(other, other.end_ns, before, stretch):
                 awaited.append(other)
                 stretch.masked_since_ns, stretch.end_ns = before.end_ns, other.end_ns
             elif other.end_ns is None or other.end_ns > stretch.end_ns:
@@ -44,12 +44,12 @@ class SideCalls:
         return awaited
 
 
-def _is_released_by(call: Call, before: Stretch, stretch: Stretch) -> bool:
+def _is_released_by(call: Call, end_ns: int, before: Stretch, stretch: Stretch) -> bool:
     """Whether a long wait for the call has ended the stretch, although late polls put its end after that."""
-    if not call.start.flags & POLLED or call.collective is None or call.end_ns is None:
+    if not call.start.flags & POLLED or call.collective is None:
         return False
     waited_ns = call.collective.last_arrival.start_ns - before.end_ns
-    return 0 < call.end_ns - stretch.end_ns <= MAX_POLL_GAP_NS < waited_ns
+    return 0 < end_ns - stretch.end_ns <= MAX_POLL_GAP_NS < waited_ns
 
 
 def _is_needed_and_late(call: Call, time_ns: int) -> bool:
