@@ -136,11 +136,11 @@ class PolledRank(DeviceRank):
 
 
 class SeldomPolledRank(PolledRank):
-    """Its thread lacks a core, and polls every 4 ms, at other moments than those of its peers."""
+    """Its thread lacks a core, and polls every 7 ms, at other moments than those of its peers."""
 
     def as_read(self, event):
-        period_ns = 4 * POLL_NS
-        time_ns = event.time_ns - (event.time_ns + self.rank * POLL_NS) % period_ns
+        period_ns = 7 * POLL_NS
+        time_ns = event.time_ns - (event.time_ns + 2 * self.rank * POLL_NS) % period_ns
         time_ns += period_ns * (event.phase == END)
         return event._replace(time_ns=time_ns, flags=event.flags | POLLED)
 
