@@ -20,6 +20,7 @@ def test_a_released_ranks_request_is_read_whole():
 
 def test_what_a_later_rank_adds_is_passed_over():
     later = header(job={"tenant": "a"}, source={"device": [0]}, energy={"joules": 1.5}) | {"hops": 2}
+    later["batch"]["samples"][0].append(0.0)  # its device's share, which that release did not send
     for records in ("groups", "descriptions", "pauses", "samples", "choices"):
         later["batch"][records][0].append("more")
     later["batch"]["stack"][3] = "a new activity"
