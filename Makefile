@@ -33,7 +33,7 @@ test: .venv/.frameworks $(RECEIVER) $(SCHEMAS)  ## all tests but those of tests/
 
 test-cuda: cuda-environments  ## tests/device, on the stand-in if there is no GPU
 	failed=0; for environment in $(CUDA_ENVIRONMENTS); do \
-		$$environment/bin/pytest tests/device -m "not parallel" -n 2 --dist worksteal || failed=1; \
+		$$environment/bin/pytest tests/device -m "not parallel" || failed=1; \
 		$$environment/bin/pytest tests/device -m parallel -n $(LANES) --dist worksteal || failed=1; \
 	done; exit $$failed
 
