@@ -18,6 +18,7 @@ from collexport.probe.call_site import user_line
 
 # Starts and stops that wait to be read. Beyond this the oldest go; the counts stay right.
 MAX_STAMPS = 32768
+MAX_INSTALLS = 3
 FULL = GENERATIONS[-1]
 
 planned_every: list[int] = []  # the interval of `planned_gc`, while that is in force
@@ -46,8 +47,14 @@ class GcTimeline:
 
     def install(self) -> None:
         self.follow(threading.get_ident())
-        self._callbacks = _callbacks(self._stamps, self._stack_sources)
-        gc.callbacks.extend(self._callbacks)
+        # A collection between reading the counts and adding the callbacks would never be counted.
+        for _ in range(MAX_INSTALLS):
+            self.remove()
+            before = collections_so_far()
+            self._callbacks = _callbacks(self._stamps, self._stack_sources)
+            gc.callbacks.extend(self._callbacks)
+            if collections_so_far() == before:
+                break
 
     def follow(self, ident: int) -> None:
         """Take the stacks of full collections on this thread too: Ray trains off the main thread.

@@ -21,6 +21,22 @@ def real_counts():
     return tuple(stats["collections"] for stats in gc.get_stats())
 
 
+def test_a_collection_while_the_callbacks_are_being_made_is_counted(timeline, monkeypatch):
+    make, collections = gc_timeline._callbacks, [gc.collect]
+
+    def make_and_collect(*arguments):
+        callbacks = make(*arguments)
+        collections and collections.pop()(0)
+        return callbacks
+
+    monkeypatch.setattr(gc_timeline, "_callbacks", make_and_collect)
+    timeline.remove()
+    timeline.install()
+    gc.collect(0)
+    timeline.take_pauses()
+    assert tuple(timeline.collections) == real_counts()
+
+
 def test_counts_are_as_of_each_time_however_late_they_are_asked_for(timeline):
     times, expected = [], []
     for generation in [0, 0, 1, 2, 0]:
