@@ -1,4 +1,4 @@
-"""Every private part of torch that the probe touches. Checked on torch 2.8 to 2.16."""
+"""Every private part of torch that the probe touches. docs/limits.md says on which versions it has run."""
 
 import ctypes
 import functools

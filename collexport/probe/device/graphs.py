@@ -31,7 +31,7 @@ _backward_offsets = itertools.count(1 << 32, 1 << 32)
 
 
 @dataclass
-class _Channel:
+class _CapturedChannel:
     """A graph's calls that one count numbers. The first of them stands for all."""
 
     described: Described
@@ -49,7 +49,7 @@ class CapturedGraph:
         self.stream = current_stream(device)
         self.nodes = EventNodes() if with_nodes else None
         self.has_backward = False
-        self.channels: dict[Count, _Channel] = {}
+        self.channels: dict[Count, _CapturedChannel] = {}
 
     def takes(self, tensor: torch.Tensor) -> bool:
         """Whether a call on this tensor is being captured. Other threads may go on as usual."""
@@ -64,7 +64,7 @@ class CapturedGraph:
     def add(self, count: Count, described: Described, operation: int, nbytes: int, peer: int) -> int:
         """Returns the call's place among those of its channel."""
         self.has_backward |= backward_pass() != NO_BACKWARD
-        channel = self.channels.setdefault(count, _Channel(described, operation, peer))
+        channel = self.channels.setdefault(count, _CapturedChannel(described, operation, peer))
         channel.calls, channel.nbytes = channel.calls + 1, channel.nbytes + nbytes
         return channel.calls - 1
 
