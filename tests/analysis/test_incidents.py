@@ -14,6 +14,7 @@ from collexport.events import (
     UNTIMED,
     Batch,
     Description,
+    Device,
     Event,
     Farewell,
     Group,
@@ -72,8 +73,9 @@ class Script:
     def end(self, rank, event, flags=0):
         self.tell(rank, event._replace(phase=END, time_ns=self.now_ns, flags=flags))
 
-    def show(self, rank, activity=None):
-        self.tell(rank, stack=Stack("MainThread", ["train.py:1 in f"], "train.py:1 in f", activity, False))
+    def show(self, rank, activity=None, **fields):
+        stack = Stack("MainThread", ["train.py:1 in f"], "train.py:1 in f", activity, False)
+        self.tell(rank, stack=stack, **fields)
 
     def exit(self, rank, code, after=0.0):
         self.incidents.note_exit(rank, self.now_ns + int(after * SECOND_NS), code)
@@ -89,6 +91,16 @@ def waiting_for_rank_3():
     for rank in range(3):
         job.start(rank)
     return job
+
+
+def test_a_host_is_not_called_blocked_while_its_gpu_has_work_even_if_we_have_only_just_looked():
+    job = waiting_for_rank_3()
+    job.after(60)
+    device = Device("cuda", 0, None, is_followed=True, busy_since_ns=job.now_ns)
+    for _ in range(2):
+        job.show(3, device=device)
+        job.after(0.5)
+    assert [(finding.ranks, finding.cause) for finding in job.verdict.findings] == [((3,), "compute")]
 
 
 def test_preemption_of_several_nodes_is_a_stop_though_those_elsewhere_only_vanish():

@@ -38,9 +38,11 @@ def test_a_device_that_never_finishes_is_a_hang_of_its_rank(train, culprit, shap
 
 
 def test_a_kernel_that_never_ends_while_the_host_waits_in_item_is_stuck_on_the_gpu(train, culprit):
-    report = hung(train("item", "stuck_kernel", hang_after_seconds=4))
+    job = train("item", "stuck_kernel", hang_after_seconds=4)
+    assert verdict(hung(job)) == [("hang", [culprit], "compute")]
+    stuck = "is stuck on the GPU, with the host at shapes_on_device.py"
+    report = job.wait_for_status(lambda report: stuck in report["summary"])
     assert verdict(report) == [("hang", [culprit], "compute")]
-    assert "is stuck on the GPU, with the host at shapes_on_device.py" in report["summary"]
 
 
 @pytest.mark.parametrize(("arguments", "kernel"), [(["ddp"], "python"), (["mesh", "--graph"], "native")])

@@ -275,7 +275,8 @@ def cause_of(position: Position) -> Cause:
     first, last = position.samples[0], position.samples[-1]
     moves = len({tuple(sample.stack.frames) for sample in position.samples}) > 1
     runs = last.stack.awake_ns - first.stack.awake_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
-    return "compute" if moves or runs else "blocked"
+    # A host that stands still while its GPU has work is waiting for the GPU.
+    return "compute" if moves or runs or position.busy_ns else "blocked"
 
 
 def _has_root(call: Issued) -> bool:
