@@ -19,23 +19,23 @@ from pathlib import Path
 
 import numpy as np
 
-from collexport import wire
-from collexport.events import (
+from collexport.hub.jobs.job import batch_interval_ns
+from collexport.protocol import wire
+from collexport.protocol.events import (
     BLOCKING,
     END,
     NO_BACKWARD,
     NO_PEER,
     SECOND_NS,
     Batch,
-    Description,
+    CallMetadata,
     Event,
     Group,
     Operation,
     Pause,
-    Source,
+    RankIdentity,
 )
-from collexport.hub.job import batch_interval_ns
-from collexport.slices import Slices
+from collexport.protocol.time_sampling import TimeSlices
 from tests.harness import clean_environment, free_port, get, get_json, wait_for
 from tests.simulation.probes import job_info
 
@@ -44,7 +44,7 @@ PAUSE_NS = 3 * SECOND_NS // 10
 TRANSFER_SHARE = 0.2
 # Batches that come late are larger and make the next ones later still, until memory runs out.
 MAX_BATCH_CALLS = 50_000
-DESCRIPTION = Description(0, "ALLREDUCE", ["float32"], [[1024]], "cpu", "SUM", None, None, "MainThread")
+DESCRIPTION = CallMetadata(0, "ALLREDUCE", ["float32"], [[1024]], "cpu", "SUM", None, None, "MainThread")
 
 
 class Simulation:
@@ -69,7 +69,7 @@ class Simulation:
         node, source = rank // NODE, (wire.clock_id(), "native")
         return Batch(
             job=self.job,
-            source=Source(rank, f"member-{rank}", f"node-{node}", f"node-{node}", 100 + rank, *source),
+            source=RankIdentity(rank, f"member-{rank}", f"node-{node}", f"node-{node}", 100 + rank, *source),
             until_ns=until_ns,
             position=int(2 * self.calls * steps[0] + first),
             columns=[array("q", columns[name][first:last].tobytes()) for name in Event._fields],
@@ -141,7 +141,7 @@ class Ranks:
                     sys.exit("The simulated ranks have fallen behind. Ask for fewer, or for a lower rate.")
                 batch = simulation.batch(rank, before_ns, since_ns)
                 self.events += len(batch.columns[0])
-                batch = Slices(*slices).cut(batch) if slices else batch
+                batch = TimeSlices(*slices).cut(batch) if slices else batch
                 body = wire.encode_request(wire.Request(batch, time.monotonic_ns(), None, ""))
                 head = f"POST {wire.INGEST_PATH} HTTP/1.1\r\nHost: hub\r\n{wire.RANKS_HEADER}: {edition}\r\n"
                 writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)

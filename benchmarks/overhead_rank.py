@@ -16,7 +16,7 @@ import torch.testing._internal.distributed.fake_pg
 from transformer import Transformer, loss_on_next_batch
 
 import collexport
-from collexport.probe.threads import cpu_ns
+from collexport.probe.sampling.thread_sampler import cpu_ns
 
 CALLS = 300
 RATE = 1000

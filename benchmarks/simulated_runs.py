@@ -6,7 +6,7 @@ import random
 from typing import NamedTuple
 
 from benchmarks.scores import Baselines, Outcome, predicted
-from collexport.hub.job import batch_interval_ns
+from collexport.hub.jobs.job import batch_interval_ns
 from tests.simulation import faults, shapes
 from tests.simulation.watching import Watched
 

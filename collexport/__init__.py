@@ -4,10 +4,10 @@ Importing this package starts nothing, and loads neither torch nor any server li
 """
 
 from collexport import hooks
-from collexport.planned import PlannedGc, planned_gc
-from collexport.probe.expected import expect_wait
+from collexport.gc_schedule import PlannedGc, planned_gc
+from collexport.probe.capture.process_groups import name_group
+from collexport.probe.expected_waits import expect_wait
 from collexport.probe.monitor import disable, enable, on_finding, status
-from collexport.probe.names import name_group
 from collexport.probe.same_node import same_node
 from collexport.report import Finding, RankInfo, Report
 from collexport.version import __version__ as __version__

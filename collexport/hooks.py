@@ -7,10 +7,10 @@ a handle with `remove()`. A hook that raises is logged once and harms nothing.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from collexport.probe import listeners, statuses
-from collexport.probe.listeners import Handle
+from collexport.probe.capture import callbacks, hook_status
+from collexport.probe.capture.callbacks import Handle
+from collexport.probe.capture.hook_status import CollectiveStatus, Fingerprint
 from collexport.probe.monitor import watch
-from collexport.probe.statuses import CollectiveStatus, Fingerprint
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -35,16 +35,16 @@ PG_HOOK_TYPE = Callable[[ProcessGroup, str], object]
 def register_process_group_hook(hook: PG_HOOK_TYPE) -> Handle:
     """Call `hook(pg, pg_name)` for each new group that this rank belongs to, before its maker returns."""
     watch()
-    return listeners.on_process_group.add(hook)
+    return callbacks.on_process_group.add(hook)
 
 
 def register_collective_start_hook(hook: COLLECTIVE_HOOK_TYPE) -> Handle:
     """Call `hook(status)` for each call's start. Collective hooks run in order, on one background thread."""
     watch()
-    return statuses.on_start.add(hook)
+    return hook_status.on_start.add(hook)
 
 
 def register_collective_end_hook(hook: COLLECTIVE_HOOK_TYPE) -> Handle:
     """Call `hook(status)` for each call's end."""
     watch()
-    return statuses.on_end.add(hook)
+    return hook_status.on_end.add(hook)

@@ -10,8 +10,8 @@ import collexport
 from collexport import report
 from collexport.cli.main import build_parser
 from collexport.export.metrics import METRICS
-from collexport.hub import routes
-from collexport.hub.jobs import Jobs
+from collexport.hub.api import app
+from collexport.hub.jobs.registry import Jobs
 from collexport.settings import Settings
 from tests.harness import ROOT
 
@@ -140,7 +140,7 @@ def test_commands_and_flags():
 
 
 def test_routes():
-    paths = routes.application(routes.for_readers(Jobs(shared=False))).openapi()["paths"]
+    paths = app.application(app.for_readers(Jobs(shared=False))).openapi()["paths"]
     assert {
         path: " ".join(p["name"] for p in item["get"].get("parameters", ())) for path, item in paths.items()
     } == ROUTES

@@ -1,8 +1,8 @@
 import sys
 import threading
 
-from collexport.events import CAPTURED_FIELDS
-from collexport.ring import HEAD, Ring
+from collexport.protocol.events import CAPTURED_FIELDS
+from collexport.protocol.ring import HEAD, Ring
 
 
 def put(ring, first, second=0):

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collexport.events import GAP, START, Batch, Event
-from collexport.slices import TAIL, Slices
+from collexport.protocol.events import GAP, START, Batch, Event
+from collexport.protocol.time_sampling import TAIL, TimeSlices
 
 
 @settings(deadline=None, derandomize=True)
@@ -11,7 +11,7 @@ def test_a_cut_batch_has_the_slices_and_the_tail_and_a_gap_for_each_hole(count, 
     events = [Event(START, time, *[time] * 13) for time in range(count)]
     columns = list(zip(*events, strict=True)) or [()] * 15
     whole = Batch(job=None, source=None, until_ns=count, position=1000, columns=columns)
-    cut = Slices(begin, length, length + rest).cut(whole)
+    cut = TimeSlices(begin, length, length + rest).cut(whole)
 
     expected = []
     for event in events:

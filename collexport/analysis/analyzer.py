@@ -1,28 +1,31 @@
-"""The analysis of one job: batches in, Report out."""
+"""The analysis of one job. The hub, the replay of a recording and the simulator all go through it."""
 
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from collexport.analysis import devices
-from collexport.analysis.chronicle import Chronicle
+from collexport.analysis import annotations
+from collexport.analysis.annotations import Nodes, ProbeErrors
+from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.counters import Counters
+from collexport.analysis.downsampling.controller import Downsampler
+from collexport.analysis.failures.detector import FailureDetector, FailureVerdict
+from collexport.analysis.failures.rank_exits import RankExit
 from collexport.analysis.inputs import (
-    Arrival,
-    Dispute,
-    Excerpt,
-    Exit,
-    News,
+    AnalysisInput,
+    BatchReceived,
+    MismatchCandidate,
     Note,
-    Presence,
-    Return,
-    Skip,
-    Unsent,
+    ProcessExited,
+    RankReconnected,
+    SampledEvents,
+    Tick,
+    TimeSkipped,
+    UnsentBatch,
 )
-from collexport.analysis.interfaces import Interfaces
-from collexport.analysis.nodes import Nodes
-from collexport.analysis.probe_errors import ProbeErrors
-from collexport.analysis.slow import pace
-from collexport.analysis.slow.matching import Collective
-from collexport.analysis.stuck.incidents import Incidents
-from collexport.events import SECOND_NS, Batch, Device, JobInfo
+from collexport.analysis.network_findings import Interfaces
+from collexport.analysis.snapshot import Snapshot
+from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
+from collexport.protocol.events import SECOND_NS, Batch, Device, JobInfo, RankIdentity
 from collexport.report import ENDED_STATES, Report, timestamp
 
 # Ranks do not leave at quite the same moment. For this long, that some have is no news.
@@ -30,75 +33,156 @@ LEAVING_NS = 5 * SECOND_NS
 
 
 class Analyzer:
-    def __init__(self, job: JobInfo, run_id: str) -> None:
+    """Takes batches and other inputs as they come, and gives a snapshot at each tick.
+
+    A live job has a `downsampler`. `record` is given each input that the analysis has taken after
+    downsampling, and each tick. An analyzer that is given those again makes the same snapshots.
+    """
+
+    def __init__(
+        self,
+        job: JobInfo,
+        run_id: str,
+        cost_history: CostHistory | None = None,
+        downsampler: Downsampler | None = None,
+        record: Callable[[AnalysisInput | Tick], None] = lambda _: None,
+    ) -> None:
         self.job = job
         self.run_id = run_id
-        self.pace = pace.Pace(job)
-        self.incidents = Incidents(job)
-        self.nodes = Nodes()
-        self.probe_errors = ProbeErrors()
-        self._interfaces = Interfaces()
-        self.wants_stacks = False
         self.notes: tuple[str, ...] = ()
-        self.excerpting: str | None = None  # the note that says so
-        self.chronicle: Chronicle | None = Chronicle()  # None where no page is wanted
-        self._slow: pace.Verdict | None = None
-        self._had_ended = False
+        self.received_until_ns: dict[int, int] = {}  # by rank, on the common clock
+        self._cost_history = cost_history
+        self._downsampler = downsampler
+        self._record = record
+        self._counters = Counters()
+        self._stragglers = StragglerDetector(job, self._counters.label)
+        self._failures = FailureDetector(job)
+        self._nodes = Nodes()
+        self._probe_errors = ProbeErrors()
+        self._interfaces = Interfaces()
         self._devices: dict[int, Device] = {}
+        self._downsampling_note: str | None = None
+        self._slow: StragglerVerdict | None = None
+        self._had_ended = False
 
-    def take(self, news: News) -> None:
-        match news:
-            case Arrival(batch, offset_ns, uncertainty_ns):
+    @property
+    def exits(self) -> Collection[RankExit]:
+        return self._failures.departures.values()
+
+    @property
+    def unmonitored(self) -> Collection[int]:
+        """The ranks that have called `disable()`."""
+        return self._failures.unmonitored
+
+    def identify(self, rank: RankIdentity) -> RankIdentity:
+        """Returns the rank with the name that its node has in reports."""
+        return self._nodes.named(rank)
+
+    def ingest(self, *inputs: AnalysisInput) -> None:
+        for each in inputs:
+            for sampled in self._downsample(each):
+                self._apply(sampled)
+                self._record(sampled)
+
+    def ingest_batches(self, batches: Mapping[int, Sequence[BatchReceived]]) -> dict[int, Exception]:
+        """Returns, by rank, why some batches could not be taken. That costs the other ranks nothing.
+
+        The batches go through each stage together, which is much faster than one by one.
+        """
+        sampled, taken, errors = {}, [], {}
+        for rank, own in batches.items():
+            try:
+                sampled[rank] = [each for batch in own for each in self._downsample(batch)]
+            except Exception as error:
+                errors[rank] = error
+        for rank, inputs in sampled.items():
+            try:
+                for each in inputs:
+                    self._apply(each)
+                    taken.append(each)
+            except Exception as error:
+                errors[rank] = error
+        for each in taken:
+            self._record(each)
+        return errors
+
+    def tick(self, tick: Tick) -> Snapshot:
+        stragglers = self._stragglers
+        if self._downsampler and self.received_until_ns:
+            inputs, until_ns = self._downsampler.advance(tick.now_ns, tick.whole_until_ns, stragglers.focus())
+            self.ingest(*inputs)
+            tick = replace(tick, whole_until_ns=until_ns)
+        collectives = [] if tick.whole_until_ns is None else stragglers.advance(tick.whole_until_ns)
+        now = timestamp(tick.now)
+        stuck = self._failures.verdict(tick.now_ns, now, stragglers.window_ns, tick.silent, tick.exits_known)
+        report = self._report(tick, stuck)
+        if self._cost_history is not None and not self._had_ended:
+            self._cost_history.note_pace(stragglers, collectives, tick.now_ns)
+            self._cost_history.note_state(report.state, tick)
+        self._had_ended = report.state in ENDED_STATES
+        self._record(tick)
+        return Snapshot(
+            report=report,
+            collectives=collectives + stragglers.rest() if self._had_ended else collectives,
+            counters=self._counters,
+            caused_delay_ns=stragglers.caused_delay_ns,
+            waited_ns=stragglers.waited_ns(),
+            probe_errors=self._probe_errors.total,
+            cost_history=self._cost_history,
+            downsampling_note=self._downsampling_note,
+            wants_stacks=stuck.wants_stacks,
+            densely_sampled=stragglers.watched,
+        )
+
+    def _downsample(self, each: AnalysisInput) -> list[AnalysisInput]:
+        return (
+            self._downsampler.take(each) if self._downsampler and isinstance(each, BatchReceived) else [each]
+        )
+
+    def _apply(self, each: AnalysisInput) -> None:
+        match each:
+            case BatchReceived(batch, offset_ns, uncertainty_ns):
                 self._interfaces.add(batch := self._named(batch))
-                self.pace.add(batch, offset_ns, uncertainty_ns)
-                self.incidents.add(batch, offset_ns)
-                self.probe_errors.add(batch)
+                self._counters.add(batch)
+                self.received_until_ns[batch.source.rank] = batch.until_ns + offset_ns
+                self._stragglers.add(batch, offset_ns, uncertainty_ns)
+                self._failures.add(batch, offset_ns)
+                self._probe_errors.add(batch)
                 if batch.device is not None:
                     self._devices[batch.source.rank] = batch.device
-            case Unsent(batch):
-                self.incidents.add(self._named(batch), 0)
-            case Exit(rank, gone_ns, exit_code):
-                self.incidents.note_exit(rank, gone_ns, exit_code)
-            case Return(rank):
-                self.incidents.note_return(rank)
+            case UnsentBatch(batch):
+                self._failures.add(self._named(batch), 0)
+            case ProcessExited(rank, gone_ns, exit_code):
+                self._failures.note_exit(rank, gone_ns, exit_code)
+            case RankReconnected(rank):
+                self._failures.note_return(rank)
             case Note(text):
                 self.notes += (text,)
-            case Excerpt():
-                self.pace.read(news)
-                self.excerpting = _about(news, self.job.world_size)
-            case Skip(until_ns, is_last):
-                self.pace.skip(until_ns)
-                self.excerpting = None if is_last else self.excerpting
-            case Dispute():
-                self.incidents.compare(news)
-
-    def judge(self, presence: Presence) -> tuple[Report, list[Collective]]:
-        """The report, and the collectives that have been judged since the previous one."""
-        judged = [] if presence.whole_until_ns is None else self.pace.advance(presence.whole_until_ns)
-        report = self._report(presence)
-        if self.chronicle is not None and not self._had_ended:
-            self.chronicle.note_pace(self.pace, judged, presence.now_ns)
-            self.chronicle.note_state(report.state, presence)
-        self._had_ended = report.state in ENDED_STATES
-        return report, judged
+            case SampledEvents():
+                self._stragglers.read(each)
+                self._downsampling_note = _about(each, self.job.world_size)
+            case TimeSkipped(until_ns, is_last):
+                self._stragglers.skip(until_ns)
+                self._downsampling_note = None if is_last else self._downsampling_note
+            case MismatchCandidate():
+                self._failures.compare(each)
 
     def _named(self, batch: Batch) -> Batch:
-        source = self.nodes.named(batch.source)
+        source = self._nodes.named(batch.source)
         return batch if source is batch.source else replace(batch, source=source)
 
-    def _report(self, presence: Presence) -> Report:
-        now, window_ns = timestamp(presence.now), self.pace.window_ns
-        stuck = self.incidents.verdict(presence.now_ns, now, window_ns, presence.silent, presence.exits_known)
-        self.wants_stacks = stuck.wants_stacks
-
+    def _report(self, tick: Tick, stuck: FailureVerdict) -> Report:
+        now, window_ns = timestamp(tick.now), self._stragglers.window_ns
         # The report of a job that has ended keeps the last word on its pace.
-        left_ns = min((departure.time_ns for departure in self.incidents.departures.values()), default=None)
+        left_ns = min((departure.time_ns for departure in self.exits), default=None)
         has_ended = stuck.state in ENDED_STATES
-        if self._slow is None or not (has_ended or (left_ns and presence.now_ns - left_ns < LEAVING_NS)):
-            self._slow = self.pace.verdict(now, presence.reporting)
+        if self._slow is None or not (has_ended or (left_ns and tick.now_ns - left_ns < LEAVING_NS)):
+            self._slow = self._stragglers.verdict(now, tick.reporting)
 
         network = self._interfaces.findings(now)
-        findings = tuple(devices.annotated(f, self._devices) for f in stuck.findings + self._slow.findings)
+        findings = tuple(
+            annotations.annotated(f, self._devices) for f in stuck.findings + self._slow.findings
+        )
         findings += network
         state, summary = self._slow.state, self._slow.summary
         if stuck.state is not None and not (stuck.state == "healthy" and state == "degraded"):
@@ -108,7 +192,7 @@ class Analyzer:
             state = state if has_ended or state == "hung" else "degraded"
         elif findings and has_ended:
             summary += f"; until then, {findings[0].summary}"
-        ranks, gaps = self.pace.ranks, devices.notes(self._devices) + self.probe_errors.notes()
+        ranks, gaps = self._counters.ranks, annotations.notes(self._devices) + self._probe_errors.notes()
         return Report(
             job=self.job.name,
             run_id=self.run_id,
@@ -117,16 +201,16 @@ class Analyzer:
             state=state,
             summary=summary,
             world_size=self.job.world_size,
-            ranks_reporting=len(ranks) if state == "finished" else presence.reporting,
+            ranks_reporting=len(ranks) if state == "finished" else tick.reporting,
             window_seconds=round(window_ns / SECOND_NS, 3),
             lost_fraction=max([self._slow.lost_fraction, *(finding.lost_fraction for finding in findings)]),
             findings=findings,
             ranks=tuple(ranks[rank].info for rank in sorted(ranks)),
-            notes=(*self.notes, *filter(None, [self.excerpting]), *gaps),
+            notes=(*self.notes, *filter(None, [self._downsampling_note]), *gaps),
         )
 
 
-def _about(excerpt: Excerpt, world_size: int) -> str:
+def _about(excerpt: SampledEvents, world_size: int) -> str:
     how = []
     if len(excerpt.followed) < world_size:
         how.append(f"follows {len(excerpt.followed)} ranks and whichever hold those up")

@@ -9,11 +9,11 @@ from datetime import datetime
 from itertools import compress
 from typing import Any, NamedTuple
 
-from collexport.events import Batch, Event
+from collexport.protocol.events import Batch, Event
 
 
 @dataclass(frozen=True, kw_only=True)
-class Abridged(Batch):
+class BatchSummary(Batch):
     """A batch with only the events that tell where its rank is now, and with the sums of all."""
 
     length: int  # of the whole batch
@@ -30,7 +30,7 @@ class Abridged(Batch):
 
 
 @dataclass(frozen=True)
-class Arrival:
+class BatchReceived:
     """A rank's next batch. Adding `offset_ns` to its times puts them on the common clock."""
 
     batch: Batch
@@ -39,21 +39,21 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Unsent:
+class UnsentBatch:
     """What was read from the memory of a rank that may yet send it."""
 
     batch: Batch
 
 
 @dataclass(frozen=True)
-class Exit:
+class ProcessExited:
     rank: int
     gone_ns: int
     exit_code: int | None
 
 
 @dataclass(frozen=True)
-class Return:
+class RankReconnected:
     """A rank that seemed to have gone is back."""
 
     rank: int
@@ -66,7 +66,7 @@ class Note:
     text: str
 
 
-class Run(NamedTuple):
+class EventRange(NamedTuple):
     """Events of one rank with none left out between them."""
 
     rank: int
@@ -76,18 +76,18 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class SampledEvents:
     """While batches are abridged, the search for stragglers gets these."""
 
     followed: Sequence[int]  # the ranks whose events are all here
-    runs: Sequence[Run]
+    runs: Sequence[EventRange]
     events_per_second: int  # that the job makes
     share: float  # of the time that is not skipped
     sent_share: float  # of the time whose events the ranks send
 
 
 @dataclass(frozen=True)
-class Skip:
+class TimeSkipped:
     """The search for stragglers goes on from a later time. After the last skip, batches are whole again."""
 
     until_ns: int
@@ -95,18 +95,27 @@ class Skip:
 
 
 @dataclass(frozen=True)
-class Dispute:
+class MismatchCandidate:
     """The calls of a collective that may not fit together. Abridged batches may have left them out."""
 
     group: Sequence[Any]  # the fields of Group
     calls: Sequence[Sequence[Any]]  # rank, and the fields of its START and of its Description, if any
 
 
-News = Arrival | Unsent | Exit | Return | Note | Excerpt | Skip | Dispute
+AnalysisInput = (
+    BatchReceived
+    | UnsentBatch
+    | ProcessExited
+    | RankReconnected
+    | Note
+    | SampledEvents
+    | TimeSkipped
+    | MismatchCandidate
+)
 
 
 @dataclass(frozen=True)
-class Presence:
+class Tick:
     """What only the one who receives the batches can know, at the moment of a verdict."""
 
     now_ns: int

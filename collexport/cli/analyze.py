@@ -9,12 +9,13 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from collexport.analysis.chronicle import Chronicle
-from collexport.cli import progress, verdict
-from collexport.cli.outcome import CommandError, settings
+from collexport.analysis.cost_history import CostHistory
+from collexport.cli import progress, report_output
+from collexport.cli.exit_codes import CommandError, settings
 from collexport.export.page.document import saved_page
-from collexport.importers import dump_files, flight_recorder, playback, table
-from collexport.reading import Progress, Unreadable
+from collexport.file_input import Progress, UnreadableInput
+from collexport.importers import event_table, playback
+from collexport.importers.flight_recorder import files, merge
 from collexport.recording.replay import replay
 from collexport.recording.runs import Run, is_run, runs_in
 from collexport.report import Report
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a run's folder, a folder or prefix of dumps, or a CSV file (default: the newest run)",
     )
-    verdict.add_arguments(parser)
+    report_output.add_arguments(parser)
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one web page")
 
 
@@ -42,13 +43,13 @@ def run(arguments: argparse.Namespace) -> int:
     chronicle = None
     if arguments.html is not None:
         _check_target(arguments.html, path)
-        chronicle = Chronicle(is_whole=True)
+        chronicle = CostHistory(is_whole=True)
     gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # or Python would go through it once more as it exits
     try:
         with progress.shown() as show:
             report = _analyse(path, arguments.job, chosen, show, chronicle)
-    except Unreadable as error:
+    except UnreadableInput as error:
         raise CommandError(error) from None
     except OSError as error:
         problem = f"cannot read {error.filename or path} ({error.strerror})."
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.html.write_text(saved_page(report, chronicle), encoding="utf-8")
         except OSError as error:
             raise _unwritable(arguments.html, error.strerror) from None
-    return verdict.show(report, arguments)
+    return report_output.show(report, arguments)
 
 
 def _check_target(target: Path, source: Path) -> None:
@@ -92,35 +93,35 @@ def _recordings(chosen: Settings) -> Path:
 
 
 def _analyse(
-    path: Path, job: str | None, chosen: Settings, show: Progress, chronicle: Chronicle | None
+    path: Path, job: str | None, chosen: Settings, show: Progress, chronicle: CostHistory | None
 ) -> Report:
     if is_run(path):
         return replay(Run(path), show, chronicle)
     if path.is_file() and is_run(path.parent) and Run(path.parent).holds(path):
         return replay(Run(path.parent), show, chronicle)
-    if dumps := dump_files.find(path):
-        trace = flight_recorder.read(dumps, show)
+    if dumps := files.find(path):
+        trace = merge.read(dumps, show)
     elif path.is_dir():
         return _newest(path, job, show, chronicle)
     else:
-        trace = table.read(path, show)
+        trace = event_table.read(path, show)
     return playback.report(trace, chosen.min_lost_fraction, show, chronicle)
 
 
-def _newest(root: Path, job: str | None, show: Progress, chronicle: Chronicle | None) -> Report:
+def _newest(root: Path, job: str | None, show: Progress, chronicle: CostHistory | None) -> Report:
     everything = runs_in(root)
     unreadable = sorted(set(filter(is_run, root.iterdir())) - {run.folder for run in everything})
     # Their names begin with the time.
     if unreadable and all(job is None and run.folder < unreadable[-1] for run in everything):
         Run(unreadable[-1])  # which says what is wrong with it
     if not everything:
-        raise Unreadable(
+        raise UnreadableInput(
             f"{root} holds no recording and no Flight Recorder dump with a rank in its name. "
             "For an event table, give the file itself."
         )
     if not (runs := [run for run in everything if run.is_called(job)]):
         names = ", ".join(dict.fromkeys(run.manifest.job.name for run in everything))
-        raise Unreadable(f"no run in {root} is called {job!r}. There are: {names}.")
+        raise UnreadableInput(f"no run in {root} is called {job!r}. There are: {names}.")
 
     newest, report = runs[-1], replay(runs[-1], show, chronicle)
     notes = [f"This is the newest run: {newest.folder}"]

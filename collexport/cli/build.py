@@ -5,7 +5,7 @@ import threading
 import time
 from pathlib import Path
 
-from collexport.cli.outcome import CommandError, say
+from collexport.cli.exit_codes import CommandError, say
 from collexport.native import builds, compiler
 from collexport.native.compiler import BuildError
 from collexport.settings import load

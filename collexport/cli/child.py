@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from collexport.events import STOP_SIGNALS
+from collexport.protocol.events import STOP_SIGNALS
 
 PASSED_ON = {*STOP_SIGNALS, signal.SIGQUIT, signal.SIGALRM}
 # A scheduler signals a job's processes one after the other.

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from collexport.cli import build
-from collexport.cli.outcome import CommandError
+from collexport.cli.exit_codes import CommandError
 from collexport.demo.scenarios import RANKS, SCENARIOS
 from collexport.export import text
 from collexport.report import Finding, Report, parse_report

@@ -6,13 +6,13 @@ import math
 import os
 from functools import partial
 
-from collexport.cli import verdict
-from collexport.cli.outcome import COULD_NOT_TELL, FINDING, NO_FINDING, CommandError, say, settings
+from collexport.cli import report_output
+from collexport.cli.exit_codes import COULD_NOT_TELL, FINDING, NO_FINDING, CommandError, say, settings
 from collexport.doctor import node
-from collexport.doctor.checkup import Checkup
 from collexport.doctor.launch import Launch, launch_of
-from collexport.network.choices import BACKENDS
+from collexport.doctor.report import Checkup
 from collexport.network.host import Host, this_host
+from collexport.network.interface_selection import BACKENDS
 
 MAX_RANK = 2**20
 MAX_TIMEOUT_SECONDS = 3000
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=_seconds, default=20, metavar="SECONDS", help="the limit for each step"
     )
-    verdict.add_fail_on(parser)
+    report_output.add_fail_on(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -65,7 +65,7 @@ def _examine_links(launch: Launch, host: Host, arguments: argparse.Namespace) ->
     if (highest := max(map(max, arguments.group), default=0)) >= launch.size:
         raise CommandError(f"--group names rank {highest}, and the launch has ranks 0 to {launch.size - 1}.")
     try:
-        from collexport.doctor.examination import Examination
+        from collexport.doctor.steps import Examination
     except ImportError as error:
         raise CommandError(
             f"the links cannot be checked ({error}). Run doctor with the job's Python."

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from collexport.cli import analyze, build, demo, doctor, run, serve, status
-from collexport.cli.outcome import COULD_NOT_TELL, INTERRUPTED, CommandError, say
+from collexport.cli.exit_codes import COULD_NOT_TELL, INTERRUPTED, CommandError, say
 from collexport.export.text import printable
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from collexport.reading import Progress, quietly
+from collexport.file_input import Progress, no_progress
 
 QUIET_SECONDS = 3.0
 # A terminal gets one line that is rewritten. A log gets new lines, so fewer.
@@ -16,7 +16,7 @@ _ERASE = "\r\x1b[K"
 @contextmanager
 def shown() -> Iterator[Progress]:
     if sys.stderr is None:  # a launcher has closed it
-        yield quietly
+        yield no_progress
         return
     due, on_terminal = time.monotonic() + QUIET_SECONDS, sys.stderr.isatty()
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from collexport.cli import build
 from collexport.cli.child import Child
-from collexport.cli.following import Following
-from collexport.cli.outcome import CommandError, say
+from collexport.cli.exit_codes import CommandError, say
+from collexport.cli.log_follower import Following
 from collexport.export.text import printable
+from collexport.protocol.wire import RUN_VARIABLE
 from collexport.settings import load
-from collexport.wire import RUN_VARIABLE
 
 STARTUP_FOLDER = Path(__file__).resolve().parents[1] / "probe" / "startup"
 # As a shell has them.

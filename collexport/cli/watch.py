@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from rich.console import Console
 from rich.live import Live
 
-from collexport.cli import verdict
-from collexport.cli.finder import Finder, Found
-from collexport.cli.hub_reader import Extras, Locked
-from collexport.cli.outcome import COULD_NOT_TELL, CommandError, say
+from collexport.cli import report_output
+from collexport.cli.exit_codes import COULD_NOT_TELL, CommandError, say
+from collexport.cli.hub_client import Extras, Locked
+from collexport.cli.job_finder import Finder, Found
 from collexport.export import terminal, text
 from collexport.report import ENDED_STATES, Report
 
@@ -34,7 +34,11 @@ def run(finder: Finder, arguments: argparse.Namespace) -> int:
         last = _draw(frames, console)
     else:
         last = _log(frames, arguments.json)
-    return verdict.exit_code(last.report, arguments) if last.report.state in ENDED_STATES else COULD_NOT_TELL
+    return (
+        report_output.exit_code(last.report, arguments)
+        if last.report.state in ENDED_STATES
+        else COULD_NOT_TELL
+    )
 
 
 def _frames(finder: Finder, job: str | None) -> Iterator[Frame]:

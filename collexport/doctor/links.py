@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median_high
 
-from collexport.doctor.checkup import Checkup, Link, rate
+from collexport.doctor.report import Checkup, Link, rate
 
 # A link between nodes is slow if the typical other one is this many times as fast. Within a node,
 # NVLink and PCIe differ by more than that.

@@ -3,14 +3,14 @@
 import socket
 from collections.abc import Collection, Sequence
 
-from collexport.doctor.checkup import Checkup, Place
-from collexport.events import Choice
+from collexport.doctor.report import Checkup, Place
 from collexport.export.text import printable
-from collexport.network.choices import BACKENDS, assignment, choices
 from collexport.network.host import Host
+from collexport.network.interface_selection import BACKENDS, assignment, choices
+from collexport.protocol.events import InterfaceSelection
 
 
-def place_of(rank: int | None, node: str, host: str, own: Sequence[Choice]) -> Place:
+def place_of(rank: int | None, node: str, host: str, own: Sequence[InterfaceSelection]) -> Place:
     return Place(rank, node, host, {c.backend: {"interface": c.interface, "address": c.address} for c in own})
 
 

@@ -11,11 +11,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.totals import DURATION_BOUNDS_SECONDS
-from collexport.events import GENERATIONS, SECOND_NS, Operation
+from collexport.analysis.counters import DURATION_BOUNDS_SECONDS
+from collexport.analysis.snapshot import Snapshot
 from collexport.export.worst_ranks import MAX_LISTED, MAX_RANKS, OTHER, Series, WorstRanks
-from collexport.report import SLOW_KINDS, Cause, Report, State
+from collexport.protocol.events import GENERATIONS, SECOND_NS, Operation
+from collexport.report import SLOW_KINDS, Cause, State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # What slowed a job that has been silent for this long is no longer a reason to alert.
@@ -75,8 +75,7 @@ _FAMILIES = {"gauge": GaugeMetricFamily, "counter": CounterMetricFamily, "histog
 @dataclass(frozen=True)
 class JobView:
     label: str
-    report: Report
-    analyzer: Analyzer
+    snapshot: Snapshot
     worst: WorstRanks
     silence_seconds: float
     spans_sent: int
@@ -110,12 +109,12 @@ _Histogram = tuple[str, tuple[object, ...], list[tuple[str, int]], float]
 
 
 def _verdict(job: JobView) -> Iterator[_Sample]:
-    report = job.report
+    report = job.snapshot.report
     for state in get_args(State):
         yield "job_state", (state,), state == report.state
     yield "lost_ratio", (), report.lost_fraction
     yield "silence_seconds", (), job.silence_seconds
-    yield "probe_errors_total", (), job.analyzer.probe_errors.total
+    yield "probe_errors_total", (), job.snapshot.probe_errors
     yield "spans_sent_total", (), job.spans_sent
     yield "spans_dropped_total", (), job.spans_dropped
     is_history = report.state == "failed" or job.silence_seconds > STALE_SECONDS
@@ -139,16 +138,16 @@ def _details(job: JobView) -> list[_Sample | _Histogram]:
 
 
 def _ranks(job: JobView) -> Iterator[_Sample]:
-    pace, counts = job.analyzer.pace, partial(_counts, job)
-    listed: Iterable[int] = pace.ranks
+    ranks, counts = job.snapshot.counters.ranks, partial(_counts, job)
+    listed: Iterable[int] = ranks
     rows: list[tuple[object, Iterable[tuple[Series, int]]]] = []
-    if job.report.world_size > MAX_RANKS:
-        job.worst.want((rank for rank in _worst_first(job) if rank in pace.ranks), counts)
+    if job.snapshot.report.world_size > MAX_RANKS:
+        job.worst.want((rank for rank in _worst_first(job) if rank in ranks), counts)
         listed = job.worst.listed
-        rows.append((OTHER, job.worst.rest(pace.ranks, counts)))
+        rows.append((OTHER, job.worst.rest(ranks, counts)))
         yield "rank_info", (OTHER, "", ""), 1
     for rank in sorted(listed):
-        source = pace.ranks[rank].latest.source
+        source = ranks[rank].latest.source
         rows.append((rank, counts(rank)))
         yield "rank_info", (rank, source.node, source.capture), 1
     for label, values in rows:
@@ -158,31 +157,31 @@ def _ranks(job: JobView) -> Iterator[_Sample]:
 
 def _counts(job: JobView, rank: int) -> Iterator[tuple[Series, int]]:
     """Times are in nanoseconds."""
-    intake, delays_ns = job.analyzer.pace.ranks[rank], job.analyzer.pace.totals.caused_delay_ns
-    yield ("collectives_total", ()), intake.collectives
-    yield ("events_dropped_total", ()), intake.latest.dropped
-    yield ("wait_seconds_total", ()), intake.timeline.waited_ns
+    counters, delays_ns = job.snapshot.counters.ranks[rank], job.snapshot.caused_delay_ns
+    yield ("collectives_total", ()), counters.calls
+    yield ("events_dropped_total", ()), counters.latest.dropped
+    yield ("wait_seconds_total", ()), job.snapshot.waited_ns.get(rank, 0)
     for cause in _CAUSES:
         if (delay_ns := delays_ns.get((rank, cause), 0)) or cause in ("gc", "unknown"):
             yield ("caused_delay_seconds_total", (cause,)), delay_ns
     for generation in GENERATIONS:
-        yield ("gc_collections_total", (generation,)), intake.latest.gc_collections[generation]
-        yield ("gc_pause_seconds_total", (generation,)), intake.latest.gc_pause_ns[generation]
+        yield ("gc_collections_total", (generation,)), counters.latest.gc_collections[generation]
+        yield ("gc_pause_seconds_total", (generation,)), counters.latest.gc_pause_ns[generation]
 
 
 def _worst_first(job: JobView) -> Iterator[int]:
     delays_ns = Counter[int]()
-    for (rank, _), delay_ns in job.analyzer.pace.totals.caused_delay_ns.items():
+    for (rank, _), delay_ns in job.snapshot.caused_delay_ns.items():
         delays_ns[rank] += delay_ns
     least_ns = MIN_SHARE_OF_DELAY * delays_ns.total()
-    yield from (rank for finding in job.report.findings for rank in finding.ranks)
+    yield from (rank for finding in job.snapshot.report.findings for rank in finding.ranks)
     yield from (rank for rank, delay_ns in delays_ns.most_common(MAX_LISTED) if delay_ns > least_ns)
-    yield from (info.rank for info in job.report.ranks if info.dropped)
+    yield from (info.rank for info in job.snapshot.report.ranks if info.dropped)
 
 
 def _traffic(job: JobView) -> Iterator[_Sample | _Histogram]:
     bounds = [*map(str, DURATION_BOUNDS_SECONDS), "+Inf"]
-    for (number, group), traffic in sorted(job.analyzer.pace.totals.traffic.items()):
+    for (number, group), traffic in sorted(job.snapshot.counters.traffic.items()):
         operation = Operation(number)
         buckets = list(zip(bounds, itertools.accumulate(traffic.buckets), strict=True))
         yield "collective_bytes_total", (operation.name, group), traffic.nbytes

@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from collexport.export.heat import LEVELS, HeatMap, Row, level
+from collexport.export.heat_map import LEVELS, HeatMap, Row, level
 from collexport.export.text import printable
 from collexport.report import Finding, Report
 

@@ -9,11 +9,11 @@ import socket
 import sys
 from contextlib import suppress
 
-from collexport.events import STOP_SIGNALS
-from collexport.hub import port
-from collexport.hub.target_file import TargetFile
+from collexport.hub.process import port_takeover
+from collexport.hub.process.file_sd import TargetFile
+from collexport.protocol.events import STOP_SIGNALS
+from collexport.protocol.wire import HubConfig
 from collexport.settings import split_address
-from collexport.wire import HubOrder
 
 # Slurm's `--signal` sends these ahead of the time limit, and the job goes on.
 NOTICES = {signal.SIGUSR1, signal.SIGUSR2}
@@ -33,10 +33,10 @@ def main() -> None:
 
     line = socket.socket(fileno=0)
     with line.makefile("rb", buffering=0) as file:
-        order = HubOrder(**json.loads(file.readline()))
-    readers, problem, last_words = port.claim(order.listen)
-    door = port.Door(readers.getsockname()[1])
-    where = f"the report is at {port.url_of(readers)}/status"
+        order = HubConfig(**json.loads(file.readline()))
+    readers, problem, last_words = port_takeover.claim(order.listen)
+    door = port_takeover.PortTakeover(readers.getsockname()[1])
+    where = f"the report is at {port_takeover.url_of(readers)}/status"
     surprising = problem is not None or split_address(order.listen)[1] == 0
     greeting = (
         f"{problem}, so {where}" if problem else where,
@@ -47,23 +47,26 @@ def main() -> None:
 
     # These take a second to load, during which the sockets above already queue connections.
     gc.disable()  # which spares a fifth of that
-    from collexport.hub import routes, server
-    from collexport.hub.attempts import inherit
-    from collexport.hub.jobs import Jobs
-    from collexport.hub.lifetime import Lifetime
-    from collexport.hub.reception import open_reception
+    from collexport.hub.api import app
+    from collexport.hub.jobs.reception import open_reception
+    from collexport.hub.jobs.registry import Jobs
+    from collexport.hub.jobs.restarts import inherit
+    from collexport.hub.process import server
+    from collexport.hub.process.shutdown import Lifetime
     from collexport.recording.recorder import archive_at
 
     gc.freeze()
     gc.enable()
-    archive = archive_at(order.recording_dir, order.recording_megabytes, port.url_of(readers))
+    archive = archive_at(order.recording_dir, order.recording_megabytes, port_takeover.url_of(readers))
     jobs = Jobs(shared=False, archive=archive, greeting=greeting, webhook=order.webhook)
     jobs.earlier = lambda info: inherit(last_words, info, order.agent_pid)
     ingest = socket.socket(fileno=order.ingest_fd)
     ingest.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     apps = {
-        readers: routes.application(routes.for_readers(jobs, order.read_token, port.is_on_loopback(readers))),
-        ingest: routes.application(routes.for_ranks(jobs, order.token)),
+        readers: app.application(
+            app.for_readers(jobs, order.read_token, port_takeover.is_on_loopback(readers))
+        ),
+        ingest: app.application(app.for_ranks(jobs, order.token)),
     }
 
     def on_start() -> None:
@@ -72,7 +75,7 @@ def main() -> None:
 
     def also_listen(address: str) -> None:
         with suppress(OSError):  # the ranks there will say that they cannot reach us
-            apps[port.listen(address)] = apps[ingest]
+            apps[port_takeover.listen(address)] = apps[ingest]
 
     lifetime = Lifetime(order, line, jobs, door, also_listen)
 

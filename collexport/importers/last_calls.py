@@ -8,7 +8,8 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from collexport.events import (
+from collexport.importers.trace import Row, Trace, as_columns
+from collexport.protocol.events import (
     END,
     GAP,
     NO_PEER,
@@ -19,9 +20,8 @@ from collexport.events import (
     Event,
     JobInfo,
     Operation,
-    Source,
+    RankIdentity,
 )
-from collexport.importers.trace import Row, Trace, as_columns
 
 # Finished calls are compared between ranks: so many of each rank's latest, and of all ranks'.
 MIN_COMPARED, MAX_COMPARED, MAX_COMPARED_IN_ALL = 16, 512, 50_000
@@ -43,7 +43,7 @@ class LastCalls:
             for channel, sequence in finished.items():
                 self._finished[channel] = max(sequence, self._finished.get(channel, sequence))
 
-    def batch(self, job: JobInfo, source: Source) -> Batch:
+    def batch(self, job: JobInfo, source: RankIdentity) -> Batch:
         rank, rows = source.rank, self._trace.rows[source.rank]
         unfinished = self._unfinished(rank, rows)
         stalled = next((call for call in unfinished if self._is_over_for_others(rank, rows[call])), None)

@@ -6,10 +6,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from collexport.analysis import postmortem
-from collexport.analysis.chronicle import Chronicle
-from collexport.analysis.stuck import standstill
-from collexport.events import (
+from collexport.analysis import offline
+from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.failures import offline_hangs
+from collexport.file_input import Progress, no_progress
+from collexport.importers.last_calls import LastCalls
+from collexport.importers.trace import Row, Trace, as_columns
+from collexport.protocol.events import (
     END,
     MILLISECOND_NS,
     SECOND_NS,
@@ -20,16 +23,13 @@ from collexport.events import (
     Batch,
     JobInfo,
     Operation,
-    Source,
+    RankIdentity,
 )
-from collexport.importers.last_calls import LastCalls
-from collexport.importers.trace import Row, Trace, as_columns
-from collexport.reading import Progress, quietly
 from collexport.report import RankInfo, Report, partial, timestamp
 
 # A round of batches has so many calls of each rank, unless that would make too few rounds.
 CALLS_IN_ROUND = 64
-MIN_ROUNDS = 4 * postmortem.INQUIRIES
+MIN_ROUNDS = 4 * offline.INQUIRIES
 # A call that overlaps the next by less than this was over first: a tracer's stamps are no more exact.
 OVERLAP_NS = MILLISECOND_NS
 # Calls that end this long before their last member came do not belong together, whatever the clocks.
@@ -39,23 +39,26 @@ _Fields = tuple[int, ...]
 
 
 def report(
-    trace: Trace, min_lost_fraction: float, progress: Progress = quietly, chronicle: Chronicle | None = None
+    trace: Trace,
+    min_lost_fraction: float,
+    progress: Progress = no_progress,
+    chronicle: CostHistory | None = None,
 ) -> Report:
     """`chronicle` is filled in on the way."""
     now = timestamp(datetime.now())
     starts = sorted(row.start_ns for rows in trace.rows.values() for row in rows) if trace.is_timed else [0]
     seconds = max(MILLISECOND_NS, starts[-1] - starts[0]) / SECOND_NS
     job = JobInfo(trace.name, "", 0, trace.world_size, seconds, min_lost_fraction, hang_after_seconds=0)
-    sources = {rank: Source(rank, "", "", "", 0, "", trace.capture) for rank in sorted(trace.rows)}
+    sources = {rank: RankIdentity(rank, "", "", "", 0, "", trace.capture) for rank in sorted(trace.rows)}
 
     slow = None
     if trace.is_timed:
         rounds = _rounds(trace, job, sources, starts, progress)
-        slow = postmortem.pace_of(job, rounds, _skew_ns(trace) // 2, now, chronicle)
-    stuck = standstill.Standstill()
+        slow = offline.pace_of(job, rounds, _skew_ns(trace) // 2, now, chronicle)
+    stuck = offline_hangs.Standstill()
     if not (trace.is_timed and trace.cut_off):  # the call that a rank seems not to have made may be cut off
         last_calls = LastCalls(trace)
-        stuck = standstill.judge((last_calls.batch(job, s) for s in sources.values()), trace.suspects, now)
+        stuck = offline_hangs.judge((last_calls.batch(job, s) for s in sources.values()), trace.suspects, now)
 
     ranks = [
         RankInfo(
@@ -70,12 +73,12 @@ def report(
         )
         for rank in sources
     ]
-    whole = replace(postmortem.report(job, now, ranks, slow, stuck), notes=tuple(trace.notes))
+    whole = replace(offline.report(job, now, ranks, slow, stuck), notes=tuple(trace.notes))
     return partial(whole, trace.cut_off) if trace.cut_off else whole
 
 
 def _rounds(
-    trace: Trace, job: JobInfo, sources: dict[int, Source], starts: Sequence[int], progress: Progress
+    trace: Trace, job: JobInfo, sources: dict[int, RankIdentity], starts: Sequence[int], progress: Progress
 ) -> Iterator[list[Batch]]:
     calls = max(len(sources), min(CALLS_IN_ROUND * len(sources), len(starts) // MIN_ROUNDS))
     limits = [*starts[calls:-1:calls], starts[-1]]
@@ -85,7 +88,7 @@ def _rounds(
         yield list(batches)
 
 
-def _batches(trace: Trace, job: JobInfo, source: Source, limits: Sequence[int]) -> Iterator[Batch]:
+def _batches(trace: Trace, job: JobInfo, source: RankIdentity, limits: Sequence[int]) -> Iterator[Batch]:
     rows, position = trace.rows[source.rank], 0
     groups = [trace.groups[key] for key in dict.fromkeys(row.group for row in rows)]
     events = _events(trace, rows)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from collexport.events import NO_BACKWARD, NO_PEER, Description, Event, Group, Operation
+from collexport.protocol.events import NO_BACKWARD, NO_PEER, CallMetadata, Event, Group, Operation
 
 MAX_RANKS = 2**17
 # The first that a name contains, without its punctuation.
@@ -22,7 +22,7 @@ class Row(NamedTuple):
     sequence: int
     peer: int  # NO_PEER in a collective
     end_ns: int | None  # None if it never finished
-    description: Description | None = None
+    description: CallMetadata | None = None
 
     def channel(self, rank: int) -> Hashable:
         """What its sequence number counts, named alike by all who take part."""

@@ -10,14 +10,14 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from collexport import events, ring
 from collexport.native import work_methods
+from collexport.protocol import events, ring
 
 SOURCES = Path(__file__).parent
 MODULE = "collexport_native"
 # Beyond this a compiler, or the trial, is taken to hang.
 LIMIT_SECONDS = 600
-_FLAGS = ("BLOCKING", "UNTIMED", "FAILED", "REJECTED", "ASIDE")
+_FLAGS = ("BLOCKING", "UNTIMED", "FAILED", "REJECTED", "SIDE_STREAM")
 # What the C++ shares with Python is declared once, in Python.
 CONSTANTS = {
     "CAPTURED_FIELDS": events.CAPTURED_FIELDS,
@@ -73,7 +73,7 @@ def compile_in(folder: Path) -> Path:
     sources += [f"-idirafter{Path(sys.prefix, 'include')}"]  # conda keeps pybind11 apart from torch
     links = ["-shared", "-s", f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", library]
     _run("the compiler", [*common, *sources, *links], folder)
-    _run("its trial", [sys.executable, "-m", "collexport.probe.native_trial", library], folder)
+    _run("its trial", [sys.executable, "-m", "collexport.probe.capture.native_smoke_test", library], folder)
     return library
 
 

@@ -71,7 +71,7 @@ class Kernel final : public c10::OperatorKernel {
     const auto stream = call->current_stream(), own_stream = plan.own_stream, main_stream = plan.main_stream;
     if (stream && plan.marks->is_capturing(*stream)) return op.redispatchBoxed(below, stack);
     if (stream != main_stream && call->flags & FLAG_BLOCKING) {
-      call->flags ^= FLAG_BLOCKING | FLAG_ASIDE;
+      call->flags ^= FLAG_BLOCKING | FLAG_SIDE_STREAM;
     }
     const bool returns_work = !op.schema().returns().empty();
     call->record(PHASE_START, 0, stream);
@@ -134,9 +134,9 @@ class Kernel final : public c10::OperatorKernel {
   // A synchronous call has run on the caller's stream, although nccl2 returns a Work for it too.
   static void follow_on_device(std::shared_ptr<Call> call, c10::Stack& stack, Handle stream,
                                std::optional<Handle> own_stream, std::optional<Handle> main_stream) {
-    if (call->flags & (FLAG_BLOCKING | FLAG_ASIDE)) {
+    if (call->flags & (FLAG_BLOCKING | FLAG_SIDE_STREAM)) {
       call->end(0, stream);
-      if (call->flags & FLAG_ASIDE) call->record(PHASE_WAIT, 0, main_stream);
+      if (call->flags & FLAG_SIDE_STREAM) call->record(PHASE_WAIT, 0, main_stream);
       return;
     }
     const auto box = !stack.empty() && stack.back().isObject() ? stack.back().toObject() : nullptr;

@@ -1,4 +1,4 @@
-// The twin of collexport/probe/device/marks.py, which both kernels use where this one is loaded.
+// The twin of collexport/probe/device/event_pool.py, which both kernels use where this one is loaded.
 #pragma once
 
 #include <ATen/record_function.h>

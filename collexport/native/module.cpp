@@ -1,4 +1,4 @@
-// What collexport/probe/native_kernel.py calls. Names in capitals are defined by compiler.py.
+// What collexport/probe/capture/native_kernel.py calls. Names in capitals are defined by compiler.py.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <pthread.h>

@@ -1,4 +1,4 @@
-// The writing end of a ring. collexport/ring.py has the layout and the reader.
+// The writing end of a ring. collexport/protocol/ring.py has the layout and the reader.
 #pragma once
 
 #include <array>

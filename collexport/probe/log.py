@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from collexport.probe.call_site import Owner, owner_of
+from collexport.probe.capture.call_site import Owner, owner_of
 
 T = TypeVar("T")
 

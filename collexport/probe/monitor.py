@@ -17,18 +17,19 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from collexport.events import CAPTURE_STAGE, STOP_SIGNALS, Farewell
-from collexport.probe import listeners, ray_train, workers
-from collexport.probe.after_import import after_import
-from collexport.probe.call_site import user_line
+from collexport.probe.capture import callbacks
+from collexport.probe.capture.call_site import user_line
+from collexport.probe.integrations import child_processes, ray_train
+from collexport.probe.integrations.import_hook import after_import
 from collexport.probe.log import contained, error_counts, error_text, say, warn
+from collexport.protocol.events import CAPTURE_STAGE, STOP_SIGNALS, ExitInfo
 from collexport.report import Finding, Report, timestamp
 from collexport.settings import Settings, load
 
 if TYPE_CHECKING:
-    from collexport.probe.sender import Sender
+    from collexport.probe.default_group import World
     from collexport.probe.session import Session
-    from collexport.probe.world import World
+    from collexport.probe.transport.sender import Sender
 
 # How long an exiting process waits for its last batch to reach the hub, and for hooks to run.
 EXIT_SECONDS = 1.5
@@ -60,10 +61,10 @@ class _Monitor:
         if was_by_default and settings == self.settings:
             return
         if self._session is not None and not (self._session.settings == settings and self._session.resume()):
-            self._end_session(Farewell("disabled", time.monotonic_ns()))
+            self._end_session(ExitInfo("disabled", time.monotonic_ns()))
         self.settings = settings
         self.watch()
-        workers.pass_on(self._for_workers)
+        child_processes.pass_on(self._for_workers)
         self._begin_session()
 
     def _for_workers(self) -> Settings | None:
@@ -147,7 +148,7 @@ class _Monitor:
     def _begin_world(
         self, rank: int, size: int, store: Any, backends: set[str], is_connecting: bool = False
     ) -> None:
-        from collexport.probe.world import World
+        from collexport.probe.default_group import World
 
         settings = self.settings or load({}, warn=lambda problem: None)
         self._world = World(rank, size, store, backends, is_connecting, settings)
@@ -157,7 +158,7 @@ class _Monitor:
     def _announce(self, group: Any) -> None:
         if group not in self._announced:
             self._announced.add(group)
-            listeners.on_process_group.call(group, group.group_name)
+            callbacks.on_process_group.call(group, group.group_name)
 
     def _begin_session(self) -> None:
         if self.settings is not None and self._world is not None and self._session is None:
@@ -166,12 +167,12 @@ class _Monitor:
             self._session = Session(self.settings, self._world)
             self.senders = [sender for sender in self.senders if not sender.join(0)] + [self._session.sender]
 
-    def _end_session(self, farewell: Farewell) -> None:
+    def _end_session(self, farewell: ExitInfo) -> None:
         session, self._session = self._session, None
         if session is not None:
             session.leave(farewell)
 
-    def _end_world(self, farewell: Farewell) -> None:
+    def _end_world(self, farewell: ExitInfo) -> None:
         if self._world is not None:
             self._world.finish_timing(is_patient=farewell.outcome == "finished")
         self._end_session(farewell)
@@ -191,7 +192,7 @@ class _Monitor:
     def _at_exit(self) -> None:
         """Without us the process would be gone, so a signal that tells it to go is no error."""
         with contained("shutting down"), suppress(KeyboardInterrupt, SystemExit):
-            from collexport.probe import ends
+            from collexport.probe.capture import work_tracking
 
             # The farewell first: it says when this rank went, and the launcher may kill us any moment.
             farewell = _farewell(sys.exc_info()[1] or getattr(sys, "last_value", None))
@@ -202,8 +203,8 @@ class _Monitor:
                 if session is not None:
                     session.leave(farewell)
             deadline = time.monotonic() + EXIT_SECONDS
-            ends.settle()
-            for finish in [s.join for s in self.senders] + [courier.finish for courier in listeners.couriers]:
+            work_tracking.settle()
+            for finish in [s.join for s in self.senders] + [courier.finish for courier in callbacks.couriers]:
                 finish(max(0.0, deadline - time.monotonic()))
 
     def _after_fork(self) -> None:
@@ -214,7 +215,7 @@ class _Monitor:
                 self._world.abandon()
             self._world = self._session = None
             self.senders = []
-            for courier in listeners.couriers:
+            for courier in callbacks.couriers:
                 courier.forget()
 
 
@@ -222,7 +223,7 @@ class _Monitor:
 def _making_group(ranks: list[int] | None, number: int, timeout_seconds: float | None) -> Iterator[None]:
     call = None
     with contained(CAPTURE_STAGE):
-        from collexport.probe.capture import begin_new_group
+        from collexport.probe.capture.install import begin_new_group
 
         call = begin_new_group(ranks, number, timeout_seconds)
     try:
@@ -241,18 +242,18 @@ def _error_at_destroy() -> BaseException | None:
     return sys.exc_info()[1] or ray_train.ending() or uncaught
 
 
-def _farewell(error: BaseException | None) -> Farewell:
+def _farewell(error: BaseException | None) -> ExitInfo:
     now_ns = time.monotonic_ns()
     if error is None or (isinstance(error, SystemExit) and not error.code):
-        return Farewell("finished", now_ns)
+        return ExitInfo("finished", now_ns)
     if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code - 128 in STOP_SIGNALS:
-        return Farewell("stopped", now_ns, signal=error.code - 128)
+        return ExitInfo("stopped", now_ns, signal=error.code - 128)
     if isinstance(error, KeyboardInterrupt):
-        return Farewell("stopped", now_ns, signal=signal.SIGINT)
+        return ExitInfo("stopped", now_ns, signal=signal.SIGINT)
     if isinstance(error, SystemExit):  # torch.multiprocessing.spawn turns each exception into one
         error = error.__context__ or error
     stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return Farewell("failed", now_ns, error_text(error), user_line(reversed(stack)))
+    return ExitInfo("failed", now_ns, error_text(error), user_line(reversed(stack)))
 
 
 _monitor = _Monitor()
@@ -300,12 +301,12 @@ def watch() -> None:
         _monitor.watch()
 
 
-def on_finding(fn: Callable[[Finding], object]) -> listeners.Handle:
+def on_finding(fn: Callable[[Finding], object]) -> callbacks.Handle:
     """Call `fn(finding)` when a finding appears, and again with `finding.cleared` set when it clears.
 
     It runs on every rank that registers it, on a thread of its own. Returns a handle with `remove()`.
     """
-    return listeners.on_finding.add(fn)
+    return callbacks.on_finding.add(fn)
 
 
 def disable() -> None:

@@ -5,20 +5,21 @@ import socket
 from contextlib import suppress
 from time import monotonic_ns
 
-from collexport.events import CAPTURED_FIELDS, EXPECT, GAP, UNEXPECT, Farewell, JobInfo, Source
 from collexport.network import launcher
-from collexport.probe import capture, ends, expected, preflight
-from collexport.probe.batches import Batcher
-from collexport.probe.descriptions import Descriptions
+from collexport.probe import expected_waits, preflight
+from collexport.probe.capture import install, work_tracking
+from collexport.probe.capture.call_metadata import Descriptions
+from collexport.probe.capture.state import tap
+from collexport.probe.default_group import World, choose_timing
 from collexport.probe.device.timer import timer
-from collexport.probe.discovery import NoHub, choose_hub
 from collexport.probe.log import contained, warn
-from collexport.probe.sender import Sender
-from collexport.probe.tap import tap
-from collexport.probe.world import World, choose_timing
-from collexport.ring import IDENTITY, Ring
+from collexport.probe.transport.batcher import Batcher
+from collexport.probe.transport.discovery import NoHub, choose_hub
+from collexport.probe.transport.sender import Sender
+from collexport.protocol.events import CAPTURED_FIELDS, EXPECT, GAP, UNEXPECT, ExitInfo, JobInfo, RankIdentity
+from collexport.protocol.ring import IDENTITY, Ring
+from collexport.protocol.wire import clock_id, network_id
 from collexport.settings import Settings
-from collexport.wire import clock_id, network_id
 
 
 def _warn_of_unused(settings: Settings) -> None:
@@ -44,14 +45,14 @@ class Session:
             hang_after_seconds=settings.hang_after_seconds,
         )
         ring = Ring(settings.queue_size, origin := monotonic_ns())
-        source = Source(
+        source = RankIdentity(
             rank=world.rank,
             member=world.member,
             node=settings.node_name,
             host=socket.gethostname(),
             pid=os.getpid(),
             clock=clock_id(),
-            capture=capture.attach(ring, settings.capture),
+            capture=install.attach(ring, settings.capture),
             origin=origin,
             memory=world.mark().token,
             is_node_given=settings.node is not None,
@@ -105,9 +106,9 @@ class Session:
             self._connect()
         return resumed
 
-    def leave(self, farewell: Farewell) -> None:
+    def leave(self, farewell: ExitInfo) -> None:
         self._disconnect()
-        ends.tidy(older_than_ns=0)
+        work_tracking.tidy(older_than_ns=0)
         self.sender.leave(farewell)
 
     def abandon(self) -> None:
@@ -117,21 +118,21 @@ class Session:
 
     def _connect(self) -> None:
         tap.descriptions, tap.ring = self._batcher.descriptions, self._batcher.ring
-        expected.on_change[:] = [self._mark_expectation]
+        expected_waits.on_change[:] = [self._mark_expectation]
         timer.on_sticky_error = self._leave_without_device
 
     def _disconnect(self) -> None:
         tap.ring, tap.descriptions = None, Descriptions()
-        expected.on_change.clear()
+        expected_waits.on_change.clear()
         timer.on_sticky_error, timer.is_watched = lambda text: None, False
         self._batcher.timeline.remove()
 
     def _leave_without_device(self, error: str) -> None:
         """The host may not notice for long, but the rank can make no more calls."""
-        self.sender.leave(Farewell("failed", monotonic_ns(), error, is_device_error=True))
+        self.sender.leave(ExitInfo("failed", monotonic_ns(), error, is_device_error=True))
 
     def _mark_expectation(self) -> None:
-        self._mark(EXPECT if expected.open_blocks else UNEXPECT)
+        self._mark(EXPECT if expected_waits.open_blocks else UNEXPECT)
         self.sender.hurry()
 
     def _mark(self, phase: int) -> None:

@@ -10,8 +10,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from queue import SimpleQueue
 
-from collexport.analysis.history import History
-from collexport.events import JobInfo
+from collexport.analysis.finding_history import FindingHistory
+from collexport.protocol.events import JobInfo
 from collexport.recording import records
 from collexport.recording.folder import Folder
 from collexport.recording.pruning import prune
@@ -58,7 +58,7 @@ class Recorder:
         )
         self.path = archive.root / name
         self.problem: str | None = None
-        self._history = History()
+        self._history = FindingHistory()
         self._queue: SimpleQueue[bytes | tuple[Report, list[Finding]] | None] = SimpleQueue()
         self._queued_bytes = self._written_bytes = 0  # each is changed by one thread only
         self._moved = time.monotonic()  # when the backlog last shrank, or there was none

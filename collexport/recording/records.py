@@ -8,30 +8,37 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import BinaryIO
 
-from collexport import wire
 from collexport.analysis.inputs import (
-    Abridged,
-    Arrival,
-    Dispute,
-    Excerpt,
-    Exit,
-    News,
+    AnalysisInput,
+    BatchReceived,
+    BatchSummary,
+    MismatchCandidate,
     Note,
-    Presence,
-    Return,
-    Skip,
-    Unsent,
+    ProcessExited,
+    RankReconnected,
+    SampledEvents,
+    Tick,
+    TimeSkipped,
+    UnsentBatch,
 )
-from collexport.events import Batch
+from collexport.protocol import wire
+from collexport.protocol.events import Batch
 
-Record = News | Presence
+Record = AnalysisInput | Tick
 
 MAX_RECORD_BYTES = 256 * 2**20
 _HEAD = struct.Struct("<cII")  # the kind, and the body's length and CRC-32
-_KINDS = {Arrival: b"A", Unsent: b"U", Exit: b"E", Return: b"R", Note: b"N", Presence: b"P"}
-_KINDS |= {Excerpt: b"X", Skip: b"S", Dispute: b"D"}
+_KINDS = {
+    BatchReceived: b"A",
+    UnsentBatch: b"U",
+    ProcessExited: b"E",
+    RankReconnected: b"R",
+    Note: b"N",
+    Tick: b"P",
+}
+_KINDS |= {SampledEvents: b"X", TimeSkipped: b"S", MismatchCandidate: b"D"}
 _ABRIDGED = b"a"
-_TYPES = {kind: type for type, kind in _KINDS.items()} | {_ABRIDGED: Arrival}
+_TYPES = {kind: type for type, kind in _KINDS.items()} | {_ABRIDGED: BatchReceived}
 
 
 class CutOff(Exception):
@@ -40,10 +47,10 @@ class CutOff(Exception):
 
 def encode(record: Record) -> bytes:
     fields, kind = vars(record), _KINDS[type(record)]
-    if isinstance(record, Arrival | Unsent):
+    if isinstance(record, BatchReceived | UnsentBatch):
         body = wire.encode_batch(**fields)
-        kind = _ABRIDGED if isinstance(record.batch, Abridged) else kind
-    elif isinstance(record, Presence):
+        kind = _ABRIDGED if isinstance(record.batch, BatchSummary) else kind
+    elif isinstance(record, Tick):
         body = json.dumps({**fields, "now": record.now.timestamp(), "silent": list(record.silent)}).encode()
     else:
         body = json.dumps(fields, separators=(",", ":"), default=list).encode()
@@ -82,9 +89,9 @@ def _take(stream: gzip.GzipFile, length: int) -> bytes:
 
 def _decode(kind: bytes, body: bytes) -> Record:
     type = _TYPES[kind]
-    batch_type = Abridged if kind == _ABRIDGED else Batch
-    fields = wire.decode_batch(body, batch_type) if type in (Arrival, Unsent) else json.loads(body)
-    if type is Presence:
+    batch_type = BatchSummary if kind == _ABRIDGED else Batch
+    fields = wire.decode_batch(body, batch_type) if type in (BatchReceived, UnsentBatch) else json.loads(body)
+    if type is Tick:
         fields["now"] = datetime.fromtimestamp(fields["now"], timezone.utc)
     record: Record = type(**fields)
     return record

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.chronicle import Chronicle
-from collexport.analysis.history import History, with_cleared
-from collexport.analysis.inputs import Arrival, Presence, Unsent
-from collexport.events import SECOND_NS
-from collexport.reading import Progress, Unreadable, quietly
+from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.finding_history import FindingHistory, with_cleared
+from collexport.analysis.inputs import BatchReceived, Note, Tick, UnsentBatch
+from collexport.file_input import Progress, UnreadableInput, no_progress
+from collexport.protocol.events import SECOND_NS
 from collexport.recording import records
 from collexport.recording.runs import CLEARED, REPORT, Run
 from collexport.report import ENDED_STATES, Report, partial
@@ -18,7 +18,7 @@ from collexport.report import ENDED_STATES, Report, partial
 LAST_WORD_NS = 3 * SECOND_NS
 
 
-def replay(run: Run, progress: Progress = quietly, chronicle: Chronicle | None = None) -> Report:
+def replay(run: Run, progress: Progress = no_progress, chronicle: CostHistory | None = None) -> Report:
     """`chronicle` is filled in on the way."""
     numbers = list(run.segments())
     hubs_own = run.report and with_cleared(run.report, run.cleared or ())
@@ -27,7 +27,7 @@ def replay(run: Run, progress: Progress = quietly, chronicle: Chronicle | None =
         note = "Only the newest events were kept, so the findings are those that the hub noted at the time."
         report = replace(hubs_own, notes=(*hubs_own.notes, note))
         if chronicle is not None:
-            with suppress(Unreadable):  # the verdict does not depend on these events
+            with suppress(UnreadableInput):  # the verdict does not depend on these events
                 _analyse(run, iter(_Events(run, progress)), chronicle)
         return _concluded(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
 
@@ -35,7 +35,7 @@ def replay(run: Run, progress: Progress = quietly, chronicle: Chronicle | None =
     if (analysed := _analyse(run, iter(events), chronicle)) is None:
         flaw = events.flaw or "its events are cut off before the first verdict"
         remedy = f"{REPORT} there has the hub's last word" if hubs_own else "Copy the run's folder again"
-        raise Unreadable(f"{run.folder} cannot be analysed: {flaw}. {remedy}.")
+        raise UnreadableInput(f"{run.folder} cannot be analysed: {flaw}. {remedy}.")
     # The hub writes a report after the events that led to it.
     if hubs_own and hubs_own.generated_at > analysed.generated_at:
         return _concluded(hubs_own, run, events.flaw or "its last events are missing")
@@ -75,27 +75,25 @@ class _Events:
                     self.flaw = f"{path.name} is cut off"
                 return
             except ValueError as error:
-                raise Unreadable(
+                raise UnreadableInput(
                     f"{path} is damaged ({error}). Copy it again, or read the hub's last word in {REPORT}."
                 ) from None
             done += sizes[number]
 
 
-def _analyse(run: Run, events: Iterator[records.Record], chronicle: Chronicle | None) -> Report | None:
+def _analyse(run: Run, events: Iterator[records.Record], chronicle: CostHistory | None) -> Report | None:
     job, run_id = run.manifest.job, run.manifest.run_id
-    analyzer, history, last = Analyzer(job, run_id), History(), None
-    analyzer.chronicle = chronicle
+    analyzer, history, last = Analyzer(job, run_id, chronicle), FindingHistory(), None
     for record in _with_last_word(events):
         try:
-            if isinstance(record, Presence):
-                last, _ = analyzer.judge(record)
+            if isinstance(record, Tick):
+                last = analyzer.tick(record).report
                 history.note(last)
             else:
-                analyzer.take(record)
+                analyzer.ingest(record)
         except Exception as error:  # as in the hub, it starts afresh
-            analyzer = Analyzer(job, run_id)
-            analyzer.chronicle = chronicle
-            analyzer.notes = (f"An internal error made the analysis start afresh: {error!r}.",)
+            analyzer = Analyzer(job, run_id, chronicle)
+            analyzer.ingest(Note(f"An internal error made the analysis start afresh: {error!r}."))
     return last and with_cleared(last, history.cleared())
 
 
@@ -107,9 +105,9 @@ def _with_last_word(events: Iterator[records.Record]) -> Iterator[records.Record
     presence, failed_ns = None, None
     for record in events:
         yield record
-        if isinstance(record, Presence):
+        if isinstance(record, Tick):
             presence = record
-        farewell = record.batch.farewell if isinstance(record, Arrival | Unsent) else None
+        farewell = record.batch.farewell if isinstance(record, BatchReceived | UnsentBatch) else None
         if farewell and farewell.outcome == "failed" and presence and failed_ns is None:
             failed_ns = presence.now_ns
     if presence and failed_ns is not None and presence.now_ns < failed_ns + LAST_WORD_NS:

@@ -13,8 +13,8 @@ from typing import Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from collexport.events import JobInfo
-from collexport.reading import Unreadable
+from collexport.file_input import UnreadableInput
+from collexport.protocol.events import JobInfo
 from collexport.report import ENDED_STATES, Finding, Report, moment_of
 
 VERSION = 4
@@ -63,12 +63,14 @@ class Run:
         self.folder = folder
         path = folder / MANIFEST
         if (stamp := _load(path, _STAMP)) and stamp.version > VERSION:
-            raise Unreadable(
+            raise UnreadableInput(
                 f"{folder} is in recording format {stamp.version}, and this collexport reads up to "
                 f"{VERSION}. Upgrade collexport."
             )
         if (manifest := _load(path, _MANIFEST)) is None:
-            raise Unreadable(f"{path} is missing, damaged or not collexport's. Copy the run's folder again.")
+            raise UnreadableInput(
+                f"{path} is missing, damaged or not collexport's. Copy the run's folder again."
+            )
         self.manifest = manifest
 
     @cached_property
@@ -149,7 +151,7 @@ def runs_in(root: Path) -> list[Run]:
     runs = []
     with suppress(OSError):
         for folder in root.iterdir():
-            with suppress(Unreadable):
+            with suppress(UnreadableInput):
                 runs.append(Run(folder))
     return sorted(runs, key=lambda run: run.manifest.began.timestamp())
 

@@ -86,7 +86,7 @@ def test_loaders_that_stall_in_turn_rotate():
 def test_only_a_suspect_and_one_peer_are_sampled_densely():
     assert Watched(ddp(nothing), size=16).ever_watched == set()
     job = Watched(ddp(during(lambda seconds: seconds < 15, sleeps(0.05, 9)), seconds=90), size=16)
-    assert (job.ever_watched, job.analyzer.pace.watched) == ({0, 9}, set())
+    assert (job.ever_watched, job.snapshot.densely_sampled) == ({0, 9}, set())
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from collexport.analysis.sieve import sieve
-from collexport.events import SECOND_NS
+from collexport.analysis.downsampling import controller
+from collexport.protocol.events import SECOND_NS
 from tests.simulation import faults, shapes
 from tests.simulation.watching import Watched
 
@@ -65,7 +65,7 @@ def test_a_stall_that_outlasts_the_stored_events_is_charged():
     watched = in_excerpts(
         shapes.fsdp, faults.spends("checkpoint", 12, 37, every=30), seconds=42, allowed_share=1
     )
-    assert watched.analyzer.pace.totals.caused_delay_ns[37, "unknown"] == pytest.approx(2 * 12e9, rel=0.05)
+    assert watched.snapshot.caused_delay_ns[37, "unknown"] == pytest.approx(2 * 12e9, rel=0.05)
 
 
 def test_pauses_on_ever_other_ranks_are_no_slow_transfer():
@@ -92,7 +92,7 @@ def test_skipped_time_does_not_pass_for_time_without_losses():
 
 
 def test_a_job_that_has_calmed_down_is_analysed_whole_again(monkeypatch):
-    monkeypatch.setattr(sieve, "CALM_NS", 5 * SECOND_NS)
+    monkeypatch.setattr(controller, "CALM_NS", 5 * SECOND_NS)
 
     def program(rank):
         for _ in range(3000):

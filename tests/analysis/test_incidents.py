@@ -3,8 +3,8 @@
 import signal
 from collections import Counter
 
-from collexport.analysis.stuck.incidents import Incidents
-from collexport.events import (
+from collexport.analysis.failures.detector import FailureDetector
+from collexport.protocol.events import (
     BLOCKING,
     END,
     FAILED,
@@ -13,13 +13,13 @@ from collexport.events import (
     START,
     UNTIMED,
     Batch,
-    Description,
+    CallMetadata,
     Device,
     Event,
-    Farewell,
+    ExitInfo,
     Group,
     Operation,
-    Source,
+    RankIdentity,
     Stack,
 )
 from tests.simulation.probes import job_info
@@ -30,7 +30,7 @@ class Script:
 
     def __init__(self, size=4):
         self.job = job_info(size)
-        self.incidents = Incidents(self.job)
+        self.incidents = FailureDetector(self.job)
         self.seconds = 1000.0
         self._counts = Counter()
         for rank in range(size):
@@ -41,7 +41,7 @@ class Script:
         return int(self.seconds * SECOND_NS)
 
     def tell(self, rank, *events, **fields):
-        source = Source(rank, str(rank), "node", "host", rank, "", "python")
+        source = RankIdentity(rank, str(rank), "node", "host", rank, "", "python")
         columns = list(zip(*events, strict=True)) or [() for _ in Event._fields]
         position = self._counts[rank]
         self._counts[rank] += len(events)
@@ -66,7 +66,7 @@ class Script:
         event = Event(
             START, self.now_ns, BLOCKING, -1, call, operation, 0, call, 4, peer, 0, sequence, 0, 0, 0
         )
-        description = Description(call, operation.name, thread=thread, **own)
+        description = CallMetadata(call, operation.name, thread=thread, **own)
         self.tell(rank, event, groups=[Group(0, str(ranks), "other", ranks)], descriptions=[description])
         return event
 
@@ -118,7 +118,7 @@ def test_a_call_that_is_given_up_at_exit_does_not_make_a_victim_the_culprit():
     first, second = job.start(0), job.start(0)
     job.end(0, first, FAILED)
     job.end(0, second, UNTIMED)
-    job.tell(0, farewell=Farewell("failed", job.now_ns, "RuntimeError: connection reset"))
+    job.tell(0, farewell=ExitInfo("failed", job.now_ns, "RuntimeError: connection reset"))
     job.exit(1, None, after=0.1)
     assert job.after(2) == [("rank_lost", (1,))]
 
@@ -147,7 +147,7 @@ def test_culprits_that_take_turns_give_one_finding():
 def test_a_death_during_a_hang_is_reported_beside_it():
     job = waiting_for_rank_3()
     assert job.after(70) == [("hang", (3,))]
-    job.tell(3, farewell=Farewell("failed", job.now_ns, "OSError: disk full"))
+    job.tell(3, farewell=ExitInfo("failed", job.now_ns, "OSError: disk full"))
     assert job.after(2) == [("rank_lost", (3,)), ("hang", (3,))]
 
 
@@ -190,7 +190,7 @@ def test_ranks_that_come_late_turn_the_vote_on_a_mismatch():
 
 def test_an_exit_code_that_comes_after_the_verdict_corrects_it():
     job = waiting_for_rank_3()
-    job.tell(3, farewell=Farewell("finished", job.now_ns))
+    job.tell(3, farewell=ExitInfo("finished", job.now_ns))
     assert job.after(5) == [("rank_lost", (3,))]
     (before,) = job.verdict.findings
     job.exit(3, 7)

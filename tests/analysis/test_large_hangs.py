@@ -1,7 +1,7 @@
 from unittest.mock import patch
 
-from collexport.analysis.stuck.position import Position
-from collexport.events import SECOND_NS
+from collexport.analysis.failures.rank_state import RankState
+from collexport.protocol.events import SECOND_NS
 from tests.analysis.test_incidents import Script
 
 
@@ -10,7 +10,7 @@ def test_ranks_that_wait_together_do_not_each_ask_about_all_others():
     script = Script(size)
     for rank in set(range(size)) - {7}:
         script.start(rank)
-    with patch.object(Position, "has_issued", autospec=True, side_effect=Position.has_issued) as asked:
+    with patch.object(RankState, "has_issued", autospec=True, side_effect=RankState.has_issued) as asked:
         verdict = script.incidents.verdict(script.now_ns + 90 * SECOND_NS, "", 60 * SECOND_NS, (), True)
     assert [(finding.kind, finding.ranks) for finding in verdict.findings] == [("hang", (7,))]
     assert asked.call_count < 3 * size

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collexport.analysis.slow.matching import Call
-from collexport.events import BLOCKING, START, UNTIMED, Operation
+from collexport.analysis.stragglers.graph.matching import RankCall
+from collexport.protocol.events import BLOCKING, START, UNTIMED, Operation
 from tests.simulation.faults import collects, nothing, sleeps
 from tests.simulation.ranks import steps
 from tests.simulation.shapes import SHAPES, ddp, fsdp, many_buckets
@@ -328,7 +328,7 @@ def test_memory_is_flat():
         job = Watched(fsdp(collects(), seconds))
         job.collectives.clear()
         gc.collect()
-        return sum(isinstance(thing, Call) for thing in gc.get_objects())
+        return sum(isinstance(thing, RankCall) for thing in gc.get_objects())
 
     assert calls_alive(120) < 1.2 * calls_alive(30)
 

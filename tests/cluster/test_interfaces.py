@@ -14,7 +14,7 @@ DOCKER = """ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev
 BINDS = """
 import os, socket, sys
 import torch.distributed as dist
-from collexport.network.choices import choices
+from collexport.network.interface_selection import choices
 from collexport.network.host import this_host
 
 def listening():

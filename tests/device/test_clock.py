@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from collexport.events import MILLISECOND_NS, SECOND_NS
 from collexport.probe.device.clock import DeviceClock
+from collexport.protocol.events import MILLISECOND_NS, SECOND_NS
 
 
 @pytest.mark.parametrize("drift", [-80e-6, 0, 80e-6])

@@ -152,7 +152,7 @@ def test_a_rank_that_is_disabled_while_it_captures_and_replays_keeps_its_counts(
 @pytest.mark.usefixtures("only_on_stand_in")
 def test_the_pool_is_bounded_and_what_it_cannot_take_is_counted(start):
     source = """
-        from collexport.probe.device.marks import POOL_SIZE
+        from collexport.probe.device.event_pool import POOL_SIZE
         accelerator.init()
         accelerator.controls.set_transfer(0)
         data = tensor()
@@ -191,7 +191,7 @@ def test_a_failure_falls_back_to_the_host_and_the_report_says_so(start, failure)
 @pytest.mark.usefixtures("only_on_stand_in")
 def test_an_error_in_our_thread_switches_off_device_timing_alone(start):
     source = f"""
-        from collexport.probe.device.reader import Reader
+        from collexport.probe.device.event_reader import Reader
         accelerator.init()
         each_call()
         counted({CALLS})

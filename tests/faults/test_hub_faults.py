@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from collexport import wire
-from collexport.probe.client import Client, HubError
-from collexport.probe.discovery import MAX_STARTS, Address
+from collexport.probe.transport.client import Client, HubError
+from collexport.probe.transport.discovery import MAX_STARTS, Address
+from collexport.protocol import wire
 from tests.faults.steady import assert_unharmed, start_steady, wait_for_ranks
 from tests.harness import free_port, get, wait_for
 from tests.hub.bodies import body, header

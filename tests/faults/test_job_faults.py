@@ -30,7 +30,7 @@ def start_changed(start, *changes, **options):
 def breaking(owner, name):
     """On rank 1, with an error that comes from no code of the job's."""
     return f"""
-        import functools, operator, collexport.probe.batches, collexport.probe.python_kernel
+        import functools, operator, collexport.probe.transport.batcher, collexport.probe.capture.python_kernel
         while len(collexport.status().ranks) < 2:
             time.sleep(0.05)
         if rank == 1:
@@ -44,7 +44,10 @@ def assert_logged_once(job, stage):
 
 @pytest.mark.parametrize(
     ("stage", "owner", "name"),
-    [("sampling", "sampler.Sampler", "sample"), ("timing GC", "gc_timeline.GcTimeline", "take_pauses")],
+    [
+        ("sampling", "sampling.thread_sampler.Sampler", "sample"),
+        ("timing GC", "sampling.gc_monitor.GcTimeline", "take_pauses"),
+    ],
 )
 def test_an_error_in_a_stage_switches_off_that_stage_alone(start, stage, owner, name):
     job = start_changed(start, (LOOP, breaking(owner, name)), kind=Failing)
@@ -56,7 +59,7 @@ def test_an_error_in_a_stage_switches_off_that_stage_alone(start, stage, owner, 
 
 
 def test_a_hang_is_still_found_where_no_stack_can_be_taken(start):
-    changes = (LOOP, breaking("stacks", "sample")), (LOOP, "time.sleep(600 * rank)")
+    changes = (LOOP, breaking("sampling.stacks", "sample")), (LOOP, "time.sleep(600 * rank)")
     job = start_changed(start, *changes, kind=Failing, hang_after_seconds=2)
     report = job.wait_for_status(lambda report: report["state"] == "hung" and report["notes"])
     assert (report["findings"][0]["ranks"], report["findings"][0]["cause"]) == ([1], "unknown")
@@ -66,7 +69,7 @@ def test_a_hang_is_still_found_where_no_stack_can_be_taken(start):
 @pytest.mark.usefixtures("capture")
 def test_a_rank_whose_capture_has_failed_is_not_accused_of_a_hang_that_it_waits_in(start):
     hang = "dist.recv(stop, 1) if rank == 0 else dist.barrier()"
-    changes = (LOOP, breaking("descriptions.Descriptions", "of_call")), (END, hang)
+    changes = (LOOP, breaking("capture.call_metadata.Descriptions", "of_call")), (END, hang)
     job = start_changed(start, *changes, kind=Failing, hang_after_seconds=2)
     report = wait_for_ranks(job, "starting", lambda report: report["notes"])
     assert "goes on without capture" in report["notes"][0]
@@ -77,7 +80,7 @@ def test_a_rank_whose_capture_has_failed_is_not_accused_of_a_hang_that_it_waits_
 
 
 def test_a_rank_whose_sender_has_failed_counts_as_not_reporting(start):
-    job = start_changed(start, (LOOP, breaking("sender.Sender", "_rest")), kind=Failing)
+    job = start_changed(start, (LOOP, breaking("transport.sender.Sender", "_rest")), kind=Failing)
     wait_for_ranks(job, "unknown", lambda report: report["ranks_reporting"] < 2)
     assert_unharmed(start, job)
     assert_logged_once(job, "the sender")
@@ -120,7 +123,7 @@ def test_ctrl_c_while_we_wait_at_exit_leaves_no_traceback_and_no_callback(start,
     source = f"""
         import atexit, json, signal, sys, time, torch, torch.distributed as dist, collexport
         from pathlib import Path
-        from collexport.probe import ends
+        from collexport.probe.capture import work_tracking
 
         def interrupt(frame, event, function):
             name = function.__name__ if event == "c_call" else frame.f_code.co_name
@@ -128,7 +131,8 @@ def test_ctrl_c_while_we_wait_at_exit_leaves_no_traceback_and_no_callback(start,
                 Path("interrupted").touch()
                 signal.raise_signal(signal.SIGINT)
 
-        atexit.register(lambda: Path(f"result-{{rank}}.json").write_text(json.dumps(len(ends._callbacks))))
+        result = Path(f"result-{{rank}}.json")
+        atexit.register(lambda: result.write_text(json.dumps(len(work_tracking._callbacks))))
         collexport.enable()
         dist.init_process_group("gloo")
         if (rank := dist.get_rank()) == 0:

@@ -4,7 +4,7 @@ import copy
 import json
 import struct
 
-from collexport.events import BLOCKING, END, NO_BACKWARD, NO_PEER, SECOND_NS, START, Event, Operation
+from collexport.protocol.events import BLOCKING, END, NO_BACKWARD, NO_PEER, SECOND_NS, START, Event, Operation
 
 NOW_NS = 1000 * SECOND_NS
 # What a rank of the first release sends, with every record filled in. It never changes.

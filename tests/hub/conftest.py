@@ -1,8 +1,8 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from collexport.hub import routes
-from collexport.hub.jobs import Jobs
+from collexport.hub.api import app
+from collexport.hub.jobs.registry import Jobs
 
 
 @pytest.fixture
@@ -12,4 +12,4 @@ def jobs():
 
 @pytest.fixture
 def client(jobs):
-    return TestClient(routes.application(routes.for_readers(jobs), routes.for_ranks(jobs, "secret")))
+    return TestClient(app.application(app.for_readers(jobs), app.for_ranks(jobs, "secret")))

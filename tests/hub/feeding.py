@@ -3,9 +3,9 @@
 import random
 from dataclasses import replace
 
-from collexport.events import SECOND_NS, Farewell
-from collexport.slices import Slices
-from collexport.wire import Request, decode_request, encode_request
+from collexport.protocol.events import SECOND_NS, ExitInfo
+from collexport.protocol.time_sampling import TimeSlices
+from collexport.protocol.wire import Request, decode_request, encode_request
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play, steps
 
@@ -26,7 +26,7 @@ def leaving(outcome, at_seconds):
 
     def alter(batch):
         if batch.until_ns == time_ns:
-            return replace(batch, farewell=Farewell(outcome, time_ns))
+            return replace(batch, farewell=ExitInfo(outcome, time_ns))
         return batch if batch.until_ns < time_ns else None
 
     return alter
@@ -46,7 +46,7 @@ def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch, 
         for rank, batch in enumerate(each):
             batch = alter(replace(batch, source=replace(batch.source, clock=f"clock {clock_of[rank]}")))
             if batch is not None:
-                batch = Slices(*slices[rank]).cut(batch) if slices.get(rank) else batch
+                batch = TimeSlices(*slices[rank]).cut(batch) if slices.get(rank) else batch
                 request = Request(batch, batch.until_ns, echoes.get(rank), logged.get(rank, ""))
                 arrived_ns = now_ns + delays.randrange(10**6)
                 job = jobs.receive(decode_request(encode_request(request)), arrived_ns, rank)

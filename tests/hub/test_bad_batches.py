@@ -8,15 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.inputs import Arrival
-from collexport.analysis.sieve import sieve
-from collexport.events import SECOND_NS, Event
-from collexport.hub import checks, routes
-from collexport.hub import job as job_module
-from collexport.hub.jobs import Jobs
-from collexport.hub.limits import Refused
+from collexport.analysis.downsampling import controller
+from collexport.analysis.inputs import BatchReceived
+from collexport.hub.api import app, validation
+from collexport.hub.api.limits import Refused
+from collexport.hub.jobs import job as job_module
+from collexport.hub.jobs.registry import Jobs
+from collexport.protocol.events import SECOND_NS, Event
+from collexport.protocol.wire import INGEST_PATH, clock_id
 from collexport.recording.recorder import Archive
-from collexport.wire import INGEST_PATH, clock_id
 from tests.hub.bodies import NOW_NS, body, call, header
 from tests.hub.feeding import feed, with_pauses
 from tests.hub.test_busy_jobs import hanging
@@ -67,15 +67,15 @@ def view_of(client, job):
     return report | {"generated_at": None}, own
 
 
-@pytest.mark.parametrize("sure_factor", [sieve.SURE_FACTOR, 1e-9], ids=["whole", "abridged"])
+@pytest.mark.parametrize("sure_factor", [controller.SURE_FACTOR, 1e-9], ids=["whole", "abridged"])
 def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_factor, monkeypatch):
     jobs = Jobs(shared=True)
-    client = TestClient(routes.application(routes.for_readers(jobs)))
+    client = TestClient(app.application(app.for_readers(jobs)))
     other, _ = feed(jobs, with_pauses())
     now_ns = other.heard_ns + SECOND_NS // 100
     jobs.tick(now_ns)
     before, outcomes = view_of(client, other), set()
-    monkeypatch.setattr(sieve, "SURE_FACTOR", sure_factor)
+    monkeypatch.setattr(controller, "SURE_FACTOR", sure_factor)
 
     @settings(derandomize=True, deadline=None, max_examples=120, database=None)
     @given(damaged_bodies())
@@ -83,7 +83,7 @@ def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_fact
         jobs.all[:] = [other]
         for each in bodies:
             try:
-                request = checks.read_request(each)
+                request = validation.read_request(each)
                 json.dumps(vars(jobs.receive(request, now_ns).reply(request, now_ns)), allow_nan=False)
                 outcomes.add(200)
             except Refused as refusal:
@@ -102,7 +102,7 @@ def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_fact
     assert outcomes - {413} == {200, 400}
 
 
-@pytest.mark.parametrize("calls", [1, checks.FEW_EVENTS])
+@pytest.mark.parametrize("calls", [1, validation.FEW_EVENTS])
 @pytest.mark.parametrize(
     ("batch", "event", "problem"),
     [
@@ -121,13 +121,13 @@ def test_what_no_rank_could_have_sent_reaches_no_job(jobs, client, calls, batch,
     assert (refused.status_code, problem in refused.text, jobs.all) == (400, True, [])
 
 
-@pytest.mark.parametrize("sure_factor", [sieve.SURE_FACTOR, 1e-9], ids=["whole", "abridged"])
+@pytest.mark.parametrize("sure_factor", [controller.SURE_FACTOR, 1e-9], ids=["whole", "abridged"])
 def test_a_later_ranks_operations_flags_phases_and_order_are_taken(jobs, client, sure_factor, monkeypatch):
-    monkeypatch.setattr(sieve, "SURE_FACTOR", sure_factor)
+    monkeypatch.setattr(controller, "SURE_FACTOR", sure_factor)
     new_phase = Event(*[77] * len(Event._fields))._replace(time_ns=NOW_NS - 5000)
     events = [*call(0, operation=99, flags=2**20 + 1), new_phase, *call(1, NOW_NS - 9000)]
     content = body(header(source={"clock": clock_id()}), events)
-    assert new_phase in checks.read_request(content).batch.events()
+    assert new_phase in validation.read_request(content).batch.events()
     assert client.post(INGEST_PATH, content=content, headers=TOKEN).status_code == 200
     for operation in ("OTHER", "ALLREDUCE"):
         assert value(client, "collexport_collective_duration_seconds_count", operation=operation) == 1
@@ -135,16 +135,16 @@ def test_a_later_ranks_operations_flags_phases_and_order_are_taken(jobs, client,
 
 
 def choking_on(monkeypatch, rank, after_seconds=0):
-    take = Analyzer.take
+    take = Analyzer._apply
 
     def choke(self, news):
-        batch = news.batch if isinstance(news, Arrival) else None
+        batch = news.batch if isinstance(news, BatchReceived) else None
         is_bad = batch and batch.source.rank == rank and len(batch.columns[0])
         if is_bad and batch.until_ns > BOOT_NS + after_seconds * SECOND_NS:
             raise KeyError("planted")
         take(self, news)
 
-    monkeypatch.setattr(Analyzer, "take", choke)
+    monkeypatch.setattr(Analyzer, "_apply", choke)
 
 
 def test_a_batch_that_the_analysis_cannot_take_costs_those_placed_with_it_nothing(monkeypatch):
@@ -167,7 +167,7 @@ def test_a_rank_whose_batches_cannot_be_taken_is_not_blamed_for_anothers_hang(mo
 def test_an_analysis_that_keeps_failing_leaves_no_healthy_report_standing(jobs, monkeypatch):
     job, _ = feed(jobs, with_pauses(10, culprit=None))
     assert job.report.state == "healthy"
-    monkeypatch.setattr(sieve.Sieve, "advance", lambda *_: 1 / 0)
+    monkeypatch.setattr(controller.Downsampler, "advance", lambda *_: 1 / 0)
     jobs.tick(job.heard_ns)
     assert job.report.state == "starting"
 
@@ -175,8 +175,8 @@ def test_an_analysis_that_keeps_failing_leaves_no_healthy_report_standing(jobs, 
 def test_one_jobs_broken_totals_do_not_spoil_the_scrape(jobs, client):
     other, _ = feed(jobs, with_pauses(2))
     before = view_of(client, other)
-    broken = jobs.receive(checks.read_request(body(header())), other.heard_ns)
-    broken.analyzer.pace.totals.traffic_of(99, "world")
+    broken = jobs.receive(validation.read_request(body(header())), other.heard_ns)
+    broken.snapshot.counters.traffic_of(99, "world")
     assert view_of(client, other) == before
     assert "internal error" in broken.log.take(0, 0)[0][2]
 

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collexport.analysis.inputs import Arrival
-from collexport.analysis.sieve import sieve, store
-from collexport.analysis.sieve.store import Store
-from collexport.analysis.sieve.stream import BACK
-from collexport.events import BLOCKING, SECOND_NS, Description, Event, Operation
-from collexport.hub import jobs as hub_jobs
-from collexport.hub.jobs import Jobs
+from collexport.analysis.downsampling import controller, event_store
+from collexport.analysis.downsampling.event_buffer import BACK
+from collexport.analysis.downsampling.event_store import Store
+from collexport.analysis.inputs import BatchReceived
+from collexport.hub.jobs import registry as hub_jobs
+from collexport.hub.jobs.registry import Jobs
+from collexport.protocol.events import BLOCKING, SECOND_NS, CallMetadata, Event, Operation
 from collexport.recording.recorder import Archive
 from collexport.recording.replay import replay
 from collexport.recording.runs import Run
@@ -28,8 +28,8 @@ DESCRIPTION, SEQUENCE = map(Event._fields.index, ["description", "sequence"])
 @pytest.fixture
 def allow(monkeypatch):
     def allow(events_per_second, stored_ratio=10**6):
-        monkeypatch.setattr(sieve, "STORED_RATIO", stored_ratio)
-        monkeypatch.setattr(sieve, "ALLOWANCE", events_per_second)
+        monkeypatch.setattr(controller, "STORED_RATIO", stored_ratio)
+        monkeypatch.setattr(controller, "ALLOWANCE", events_per_second)
         monkeypatch.setattr(hub_jobs, "ALLOWANCE", events_per_second)
         monkeypatch.setattr(hub_jobs, "LEAST_ALLOWANCE", events_per_second / 8)
 
@@ -85,7 +85,7 @@ def test_a_mismatch_in_the_middle_of_a_batch_is_found(allow):
     def describe(batch):
         columns = list(batch.columns)
         columns[DESCRIPTION] = [batch.source.rank == 3 and number == 333 for number in columns[SEQUENCE]]
-        kinds = [Description(0, "ALLREDUCE", ["float32"]), Description(1, "ALLREDUCE", ["int32"])]
+        kinds = [CallMetadata(0, "ALLREDUCE", ["float32"]), CallMetadata(1, "ALLREDUCE", ["int32"])]
         return replace(batch, columns=columns, descriptions=kinds)
 
     def program(rank):
@@ -127,10 +127,13 @@ def test_a_hang_between_two_slices_is_found(allow):
 
 
 def test_a_full_store_drops_the_oldest_and_the_analysis_goes_on_after_them(allow, monkeypatch):
-    monkeypatch.setattr(store, "MAX_EVENTS", 4000)
+    monkeypatch.setattr(event_store, "MAX_EVENTS", 4000)
     allow(100)
     job, logs = feed(Jobs(True), shapes.fsdp(faults.collects(2, seconds=0.1, every=1), 90))
-    assert sum(len(block) for s in job.sieve._excerpts.store.streams.values() for block in s.blocks) <= 4000
+    assert (
+        sum(len(block) for s in job.downsampler._excerpts.store.streams.values() for block in s.blocks)
+        <= 4000
+    )
     assert [(finding.ranks, finding.cause) for finding in job.report.findings] == [((2,), "gc")]
     assert not any("internal error" in line for log in logs for line in log)
 
@@ -141,7 +144,7 @@ def test_enabling_again_is_no_flood_of_events():
         return replace(batch, source=replace(batch.source, origin=origin), position=origin + batch.position)
 
     job, _ = feed(Jobs(True), shapes.ddp(faults.nothing, 7), alter=enabled_again)
-    assert 70 < job.sieve.events_per_second < 100
+    assert 70 < job.downsampler.events_per_second < 100
 
 
 def test_busy_jobs_share_the_allowance(allow):
@@ -149,7 +152,7 @@ def test_busy_jobs_share_the_allowance(allow):
     jobs = Jobs(True)
     for name in ("one", "two"):
         feed(jobs, shapes.fsdp(faults.nothing, 2), job_info(name=name))
-    assert [job.sieve.allowance for job in jobs.all] == [50, 50]
+    assert [job.downsampler.allowance for job in jobs.all] == [50, 50]
 
 
 @settings(deadline=None, derandomize=True)
@@ -157,5 +160,5 @@ def test_busy_jobs_share_the_allowance(allow):
 def test_whatever_the_events_the_store_gives_them_back(events):
     (rank,) = play(shapes.ddp(faults.nothing, 0.1), size=1)
     batch = replace(next(batches(rank, job_info(size=1), BOOT_NS)), columns=list(zip(*events, strict=True)))
-    (kept := Store(1)).add(Arrival(batch))
+    (kept := Store(1)).add(BatchReceived(batch))
     assert [tuple(kept.streams[0][number][:BACK]) for number in range(len(events))] == events

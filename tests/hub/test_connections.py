@@ -6,8 +6,9 @@ import threading
 
 import pytest
 
-from collexport.hub import limits, routes, server
-from collexport.wire import INGEST_PATH, LIFELINE_PATH
+from collexport.hub.api import app, limits
+from collexport.hub.process import server
+from collexport.protocol.wire import INGEST_PATH, LIFELINE_PATH
 from tests.harness import PATIENCE_SECONDS, wait_for
 from tests.hub.bodies import body, call, header
 
@@ -19,7 +20,7 @@ LARGE = body(header(job={"name": "large"}), call() * 40_000)  # of the size that
 def post(jobs):
     """Sends a request's head, and returns the connection."""
     listener, is_over, lines = socket.create_server(("127.0.0.1", 0)), threading.Event(), []
-    address, apps = listener.getsockname(), {listener: routes.application(routes.for_ranks(jobs, "secret"))}
+    address, apps = listener.getsockname(), {listener: app.application(app.for_ranks(jobs, "secret"))}
     thread = threading.Thread(target=server.run, args=(jobs, apps, is_over.is_set))
     thread.start()
 

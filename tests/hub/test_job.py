@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from collexport.events import SECOND_NS, Farewell
-from collexport.hub.job_log import JobLog
-from collexport.hub.jobs import Jobs
-from collexport.hub.limits import Refused
-from collexport.wire import Request
+from collexport.hub.api.limits import Refused
+from collexport.hub.jobs.log_relay import JobLog
+from collexport.hub.jobs.registry import Jobs
+from collexport.protocol.events import SECOND_NS, ExitInfo
+from collexport.protocol.wire import Request
 from tests.hub.feeding import feed, leaving, with_pauses
 from tests.simulation.probes import job_info
 from tests.simulation.ranks import BOOT_NS
@@ -85,7 +85,7 @@ def test_ranks_that_vanish_do_not_make_a_finished_job(jobs):
     def alter(batch):
         if not after(10, batch):
             return batch
-        return replace(batch, farewell=Farewell("finished", batch.until_ns)) if batch.source.rank else None
+        return replace(batch, farewell=ExitInfo("finished", batch.until_ns)) if batch.source.rank else None
 
     assert feed(jobs, with_pauses(25, culprit=None), alter=alter)[0].report.state == "unknown"
 

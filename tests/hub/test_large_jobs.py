@@ -5,14 +5,14 @@ from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from collexport import rank_table
 from collexport.export import metrics, worst_ranks
 from collexport.export.worst_ranks import WorstRanks
-from collexport.hub.copies import EDITION_NS, Copies
-from collexport.hub.jobs import Jobs
-from collexport.probe.latest import Latest
+from collexport.hub.jobs.registry import Jobs
+from collexport.hub.jobs.reply_cache import EDITION_NS, Copies
+from collexport.probe.transport.report_cache import Latest
+from collexport.protocol import rank_table
+from collexport.protocol.wire import Reply
 from collexport.report import RankInfo, Report
-from collexport.wire import Reply
 from tests.hub.feeding import feed, with_pauses
 from tests.simulation.probes import job_info
 

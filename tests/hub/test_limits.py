@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from collexport import settings, wire
-from collexport.events import SECOND_NS, Event
-from collexport.hub import limits
-from collexport.hub.limits import Limit, Refused
-from collexport.slices import TAIL
+from collexport import settings
+from collexport.hub.api import limits
+from collexport.hub.api.limits import Limit, Refused
+from collexport.protocol import wire
+from collexport.protocol.events import SECOND_NS, Event
+from collexport.protocol.time_sampling import TAIL
 from tests.harness import ROOT
 from tests.hub.bodies import NOW_NS, body, call, header
 from tests.hub.feeding import feed, with_pauses

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from collexport.events import SECOND_NS
-from collexport.hub import limits
-from collexport.hub.limits import Refused
-from collexport.wire import Request
+from collexport.hub.api import limits
+from collexport.hub.api.limits import Refused
+from collexport.protocol.events import SECOND_NS
+from collexport.protocol.wire import Request
 from tests.hub.feeding import feed, leaving, with_pauses
 from tests.hub.test_routes import samples, value
 from tests.simulation.probes import batches, job_info

@@ -7,9 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from collexport.export import text
 from collexport.export.metrics import METRICS
-from collexport.hub import routes
-from collexport.report import parse_report
-from collexport.wire import (
+from collexport.hub.api import app
+from collexport.protocol.wire import (
     FOLLOW_PATH,
     FROM_HEADER,
     INGEST_PATH,
@@ -19,6 +18,7 @@ from collexport.wire import (
     decode_request,
     encode_request,
 )
+from collexport.report import parse_report
 from tests.hub.feeding import feed, leaving, with_pauses
 from tests.simulation.probes import batches, job_info
 from tests.simulation.ranks import BOOT_NS, play, steps
@@ -143,14 +143,12 @@ def test_a_batch_that_is_sent_again_counts_once(jobs, client):
     counts = []
     for _ in range(2):
         client.post(INGEST_PATH, content=encode_request(replace(request, batch=batch)), headers=TOKEN)
-        counts.append(jobs.all[0].analyzer.pace.ranks[0].collectives)
+        counts.append(jobs.all[0].snapshot.counters.ranks[0].calls)
     assert counts[0] == counts[1] > 0
 
 
 def test_readers_show_their_token_as_a_bearer_or_as_a_password(jobs):
-    client = TestClient(
-        routes.application(routes.for_readers(jobs, "read"), routes.for_ranks(jobs, "secret"))
-    )
+    client = TestClient(app.application(app.for_readers(jobs, "read"), app.for_ranks(jobs, "secret")))
     for path in ("/", "/status", "/jobs", "/metrics", "/openapi.json"):
         for headers in ({}, TOKEN, {"Authorization": "Basic !"}):
             refused = client.get(path, headers=headers)
@@ -164,7 +162,7 @@ def test_readers_show_their_token_as_a_bearer_or_as_a_password(jobs):
 
 @pytest.mark.parametrize("headers", [{"X-Forwarded-For": "192.0.2.1"}, {FROM_HEADER: "192.0.2.1:5000"}])
 def test_a_hub_without_a_token_refuses_ranks_that_a_proxy_brings_in(jobs, headers):
-    client = TestClient(routes.application(routes.for_ranks(jobs, None)))
+    client = TestClient(app.application(app.for_ranks(jobs, None)))
     assert client.post(INGEST_PATH, content=BODY, headers=headers).status_code == 403
     assert client.post(INGEST_PATH, content=BODY, headers={FROM_HEADER: "127.0.0.1:5000"}).status_code == 200
 
@@ -192,12 +190,12 @@ def test_a_hub_on_loopback_answers_to_no_name_that_another_site_could_own(client
 
 @pytest.mark.parametrize("options", [{"token": "secret"}, {"is_on_loopback": False}])
 def test_a_hub_with_a_read_token_or_beyond_loopback_answers_to_any_name(jobs, options):
-    client = TestClient(routes.application(routes.for_readers(jobs, **options)), "http://monitor.example")
+    client = TestClient(app.application(app.for_readers(jobs, **options)), "http://monitor.example")
     assert client.get("/status", headers=TOKEN).status_code == 200
 
 
 def test_a_page_cannot_post_to_a_hub_without_a_token(jobs):
-    client = TestClient(routes.application(routes.for_ranks(jobs, None)))
+    client = TestClient(app.application(app.for_ranks(jobs, None)))
     for path in (INGEST_PATH, FOLLOW_PATH, LIFELINE_PATH):
         assert client.post(path, content=BODY, headers={"Origin": "http://site.example"}).status_code == 403
     assert jobs.all == []

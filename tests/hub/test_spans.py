@@ -7,8 +7,8 @@ import pytest
 from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from collexport.export import otlp, span_choice
-from collexport.hub.jobs import Jobs
+from collexport.export import otlp, spans
+from collexport.hub.jobs.registry import Jobs
 from tests.hub.feeding import feed, with_pauses
 from tests.simulation.probes import job_info
 from tests.simulation.ranks import steps
@@ -63,7 +63,7 @@ def test_by_default_the_costly_collectives_go_with_a_few_ordinary_ones(exporter)
     )
     assert costly == list(range(50, 50 + 100 * len(costly), 100))
     assert len(costly) > 20
-    assert 0 < len(roots) - len(costly) <= span_choice.ORDINARY_PER_SECOND * (31 + span_choice.BURST_SECONDS)
+    assert 0 < len(roots) - len(costly) <= spans.ORDINARY_PER_SECOND * (31 + spans.BURST_SECONDS)
 
 
 def test_the_rate_is_bounded_when_every_collective_is_costly(exporter):
@@ -72,8 +72,8 @@ def test_the_rate_is_bounded_when_every_collective_is_costly(exporter):
         rank.work(0.01 * (rank.rank == 1))
         yield from rank.collective()
 
-    per_second = span_choice.COSTLY_PER_SECOND + span_choice.ORDINARY_PER_SECOND
-    assert 100 < len(traces(exporter, program)) <= per_second * (31 + span_choice.BURST_SECONDS)
+    per_second = spans.COSTLY_PER_SECOND + spans.ORDINARY_PER_SECOND
+    assert 100 < len(traces(exporter, program)) <= per_second * (31 + spans.BURST_SECONDS)
 
 
 def test_the_users_sampler_decides_among_all_collectives(exporter, monkeypatch):

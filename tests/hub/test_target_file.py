@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from collexport.hub.target_file import TargetFile
+from collexport.hub.process.file_sd import TargetFile
 from collexport.settings import DEFAULT_LISTEN
 from tests.harness import wait_for
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from collexport.export import webhook
-from collexport.hub.jobs import Jobs
+from collexport.hub.jobs.registry import Jobs
 from tests.harness import free_port, wait_for
 from tests.hub.endpoint import SECRET, Endpoint
 from tests.hub.feeding import feed, with_pauses

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from collexport.wire import MAX_TEXT_LENGTH, Reply, decode_reply, decode_request, encode_request
+from collexport.protocol.wire import MAX_TEXT_LENGTH, Reply, decode_reply, decode_request, encode_request
 from tests.hub.bodies import body, call, header
 
 REPLY = Reply(5, 0.5, False, False, {"state": "healthy"}, [("id", 30, "text" * MAX_TEXT_LENGTH)])

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collexport.importers import dump, plain_pickle
+from collexport.importers.flight_recorder import dump, safe_pickle
 from tests.analysing import analyze, damaged, refusal, report_or_none, seeded
 from tests.harness import verdict
 
@@ -242,7 +242,7 @@ def test_a_pickle_loads_no_global(save, tmp_path, protocol):
 
 def test_a_damaged_index_does_not_make_the_unpickler_fill_the_memory():
     with pytest.raises(ValueError, match="damaged"):
-        plain_pickle.loads(b"\x80\x02}r\xff\xff\xff\x01.")
+        safe_pickle.loads(b"\x80\x02}r\xff\xff\xff\x01.")
 
 
 @pytest.mark.parametrize(
@@ -287,9 +287,9 @@ plain = st.recursive(
 @given(plain, st.integers(2, 5))
 def test_plain_data_loads_whole_or_is_known_to_be_cut_off(content, protocol):
     data = pickle.dumps(content, protocol)
-    assert plain_pickle.loads(data) == content
+    assert safe_pickle.loads(data) == content
     with pytest.raises(EOFError):
-        plain_pickle.loads(data[: len(data) // 2])
+        safe_pickle.loads(data[: len(data) // 2])
 
 
 @seeded

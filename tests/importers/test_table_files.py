@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from collexport.cli import progress
 from collexport.cli.main import main
-from collexport.importers import numbers, sheet, table
+from collexport.importers import csv_reader, event_table
 from tests.analysing import analyze, damaged, refusal, report_or_none, seeded
 from tests.harness import verdict
 from tests.simulation import faults, shapes
@@ -69,15 +69,15 @@ def test_the_clean_file(save):
 @seeded
 @given(saved_by_somebody())
 def test_every_way_of_saving_gives_the_clean_files_calls(save, data):
-    assert table.read(save(data)) == table.read(save(CLEAN))
+    assert event_table.read(save(data)) == event_table.read(save(CLEAN))
 
 
 @seeded
 @given(st.integers(0, 10**15), st.sampled_from([".,", ",.", ", ", ".'", ".", ","]))
 def test_numbers_with_any_separators(millionths, marks):
     text = f"{millionths // 10**6:,}".replace(",", marks[1:]) + f"{marks[0]}{millionths % 10**6:06}"
-    assert numbers.marks_of(text) == [marks[0]]
-    assert numbers.parse(text, marks[0]) == millionths / 10**6
+    assert csv_reader.marks_of(text) == [marks[0]]
+    assert csv_reader.parse(text, marks[0]) == millionths / 10**6
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_path_that_leads_nowhere(tmp_path):
 
 
 def test_a_table_that_is_too_large(save, monkeypatch):
-    monkeypatch.setattr(sheet, "MAX_LINES", 100)
+    monkeypatch.setattr(csv_reader, "MAX_LINES", 100)
     assert "too large: the limit is 100 lines" in refusal(save(CLEAN))
 
 

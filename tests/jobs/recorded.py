@@ -1,10 +1,11 @@
 """Lets a job see the events that its own probe sends."""
 
-from collexport.events import END, START, Operation
-from collexport.probe import batches, monitor
+from collexport.probe import monitor
+from collexport.probe.transport import batcher
+from collexport.protocol.events import END, START, Operation
 
 events = []
-_take = batches.Batcher.take
+_take = batcher.Batcher.take
 
 
 def _take_and_keep(self, *arguments):
@@ -13,7 +14,7 @@ def _take_and_keep(self, *arguments):
     return batch
 
 
-batches.Batcher.take = _take_and_keep
+batcher.Batcher.take = _take_and_keep
 
 
 def calls():

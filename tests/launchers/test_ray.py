@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from collexport.probe import ray_train
+from collexport.probe.integrations import ray_train
 from tests.harness import verdict
 from tests.launchers.watching import JOBS, NO_RANK, find_straggler, finish, wait_for_report
 

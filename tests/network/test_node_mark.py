@@ -2,19 +2,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from collexport import node_mark
-from collexport.node_mark import NodeMark
+from collexport.protocol import node_marker
+from collexport.protocol.node_marker import NodeMarker
 
 
 @pytest.fixture(autouse=True)
 def memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(node_mark, "SHARED_MEMORY", str(tmp_path))
+    monkeypatch.setattr(node_marker, "SHARED_MEMORY", str(tmp_path))
     return tmp_path
 
 
 def test_all_who_come_at_once_read_one_token_and_the_last_to_leave_removes_it(memory):
     with ThreadPoolExecutor(16) as threads:
-        last, *others = threads.map(lambda _: NodeMark(), range(64))
+        last, *others = threads.map(lambda _: NodeMarker(), range(64))
     assert {mark.token for mark in others} == {last.token} != {""}
     for mark in others:
         mark.release()
@@ -24,11 +24,11 @@ def test_all_who_come_at_once_read_one_token_and_the_last_to_leave_removes_it(me
 
 
 def test_what_a_killed_rank_leaves_is_swept(memory):
-    NodeMark().abandon()
-    node_mark.sweep()
+    NodeMarker().abandon()
+    node_marker.sweep()
     assert [*memory.iterdir()] == []
 
 
 def test_without_shared_memory_there_is_no_token(monkeypatch, memory):
-    monkeypatch.setattr(node_mark, "SHARED_MEMORY", str(memory / "missing"))
-    assert NodeMark().token == ""
+    monkeypatch.setattr(node_marker, "SHARED_MEMORY", str(memory / "missing"))
+    assert NodeMarker().token == ""

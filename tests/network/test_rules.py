@@ -6,10 +6,10 @@ from ipaddress import ip_interface
 
 import pytest
 
-from collexport.events import Choice
 from collexport.network import nccl
+from collexport.network.cross_rank_checks import RankInterface, mistakes
 from collexport.network.host import Host, Interface
-from collexport.network.mistakes import Seat, mistakes
+from collexport.protocol.events import InterfaceSelection
 from tests.harness import clean_environment
 
 ADDRESSES = {
@@ -58,7 +58,7 @@ def test_the_variable_beats_the_file(tmp_path):
 def found(*nodes, flaw=None):
     """Each node is its network namespace, its address, and what it has a route to."""
     seats = [
-        Seat(rank, network, Choice("gloo", "eth0", address, [route], flaw))
+        RankInterface(rank, network, InterfaceSelection("gloo", "eth0", address, [route], flaw))
         for rank, (network, address, route) in enumerate(nodes)
     ]
     return [(mistake.flaw, mistake.ranks) for mistake in mistakes(seats)]

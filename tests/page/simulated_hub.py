@@ -7,11 +7,12 @@ import threading
 from concurrent.futures import Future
 from dataclasses import replace
 
-from collexport.events import SECOND_NS, Description, Stack
-from collexport.hub import routes, server
-from collexport.hub.job import batch_interval_ns
-from collexport.hub.jobs import Jobs
-from collexport.wire import Request, clock_id
+from collexport.hub.api import app
+from collexport.hub.jobs.job import batch_interval_ns
+from collexport.hub.jobs.registry import Jobs
+from collexport.hub.process import server
+from collexport.protocol.events import SECOND_NS, CallMetadata, Stack
+from collexport.protocol.wire import Request, clock_id
 from tests.harness import PATIENCE_SECONDS, free_port
 from tests.simulation.faults import nothing
 from tests.simulation.probes import batches, job_info
@@ -42,7 +43,7 @@ def with_stacks(culprit=2, function="upload", thread="MainThread"):
         last = f"train.py:60 in {function}" if batch.source.rank == culprit else "train.py:45 in step"
         frames = ["train.py:120 in <module>", "train.py:101 in main", last]
         stack = Stack(thread, frames, last, None, in_torch_wait=False)
-        return replace(batch, stack=stack, descriptions=[Description(0, "ALLREDUCE", thread=thread)])
+        return replace(batch, stack=stack, descriptions=[CallMetadata(0, "ALLREDUCE", thread=thread)])
 
     return alter
 
@@ -72,7 +73,7 @@ class SimulatedHub:
         self._feeds, self._tasks, self._is_over = [], queue.SimpleQueue(), False
         self._launches = itertools.count()
         listener = socket.create_server(("127.0.0.1", self.port))
-        apps = {listener: routes.application(routes.for_readers(self.jobs, read_token))}
+        apps = {listener: app.application(app.for_readers(self.jobs, read_token))}
         self._thread = threading.Thread(target=server.run, args=(self.jobs, apps, self._work), daemon=True)
         self._thread.start()
 

@@ -20,7 +20,7 @@ import pytest
 from rich.console import Console
 
 from collexport.cli import watch
-from collexport.cli.hub_reader import HubReader
+from collexport.cli.hub_client import HubReader
 from collexport.export.terminal import Screen
 from collexport.recording.recorder import Archive
 from tests.analysing import command

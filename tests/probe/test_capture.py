@@ -8,7 +8,7 @@ pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("ca
 
 PRELUDE = """
         import gc, time, torch, torch.distributed as dist, collexport, recorded
-        from collexport.events import *
+        from collexport.protocol.events import *
         collexport.enable()
         dist.init_process_group("gloo")
         rank, size = dist.get_rank(), dist.get_world_size()
@@ -142,7 +142,7 @@ def test_each_backend_of_a_group_has_a_count_of_its_own(start):
     source = """
         import torch.distributed as dist
         import torch.testing._internal.distributed.fake_pg
-        from collexport.probe.groups import Groups
+        from collexport.probe.capture.process_groups import Groups
 
         dist.init_process_group("gloo")
         groups = Groups(1)

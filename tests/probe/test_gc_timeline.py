@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from collexport.probe import gc_timeline
+from collexport.probe.sampling import gc_monitor
 
 
 @pytest.fixture
 def timeline():
     gc.disable()
-    timeline = gc_timeline.GcTimeline()
+    timeline = gc_monitor.GcTimeline()
     timeline.install()
     yield timeline
     timeline.remove()
@@ -22,14 +22,14 @@ def real_counts():
 
 
 def test_a_collection_while_the_callbacks_are_being_made_is_counted(timeline, monkeypatch):
-    make, collections = gc_timeline._callbacks, [gc.collect]
+    make, collections = gc_monitor._callbacks, [gc.collect]
 
     def make_and_collect(*arguments):
         callbacks = make(*arguments)
         collections and collections.pop()(0)
         return callbacks
 
-    monkeypatch.setattr(gc_timeline, "_callbacks", make_and_collect)
+    monkeypatch.setattr(gc_monitor, "_callbacks", make_and_collect)
     timeline.remove()
     timeline.install()
     gc.collect(0)
@@ -72,7 +72,7 @@ def test_a_pause_on_another_thread_has_a_line_only_if_that_is_the_training_threa
 
 
 def test_memory_is_bounded_and_the_totals_stay_right(timeline):
-    for _ in range(gc_timeline.MAX_STAMPS):
+    for _ in range(gc_monitor.MAX_STAMPS):
         gc.collect(0)
-    assert len(timeline.take_pauses()) == gc_timeline.MAX_STAMPS // 2
+    assert len(timeline.take_pauses()) == gc_monitor.MAX_STAMPS // 2
     assert tuple(column[0] for column in timeline.counts_at([time.monotonic_ns()])) == real_counts()

@@ -53,8 +53,8 @@ def test_the_losses_are_bit_for_bit_those_of_the_unmonitored_job(start, parallel
     monitored, bare = results
     assert [result["losses"] for result in monitored] == [result["losses"] for result in bare]
     assert [len(result["losses"]) for result in monitored] == [20] * 4
-    assert "collexport.probe.capture" in monitored[0]["modules"]
-    assert "collexport.probe.capture" not in bare[0]["modules"]
+    assert "collexport.probe.capture.install" in monitored[0]["modules"]
+    assert "collexport.probe.capture.install" not in bare[0]["modules"]
 
 
 @on_both_kernels
@@ -246,8 +246,8 @@ def test_a_collection_at_every_allocation_deadlocks_nothing_and_stays_set(start)
 def test_dense_sampling_disturbs_neither_the_collector_nor_the_random_numbers(start):
     source = """
         import random
-        from collexport.probe import sampler
-        sampler.SAMPLE_NS = 200_000
+        from collexport.probe.sampling import thread_sampler
+        thread_sampler.SAMPLE_NS = 200_000
         random.seed(1)
         gc.set_threshold(20, 2, 2)
         def work():
@@ -331,8 +331,9 @@ def test_the_caller_gets_torchs_own_work_and_no_tensor_is_kept(start):
 
         for _ in range(20):
             freed(unwaited)
-        from collexport.probe import ends
-        until(lambda: not (ends._watches or ends._unwaited or ends._in_flight or ends._callbacks))
+        from collexport.probe.capture import work_tracking
+        kept = ["_watches", "_unwaited", "_in_flight", "_callbacks"]
+        until(lambda: not any(getattr(work_tracking, name) for name in kept))
     """
     assert_quiet(start(IMPORTS + INIT + source, ranks=2))
 
@@ -439,7 +440,7 @@ def test_a_given_hub_that_does_not_answer_costs_one_warning(start, hub):
 @pytest.mark.parallel
 def test_failed_sends_leave_no_garbage_that_holds_their_batches(start):
     source = """
-        from collexport.probe.client import HubError
+        from collexport.probe.transport.client import HubError
         until(Path("stop").exists)
         kept = sum(type(thing) is HubError for thing in gc.get_objects())
         assert kept <= 1, kept
@@ -464,8 +465,8 @@ def test_a_hub_that_cannot_load_says_why(start, tmp_path):
 @pytest.mark.parallel
 def test_without_rank_0_one_warning_names_the_remedy(start):
     source = """
-        import collexport.probe.discovery
-        collexport.probe.discovery.LOOKUP_SECONDS = 1
+        import collexport.probe.transport.discovery
+        collexport.probe.transport.discovery.LOOKUP_SECONDS = 1
         if os.environ["RANK"] != "0":
             collexport.enable()
         dist.init_process_group("gloo")

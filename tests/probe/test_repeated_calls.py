@@ -7,7 +7,7 @@ from tests.probe.test_capture import PRELUDE
 pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 DESCRIBED = """
-        from collexport.probe.tap import tap
+        from collexport.probe.capture.state import tap
         descriptions = tap.descriptions
         def described(calls):
             return [descriptions.lookup({start.description})[0] for start, _ in calls]

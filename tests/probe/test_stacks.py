@@ -2,7 +2,7 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from collexport.probe import stacks
+from collexport.probe.sampling import stacks
 
 
 def test_if_the_thread_that_enabled_runs_no_code_of_the_users_the_stack_is_of_one_that_does():

@@ -1,6 +1,6 @@
 """Records simulated jobs."""
 
-from collexport.hub.jobs import Jobs
+from collexport.hub.jobs.registry import Jobs
 from collexport.recording.recorder import Archive
 from tests.harness import PATIENCE_SECONDS
 from tests.hub.feeding import feed

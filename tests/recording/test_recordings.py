@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collexport.analysis.inputs import Return
-from collexport.events import Farewell
-from collexport.hub.jobs import Jobs
+from collexport.analysis.inputs import RankReconnected
+from collexport.hub.jobs.registry import Jobs
+from collexport.protocol.events import ExitInfo
 from collexport.recording import recorder, runs
 from collexport.recording.folder import Folder
 from tests.analysing import analyze, command, damaged, refusal, report_or_none, seeded
@@ -81,7 +81,7 @@ def test_a_run_whose_end_was_not_recorded_is_not_healthy(tmp_path, monkeypatch, 
 def test_an_exception_is_judged_although_the_hub_did_not_live_to_do_so(tmp_path):
     def fails(batch):
         if batch.until_ns == last_ns and batch.source.rank == 1:
-            return replace(batch, farewell=Farewell("failed", last_ns, error="ValueError: no"))
+            return replace(batch, farewell=ExitInfo("failed", last_ns, error="ValueError: no"))
         return batch
 
     last_ns = BOOT_NS + 5 * 10**9
@@ -145,7 +145,7 @@ def test_a_disk_that_has_taken_nothing_for_a_minute_is_given_up(tmp_path, monkey
     own, problems = recorder.Recorder(recorder.Archive(tmp_path, 10**8, ""), job_info(), "run"), []
     for seconds in (0, 59, 61):
         clock.monotonic = lambda seconds=seconds: seconds
-        own.write(Return(0))
+        own.write(RankReconnected(0))
         problems.append("does not keep up" in (own.problem or ""))
     is_back.set()
     assert problems == [False, False, True]

@@ -5,8 +5,7 @@ from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from collexport.events import (
-    ASIDE,
+from collexport.protocol.events import (
     BLOCKING,
     DEVICE,
     END,
@@ -17,6 +16,7 @@ from collexport.events import (
     POLLED,
     REPLAY,
     SECOND_NS,
+    SIDE_STREAM,
     UNTIMED,
     WAIT,
     Device,
@@ -79,7 +79,7 @@ class DeviceRank(Rank):
 
     def aside(self, operation):
         """The call runs on a side stream, which waits for the main one first."""
-        handle = self.issue(operation, flags=ASIDE)
+        handle = self.issue(operation, flags=SIDE_STREAM)
         self.events.append(handle.start._replace(phase=WAIT))
         return handle
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 
-from collexport.events import SAMPLE_NS, SECOND_NS, Batch, Event, JobInfo, Sample, Source
+from collexport.protocol.events import SAMPLE_NS, SECOND_NS, Batch, Event, JobInfo, RankIdentity, Sample
 from tests.simulation.ranks import BOOT_NS, Doing
 
 BATCH_NS = SECOND_NS // 2
@@ -42,7 +42,7 @@ def batches(
     `of_helpers` is the share of the sampled waits for a core that were those of native threads.
     """
     node = f"node-{rank.rank // 2}"
-    source = Source(rank.rank, f"member-{rank.rank}", node, "host", 100 + rank.rank, "", "python")
+    source = RankIdentity(rank.rank, f"member-{rank.rank}", node, "host", 100 + rank.rank, "", "python")
     events, pauses = defaultdict(list), defaultdict(list)
     for event in rank.all_events(unknown_ends):
         events[(event.time_ns - BOOT_NS) // batch_ns].append(event)

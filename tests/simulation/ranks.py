@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from collexport.events import (
+from collexport.protocol.events import (
     BLOCKING,
     END,
     NO_BACKWARD,

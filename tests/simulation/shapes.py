@@ -1,6 +1,6 @@
 """The shapes of simulated jobs. Each takes a `fault(rank, step)`; a step takes about 0.1 s times `scale`."""
 
-from collexport.events import Operation
+from collexport.protocol.events import Operation
 from tests.simulation.ranks import steps
 
 

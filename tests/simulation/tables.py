@@ -1,6 +1,6 @@
 """A simulated job as an event table."""
 
-from collexport.events import NO_PEER, SECOND_NS, Operation
+from collexport.protocol.events import NO_PEER, SECOND_NS, Operation
 from tests.simulation.ranks import BOOT_NS, play
 
 HEADER = ["rank", "group", "operation", "sequence", "start", "end", "peer"]

@@ -5,10 +5,11 @@ import random
 from datetime import datetime, timezone
 
 from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.clocks import ClockOffset
-from collexport.analysis.inputs import Arrival, Presence
-from collexport.analysis.sieve.sieve import Sieve
-from collexport.events import SECOND_NS
+from collexport.analysis.clock_sync import ClockOffset
+from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.downsampling.controller import Downsampler
+from collexport.analysis.inputs import BatchReceived, Tick
+from collexport.protocol.events import SECOND_NS
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play
 
@@ -64,17 +65,21 @@ class Watched:
         if not analyse:
             return
         self.batch_seconds = batch_ns / SECOND_NS
-        self.analyzer = analyzer = Analyzer(job_info(size, window), "run")
+        downsampler = Downsampler(batch_ns, BOOT_NS)
+        analyzer = Analyzer(job_info(size, window), "run", CostHistory(), downsampler)
+        self.densely_sampled = set()
         self.reports, self.collectives, self.ever_watched = [], [], set()
         until_ns = max(rank.now_ns for rank in ranks) + idle_seconds * SECOND_NS
         heard = [rank.rank for rank in ranks if rank.rank not in silent]
-        chance, sieve = random.Random(seed), Sieve(batch_ns, BOOT_NS)
-        sieve.allowance = allowed_share * sum(len(r.events) + len(r.handles) for r in ranks) / self.seconds
+        chance = random.Random(seed)
+        downsampler.allowance = (
+            allowed_share * sum(len(r.events) + len(r.handles) for r in ranks) / self.seconds
+        )
         nodes = [Node(chance) for _ in range(0, size, RANKS_PER_NODE) if own_clocks]
 
         def stream(rank):
             clock = {"clock": nodes[rank // RANKS_PER_NODE].clock} if nodes else {}
-            watched = {"is_watched": lambda rank: rank in analyzer.pace.watched, "batch_ns": batch_ns}
+            watched = {"is_watched": lambda rank: rank in self.densely_sampled, "batch_ns": batch_ns}
             return batches(ranks[rank], analyzer.job, until_ns, **(clock | watched | how))
 
         for number, each in enumerate(zip(*map(stream, heard), strict=True), 1):
@@ -82,18 +87,15 @@ class Watched:
             shared = 0, int(uncertainty(number * self.batch_seconds) * SECOND_NS)
             for batch in each:
                 node = nodes and nodes[batch.source.rank // RANKS_PER_NODE]
-                for news in sieve.take(Arrival(batch, *(node.round_trip(now_ns) if node else shared))):
-                    analyzer.take(news)
+                analyzer.ingest(BatchReceived(batch, *(node.round_trip(now_ns) if node else shared)))
             now = datetime.fromtimestamp(now_ns / SECOND_NS, timezone.utc)
             whole_until_ns = now_ns - (2 * LATENCY_NS[1] if nodes else 0)
-            told, whole_until_ns = sieve.advance(now_ns, whole_until_ns, analyzer.pace.focus())
-            for news in told:
-                analyzer.take(news)
-            report, judged = analyzer.judge(Presence(now_ns, now, len(heard), whole_until_ns))
-            self.reports.append(report)
-            for collective in judged:
+            self.snapshot = analyzer.tick(Tick(now_ns, now, len(heard), whole_until_ns))
+            self.reports.append(self.snapshot.report)
+            for collective in self.snapshot.collectives:
                 (on_collective or self.collectives.append)(collective)
-            self.ever_watched |= analyzer.pace.watched
+            self.densely_sampled = self.snapshot.densely_sampled
+            self.ever_watched |= self.densely_sampled
         self.last = self.reports[-1]
 
     def ever_found(self):

@@ -87,7 +87,8 @@ def test_importing_starts_nothing_and_the_hub_needs_no_torch():
         import sys, threading, collexport
         assert threading.active_count() == 1
         assert not {"torch", "fastapi", "uvicorn", "prometheus_client", "opentelemetry"} & set(sys.modules)
-        import collexport.cli.main, collexport.hub.routes, collexport.hub.server, collexport.export.spans
+        import collexport.cli.main, collexport.hub.api.app, collexport.hub.process.server
+        import collexport.export.spans
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", source], check=True)

@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 
-from collexport.wire import network_id
+from collexport.protocol.wire import network_id
 from tests.harness import free_port, get, get_json, wait_for
 from tests.hub.endpoint import SECRET, Endpoint
 

@@ -9,8 +9,8 @@ from tests.harness import free_port, get, get_json, wait_for
 pytestmark = pytest.mark.job
 
 HUB = """
-from collexport.analysis.sieve import sieve
-sieve.ALLOWANCE, sieve.STORED_RATIO, sieve.SURE_FACTOR = 5000, 0.02, 1e-9
+from collexport.analysis.downsampling import controller
+controller.ALLOWANCE, controller.STORED_RATIO, controller.SURE_FACTOR = 5000, 0.02, 1e-9
 from collexport.cli.main import main
 main()
 """

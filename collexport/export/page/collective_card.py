@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from collexport.analysis.arrivals import Arrivals, Visit
-from collexport.analysis.chronicle import Chronicle
-from collexport.events import SECOND_NS
-from collexport.export.heat import time_at
+from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.example_collective import Arrivals, Visit
+from collexport.export.heat_map import time_at
 from collexport.export.page.markup import Html, bar, card, legend, tag
 from collexport.export.text import duration
+from collexport.protocol.events import SECOND_NS
 from collexport.report import Report
 
 # Room on both sides of the picture, as a share of its width.
@@ -17,7 +17,7 @@ MIN_WIDTH = 0.004
 MIN_LABELLED_WIDTH = 0.4
 
 
-def collective_card(report: Report, chronicle: Chronicle | None) -> Html | None:
+def collective_card(report: Report, chronicle: CostHistory | None) -> Html | None:
     finding = next((f for f in report.findings if f.kind in ("straggler", "rotating")), None)
     # Beside trouble of another kind, a rank that was once late would look like the culprit.
     is_in_trouble = report.findings or report.ranks_reporting < report.world_size

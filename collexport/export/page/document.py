@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from importlib import resources
 from urllib.parse import urlencode
 
-from collexport.analysis.chronicle import Chronicle
-from collexport.export.heat import heat_map
-from collexport.export.listing import Entry, worst_first
+from collexport.analysis.cost_history import CostHistory
+from collexport.export.heat_map import heat_map
+from collexport.export.job_list import Entry, worst_first
 from collexport.export.page.collective_card import collective_card
 from collexport.export.page.findings import finding_cards, in_words, verdict_card
 from collexport.export.page.heat_card import heat_card
@@ -20,12 +20,12 @@ from collexport.version import __version__
 MAX_ROWS = 32
 
 
-def saved_page(report: Report, chronicle: Chronicle) -> str:
+def saved_page(report: Report, chronicle: CostHistory) -> str:
     """It has no script, so it also shows where a ticket system allows none."""
     return _document(_title(report), _job(report, chronicle, None, is_live=False), is_live=False)
 
 
-def job_page(report: Report, chronicle: Chronicle | None, warning: str | None, has_siblings: bool) -> str:
+def job_page(report: Report, chronicle: CostHistory | None, warning: str | None, has_siblings: bool) -> str:
     """`warning` says why the report may be out of date."""
     links = [tag("a", "All jobs", href="?")] * has_siblings
     links += [
@@ -52,7 +52,7 @@ def policy(is_live: bool) -> str:
     return "; ".join(rules + [f"script-src {_digest('live.js')}", "connect-src 'self'"] * is_live)
 
 
-def _job(report: Report, chronicle: Chronicle | None, warning: str | None, is_live: bool) -> Content:
+def _job(report: Report, chronicle: CostHistory | None, warning: str | None, is_live: bool) -> Content:
     about = [
         report.run_id and f"run {report.run_id}",
         f"attempt {report.attempt}" if report.attempt else "",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TypeVar
 
-from collexport.export.heat import LEVELS, HeatMap, Row, level
+from collexport.export.heat_map import LEVELS, HeatMap, Row, level
 from collexport.export.page.markup import Html, bar, card, legend, tag
 from collexport.export.text import duration
 

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from collexport.probe.capture.process_groups import GroupCounter
+from collexport.probe.capture.state import tap
 from collexport.probe.device import runtime
 from collexport.probe.device.timer import timer
-from collexport.probe.groups import GroupCounter
 from collexport.probe.log import contained
-from collexport.probe.tap import tap
 from collexport.probe.torch_internals import nccl2_backend, nccl2_stream
 
 

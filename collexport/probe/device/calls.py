@@ -6,8 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from collexport.events import (
-    ASIDE,
+from collexport.probe.capture.call import Call
+from collexport.probe.capture.call_metadata import Layout
+from collexport.probe.capture.hook_status import courier, on_end
+from collexport.probe.capture.process_groups import GroupCounter
+from collexport.probe.device.event_pool import NO_MARK
+from collexport.probe.device.main_stream import main_stream
+from collexport.probe.device.timer import timer
+from collexport.probe.log import error_text
+from collexport.probe.torch_internals import backward_pass, current_stream
+from collexport.protocol.events import (
     BLOCKING,
     DEVICE,
     END,
@@ -15,19 +23,11 @@ from collexport.events import (
     LEAD_SHIFT,
     OPEN_ENDED,
     REPLAY,
+    SIDE_STREAM,
     START,
     UNTIMED,
     WAIT,
 )
-from collexport.probe.call import Call
-from collexport.probe.descriptions import Layout
-from collexport.probe.device.main_stream import main_stream
-from collexport.probe.device.marks import NO_MARK
-from collexport.probe.device.timer import timer
-from collexport.probe.groups import GroupCounter
-from collexport.probe.log import error_text
-from collexport.probe.statuses import courier, on_end
-from collexport.probe.torch_internals import backward_pass, current_stream
 
 BATCH = "batch"  # the channel of calls that are launched together
 
@@ -66,7 +66,7 @@ def route_of(
     if is_asynchronous:
         flags |= 0 if capture_stream is None and counter.streams.get(channel) else OPEN_ENDED
     elif flags & BLOCKING and stream != main:
-        flags ^= BLOCKING | ASIDE
+        flags ^= BLOCKING | SIDE_STREAM
     return Route(flags, stream, main, channel, is_asynchronous)
 
 
@@ -130,6 +130,6 @@ def mark_launch(calls: Sequence[DeviceCall], has_work: bool) -> bool:
         else:
             call.end_on(route.stream)
             # After the END, which must not queue behind a main stream that hangs.
-            if call.flags & ASIDE:
+            if call.flags & SIDE_STREAM:
                 call._mark(WAIT, route.main_stream)
     return is_asynchronous

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
-from collexport.events import LEAD_SHIFT, NO_BACKWARD
-from collexport.probe.call import next_call_number
+from collexport.probe.capture.call import next_call_number
+from collexport.probe.capture.state import tap
 from collexport.probe.device import runtime
 from collexport.probe.device.calls import DeviceCall
-from collexport.probe.device.marks import NO_MARK
+from collexport.probe.device.event_pool import NO_MARK
 from collexport.probe.device.timer import timer
 from collexport.probe.log import warn
-from collexport.probe.tap import tap
 from collexport.probe.torch_internals import backward_pass, executable_of
+from collexport.protocol.events import LEAD_SHIFT, NO_BACKWARD
 
 # The n-th node of any graph records the n-th of these while it has no mark. That is also how it is found.
 _placeholders: list[int] = []

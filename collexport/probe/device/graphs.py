@@ -13,17 +13,17 @@ from typing import Any
 
 import torch
 
-from collexport.events import BLOCKING, DEVICE, NO_BACKWARD, REPLAY, UNTIMED
 from collexport.probe import torch_internals
-from collexport.probe.descriptions import Described
+from collexport.probe.capture.call_metadata import Described
+from collexport.probe.capture.state import tap
 from collexport.probe.device import runtime, waits
 from collexport.probe.device.calls import DeviceCall, Route
 from collexport.probe.device.event_nodes import EventNodes
 from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained
-from collexport.probe.tap import tap
 from collexport.probe.torch_internals import backward_pass, current_stream
+from collexport.protocol.events import BLOCKING, DEVICE, NO_BACKWARD, REPLAY, UNTIMED
 
 Count = Iterator[int]
 # Steps are counted by backward passes, so those of each replay get numbers of their own, above torch's.

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 from time import monotonic_ns
 
-from collexport.events import ASIDE, BLOCKING, NO_BACKWARD, SECOND_NS, START
+from collexport.probe.capture.state import tap
 from collexport.probe.device import runtime
 from collexport.probe.device.point import Point
-from collexport.probe.tap import tap
 from collexport.probe.torch_internals import after_backward_pass, backward_pass, current_stream, untraced
+from collexport.protocol.events import BLOCKING, NO_BACKWARD, SECOND_NS, SIDE_STREAM, START
 
 # A job may warm up on one stream and train on another, so its main one is sought again this often.
 REVIEW_NS = 2 * SECOND_NS
@@ -50,7 +50,7 @@ class MainStream:
         for point in points:
             if point.phase == START:
                 self._own_calls += bool(point.flags & BLOCKING)
-                self._other_calls += bool(point.flags & ASIDE)
+                self._other_calls += bool(point.flags & SIDE_STREAM)
         if (now_ns := monotonic_ns()) - self._reviewed_ns > REVIEW_NS:
             is_outnumbered = self._other_calls > OUTNUMBERED_RATIO * self._own_calls
             self._wants_backward, self._wants_caller = True, is_outnumbered and not self._is_certain

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from collexport.events import FAILED, LEAD_SHIFT, UNTIMED
+from collexport.protocol.events import FAILED, LEAD_SHIFT, UNTIMED
 
 
 @dataclass(eq=False, slots=True)

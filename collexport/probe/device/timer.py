@@ -8,16 +8,16 @@ from time import monotonic_ns
 
 import torch
 
-from collexport.events import END, MILLISECOND_NS, SECOND_NS, Device
+from collexport.probe.capture.state import tap
 from collexport.probe.device import runtime
+from collexport.probe.device.event_pool import POOL_SIZE, Marks, PythonMarks
+from collexport.probe.device.event_reader import Reader
 from collexport.probe.device.main_stream import main_stream
-from collexport.probe.device.marks import POOL_SIZE, Marks, PythonMarks
 from collexport.probe.device.point import Point
-from collexport.probe.device.reader import Reader
 from collexport.probe.device.times import Polls, Timestamps
 from collexport.probe.log import contained, error_counts, warn
-from collexport.probe.tap import tap
-from collexport.ring import Ring, Writer
+from collexport.protocol.events import END, MILLISECOND_NS, SECOND_NS, Device
+from collexport.protocol.ring import Ring, Writer
 
 READ_SECONDS = 0.025
 # While the hub asks for samples or stacks, each read also asks whether the main stream has work.

@@ -3,10 +3,10 @@
 from time import monotonic_ns
 from typing import Protocol
 
-from collexport.events import END, INEXACT, MAX_POLL_GAP_NS, MILLISECOND_NS, POLLED
 from collexport.probe.device.clock import DeviceClock
-from collexport.probe.device.marks import NO_MARK, Marks
+from collexport.probe.device.event_pool import NO_MARK, Marks
 from collexport.probe.device.point import Point
+from collexport.protocol.events import END, INEXACT, MAX_POLL_GAP_NS, MILLISECOND_NS, POLLED
 
 
 class Times(Protocol):

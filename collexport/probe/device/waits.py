@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collexport.events import NO_BACKWARD, UNTIMED
 from collexport.probe.device.calls import DeviceCall, batches
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained
 from collexport.probe.torch_internals import address_of, backward_pass, current_stream, storage_address
+from collexport.protocol.events import NO_BACKWARD, UNTIMED
 
 # Works that nobody has waited for in our sight, such as DDP's.
 MAX_UNWAITED = 256

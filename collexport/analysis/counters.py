@@ -1,0 +1,118 @@
+"""Counts each rank's calls, and the bytes and durations of each operation. The counts only grow."""
+
+import operator
+from bisect import bisect_left
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from collexport.analysis.inputs import BatchSummary
+from collexport.protocol.events import (
+    END,
+    FAILED,
+    INEXACT,
+    REPLAY,
+    SECOND_NS,
+    START,
+    UNTIMED,
+    Batch,
+    Operation,
+)
+from collexport.report import RankInfo
+
+DURATION_BOUNDS_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+MAX_GROUP_LABELS = 32
+OTHER_GROUP = "other"
+# A rank's oldest open call is forgotten beyond this many, and its duration is not counted.
+MAX_OPEN_CALLS = 1024
+_NEW_GROUP = int(Operation.NEW_GROUP)
+
+
+@dataclass
+class Traffic:
+    """The calls of one operation on groups with one label, over all ranks."""
+
+    nbytes: int = 0
+    duration_ns: int = 0
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(DURATION_BOUNDS_SECONDS) + 1))
+
+    def add_duration(self, duration_ns: int) -> None:
+        self.duration_ns += duration_ns
+        self.buckets[bisect_left(DURATION_BOUNDS_SECONDS, duration_ns / SECOND_NS)] += 1
+
+    def add(self, nbytes: int, duration_ns: int, buckets: list[int]) -> None:
+        self.nbytes += nbytes
+        self.duration_ns += duration_ns
+        self.buckets = list(map(operator.add, self.buckets, buckets))
+
+
+@dataclass
+class RankCounters:
+    """What one rank has reported. Its latest batch has its dropped events and its GC counts."""
+
+    latest: Batch
+    calls: int = 0
+    next_position: int = 0
+    labels: dict[int, str] = field(default_factory=dict)  # by the group's index on the rank
+    open_calls: OrderedDict[int, tuple[Traffic, int]] = field(default_factory=OrderedDict)  # with the start
+
+    @cached_property
+    def info(self) -> RankInfo:
+        source, device = self.latest.source, self.latest.device
+        return RankInfo(
+            rank=source.rank,
+            node=source.node,
+            host=source.host,
+            pid=source.pid,
+            collectives=self.calls,
+            dropped=self.latest.dropped,
+            capture=source.capture,
+            timing="device" if device and not device.problem else "host",
+        )
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.ranks: dict[int, RankCounters] = {}
+        self.traffic: dict[tuple[int, str], Traffic] = {}  # by operation and group label
+        self._labels = {"world", OTHER_GROUP}
+
+    def add(self, batch: Batch) -> None:
+        rank = self.ranks.get(batch.source.rank) or self.ranks.setdefault(
+            batch.source.rank, RankCounters(batch)
+        )
+        rank.latest = batch
+        vars(rank).pop("info", None)
+        rank.labels |= {group.index_on_rank: self.label(group.label) for group in batch.groups}
+        if isinstance(batch, BatchSummary):
+            for operation, label, calls, *sums in batch.traffic:
+                rank.calls += calls
+                self.traffic_of(operation, self.label(label)).add(*sums)
+        else:
+            self._count_events(rank, batch)
+        rank.next_position = max(rank.next_position, batch.end_position)
+
+    def label(self, wanted: str) -> str:
+        """Returns the label under which a group is counted. There are few, since each makes new series."""
+        if len(self._labels) < MAX_GROUP_LABELS:
+            self._labels.add(wanted)
+        return wanted if wanted in self._labels else OTHER_GROUP
+
+    def traffic_of(self, operation: int, label: str) -> Traffic:
+        key = (operation, label)
+        return self.traffic.get(key) or self.traffic.setdefault(key, Traffic())
+
+    def _count_events(self, rank: RankCounters, batch: Batch) -> None:
+        for event in batch.events(since=rank.next_position):
+            if event.phase == START and event.operation != _NEW_GROUP and event.group in rank.labels:
+                rank.calls += 1
+                traffic = self.traffic_of(event.operation, rank.labels[event.group])
+                traffic.nbytes += event.nbytes
+                if not event.flags & (INEXACT | REPLAY):
+                    rank.open_calls[event.call] = traffic, event.time_ns
+                    if len(rank.open_calls) > MAX_OPEN_CALLS:
+                        rank.open_calls.popitem(last=False)
+            elif event.phase == END and event.call in rank.open_calls:
+                traffic, start_ns = rank.open_calls.pop(event.call)
+                if not event.flags & (UNTIMED | FAILED):
+                    traffic.add_duration(max(0, event.time_ns - start_ns))

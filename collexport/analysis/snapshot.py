@@ -1,0 +1,25 @@
+"""What the analysis knows after a tick. Every exporter reads this and nothing else."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.counters import Counters
+from collexport.analysis.stragglers.graph.matching import Collective
+from collexport.report import Report
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The counters and the history are shared with the analyzer, since a large job's are costly to copy."""
+
+    report: Report
+    collectives: Sequence[Collective]  # those whose analysis has ended since the previous snapshot
+    counters: Counters
+    caused_delay_ns: Mapping[tuple[int, str], int]  # by rank and cause
+    waited_ns: Mapping[int, int]  # by rank
+    probe_errors: int
+    cost_history: CostHistory | None
+    downsampling_note: str | None
+    wants_stacks: bool
+    densely_sampled: Collection[int]  # the ranks that should sample themselves often

@@ -1,0 +1,1 @@
+"""Finds the ranks that slow a job down: `graph`, then `attribution`, then `detection`."""

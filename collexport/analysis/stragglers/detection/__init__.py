@@ -1,0 +1,1 @@
+"""Decides which of the attributed delays are findings, and puts those into words."""

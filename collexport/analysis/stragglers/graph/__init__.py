@@ -1,0 +1,1 @@
+"""Turns events into a graph of who waited for whom, and finds its critical path."""

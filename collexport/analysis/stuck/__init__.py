@@ -1,1 +1,0 @@
-"""Jobs that have stopped moving: hangs, mismatches and deaths."""

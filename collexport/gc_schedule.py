@@ -1,0 +1,145 @@
+"""`planned_gc`: full collections at the same step on all ranks, so that the job waits for them only once."""
+
+import gc
+import mmap
+import os
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from collexport.probe.integrations.import_hook import after_import
+from collexport.probe.sampling import gc_monitor
+from collexport.protocol.events import PLANNED_GC_MAX_OBJECTS
+
+# A few cycles can hold large tensors. So a rank also collects out of turn if its memory has grown
+# by this much, and by half, since its last collection.
+MAX_GROWTH_BYTES = 512 * 2**20
+# Python 3.12 starts with a few hundred frozen objects of its own.
+FROZEN_BY_PYTHON = 1000
+
+_current: list["PlannedGc"] = []
+
+
+class PlannedGc:
+    """What `planned_gc` returns."""
+
+    def __init__(self, every: int, manual: bool) -> None:
+        self._every = every
+        self._manual = manual
+        self._steps = 0
+        # Thawing is all or nothing, so a heap that the job has frozen itself is left to the job.
+        self._freezes = gc.get_freeze_count() < FROZEN_BY_PYTHON
+        self._hooks: list[Any] = []
+        self._in_step = False
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._is_suspended = False
+
+        self._collect(whole_heap=True)
+        self._take_over()
+        _current.append(self)
+        if not manual:
+            after_import("torch", self._watch_optimizers)
+
+    def step(self) -> None:
+        """With `manual=True`, call this once in each step, on all ranks. Otherwise it does nothing."""
+        if self._manual:
+            self._count()
+
+    def close(self) -> None:
+        """Put the collector back as it was."""
+        if self not in _current:
+            return
+        _current.clear()
+        self._suspend()
+        for hook in self._hooks:
+            hook.remove()
+        if self._freezes:
+            gc.unfreeze()
+
+    def _take_over(self) -> None:
+        young, middle, self._full_threshold = gc.get_threshold()
+        # The collector itself keeps the bound on objects, so that it holds even if no step ever comes.
+        bound = PLANNED_GC_MAX_OBJECTS // max(1, young * (middle + 1))
+        gc.set_threshold(young, middle, max(self._full_threshold, bound))
+        gc_monitor.planned_every[:] = [self._every]
+        self._is_suspended = False
+
+    def _suspend(self) -> None:
+        if not self._is_suspended:
+            self._is_suspended = True
+            gc_monitor.planned_every.clear()
+            gc.set_threshold(*gc.get_threshold()[:2], self._full_threshold)
+
+    def _watch_optimizers(self) -> None:
+        from collexport.probe.torch_internals import watch_optimizers
+
+        def before(*_: object) -> None:
+            self._in_step = True
+
+        def after(optimizer: object, *_: object) -> None:
+            # Wrappers and subclasses step inside their own step; and a job may have several optimizers,
+            # not even equally many on each rank. So a new step is one in which an optimizer comes again.
+            if self._in_step:
+                self._in_step = False
+                if optimizer in self._stepped or not self._stepped:
+                    self._stepped.clear()
+                    self._count()
+                self._stepped.add(optimizer)
+
+        if self in _current:
+            self._hooks = watch_optimizers(before, after)
+
+    def _count(self) -> None:
+        if self not in _current:
+            return
+        if self._is_suspended:
+            self._take_over()
+        self._steps += 1
+        # Only after the first step do the model, the optimizer's state and the loader all exist.
+        if self._steps == 1 or _resident_bytes() > self._limit_bytes:
+            self._collect(whole_heap=True)
+        elif self._steps % self._every == 0:
+            self._collect(whole_heap=False)
+
+    def _collect(self, whole_heap: bool) -> None:
+        refreezes = whole_heap and self._freezes
+        if refreezes:
+            gc.unfreeze()
+        gc.collect()
+        if refreezes:
+            gc.freeze()
+        resident = _resident_bytes()
+        self._limit_bytes = resident + max(MAX_GROWTH_BYTES, resident // 2)
+
+
+def planned_gc(every: int = 50, *, manual: bool = False) -> PlannedGc:
+    """Replace automatic full collections by one after each `every` optimizer steps.
+
+    Call it at the same point on all ranks; it does not communicate and needs no `enable()`. With
+    `manual=True` it counts calls of the handle's `step()` instead. A later call replaces this one.
+    """
+    if isinstance(every, bool) or not isinstance(every, int):
+        raise TypeError(f"every must be a whole number of steps, such as 50, not {every!r}")
+    if every < 1:
+        raise ValueError(f"every must be 1 or more, not {every}. To end planned collections, call close().")
+    for earlier in _current[:]:
+        earlier.close()
+    return PlannedGc(every, manual)
+
+
+def _resident_bytes() -> int:
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        return int(file.read(256).split()[1]) * mmap.PAGESIZE
+    return 0
+
+
+def _after_fork() -> None:
+    """The plan rests until the first step: a forked rank takes one, and a loader's worker never does.
+
+    So a worker's inherited heap stays frozen, and shared.
+    """
+    for plan in _current:
+        plan._suspend()
+
+
+os.register_at_fork(after_in_child=_after_fork)

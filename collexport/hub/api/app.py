@@ -1,0 +1,86 @@
+"""The routes for readers. Handlers run on the event loop, as the analysis does, so nothing needs a lock."""
+
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+
+from collexport.export import metrics
+from collexport.export.job_list import Entry, entry_of
+from collexport.hub.api import auth, page
+from collexport.hub.api.ingest import for_ranks as for_ranks
+from collexport.hub.api.limits import Refused
+from collexport.hub.jobs.registry import Jobs
+from collexport.report import SCHEMA_VERSION, Report, timestamp
+
+_NOT_ONE_JOB: dict[int | str, dict[str, Any]] = {
+    404: {"description": "No job matches."},
+    409: {"description": "Several jobs match."},
+}
+
+
+@dataclass(frozen=True)
+class JobList:
+    jobs: list[Entry]
+
+
+def application(*routers: APIRouter) -> FastAPI:
+    # No documentation pages: they load their scripts from elsewhere. The schema is for readers only.
+    app = FastAPI(title="collexport", version=str(SCHEMA_VERSION), openapi_url=None)
+
+    @app.exception_handler(Refused)
+    async def refuse(request: Request, refusal: Refused) -> Response:
+        return PlainTextResponse(str(refusal), refusal.status)
+
+    for router in routers:
+        app.include_router(router)
+    return app
+
+
+def for_readers(jobs: Jobs, token: str | None = None, is_on_loopback: bool = True) -> APIRouter:
+    router = APIRouter(dependencies=[Depends(auth.readers_only(token, is_on_loopback))])
+    router.include_router(page.routes(jobs))
+
+    @router.get("/status", response_model=Report, responses=_NOT_ONE_JOB)
+    async def status(job: str | None = None) -> Response:
+        """The latest report. On a hub with several jobs, `job` is the name or the run id of one."""
+        found = jobs.find(job)
+        if len(found) == 1:
+            return JSONResponse(found[0].report.to_dict())
+        if job is None and not found:
+            blank = Report(
+                generated_at=timestamp(datetime.now()), state="starting", summary="no rank has reported yet"
+            )
+            return JSONResponse(blank.to_dict())
+        choices = ", ".join(f"{j.info.name} (run {j.run_id})" for j in found or jobs.all) or "none"
+        problem = "several jobs match" if found else f"there is no job {job!r}"
+        raise HTTPException(409 if found else 404, f"{problem}. Choose one by its name or run id: {choices}")
+
+    @router.get("/jobs")
+    async def listing() -> JobList:
+        """Every run that the hub holds, the oldest first."""
+        return JobList([entry_of(job.report, job.silence_seconds) for job in jobs.all])
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def scrape(request: Request) -> Response:
+        """Prometheus metrics, in the classic text format."""
+        if "x-prometheus-scrape-timeout-seconds" in request.headers:
+            jobs.scraped_ns = time.monotonic_ns()
+        return Response(metrics.render(jobs.views()), media_type=metrics.CONTENT_TYPE)
+
+    @router.get("/openapi.json", include_in_schema=False)
+    async def schema(request: Request) -> Response:
+        return JSONResponse(request.app.openapi())
+
+    for_all = APIRouter()
+
+    @for_all.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        """Whether the hub is up. It says nothing about the job."""
+        return {"status": "ok"}
+
+    for_all.include_router(router)
+    return for_all

@@ -1,0 +1,90 @@
+"""Who may read, and who may send batches."""
+
+import base64
+import ipaddress
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from fastapi import HTTPException, Request
+
+from collexport.hub.api.limits import Refused
+from collexport.protocol.wire import FROM_HEADER
+from collexport.settings import split_address
+
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+# No page can set these. A browser adds the second only with TLS, which then is a proxy's, or to loopback.
+_BEYOND_A_PAGE = ("via", "sec-fetch-site")
+
+
+def readers_only(token: str | None, is_on_loopback: bool) -> Callable[[Request], Awaitable[None]]:
+    """A dependency for routes. It asks for Basic authentication, so that a browser prompts."""
+
+    async def check(request: Request) -> None:
+        if token is not None and not _shows(request, token):
+            raise HTTPException(
+                401,
+                "this hub wants its COLLEXPORT_READ_TOKEN, as a bearer token or as the password of any user",
+                {"WWW-Authenticate": 'Basic realm="collexport"'},
+            )
+        if token is None and is_on_loopback and _may_be_from_another_site(request):
+            raise HTTPException(
+                421,
+                "this hub is on loopback, and a page of another site could reach it by that site's name. "
+                "Ask for localhost, or set COLLEXPORT_READ_TOKEN",
+            )
+
+    return check
+
+
+def check_rank(request: Request, token: str | None) -> None:
+    """Raises Refused. A hub with no token is on loopback, but a proxy or a browser may bring in anybody."""
+    if token is not None and not _shows(request, token):
+        raise Refused(401, "wrong token: set COLLEXPORT_TOKEN to the hub's")
+    if token is None and (_has_signs_of_a_proxy(request) or not _claims_loopback(request)):
+        raise Refused(403, "ranks behind a proxy need a token: set COLLEXPORT_TOKEN for hub and job")
+    if token is None and "origin" in request.headers:
+        raise Refused(403, "this route is for ranks, and not for pages")
+
+
+def is_direct(request: Request) -> bool:
+    """Whether the connection is the rank's own, so that its closing means the rank's end."""
+    with suppress(KeyError, ValueError):
+        return bool(request.client and split_address(request.headers[FROM_HEADER]) == tuple(request.client))
+    return not _has_signs_of_a_proxy(request)
+
+
+def _has_signs_of_a_proxy(request: Request) -> bool:
+    """By default nginx adds no header, but speaks HTTP/1.0."""
+    return request.scope["http_version"] == "1.0" or any(name in request.headers for name in _PROXY_HEADERS)
+
+
+def _may_be_from_another_site(request: Request) -> bool:
+    """A site can point its own name at 127.0.0.1, and its pages may then read whatever answers there."""
+    if request.scope["http_version"] == "1.0" or any(name in request.headers for name in _BEYOND_A_PAGE):
+        return False
+    try:
+        host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
+    except ValueError:
+        return True
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        return False
+    return "." in host and not host.endswith(".localhost") and host != socket.gethostname().lower()
+
+
+def _claims_loopback(request: Request) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(split_address(request.headers.get(FROM_HEADER, "[::1]:0"))[0]).is_loopback
+    return False
+
+
+def _shows(request: Request, token: str) -> bool:
+    scheme, _, value = request.headers.get("authorization", "").partition(" ")
+    shown = value.strip().encode() if scheme.lower() == "bearer" else b""
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            shown = base64.b64decode(value).partition(b":")[2]
+    return secrets.compare_digest(shown, token.encode())

@@ -1,0 +1,92 @@
+"""The routes for ranks, and for a `collexport run` that follows them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from urllib.parse import quote, unquote
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.requests import ClientDisconnect
+
+from collexport.hub.api import auth, validation
+from collexport.hub.api.limits import Busy, Refused, Turns
+from collexport.hub.jobs.job import Job
+from collexport.hub.jobs.registry import Forgotten, Jobs
+from collexport.protocol import wire
+
+# A failing rank waits this long for the verdict, so that the job's log gets it.
+LAST_WORD_SECONDS = 1.1
+# `collexport run` may be here before the rank that it follows.
+MEETING_SECONDS = 2.0
+
+
+def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
+    router, turns = APIRouter(include_in_schema=False), Turns()
+
+    async def ranks_only(request: Request) -> None:
+        auth.check_rank(request, token)
+
+    async def take(request: Request, connection: object) -> tuple[wire.Request, Job]:
+        length = request.headers.get("content-length", "")
+        if not length.isdecimal():
+            raise Refused(411, "a batch needs a Content-Length")
+        label = unquote(request.headers.get(wire.LABEL_HEADER, ""))[: wire.MAX_TEXT_LENGTH] or None
+        async with turns.for_body(int(length)):
+            # Not `request.body()`, which would keep the bytes beyond their turn.
+            message = validation.read_request(b"".join([chunk async for chunk in request.stream()]))
+            continues = wire.CONTINUES_HEADER in request.headers
+            return message, jobs.receive(message, time.monotonic_ns(), connection, label, continues)
+
+    async def ingest(request: Request) -> Response:
+        auth.check_rank(request, token)
+        connection = request.scope["client"] if auth.is_direct(request) else None
+        try:
+            message, job = await take(request, connection)
+        except Forgotten:
+            return PlainTextResponse("this hub lacks the rank's earlier batches", wire.FORGOTTEN)
+        except ClientDisconnect:
+            return PlainTextResponse("the batch is cut off", 400)
+        except Busy as refusal:
+            jobs.note_busy(time.monotonic_ns())
+            jobs.note_refused(connection, str(refusal))
+            # To keep the connection we would have to read the body, in the very time that we lack.
+            return PlainTextResponse(str(refusal), refusal.status, {"Connection": "close"})
+        except Refused as refusal:
+            jobs.note_refused(connection, str(refusal))
+            raise
+        farewell = message.batch.farewell
+        if farewell and farewell.outcome == "failed":
+            await _until(lambda: job.has_ended, LAST_WORD_SECONDS)
+
+        now_ns = time.monotonic_ns()
+        headers = {wire.LABEL_HEADER: quote(job.label)} if jobs.is_shared else {}
+        if not (connection or farewell) and jobs.lifelines.wants_new(message.batch.source.member, now_ns):
+            headers[wire.LIFELINE_HEADER] = "1"
+        reply = job.reply(message, now_ns, request.headers.get(wire.RANKS_HEADER))
+        # A rank of an earlier release takes no field that it does not know.
+        return JSONResponse({name: v for name, v in vars(reply).items() if v is not None}, headers=headers)
+
+    router.add_route(wire.INGEST_PATH, ingest, ["POST"])  # a plain route costs less
+
+    @router.post(wire.LIFELINE_PATH, dependencies=[Depends(ranks_only)])
+    async def lifeline(request: Request, rank: int, member: str) -> Response:
+        if job := jobs.with_member(rank, member):
+            await jobs.lifelines.hold(request, job.members[rank], job.interval_ns)
+        return Response(status_code=204)
+
+    @router.post(wire.FOLLOW_PATH, dependencies=[Depends(ranks_only)])
+    async def follow(member: str, logged: str = "") -> Response:
+        """Whoever knows rank 0's `member` is of that job, and takes over its log."""
+        await _until(lambda: jobs.with_member(0, member), MEETING_SECONDS)
+        if (job := jobs.with_member(0, member)) is None:
+            return PlainTextResponse("this hub does not know the rank", 404)
+        return JSONResponse(vars(job.bulletin(logged, jobs.notifying.is_idle, time.monotonic_ns())))
+
+    return router
+
+
+async def _until(condition: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)

@@ -1,0 +1,94 @@
+"""Reads a rank's request, and refuses what no rank could have sent, before any job has seen it.
+
+Flags, phases and the order of times are left alone: a later release may send others.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+
+from collexport.hub.api import limits
+from collexport.hub.api.limits import Refused
+from collexport.protocol import wire
+from collexport.protocol.events import END, GENERATIONS, NO_PEER, START, Batch, Event, Operation
+
+# 73 years. The analysis adds times and their offsets as 64-bit integers.
+MAX_NS = 2**61
+# For the settings, which allow a day.
+MAX_SECONDS = 10**7
+# Up to here Python finds a column's extremes soon enough. Most hubs then never load NumPy.
+FEW_EVENTS = 256
+_PHASE, _TIME, _OPERATION, _PEER = map(Event._fields.index, ["phase", "time_ns", "operation", "peer"])
+_OPERATIONS = range(len(Operation))
+
+
+def read_request(body: bytes) -> wire.Request:
+    """Raises Refused."""
+    if wire.header_bytes(body) < len(body):  # else it is no batch at all
+        limits.DESCRIBING_BYTES.check(wire.header_bytes(body))
+    try:
+        request = wire.decode_request(body)
+        _check_limits(request.batch)
+        _check_records(request)
+        _check_events(request.batch)
+    except ValueError as error:
+        raise Refused(400, f"malformed batch: {error}. Give hub and job the same release.") from None
+    return _with_known_operations(request)
+
+
+def _check_limits(batch: Batch) -> None:
+    job, source = batch.job, batch.source
+    limits.RANKS.check(job.world_size)
+    limits.GROUPS.check(len(batch.groups))
+    limits.NAME_LENGTH.check(max(map(len, [job.name, source.node, source.host])))
+
+
+def _check_records(request: wire.Request) -> None:
+    batch, job = request.batch, request.batch.job
+    _require(0 < job.window_seconds <= MAX_SECONDS, "the window is out of range")
+    _require(0 < job.hang_after_seconds <= MAX_SECONDS, "the limit for hangs is out of range")
+    _require(0 <= job.min_lost_fraction <= 1, "the smallest loss is no fraction")
+    for totals in (batch.gc_collections, batch.gc_pause_ns):
+        _require(len(totals) >= len(GENERATIONS), "a generation lacks its totals")
+    _require(all(pause.generation in GENERATIONS for pause in batch.pauses), "a pause is of no generation")
+    _require(all(0 <= sample.device_share <= 1 for sample in batch.samples), "a share is no fraction")
+    for group in batch.groups:
+        _require(_is_within(group.ranks or (), range(job.world_size)), "a group has a rank outside the job")
+    counts = [job.attempt, batch.position, batch.dropped, *batch.gc_collections, *batch.gc_pause_ns]
+    _require(_is_within(counts, range(MAX_NS)), "a count is out of range")
+    times_ns = [request.sent_ns, *(request.echo or ()), batch.until_ns]
+    _require(_is_within(times_ns, range(-MAX_NS, MAX_NS)), "a time is out of range")
+
+
+def _check_events(batch: Batch) -> None:
+    columns, peers = batch.columns, range(NO_PEER, batch.job.world_size)
+    _require(_is_within(columns[_PHASE], range(START, MAX_NS)), "an event has a negative phase")
+    _require(_is_within(columns[_TIME], range(-MAX_NS, MAX_NS)), "an event's time is out of range")
+    if not _is_within(columns[_PEER], peers):
+        of_calls = (peer for phase, peer in zip(columns[_PHASE], columns[_PEER], strict=True) if phase <= END)
+        _require(all(peer in peers for peer in of_calls), "a call has a peer outside the job")
+
+
+def _with_known_operations(request: wire.Request) -> wire.Request:
+    """One that a later release has added counts as OTHER."""
+    columns = list(request.batch.columns)
+    if _is_within(columns[_OPERATION], _OPERATIONS):
+        return request
+    events = zip(columns[_PHASE], columns[_OPERATION], strict=True)
+    known = (number if number in _OPERATIONS or phase > END else Operation.OTHER for phase, number in events)
+    columns[_OPERATION] = array("q", known)
+    return replace(request, batch=replace(request.batch, columns=columns))
+
+
+def _is_within(numbers: Sequence[int], allowed: range) -> bool:
+    if len(numbers) <= FEW_EVENTS or not isinstance(numbers, array):
+        return not numbers or (min(numbers) in allowed and max(numbers) in allowed)
+    import numpy
+
+    view = numpy.asarray(numbers)
+    return int(view.min()) in allowed and int(view.max()) in allowed
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)

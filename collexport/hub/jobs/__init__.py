@@ -1,0 +1,1 @@
+"""The state that the hub keeps for each job."""

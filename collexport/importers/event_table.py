@@ -1,0 +1,135 @@
+"""An event table: one row for each rank and operation."""
+
+import functools
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import itemgetter
+from pathlib import Path
+
+from collexport.file_input import Progress, UnreadableInput, no_progress
+from collexport.importers import csv_reader
+from collexport.importers.csv_reader import Sheet
+from collexport.importers.trace import MAX_RANKS, Row, Trace, operation_named
+from collexport.protocol.events import NO_PEER, POINT_TO_POINT, SECOND_NS, Group, Operation
+
+COLUMNS = ("rank", "group", "operation", "sequence", "start", "end", "peer")
+# Seconds since 1970 fit. Milliseconds do not, and would pass for a job that is a thousand times slower.
+MAX_SECONDS = 4e9
+MAX_SEQUENCE = 2**62
+_SHIFT_NS = int(MAX_SECONDS) * SECOND_NS
+
+_Cells = tuple[int, tuple[str, ...]]  # with their line
+
+
+def read(path: Path, progress: Progress = no_progress) -> Trace:
+    if path.exists() and not path.is_file():
+        raise UnreadableInput(f"{path} is no regular file. Save the table to one.")
+    with open(path, "rb") as file:
+        sheet = Sheet(path, file, COLUMNS, progress)
+        calls = _calls(sheet)
+    if not calls:
+        problem = "is cut off before its first row" if sheet.is_cut_off else "has a header and no rows"
+        raise UnreadableInput(f"{path} {problem}. Give the whole file.")
+
+    # Nothing below depends on the order of the file's rows.
+    rows = {rank: sorted(own, key=itemgetter(0, 1, 2, 3, 4)) for rank, own in calls.items()}
+    members = defaultdict(list)
+    for rank in sorted(rows):
+        for name in {row.group for row in rows[rank]}:
+            members[name].append(rank)
+    note = f"The file is cut off at line {sheet.line}. What is readable was used."
+    return Trace(
+        name=path.name.removesuffix(".gz").removesuffix(".csv"),
+        capture="event_table",
+        world_size=max(max(rows), *(max(row.peer for row in own) for own in rows.values())) + 1,
+        rows=rows,
+        groups={name: Group(i, name, name, tuple(members[name])) for i, name in enumerate(sorted(members))},
+        is_timed=True,
+        cut_off=note if sheet.is_cut_off else None,
+    )
+
+
+def _calls(sheet: Sheet) -> dict[int, list[Row]]:
+    mark, cells = _decimal_mark(sheet)
+    calls: defaultdict[int, dict[object, Row]] = defaultdict(dict)
+    for line, row_cells in cells:
+        try:
+            rank, row = _row(row_cells, mark)
+            key = (row.group, row.sequence, row.peer, row.operation is Operation.SEND)
+            if calls[rank].setdefault(key, row) != row:
+                raise ValueError(
+                    f"rank {rank} already has another row with sequence {row.sequence} in {row.group}. "
+                    "Number SEND and RECV per peer and direction, and all other calls of a group together."
+                )
+        except ValueError as error:
+            if sheet.is_in_last_line and line == sheet.line:
+                sheet.is_cut_off = True
+                break
+            raise sheet.error(str(error), line) from None
+    return {rank: list(own.values()) for rank, own in calls.items()}
+
+
+def _decimal_mark(sheet: Sheet) -> tuple[csv_reader.Mark, Iterator[_Cells]]:
+    """By the first time that can be read in only one way. Returns it with all rows."""
+    rest, seen, doubtful = iter(sheet), [], None
+    for line, cells in rest:
+        seen.append((line, cells))
+        for text in cells[4:6]:
+            if len(marks := csv_reader.marks_of(text)) == 1:
+                return marks[0], itertools.chain(seen, rest)
+            # Where semicolons separate the cells, a point is as likely to separate thousands.
+            if marks and ("," in text or ("." in text and sheet.separator == ";")):
+                doubtful = doubtful or (line, text)
+    if doubtful:
+        line, text = doubtful
+        raise sheet.error(
+            f"{text!r} may have decimals or thousands, and no other time tells. "
+            "Write the times with six decimals.",
+            line,
+        )
+    return ".", iter(seen)
+
+
+def _row(cells: tuple[str, ...], mark: csv_reader.Mark) -> tuple[int, Row]:
+    """Raises ValueError with the cause and the remedy."""
+    rank_text, group, name, sequence, start, end, peer_text = cells
+    rank, operation, peer = _whole("rank", rank_text, mark, MAX_RANKS), operation_named(name), NO_PEER
+    if not (group := group.strip()) or not name.strip():
+        raise ValueError(f"the {'operation' if group else 'group'} is empty. Fill it in, or remove the row.")
+    if operation in POINT_TO_POINT:
+        peer = _whole(f"the peer of a {operation.name}", peer_text, mark, MAX_RANKS)
+    start_ns = _time_ns("start", start, mark)
+    end_ns = None if end.strip().lower() in csv_reader.NOTHING else _time_ns("end", end, mark)
+    if end_ns is not None and end_ns < start_ns:
+        raise ValueError(
+            f"the end {end} is before the start {start}. Leave it empty if the call never ended."
+        )
+    number = _whole("sequence", sequence, mark, MAX_SEQUENCE)
+    return rank, Row(start_ns, sys.intern(group), operation, number, peer, end_ns)
+
+
+@functools.lru_cache(maxsize=4096)
+def _whole(name: str, text: str, mark: csv_reader.Mark, limit: int) -> int:
+    try:
+        number = int(text) if text.isdecimal() else csv_reader.parse(text, mark)
+    except ValueError:
+        number = -1
+    if number != int(number) or not 0 <= number < limit:
+        raise ValueError(f"{name} is {text[:40]!r}. It must be a whole number from 0 to {limit - 1}.")
+    return int(number)
+
+
+def _time_ns(name: str, text: str, mark: csv_reader.Mark) -> int:
+    """Shifted, since the analysis takes times to be positive."""
+    try:
+        seconds = csv_reader.parse(text, mark)
+    except ValueError:
+        kind = "point" if mark == "." else "comma"
+        raise ValueError(
+            f"{name} is {text[:40]!r}. It must be seconds, with a decimal {kind} in all rows."
+        ) from None
+    if abs(seconds) >= MAX_SECONDS:
+        raise ValueError(f"{name} is {text[:40]!r}, which is too large. It must be in seconds.")
+    return round(seconds * SECOND_NS) + _SHIFT_NS

@@ -1,0 +1,1 @@
+"""Reads the dumps of PyTorch's Flight Recorder."""

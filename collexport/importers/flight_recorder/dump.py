@@ -1,0 +1,122 @@
+"""One rank's Flight Recorder dump, as a pickle or as JSON."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
+
+from collexport.file_input import UnreadableInput
+from collexport.importers.flight_recorder import safe_pickle
+from collexport.importers.trace import MAX_RANKS
+
+MAX_BYTES = 128 * 2**20
+MAX_MAJOR_VERSION = 2
+WORLD = "default_pg"  # the description of the group of all ranks
+_NOT_THE_USERS = re.compile(r"/torch/|/collexport/probe/|/lib/python[\d.]+/(?!\w+-packages/)")
+
+Count = Annotated[int, Field(ge=-1, lt=2**63)]
+Rank = Annotated[int, Field(ge=0, lt=MAX_RANKS)]
+
+
+class NewerFormat(UnreadableInput):
+    pass
+
+
+class Entry(BaseModel):
+    record_id: Count = 0
+    process_group: tuple[str, str]  # its name and its description
+    pg_id: int | None = None  # its number on this rank
+    collective_seq_id: Count = Field(validation_alias=AliasChoices("collective_seq_id", "seq_id"))
+    p2p_seq_id: Count = 0
+    is_p2p: bool = False
+    profiling_name: str
+    time_created_ns: Count = 0
+    time_discovered_completed_ns: Count | None = None
+    timeout_ms: Count = 0
+    state: str = "scheduled"
+    retired: bool = False
+    thread_name: str = ""
+    input_sizes: list[list[int]] = []
+    input_dtypes: list[str] = []
+    output_sizes: list[list[int]] = []
+    frames: list[Any] = []  # innermost first
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether it is a message of `batch_isend_irecv`, or may be one for all that its stack says."""
+        names = [frame.get("name") for frame in self.frames if isinstance(frame, dict)]
+        return not names or "batch_isend_irecv" in names
+
+    @property
+    def site(self) -> str | None:
+        """The user's line, else a library's."""
+        frames = [(str(frame.get("filename")), frame) for frame in self.frames if isinstance(frame, dict)]
+        own = [
+            (path, frame)
+            for path, frame in frames
+            if path.endswith(".py") and not _NOT_THE_USERS.search(path)
+        ]
+        if not own:
+            return None
+        path, frame = min(own, key=lambda found: "-packages/" in found[0])
+        return f"{os.path.basename(path)}:{frame.get('line')} in {frame.get('name')}"
+
+
+class GroupConfig(BaseModel):
+    desc: str = ""
+    ranks: Annotated[list[Rank], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]
+
+
+class GroupStatus(BaseModel):
+    last_enqueued_collective: Count = -1
+    last_completed_collective: Count = -1
+
+
+class Dump(BaseModel):
+    version: str
+    pg_config: dict[str, GroupConfig] = {}  # by name
+    pg_status: dict[int, GroupStatus] = {}  # by the number on this rank
+    entries: list[Entry] = []
+
+
+def looks_like_one(path: Path) -> bool:
+    """By its first bytes. torch's own keys come sorted in JSON, so no one of them is sure to be early."""
+    head = b""
+    with suppress(OSError), open(path, "rb") as file:
+        head = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
+    keys = (b"pg_config", b"pg_status", b"collective_seq_id", b"entries", b"nccl_comm_state")
+    return head[:1] in (b"\x80", b"{") and any(key in head for key in keys)
+
+
+def load(path: Path) -> Dump:
+    """The message of an Unreadable follows the file's name."""
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise UnreadableInput(f"is larger than the limit of {MAX_BYTES >> 20} MiB")
+    if not size:
+        raise UnreadableInput("is empty")
+    data = path.read_bytes()
+    try:
+        content = safe_pickle.loads(data) if data[0] == 0x80 else json.loads(data)
+    except EOFError:
+        raise UnreadableInput("is cut off") from None
+    except (json.JSONDecodeError, UnicodeError, RecursionError):
+        raise UnreadableInput("is cut off, damaged, or neither a pickle nor JSON") from None
+    except ValueError as error:
+        raise UnreadableInput(f"is {error}") from None
+
+    if not isinstance(content, dict) or not content.keys() & {"entries", "pg_config", "pg_status"}:
+        raise UnreadableInput("is no Flight Recorder dump")
+    major = content["version"].partition(".")[0] if isinstance(content.get("version"), str) else ""
+    if major.isdecimal() and int(major[:9]) > MAX_MAJOR_VERSION:
+        raise NewerFormat(
+            f"is in dump format {major[:9]}, and this collexport reads up to {MAX_MAJOR_VERSION}"
+        )
+    try:
+        return Dump.model_validate(content)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise UnreadableInput(f"is damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})") from None

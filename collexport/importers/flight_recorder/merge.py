@@ -1,0 +1,164 @@
+"""A job's Flight Recorder dumps, put together."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from operator import itemgetter
+from pathlib import Path
+from statistics import median_high
+
+from collexport.analysis.rank_names import agree, rank_list
+from collexport.file_input import Progress, UnreadableInput, no_progress
+from collexport.importers.flight_recorder import completion, dump
+from collexport.importers.flight_recorder.calls import RankDump, digest
+from collexport.importers.flight_recorder.dump import WORLD
+from collexport.importers.flight_recorder.files import DumpFiles
+from collexport.importers.trace import Row, Trace
+from collexport.protocol.events import NO_PEER, SECOND_NS, Group, Operation
+
+# A dump that ends this long before the calls that most ranks have finished is left from another run.
+OTHER_RUN_NS = 30 * SECOND_NS
+MAX_NAMED_FILES = 3
+
+_Dumps = Mapping[int, RankDump]
+
+
+def read(files: DumpFiles, progress: Progress = no_progress) -> Trace:
+    loaded, problems = _load(files.paths, progress)
+    known_size = max((own.world_size for own in loaded.values() if own.world_size), default=None)
+    ranks, prefix = files.ranks(known_size)
+    rank_of = dict(zip(files.paths, ranks, strict=True))
+    stale = sorted(rank_of[path] for path in _of_another_run(loaded))
+    dumps = {rank_of[path]: own for path, own in loaded.items() if rank_of[path] not in stale}
+    named = (rank for own in dumps.values() for c in own.configs.values() for rank in c.ranks)
+    size = max(max(ranks) + 1, max(named, default=0) + 1, known_size or 0)
+    missing, unreadable = sorted(set(range(size)) - set(ranks)), sorted(rank_of[path] for path in problems)
+    # Where most dumps are missing, they have not been gathered, and their absence says nothing.
+    suspects = [missing + stale, unreadable] if 2 * len(dumps) >= size else []
+
+    groups = _groups(dumps, size)
+    dumps = completion.checked(_without_late_calls(dumps), groups)
+    rows = _rows(dumps, groups)
+    completion.add_those_not_marked_yet(rows, dumps)
+    outdated = completion.undo_those_that_lack_a_member(rows, dumps, groups)
+    completion.undo_those_that_may_lack(list(itertools.chain(*suspects)), rows, dumps, groups)
+
+    notes = {
+        f"There is no dump of {rank_list(missing)}.": missing,
+        f"What {rank_list(stale)} left is from an earlier run, and was left out.": stale,
+        f"{rank_list(outdated)} {agree(outdated, 'was')} dumped before the rest, and left out.": outdated,
+        f"`{prefix}` in the names was taken for part of the prefix. If not, give the prefix as PATH.": prefix,
+        f"No dump tells the job's size. If it had over {size} ranks, suspect the rest.": not known_size,
+    }
+    shown = "; ".join(f"{path.name} {problem}" for path, problem in list(problems.items())[:MAX_NAMED_FILES])
+    return Trace(
+        name=files.paths[0].resolve().parent.name,
+        capture="flight_recorder",
+        world_size=size,
+        rows={rank: own for rank, own in rows.items() if rank not in outdated},
+        groups=groups,
+        is_timed=False,
+        suspects=suspects,
+        vague=[rank for rank, own in dumps.items() if own.is_vague],
+        cut_off=f"Nothing is known of {rank_list(unreadable)}: {shown}." if problems else None,
+        notes=[note for note, applies in notes.items() if applies],
+    )
+
+
+def _load(paths: list[Path], progress: Progress) -> tuple[dict[Path, RankDump], dict[Path, str]]:
+    loaded, problems = {}, {}
+    for number, path in enumerate(paths):
+        progress("reading", number / len(paths))
+        try:
+            loaded[path] = digest(dump.load(path), path.stat().st_mtime_ns)
+        except dump.NewerFormat as error:
+            raise UnreadableInput(f"{path} {error}. Upgrade collexport.") from None
+        except UnreadableInput as error:
+            problems[path] = str(error)
+    if not loaded:
+        raise UnreadableInput(f"no dump can be read: {paths[0]} {problems[paths[0]]}. Copy the dumps again.")
+    if not any(own.calls or own.statuses for own in loaded.values()):
+        raise UnreadableInput(
+            f"the dumps in {paths[0].parent} hold no calls. Run the job with TORCH_FR_BUFFER_SIZE=2000."
+        )
+    return loaded, problems
+
+
+def _of_another_run(dumps: Mapping[Path, RankDump]) -> list[Path]:
+    """A new run overwrites the old one's dumps, but not those of the ranks that fail to write theirs."""
+    firsts = [own.calls[0].row for own in dumps.values() if own.calls]
+    began_ns = median_high([0 if first.end_ns is None else first.start_ns for first in firsts] or [0])
+    return [
+        path
+        for path, own in dumps.items()
+        if own.calls and own.calls[-1].row.start_ns + OTHER_RUN_NS < began_ns
+    ]
+
+
+def _without_late_calls(dumps: _Dumps) -> _Dumps:
+    """nccl2 dumps a rank only when it times out itself. One that comes too late would seem to be ahead."""
+    waits = [own.last_wait for own in dumps.values() if own.last_wait]
+    since_ns, until_ns = min(waits, key=itemgetter(1), default=(0, 0))
+    starts = (call.row.start_ns for own in dumps.values() for call in own.calls)
+    still_ns = until_ns - max((ns for ns in starts if ns < until_ns), default=until_ns)
+    # Unless the job stood still for most of that wait, the rank was dumped for another reason.
+    if still_ns <= max(completion.CLOCK_ERROR_NS, (until_ns - since_ns) / 2):
+        return dumps
+    return {
+        rank: replace(own, calls=[call for call in own.calls if call.row.start_ns < until_ns])
+        for rank, own in dumps.items()
+    }
+
+
+def _groups(dumps: _Dumps, size: int) -> dict[str, Group]:
+    """gloo loses its groups' members. Then they are the ranks that have used the group."""
+    users, labels, members = defaultdict[str, set[int]](set), dict[str, str](), dict[str, list[int]]()
+    for rank, own in dumps.items():
+        labels.update(own.descriptions)
+        members.update({name: config.ranks for name, config in own.configs.items() if rank in config.ranks})
+        for name in {*own.descriptions, *own.statuses}:
+            users[name].add(rank)
+    groups = {}
+    for index, name in enumerate(sorted(users)):
+        label = labels.get(name, "")
+        ranks = members.get(name) or (range(size) if label == WORLD else sorted(users[name]))
+        label = "world" if label == WORLD else "other" if label in ("", "undefined") else label
+        groups[name] = Group(index, name, label, tuple(ranks))
+    return groups
+
+
+def _rows(dumps: _Dumps, groups: Mapping[str, Group]) -> dict[int, list[Row]]:
+    calls = [call for own in dumps.values() for call in own.calls]
+    knows_starts = any(call.has_begun for call in calls)
+    collectives = {(c.row.group, c.row.sequence): c.row.operation for c in calls if c.row.peer == NO_PEER}
+    newest = dict(sorted(collectives))
+    rows = {}
+    for rank, own in dumps.items():
+        rows[rank] = [
+            Row(0, group, collectives.get((group, number), Operation.OTHER), number, NO_PEER, 0)
+            for group, number in _finished_unlisted(own, newest)
+        ]
+        for row, place, has_begun, *_ in own.calls:
+            members = groups[row.group].ranks or ()
+            if knows_starts and row.end_ns is None and not has_begun:  # the device has not come that far
+                continue
+            if place is None:
+                rows[rank].append(row)
+            elif max(place, row.peer) < len(members) and members[place] == rank:
+                rows[rank].append(row._replace(peer=members[row.peer]))
+    return rows
+
+
+def _finished_unlisted(own: RankDump, newest: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+    """For each group, the last collective that the rank has finished, if it is no longer in the dump."""
+    oldest = {c.row.group: c.row for c in reversed(own.calls) if c.row.peer == NO_PEER}
+    for group, row in oldest.items():
+        if row.end_ns is None and row.sequence > 1:
+            yield group, row.sequence - 1
+    with_messages = {call.row.group for call in own.calls if call.row.peer != NO_PEER}
+    for group, status in own.statuses.items():
+        # The counter is that of the group's messages if the last call was one.
+        number = status.last_enqueued_collective
+        if group not in oldest and group not in with_messages and 0 < number <= newest.get(group, 0):
+            yield group, number

@@ -1,0 +1,28 @@
+"""Runs a native build in a process of its own, so that one which would crash a job crashes here first."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers a backend that opens no socket
+
+from collexport.probe.capture.native_kernel import NativeKernel
+from collexport.probe.capture.process_groups import Groups
+from collexport.probe.capture.state import tap
+from collexport.protocol.events import END, START, WAIT
+from collexport.protocol.ring import Ring
+
+if __name__ == "__main__":
+    dist.init_process_group("fake", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=2)
+    kernel, ring = NativeKernel(Path(sys.argv[1])), Ring(16)
+    kernel.install()
+    kernel.share(ring)
+    tap.groups, tap.ring = Groups(2, kernel.new_count), ring
+    for _round in range(2):
+        work = dist.all_reduce(torch.ones(4), async_op=True)
+        assert work is not None
+        work.wait()
+    phases, *_, sequences = map(list, ring.drain())
+    tap.groups = None
+    assert (sorted(phases), sequences) == (sorted([START, WAIT, END] * 2), [0, 0, 0, 1, 1, 1]), phases

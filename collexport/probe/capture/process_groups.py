@@ -1,0 +1,140 @@
+"""The process groups of one `init_process_group`, and their sequence numbers.
+
+The names that the user has given to process groups.
+"""
+
+import hashlib
+import itertools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from collexport.probe import torch_internals
+from collexport.protocol.events import NEW_GROUP_KEY, Group
+from collexport.settings import MAX_NAME_LENGTH
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+given_names: dict[int, str] = {}  # by the group's id()
+
+
+def name_group(group: "ProcessGroup | int | None", name: str) -> None:
+    """Give a process group the name that reports, metrics and spans use. None means the default group.
+
+    A rank outside the group may pass what `new_group` gave it, which does nothing.
+    """
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise ValueError(
+            f"name={name!r} is not allowed: it must be a name of 1 to {MAX_NAME_LENGTH} characters."
+        )
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and group is None:
+        group = dist.group.WORLD
+    if dist is not None and isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        return
+    if dist is None or not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group={group!r} is no process group. For a DeviceMesh, pass mesh.get_group(dimension)."
+        )
+    if id(group) not in given_names:
+        weakref.finalize(group, given_names.pop, id(group), None)
+    given_names[id(group)] = name
+
+
+# Some jobs use a new tag for each message, or make groups without end. Beyond this many of either,
+# the oldest count is forgotten.
+MAX_COUNTS = 4096
+
+NewCount = Callable[[], Iterator[int]]  # the native kernel has counts of its own kind
+
+
+class GroupCounter:
+    """We count for ourselves: gloo's sequence numbers include send and recv, so they differ between ranks."""
+
+    def __init__(
+        self, described: Group, ranks: list[int], group: dist.ProcessGroup | None, new_count: NewCount
+    ) -> None:
+        self.index = described.index_on_rank
+        self.ranks = ranks
+        self.name = "" if group is None else group.group_name
+        self.collectives, self.all_messages = new_count(), new_count()
+        self.lacks_future: set[int] = set()  # operations
+        self.streams: dict[Hashable, int | None] = {}  # the backend's own, by channel
+        self._described = described
+        self.group_id = id(group)
+        self._channels: dict[tuple[int, int, int], Iterator[int]] = {}
+        self._new_count = new_count
+
+    def describe(self) -> Group:
+        # By id: if another thread held the group for a moment, its destructor might run there.
+        if name := given_names.get(self.group_id):
+            self._described = self._described._replace(label=name)
+        return self._described
+
+    def messages(self, operation: int, peer: int, tag: int) -> Iterator[int]:
+        channel = (operation, peer, tag)
+        counter = self._channels.pop(channel, None) or self._new_count()
+        self._channels[channel] = counter  # at the end, as the most recently used
+        if len(self._channels) > MAX_COUNTS:
+            del self._channels[next(iter(self._channels))]
+        return counter
+
+
+class Groups:
+    """Holds no group alive: that would keep its store and its threads beyond `destroy_process_group`."""
+
+    def __init__(self, world_size: int, new_count: NewCount = itertools.count) -> None:
+        self._new_count = new_count
+        self._world = list(range(world_size))
+        self._counters: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[GroupCounter, GroupCounter]]
+        self._counters = weakref.WeakKeyDictionary()
+        self._name_uses: Counter[str] = Counter()
+        self._next_index = itertools.count().__next__
+        # All ranks must call `new_group` in the same order, so those calls count as a group's collectives.
+        self.new_group = GroupCounter(
+            Group(self._next_index(), NEW_GROUP_KEY, "world", None), self._world, None, new_count
+        )
+        self._by_index = weakref.WeakValueDictionary({self.new_group.index: self.new_group})
+
+    def counter(self, group: dist.ProcessGroup, on_host: bool) -> GroupCounter | None:
+        """Under `cpu:gloo,cuda:nccl` each backend has an order of its own, and so a count of its own."""
+        counters = self._counters.get(group) or self._add(group)
+        return counters and counters[on_host]
+
+    def describe(self, indices: Iterable[int]) -> list[Group]:
+        return [counter.describe() for index in indices if (counter := self._by_index.get(index))]
+
+    def _add(self, group: dist.ProcessGroup) -> tuple[GroupCounter, GroupCounter] | None:
+        ranks = torch_internals.global_ranks(group)
+        if ranks is None:
+            return None
+        # Members agree on a group's name, since it is their prefix in the store. But other groups
+        # may have the same name, and it may be used again after this one is destroyed.
+        name = hashlib.sha256(f"{group.group_name} {ranks}".encode()).hexdigest()[:16]
+        self._name_uses[name] += 1
+        described = Group(
+            self._next_index(),
+            key=f"{name}/{self._name_uses[name]}",
+            label=_label(group.group_desc),
+            ranks=None if ranks == self._world else ranks,
+            unseen=torch_internals.calls_so_far(group),
+        )
+        if len(self._name_uses) > MAX_COUNTS:
+            del self._name_uses[next(iter(self._name_uses))]
+        host = device = GroupCounter(described, ranks, group, self._new_count)
+        if len(set(torch_internals.backends(group).values())) > 1:
+            described = described._replace(index_on_rank=self._next_index(), key=f"{described.key}/device")
+            device = GroupCounter(described, ranks, group, self._new_count)
+        self._by_index.update({host.index: host, device.index: device})
+        return self._counters.setdefault(group, (device, host))
+
+
+def _label(description: str) -> str:
+    if description == "default_pg":
+        return "world"
+    return "other" if description in ("", "undefined") else description.removeprefix("mesh_")

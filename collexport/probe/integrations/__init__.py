@@ -1,0 +1,1 @@
+"""Passes monitoring on to the processes that launchers and frameworks start."""

@@ -1,0 +1,1 @@
+"""Measures what a rank does between its calls: garbage collections, CPU time and stacks."""

@@ -1,0 +1,1 @@
+"""Finds the hub, and exchanges batches and reports with it."""

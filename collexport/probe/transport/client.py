@@ -1,0 +1,129 @@
+"""HTTP connections to the hub. They ignore proxy variables, which are meant for the job's own traffic."""
+
+import http.client
+import ssl
+from collections import deque
+from contextlib import suppress
+from time import monotonic_ns
+from urllib.parse import urlencode, urlsplit
+
+from collexport.probe.transport.discovery import Address
+from collexport.protocol import wire
+from collexport.protocol.events import Batch, RankIdentity
+from collexport.settings import join_address
+
+REPLY_SECONDS = 5.0
+MAX_REPLY_BYTES = 32 * 2**20
+# The hub has let the old lifeline go before it asks for a new one, so its answer is all but here.
+RELEASE_SECONDS = 0.2
+# A restarted hub gets this many of the latest batches with events again. They hold the calls that are
+# still open, without which it could not see a hang that began before it did.
+KEPT_BATCHES = 4
+
+
+class HubError(Exception):
+    """The hub did not take a batch."""
+
+
+class _Forgotten(ValueError):
+    pass
+
+
+class Client:
+    def __init__(self, address: Address, first_reply_seconds: float) -> None:
+        self.address = address
+        url = urlsplit(address.url)
+        host, seconds = url.hostname or "", max(first_reply_seconds, REPLY_SECONDS)
+        tls = ssl.create_default_context() if url.scheme == "https" else None
+        self._connection, self._lifeline = (
+            http.client.HTTPSConnection(host, url.port, timeout=seconds, context=tls)
+            if tls
+            else http.client.HTTPConnection(host, url.port, timeout=seconds)
+            for _ in range(2)
+        )
+        self._prefix = url.path
+        self._headers = {
+            "Authorization": f"Bearer {address.token}",
+            "Content-Type": "application/octet-stream",
+        }
+        self._echo: tuple[int, int] | None = None
+        self._kept: deque[Batch] = deque(maxlen=KEPT_BATCHES)
+
+    def send(self, batch: Batch, logged: str, edition: str) -> wire.Reply:
+        self._headers[wire.RANKS_HEADER] = edition
+        reused = self._connection.sock is not None
+        try:
+            try:
+                reply = self._post(batch, logged)
+            except _Forgotten:
+                del self._headers[wire.CONTINUES_HEADER]
+                for earlier in self._kept:
+                    self._post(earlier, logged)
+                reply = self._post(batch, logged)
+        except (OSError, http.client.HTTPException, TypeError, ValueError) as error:
+            self._connection.close()
+            # A proxy or the hub has closed an idle connection.
+            if reused and isinstance(error, (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError)):
+                return self.send(batch, logged, edition)
+            raise HubError(str(error) or type(error).__name__) from error
+        if wire.LABEL_HEADER in self._headers and len(batch.columns[0]):
+            self._kept.append(batch)
+        return reply
+
+    def close(self) -> None:
+        self._connection.close()
+        self._lifeline.close()
+
+    def abandon(self) -> None:
+        """In a forked child: close our copies of the sockets, without the locks that another thread held."""
+        for connection in (self._connection, self._lifeline):
+            if connection.sock is not None:
+                connection.sock.close()
+
+    def _connect(self) -> None:
+        """A hub that is still loading is slow to answer, but not to accept. That would be a firewall."""
+        reply_seconds, self._connection.timeout = self._connection.timeout, REPLY_SECONDS
+        try:
+            self._connection.connect()
+        finally:
+            self._connection.timeout = reply_seconds
+        self._connection.sock.settimeout(reply_seconds)
+
+    def _post(self, batch: Batch, logged: str) -> wire.Reply:
+        if self._connection.sock is None:
+            self._connect()
+        self._headers[wire.FROM_HEADER] = join_address(*self._connection.sock.getsockname()[:2])
+        body = wire.encode_request(wire.Request(batch, monotonic_ns(), self._echo, logged))
+        self._connection.request("POST", self._prefix + wire.INGEST_PATH, body, self._headers)
+        response = self._connection.getresponse()
+        received_ns = monotonic_ns()
+        text = response.read(MAX_REPLY_BYTES)
+        if response.status != 200:
+            is_forgotten = response.status == wire.FORGOTTEN and wire.CONTINUES_HEADER in self._headers
+            problem = f"HTTP {response.status}: {text[:200].decode(errors='replace')!r}"
+            raise (_Forgotten if is_forgotten else ValueError)(problem)
+        reply = wire.decode_reply(text)
+        self._echo = (reply.hub_ns, received_ns)
+        self._connection.timeout = REPLY_SECONDS
+        if self._connection.sock is not None:
+            self._connection.sock.settimeout(REPLY_SECONDS)
+        if label := response.getheader(wire.LABEL_HEADER):
+            self._headers |= {wire.LABEL_HEADER: label, wire.CONTINUES_HEADER: "1"}
+        if response.getheader(wire.LIFELINE_HEADER):
+            self._renew_lifeline(batch.source)
+        return reply
+
+    def _renew_lifeline(self, source: RankIdentity) -> None:
+        """Leave a request open, whose breaking off tells a hub behind a proxy that we have died."""
+        line, query = self._lifeline, urlencode({"rank": source.rank, "member": source.member})
+        try:
+            if line.sock is not None:
+                line.sock.settimeout(RELEASE_SECONDS)
+                line.getresponse().read(MAX_REPLY_BYTES)
+        except (OSError, http.client.HTTPException):
+            line.close()
+        line.timeout = REPLY_SECONDS
+        with suppress(OSError, http.client.HTTPException):  # the hub will ask again
+            line.request("POST", f"{self._prefix}{wire.LIFELINE_PATH}?{query}", b"", self._headers)
+            return
+        line.close()

@@ -1,0 +1,252 @@
+"""The background thread: sends batches, takes the replies, and logs what the hub says."""
+
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from functools import partial
+
+from collexport.probe.capture import work_tracking
+from collexport.probe.device.timer import timer
+from collexport.probe.integrations.run_wrapper import tell_run
+from collexport.probe.log import contained, say, unless_failed, warn
+from collexport.probe.transport.batcher import Batcher
+from collexport.probe.transport.client import Client, HubError
+from collexport.probe.transport.discovery import GivenHub, NoHub
+from collexport.probe.transport.fd_passing import hand_over
+from collexport.probe.transport.report_cache import Latest
+from collexport.protocol.events import SECOND_NS, Batch, ExitInfo
+from collexport.protocol.ring import FAREWELL
+from collexport.protocol.time_sampling import TimeSlices
+from collexport.protocol.wire import Reply
+from collexport.report import Report
+
+INTERVAL_SECONDS = 0.5
+MAX_INTERVAL_SECONDS = 30.0
+# The first look for the hub is soon repeated, so that the hub has our memory even if the job dies at once.
+FIRST_RETRY_SECONDS = 0.01
+# Batches ahead of time that may be saved up. One is earned with each that is on time.
+MAX_EARLY_BATCHES = 8
+# After `disable()` the thread stays for this long, so that switching off and on starts no new hub.
+PAUSE_SECONDS = 1.0
+# The hub hears of a rank that is still in `init_process_group` only if that takes this long.
+CONNECTING_SECONDS = 2.0
+# How long the training thread waits for this one to finish a look into the store.
+LOOKING_SECONDS = 0.25
+
+
+class Sender:
+    def __init__(self, batcher: Batcher, hub: GivenHub, when_all_report: Callable[[], None]) -> None:
+        self._batcher = batcher
+        self._hub = hub
+        self._when_all_report = when_all_report
+        self._latest = Latest(batcher.job)
+        self._client: Client | None = None
+        self._hub_has_ring = False
+        self._unsent: Batch | None = None
+        self._interval = FIRST_RETRY_SECONDS
+        self._early_batches = MAX_EARLY_BATCHES
+        self._wants_stack = False
+        self._slices: TimeSlices | None = None
+        self._logged = ""
+        self._problem: str | None = None
+        self._warned = False
+        self._farewell: ExitInfo | None = None
+        self._paused_at: float | None = None
+        self._changing = threading.Lock()
+        self._looking = threading.Lock()
+        self._may_begin = threading.Event()
+        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # `put` takes no lock that can be held
+        self._thread = threading.Thread(target=self._run, name="collexport", daemon=True)
+
+    def start(self, is_patient: bool) -> None:
+        """A patient one gives the ranks a moment to meet."""
+        if not is_patient:
+            self._may_begin.set()
+        self._thread.start()
+
+    def note_connected(self, quick_store: AbstractContextManager[None] | None) -> None:
+        """The ranks have met. With `quick_store`, the hub gets our memory before the first collective."""
+        self._hub.since = time.monotonic()
+        if quick_store and self._client is None and self._looking.acquire(timeout=LOOKING_SECONDS):
+            try:
+                with quick_store, suppress(NoHub):
+                    self._connect()
+            finally:
+                self._looking.release()
+        self._alarm.put(None)
+        self._may_begin.set()
+
+    def _connect(self) -> Client | None:
+        address = self._hub.find()
+        if address is None:
+            return None
+        if self._client is None or self._client.address != address:
+            if self._client is not None:
+                self._client.close()
+            tell_run(self._batcher.source, address)
+            self._batcher.job = replace(
+                self._batcher.job, launch=self._hub.launch or self._batcher.job.launch
+            )
+            self._client = Client(address, self._hub.first_reply_seconds)
+            self._hub_has_ring = hand_over(address, self._batcher.ring.fd)
+        return self._client
+
+    def hurry(self) -> None:
+        """Something has happened that the hub needs even if we are killed in a moment."""
+        if not self._hub_has_ring and self._early_batches > 0 and self._alarm.empty():
+            self._early_batches -= 1
+            self._alarm.put(None)
+
+    def pause(self) -> None:
+        self._paused_at = self._paused_at or time.monotonic()
+
+    def resume(self) -> bool:
+        """False if it is too late for that."""
+        with self._changing:
+            if self._farewell is None:
+                self._paused_at = None
+            return self._farewell is None
+
+    def leave(self, farewell: ExitInfo) -> None:
+        if self._farewell is None:
+            if not self._may_begin.is_set():  # init has failed at once, and the job may well try again
+                farewell = ExitInfo("disabled", farewell.time_ns)
+            self._batcher.ring.about.put(FAREWELL, farewell)
+            self._farewell = farewell
+            self._hub.leave(farewell.outcome)
+            self._alarm.put(None)
+            self._may_begin.set()
+
+    def join(self, seconds: float) -> bool:
+        """Give the last batch a bounded time, and none if the hub is failing anyway."""
+        if self._problem is None:
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def abandon(self) -> None:
+        """In a forked child."""
+        self._hub.close()
+        self._batcher.ring.close()
+        if self._client is not None:
+            self._client.abandon()
+
+    def report(self) -> Report:
+        if self._paused_at is not None:
+            return self._latest.without_verdict("unknown", "collexport is disabled")
+        return (self._farewell and self._latest.report) or self._latest.current(self._problem)
+
+    def _run(self) -> None:
+        with contained("the sender"):
+            # A job may have made SIGPIPE fatal, and a dead hub would raise it here.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+            self._may_begin.wait(CONNECTING_SECONDS)
+            if self._farewell is None:
+                self._may_begin.set()
+            while self._farewell is None:
+                self._exchange()
+                self._rest()
+        if self._farewell is None:  # after an error; or the hub would take the rank for frozen
+            self.pause()
+            self.leave(ExitInfo("disabled", time.monotonic_ns()))
+        assert self._farewell is not None
+        with contained("the sender"):
+            is_of_note = self._client is not None or self._farewell.outcome != "disabled"
+            if is_of_note and (self._unsent is None or self._exchange()):
+                self._exchange(self._farewell)
+            if self._client is not None:
+                self._client.close()
+            self._hub.close()
+            self._batcher.ring.close()
+
+    def _rest(self) -> None:
+        if self._sample_until(time.monotonic() + self._interval):
+            return
+        self._early_batches = min(self._early_batches + 1, MAX_EARLY_BATCHES)
+        if self._interval < INTERVAL_SECONDS:
+            self._interval = min(1.5 * self._interval, INTERVAL_SECONDS)
+        work_tracking.tidy()
+        with self._changing:
+            if self._paused_at is not None and time.monotonic() - self._paused_at >= PAUSE_SECONDS:
+                self.leave(ExitInfo("disabled", time.monotonic_ns()))
+
+    def _sample_until(self, deadline: float) -> bool:
+        """True if the alarm has cut it short."""
+        sampler = self._batcher.sampler
+        while (now := time.monotonic()) < deadline:
+            seconds = min(deadline - now, sampler.pause_seconds())
+            with suppress(queue.Empty):
+                self._alarm.get(timeout=seconds)
+                return True
+            if self._paused_at is None:
+                late_ns = int((time.monotonic() - now - seconds) * SECOND_NS)
+                unless_failed("sampling", partial(sampler.sample, late_ns))
+        return False
+
+    def _exchange(self, farewell: ExitInfo | None = None) -> bool:
+        try:
+            with self._looking:
+                client = self._connect()
+        except NoHub as error:
+            self._trouble(str(error))
+            return False
+        if client is None:
+            return False
+        # A batch that failed is sent again. Meanwhile the ring fills, and counts what it drops.
+        if self._unsent is None:
+            batch = self._batcher.take(farewell, self._wants_stack)
+            self._unsent = self._slices.cut(batch) if self._slices else batch
+        try:
+            self._take_reply(client.send(self._unsent, self._logged, self._latest.edition))
+        except HubError as error:
+            reason = self._hub.doubt() or str(error)  # `error` would make a cycle that holds the batch
+            problem = f"the hub at {client.address.url} takes no events ({reason}). The job is not affected, "
+            if isinstance(error.__cause__, OSError) and not self._latest.report and self._hub.advice():
+                source = self._batcher.source
+                problem += f"but rank {source.rank} ({source.node}) is not monitored. {self._hub.advice()}"
+            else:
+                problem += "but there is no verdict until the hub is back."
+            self._trouble(problem)
+            return False
+        if self._problem is not None:  # that batch was old, and the hub waits for a fresh one
+            self._alarm.put(None)
+        self._unsent = self._problem = None
+        report = self._latest.report
+        self._hub.reached(by_all := report is not None and report.ranks_reporting == report.world_size)
+        if by_all:
+            self._when_all_report()
+        return True
+
+    def _take_reply(self, reply: Reply) -> None:
+        try:
+            self._interval = min(max(reply.interval_seconds, INTERVAL_SECONDS), MAX_INTERVAL_SECONDS)
+            self._wants_stack = reply.wants_stack
+            self._slices = (
+                TimeSlices(*map(int, reply.slices)) if reply.slices and min(reply.slices[1:]) > 0 else None
+            )
+            self._batcher.sampler.dense = reply.wants_dense_samples
+            timer.is_watched = reply.wants_dense_samples or reply.wants_stack
+            # The log first: whoever acts on the report may end the process.
+            ids = [id for id, _, _ in reply.messages]
+            messages = (
+                reply.messages[ids.index(self._logged) + 1 :] if self._logged in ids else reply.messages
+            )
+            for self._logged, level, text in messages:
+                say(level, text)
+            self._latest.update(reply, self._interval)
+        except (LookupError, TypeError, ValueError) as error:
+            raise HubError(f"its reply makes no sense: {error!r}") from error
+        if messages:  # confirm them now, or another rank may log them again
+            self._alarm.put(None)
+
+    def _trouble(self, problem: str) -> None:
+        self._problem = problem
+        self._batcher.sampler.dense = timer.is_watched = False
+        if self._warned or self._batcher.is_connecting:
+            return
+        if self._hub.should_warn(ever_reached=self._latest.report is not None):
+            self._warned = True
+            warn(problem)

@@ -1,0 +1,273 @@
+"""What a rank observes, in the terms that the probe and the analysis share.
+
+All times are nanoseconds of the rank's monotonic clock.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+from itertools import islice
+from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
+from typing import Literal, NamedTuple
+
+SECOND_NS = 1_000_000_000
+MILLISECOND_NS = 1_000_000
+GENERATIONS = range(3)
+# The mean time between dense samples.
+SAMPLE_NS = 20 * MILLISECOND_NS
+# Under `planned_gc`, a rank that has gained this many container objects collects out of turn.
+PLANNED_GC_MAX_OBJECTS = 3_000_000
+
+# Phases. Every call has a START and an END; WAIT marks where a caller began to wait for an
+# asynchronous one. Phases and flags are plain integers because enums cost microseconds.
+START, WAIT, END = range(3)
+# Phases that belong to no call: `expect_wait` begins or ends, and recording goes on after a break.
+EXPECT, UNEXPECT, GAP = range(3, 6)
+
+# Flags.
+BLOCKING = 1  # the caller waits from the START on
+UNTIMED = 2  # the END says only that we lost sight of the call, not that it had finished
+FAILED = 4
+REJECTED = 8  # it failed on being issued, for its own arguments, and not because of another rank
+UNSEEN_WAIT = 16  # there is no WAIT; the caller is taken to have waited if it ended before their next call
+DEVICE = 32  # the time is when the accelerator got there; with UNTIMED, it got there no later
+SIDE_STREAM = (
+    64  # it blocks a side stream, as in FSDP2; its WAIT is where the main stream was when it was issued
+)
+OPEN_ENDED = 128  # only a wait can show its end, so it may be long over
+INEXACT = 256  # the accelerator got there at this time or later; polling was held up meanwhile
+REPLAY = 512  # it stands for all calls of its channel in the replay of a graph, and lasts as long as that
+POLLED = 1024  # a START or WAIT can be up to MAX_POLL_GAP_NS too early, and an END as much too late
+# With DEVICE, the higher bits are the lead: how many nanoseconds earlier the host got there.
+LEAD_SHIFT = 16
+# If polls were further apart, their times are INEXACT. This is a switch of the GIL and a poll.
+MAX_POLL_GAP_NS = 8 * MILLISECOND_NS
+
+NO_PEER = -1  # a collective, or a receive from any source until its END names the sender
+NO_BACKWARD = -1
+MAIN_THREAD = "MainThread"
+TORCH_THREAD = "a torch thread"  # the name of any thread that Python did not start, such as autograd's
+CAPTURE_STAGE = "capture"  # without it, a rank's events say nothing of where it is
+NEW_GROUP_KEY = "new_group"  # the Group that stands for the calls of `new_group`
+
+
+class Operation(IntEnum):
+    OTHER = 0
+    ALLGATHER = 1
+    ALLREDUCE = 2
+    ALLTOALL = 3
+    BARRIER = 4
+    BROADCAST = 5
+    GATHER = 6
+    RECV = 7
+    REDUCE = 8
+    REDUCE_SCATTER = 9
+    SCATTER = 10
+    SEND = 11
+    NEW_GROUP = 12
+
+
+POINT_TO_POINT = frozenset({Operation.SEND, Operation.RECV})
+# In these, every member needs something from every other, so nobody ends before the last arrives.
+SYNCHRONISING = frozenset(
+    {Operation.ALLGATHER, Operation.ALLREDUCE, Operation.BARRIER, Operation.REDUCE_SCATTER}
+)
+
+
+class Event(NamedTuple):
+    phase: int
+    time_ns: int
+    flags: int
+    backward: int  # which backward pass the thread was in
+    call: int  # the same for all phases of one call
+    operation: int
+    group: int  # the `index_on_rank` of a Group
+    description: int  # the `id` of a Description
+    nbytes: int
+    peer: int  # a global rank
+    tag: int
+    sequence: int  # from 0 per group; for SEND and RECV, per peer, direction and tag
+    # Collections of each generation as of `time_ns`. The background thread adds them.
+    gc0: int
+    gc1: int
+    gc2: int
+
+
+_AS_EVENT = partial(tuple.__new__, Event)  # Event() itself runs Python code
+CAPTURED_FIELDS = len(Event._fields) - len(GENERATIONS)
+
+
+class Pause(NamedTuple):
+    """One run of the garbage collector."""
+
+    start_ns: int
+    end_ns: int
+    generation: int
+    where: str | None  # the user's line that set it off; taken for long pauses only
+
+
+class Group(NamedTuple):
+    index_on_rank: int
+    key: str  # the same on all members
+    label: str
+    ranks: Sequence[int] | None  # global ranks; None for all, to keep batches small
+    unseen: int = 0  # calls before we began to count; sequence numbers agree where this does
+
+
+Activity = Literal["checkpoint", "compiling", "data_loading"]
+
+
+class CallMetadata(NamedTuple):
+    """A call's fingerprint. None means that the field does not apply, or may differ between ranks."""
+
+    id: int
+    op_type: str  # as in c10d's OpType
+    dtypes: Sequence[str] = ()
+    shapes: Sequence[Sequence[int]] | None = None
+    device_type: str | None = None
+    reduce_op: str | None = None
+    root: int | None = None  # a global rank
+    ranks: Sequence[int] | None = None  # those given to `new_group`
+    # The rest never makes a mismatch.
+    thread: str = ""
+    site: str | None = None
+    timeout_seconds: float | None = None
+
+
+class Stack(NamedTuple):
+    thread: str
+    frames: Sequence[str]  # innermost last
+    where: str | None  # the user's innermost line
+    activity: Activity | None
+    in_torch_wait: bool  # at a place where torch waits for collectives out of our sight
+    awake_ns: int = 0  # how long the thread has run, or waited for a core, in all
+
+
+class Sample(NamedTuple):
+    """How the thread that issues the calls spent a period. For the rest of it, it was asleep."""
+
+    begin_ns: int
+    end_ns: int
+    dense: bool
+    cpu_ns: int
+    run_queue_ns: int
+    gil_ns: int  # waiting for the GIL
+    # What it was at when the period ended.
+    activity: Activity | None
+    where: str | None
+    # The thread that held the GIL, and its line.
+    holder: str | None = None
+    holder_where: str | None = None
+    device_share: float = 0.0  # of the period, in which the GPU had work, so that the thread did not matter
+
+
+# `spare` is one of the others on an interface that NCCL uses beside its main one.
+Flaw = Literal["missing", "down", "loopback", "bridge", "veth", "link_local", "spare"]
+
+
+class InterfaceSelection(NamedTuple):
+    """The interface that a backend will use. Only a `missing` one harms a job on one node."""
+
+    backend: str
+    interface: str
+    address: str
+    routes: Sequence[str]  # the networks of that address's family which the node has a route to
+    flaw: Flaw | None = None
+    problem: str = ""
+    remedy: str = ""
+
+
+class Device(NamedTuple):
+    """The accelerator that a rank's calls run on."""
+
+    type: str
+    index_on_rank: int
+    uuid: str | None
+    problem: str | None = None  # why its calls are timed on the host
+    is_followed: bool = False  # whether its events come when it reaches them, be they timed or not
+    uncertainty_ns: int = 0  # of its times in this batch, against the rank's clock
+    behind_since_ns: int | None = None  # when the host queued the first call that it has not reached
+    has_graphs: bool = False  # it replays a graph whose calls are not timed
+    busy_since_ns: int | None = None  # its main stream has had work since then; known while stacks are taken
+    is_stalled: bool = False  # its driver does not answer, so it may have reached calls that we lack
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    name: str
+    launch: str  # the same on all ranks of one launch; tells jobs apart on a shared hub
+    attempt: int
+    world_size: int
+    window_seconds: float
+    min_lost_fraction: float
+    hang_after_seconds: float
+
+
+@dataclass(frozen=True)
+class RankIdentity:
+    rank: int
+    member: str  # differs for each process and each `init_process_group`
+    node: str
+    host: str
+    pid: int
+    clock: str  # equal where two processes read the same monotonic clock
+    capture: str
+    origin: int = 0  # the position of its first event; higher after each `enable()`
+    memory: str = ""  # equal where two ranks share memory; empty if unknown
+    is_node_given: bool = True  # else `node` is only the host's word for it
+    network: str = ""  # equal where two processes share their network interfaces
+    agent_pid: int | None = None  # of torchrun, which outlives the job's restarts
+
+
+STOP_SIGNALS = frozenset({SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2})
+Outcome = Literal["finished", "failed", "stopped", "disabled"]
+
+
+class ExitInfo(NamedTuple):
+    outcome: Outcome
+    time_ns: int
+    error: str | None = None
+    where: str | None = None
+    signal: int | None = None  # the one that stopped it
+    is_final: bool = False  # the launcher will kill the process, so its exit code says nothing
+    is_device_error: bool = False  # its GPU has failed for good; the process may still run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """What one rank has seen since its previous batch. The counters are running totals."""
+
+    job: JobInfo
+    source: RankIdentity
+    until_ns: int  # nothing earlier is still to come
+    position: int  # of the first event, in the stream of all that the rank has queued
+    columns: Sequence[Sequence[int]]  # one per field of Event
+    groups: Sequence[Group] = ()  # those that the events name
+    descriptions: Sequence[CallMetadata] = ()  # likewise
+    pauses: Sequence[Pause] = ()
+    dropped: int = 0
+    gc_collections: Sequence[int] = (0, 0, 0)
+    gc_pause_ns: Sequence[int] = (0, 0, 0)
+    gc_threshold: int | None = None  # new objects per automatic collection; 0 if those are off
+    gc_planned_every: int | None = None
+    run_queue_ns: int = 0  # how long the thread that issues the calls has waited for a core
+    samples: Sequence[Sample] = ()
+    # How long native threads have waited for a core, in this batch alone. Taken with dense samples.
+    native_run_queue_ns: int | None = None
+    expects_wait: bool = False
+    choices: Sequence[InterfaceSelection] = ()
+    is_connecting: bool = False  # it is still in `init_process_group`
+    stack: Stack | None = None  # if the hub has asked for it
+    farewell: ExitInfo | None = None
+    device: Device | None = None
+    errors: Sequence[tuple[str, int]] = ()  # the probe's own, by stage
+
+    @property
+    def end_position(self) -> int:
+        return self.position + len(self.columns[0])
+
+    def events(self, since: int = 0) -> Iterator[Event]:
+        """The events from position `since` on."""
+        rows = islice(zip(*self.columns, strict=True), max(0, since - self.position), None)
+        return map(_AS_EVENT, rows)
