@@ -143,7 +143,7 @@ class Analyzer:
         match each:
             case BatchReceived(batch, offset_ns, uncertainty_ns):
                 self._interfaces.add(batch := self._named(batch))
-                self._counters.add(batch)
+                self._counters.add(batch, offset_ns)
                 self.received_until_ns[batch.source.rank] = batch.until_ns + offset_ns
                 self._stragglers.add(batch, offset_ns, uncertainty_ns)
                 self._failures.add(batch, offset_ns)

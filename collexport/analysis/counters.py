@@ -77,7 +77,7 @@ class Counters:
         self.traffic: dict[tuple[int, str], Traffic] = {}  # by operation and group label
         self._labels = {"world", OTHER_GROUP}
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, offset_ns: int) -> None:
         rank = self.ranks.get(batch.source.rank) or self.ranks.setdefault(
             batch.source.rank, RankCounters(batch)
         )
@@ -89,7 +89,7 @@ class Counters:
                 rank.calls += calls
                 self.traffic_of(operation, self.label(label)).add(*sums)
         else:
-            self._count_events(rank, batch)
+            self._count_events(rank, batch, offset_ns)
         rank.next_position = max(rank.next_position, batch.end_position)
 
     def label(self, wanted: str) -> str:
@@ -102,17 +102,17 @@ class Counters:
         key = (operation, label)
         return self.traffic.get(key) or self.traffic.setdefault(key, Traffic())
 
-    def _count_events(self, rank: RankCounters, batch: Batch) -> None:
+    def _count_events(self, rank: RankCounters, batch: Batch, offset_ns: int) -> None:
         for event in batch.events(since=rank.next_position):
             if event.phase == START and event.operation != _NEW_GROUP and event.group in rank.labels:
                 rank.calls += 1
                 traffic = self.traffic_of(event.operation, rank.labels[event.group])
                 traffic.nbytes += event.nbytes
                 if not event.flags & (INEXACT | REPLAY):
-                    rank.open_calls[event.call] = traffic, event.time_ns
+                    rank.open_calls[event.call] = traffic, event.time_ns + offset_ns
                     if len(rank.open_calls) > MAX_OPEN_CALLS:
                         rank.open_calls.popitem(last=False)
             elif event.phase == END and event.call in rank.open_calls:
                 traffic, start_ns = rank.open_calls.pop(event.call)
                 if not event.flags & (UNTIMED | FAILED):
-                    traffic.add_duration(max(0, event.time_ns - start_ns))
+                    traffic.add_duration(max(0, event.time_ns + offset_ns - start_ns))

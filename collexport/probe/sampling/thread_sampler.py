@@ -32,7 +32,7 @@ def native_id_of(thread: threading.Thread) -> int | None:
     return os.getpid() if thread is threading.main_thread() else thread.native_id
 
 
-def cpu_ns(native_id: int) -> int:
+def thread_cpu_ns(native_id: int) -> int:
     """Exact, and it keeps the GIL. `pthread_getcpuclockid` could crash on a thread that has ended."""
     if sys.platform == "linux":
         with suppress(OSError):
@@ -41,7 +41,7 @@ def cpu_ns(native_id: int) -> int:
 
 
 def scheduling(native_id: int) -> Scheduling:
-    running_ns = cpu_ns(native_id)
+    running_ns = thread_cpu_ns(native_id)
     with suppress(OSError, ValueError), open(f"/proc/self/task/{native_id}/schedstat", "rb", 0) as file:
         _, run_queue_ns, wakeups = map(int, file.read(256).split())
         return Scheduling(running_ns, run_queue_ns, wakeups)
@@ -63,7 +63,7 @@ class NativeThreads:
         with suppress(OSError):
             for native_id in sorted(set(map(int, os.listdir("/proc/self/task"))) - python_ids)[:MAX_THREADS]:
                 known = before.get(native_id)
-                is_idle = known is not None and known.cpu_ns == cpu_ns(native_id)
+                is_idle = known is not None and known.cpu_ns == thread_cpu_ns(native_id)
                 self._totals[native_id] = known if known and is_idle else scheduling(native_id)
         pairs = [(now, before[id]) for id, now in self._totals.items() if id in before]
         return (
@@ -126,7 +126,7 @@ class Sampler:
         }
         now_ns = time.monotonic_ns()
         where, activity = stacks.glance(self.thread.ident)
-        cpu_ns = {id: cpu_ns(id) for id in others if id}
+        cpu_ns = {id: thread_cpu_ns(id) for id in others if id}
         now = _Reading(now_ns, self.thread, Scheduling(), cpu_ns, time.process_time_ns())
         now = now._replace(scheduling=scheduling(self.thread.native_id))
         then, self._previous = self._previous, now
