@@ -5,35 +5,37 @@ BIN := .venv/bin
 # The OTLP receiver of the tests has an environment of its own: it pins other protobuf versions.
 RECEIVER := .venv-otlp/bin/ddapm-test-agent
 SCHEMAS := tests/operations/schemas/node_modules/.package-lock.json
-# These tests only compute and have no time limit, so they can use the CPU time that the others leave.
-COMPUTING := tests/analysis tests/importers
-OTHERS := $(COMPUTING:%=--ignore=%) --ignore=tests/device
 PARALLEL := parallel and not paired and not alone
 # The CUDA builds of torch on which tests/device runs: one with nccl2, and one with the older NCCL backend.
 CUDA_ENVIRONMENTS ?= .venv-cuda .venv-cuda-legacy
 # Tests with ranks wait for part of their time, so three of them fill two cores.
 LANES ?= 3
-PYTEST := PATH="$$PATH:$(CURDIR)/$(dir $(RECEIVER)):$(CURDIR)/.tools/bin" $(BIN)/pytest
+PYTEST := PATH="$$PATH:$(CURDIR)/$(dir $(RECEIVER)):$(CURDIR)/.tools/bin" $(BIN)/pytest --ignore=tests/device
 
 # The tests start a thousand processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda cuda-environments test-gpu gpu-packages quick lint dashboards
+.PHONY: demo test test-all test-extended test-cuda cuda-environments test-gpu gpu-packages lint dashboards
 
 demo: .venv/.installed  ## run a small job with a planted fault and show the verdict
 	$(BIN)/collexport demo
 
-test: .venv/.frameworks $(RECEIVER) $(SCHEMAS)  ## all tests but those of tests/device
-	chrt --idle 0 $(BIN)/pytest -p no:cacheprovider $(COMPUTING) > .venv/computing.log 2>&1 & \
+test: .venv/.dev  ## the first tier: all tests that only compute, and a few real jobs
+	$(BIN)/pytest -m "not (job or extended)" -n 2 --dist worksteal
+	$(BIN)/pytest -m "smoke and not extended" -n 2 --dist worksteal
+
+test-all: test test-extended test-cuda  ## both tiers
+
+test-extended: .venv/.frameworks $(RECEIVER) $(SCHEMAS)  ## the second tier, except tests/device
 	failed=0; \
-	$(PYTEST) $(OTHERS) -m alone || failed=1; \
-	$(PYTEST) $(OTHERS) -m "not (alone or $(PARALLEL))" -n 2 --dist worksteal || failed=1; \
-	$(PYTEST) $(OTHERS) -m "$(PARALLEL)" -n $(LANES) --dist worksteal || failed=1; \
-	wait $$! || failed=1; cat .venv/computing.log; exit $$failed
+	$(PYTEST) -m "extended and alone" || failed=1; \
+	$(PYTEST) -m "extended and not (alone or $(PARALLEL))" -n 2 --dist worksteal || failed=1; \
+	$(PYTEST) -m "extended and $(PARALLEL)" -n $(LANES) --dist worksteal || failed=1; \
+	exit $$failed
 
 test-cuda: cuda-environments  ## tests/device, on the stand-in if there is no GPU
 	failed=0; for environment in $(CUDA_ENVIRONMENTS); do \
-		$$environment/bin/pytest tests/device -m "not parallel" || failed=1; \
+		$$environment/bin/pytest tests/device -m "extended and not parallel" || failed=1; \
 		$$environment/bin/pytest tests/device -m parallel -n $(LANES) --dist worksteal || failed=1; \
 	done; exit $$failed
 
@@ -46,9 +48,6 @@ gpu-packages:  ## fetch what test-gpu needs beside torch, to be carried to the G
 	rm -rf build/$@
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml | grep -v '^torch' | $(PYTHON) -m pip download \
 		--quiet --dest build/$@ --python-version $(GPU_PYTHON_VERSION) --only-binary :all: -r /dev/stdin hypothesis pytest
-
-quick: .venv/.dev  ## a sample of the tests, for daily work
-	$(BIN)/pytest -n 2 --dist worksteal @tests/quick.txt
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

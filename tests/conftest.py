@@ -1,5 +1,4 @@
 import gc
-import os
 import shutil
 import signal
 import subprocess
@@ -10,9 +9,22 @@ import pytest
 from collexport.native import builds, compiler
 from tests.fork_server import TORCH, TRAINING, WHOLE_EXIT
 from tests.harness import PLANTED, TRAIN, Job, clean_environment
+from tests.requirements import missing_requirement
 
 # A shell starts background commands with SIGINT ignored, and our jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# These fixtures need more than `make test` installs: a program, a compiler or a framework.
+EXTERNAL_FIXTURES = {"program", "native_cache", "framework"}
+
+
+@pytest.hookimpl(tryfirst=True)  # It must run before -m selects.
+def pytest_collection_modifyitems(items):
+    """Puts the real jobs, and the tests that need more than Python, into the second tier."""
+    for item in items:
+        is_job = item.get_closest_marker("job") and not item.get_closest_marker("smoke")
+        if is_job or EXTERNAL_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("extended")
 
 
 def pytest_collection_finish():
@@ -32,13 +44,13 @@ def native_cache(request):
     try:
         compiler.find_compiler()
     except compiler.BuildError as error:
-        (pytest.fail if os.environ.get("TESTS_MUST_NOT_SKIP") else pytest.skip)(str(error))
+        missing_requirement(str(error))
     home = request.config.cache.mkdir(builds.file_name())
     builds.build(home / "collexport")
     return home
 
 
-@pytest.fixture(params=["python", "native"])
+@pytest.fixture(params=["python", pytest.param("native", marks=pytest.mark.extended)])
 def capture(request, monkeypatch):
     """Runs the test with each kernel. Jobs have the Python one otherwise."""
     if request.param == "native":
@@ -95,7 +107,6 @@ def program():
     def program(name, how_to_get):
         if path := shutil.which(name):
             return path
-        reason = f"{name} is not installed: {how_to_get}"
-        return pytest.fail(reason) if os.environ.get("TESTS_MUST_NOT_SKIP") else pytest.skip(reason)
+        return missing_requirement(f"{name} is not installed: {how_to_get}")
 
     return program

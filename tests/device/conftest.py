@@ -1,10 +1,9 @@
 """These tests need a CUDA build of torch. `make test-cuda` runs them in environments of their own."""
 
-import os
-
 import pytest
 
 from tests.device import machine, stand_in
+from tests.requirements import missing_requirement
 
 
 @pytest.fixture
@@ -12,7 +11,7 @@ def start(start, request, monkeypatch):
     """As elsewhere, with two ranks. `capture` names a kernel for just that job."""
     if not (machine.gpus() or stand_in.CAN_BE_BUILT):
         reason = "there is no GPU, and the stand-in needs a CUDA 13 build of torch and nvidia-cuda-crt"
-        (pytest.fail if os.environ.get("TESTS_MUST_NOT_SKIP") else pytest.skip)(reason)
+        missing_requirement(reason)
     jobs = []
 
     def start_on_device(*arguments, ranks=2, env=None, **options):

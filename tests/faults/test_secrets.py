@@ -33,6 +33,7 @@ JOB = f"""
 """
 
 
+@pytest.mark.smoke
 def test_no_route_and_no_recording_has_values_variables_tokens_or_the_environment(start):
     settings = {"read_token": "read-s3cret", "token": "rank-s3cret", "hang_after_seconds": 1}
     job = start(JOB, ranks=2, env={"CLOUD_KEY": "variable-s3cret"}, **settings)

@@ -15,7 +15,10 @@ DATA = ROOT.parent / "shared" / "data"
 TABLES = [("one-slow-worker", [0], 0.49), ("slow-last-stage", [6, 7], 0.15)]
 DUMPS = [("lock_gil", [9, 14]), ("gpu_error", [12, 14])]
 
-pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason=f"the traces of real GPU jobs are not in {DATA}")
+pytestmark = [
+    pytest.mark.extended,
+    pytest.mark.skipif(not DATA.is_dir(), reason=f"the traces of real GPU jobs are not in {DATA}"),
+]
 
 
 @pytest.mark.parametrize(("name", "ranks", "lost_fraction"), TABLES)

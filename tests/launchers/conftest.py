@@ -1,9 +1,9 @@
 import importlib.util
-import os
 
 import pytest
 
 from tests.launchers.watching import ENVIRONMENT
+from tests.requirements import missing_requirement
 
 
 @pytest.fixture
@@ -24,6 +24,6 @@ def framework():
     def framework(*names):
         if missing := [name for name in names if importlib.util.find_spec(name) is None]:
             reason = f"{missing[0]} is not installed: pip install '.[frameworks]'"
-            (pytest.fail if os.environ.get("TESTS_MUST_NOT_SKIP") else pytest.skip)(reason)
+            missing_requirement(reason)
 
     return framework

@@ -1,6 +1,5 @@
 """Ray Train, whose workers get a pickled function, find their group made, and are killed at the end."""
 
-import os
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 from collexport.probe.integrations import ray_train
 from tests.harness import verdict
 from tests.launchers.watching import JOBS, NO_RANK, find_straggler, finish, wait_for_report
+from tests.requirements import missing_requirement
 
 pytestmark = pytest.mark.job
 
@@ -23,9 +23,7 @@ def launch_ray(launch, framework, program):
     program("unshare", "apt-get install util-linux")
     program("ip", "apt-get install iproute2")
     if subprocess.run([*OFFLINE, "true"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("TESTS_MUST_NOT_SKIP") else pytest.skip)(
-            "no right to a network namespace"
-        )
+        missing_requirement("no right to a network namespace")
     return lambda place: launch(JOBS / "with_ray.py", place, wrapper=(*OFFLINE, *NO_RANK))
 
 

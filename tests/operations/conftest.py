@@ -9,7 +9,7 @@ PACKAGES = Path(__file__).parent / "schemas" / "node_modules"
 @pytest.fixture
 def node(program, tmp_path):
     """Writes a script beside the published schemas, type-checks or runs it, and returns the errors."""
-    compiler = program(str(PACKAGES / ".bin" / "tsc"), "`make test` installs it, with npm")
+    compiler = program(str(PACKAGES / ".bin" / "tsc"), "`make test-extended` installs it, with npm")
     tools = {
         ".ts": [
             compiler,

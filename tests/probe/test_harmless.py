@@ -43,6 +43,7 @@ def assert_quiet(job):
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 @on_both_kernels
+@pytest.mark.smoke
 def test_the_losses_are_bit_for_bit_those_of_the_unmonitored_job(start, parallel):
     arguments = (TRAIN, "--parallel", parallel, "--steps", 20, "--sleep", 0)
     results = []
@@ -59,6 +60,7 @@ def test_the_losses_are_bit_for_bit_those_of_the_unmonitored_job(start, parallel
 
 @on_both_kernels
 @pytest.mark.parallel
+@pytest.mark.smoke
 def test_enable_loads_no_server_library_and_before_torch_not_even_torch(start):
     source = """
         import sys, threading, time
@@ -401,6 +403,7 @@ def test_forked_workers_record_nothing_and_keep_no_socket(start):
     assert_quiet(start(IMPORTS + source, ranks=1))
 
 
+@pytest.mark.smoke
 def test_a_dead_hub_costs_one_warning_and_is_started_again(start):
     fatal_sigpipe = "        import signal; signal.signal(signal.SIGPIPE, signal.SIG_DFL)\n"
     job = start(IMPORTS + fatal_sigpipe + INIT + LOOP + END)

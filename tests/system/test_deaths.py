@@ -63,6 +63,7 @@ def test_ranks_that_fail_together_tie(start):
 
 
 @pytest.mark.parallel
+@pytest.mark.smoke
 def test_a_death_is_named_while_the_others_notice_nothing(start):
     source = f"""
         if rank == 1:

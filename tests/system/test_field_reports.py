@@ -46,6 +46,7 @@ def assert_stays_healthy(job, steps):
     assert job.said() == []
 
 
+@pytest.mark.smoke
 def test_one_rank_keeps_many_cyclic_objects(plant):
     (finding,) = findings(plant("buckets", "KeepsRecords:1:0.05"), ("straggler", [1], "gc"))
     assert finding["where"].endswith("in log_step")

@@ -23,6 +23,7 @@ def run(start):
     return run
 
 
+@pytest.mark.smoke
 def test_a_rank_with_fewer_batches_is_named_with_each_ranks_count(run):
     job = run("""
         def clean_up():

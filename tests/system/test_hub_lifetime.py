@@ -134,6 +134,7 @@ def test_ranks_made_by_multiprocessing_are_monitored_and_leave_nothing(start, me
     assert job.lines() == []
 
 
+@pytest.mark.smoke
 def test_a_job_can_use_a_hub_that_is_already_running(start, serve):
     address = f"127.0.0.1:{free_port()}"
     serve(

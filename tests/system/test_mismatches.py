@@ -62,6 +62,7 @@ def test_a_mismatch_shows_the_field_and_each_sides_value(start, call, field, usu
     assert f"{usual} on ranks 0, 1, but {odd} on rank 2" in finding["summary"]
 
 
+@pytest.mark.smoke
 def test_a_message_received_as_another_dtype_names_both_ends(start):
     source = """
         integers = torch.ones(4, dtype=torch.int32)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.job
 
 @pytest.fixture
 def receiver(serve, program):
-    agent = program("ddapm-test-agent", "`make test` installs it")
+    agent = program("ddapm-test-agent", "`make test-extended` installs it")
     ports = {"http/protobuf": free_port(), "grpc": free_port()}
     serve(
         agent,

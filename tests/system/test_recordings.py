@@ -24,6 +24,7 @@ def folder_of(job):
 
 
 @pytest.mark.parallel
+@pytest.mark.smoke
 def test_a_hang_that_ended_in_sigkill_of_everything(start):
     job = start(
         f"""{PRELUDE}

@@ -61,6 +61,7 @@ def test_a_straggler_is_printed_once_as_it_comes_and_in_the_final_report(start, 
     wait_for(lambda: not job.pids(), "the hub to end")
 
 
+@pytest.mark.smoke
 def test_a_job_that_dies_at_once_gets_its_verdict_its_webhook_and_its_exit_code(start):
     source = script(after="if dist.get_rank() == 1: raise ValueError('planted')")
     with Endpoint() as endpoint:

@@ -50,6 +50,7 @@ def test_the_rank_that_keeps_cyclic_objects_is_named_until_it_stops(start, paral
     wait_for(lambda: not job.pids(), "the hub to end")
 
 
+@pytest.mark.smoke
 def test_a_healthy_job_gives_no_finding(start):
     job = start(TRAIN)
     job.wait_for_status(lambda report: has_run(150)(report) and report["state"] == "healthy")
