@@ -1,1 +1,1 @@
-"""Events in, Report out: no torch, no I/O, and no clock of its own."""
+"""Turns the events of a job into a report. It imports no torch, does no I/O and reads no clock."""

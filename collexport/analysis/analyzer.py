@@ -1,4 +1,4 @@
-"""The analysis of one job. The hub, the replay of a recording and the simulator all go through it."""
+"""Runs the analysis of one job. The hub, the replay of a recording and the simulator all go through it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -22,13 +22,13 @@ from collexport.analysis.inputs import (
     TimeSkipped,
     UnsentBatch,
 )
-from collexport.analysis.network_findings import Interfaces
+from collexport.analysis.network_findings import NetworkFindings
 from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.protocol.events import SECOND_NS, Batch, Device, JobInfo, RankIdentity
 from collexport.report import ENDED_STATES, Report, timestamp
 
-# Ranks do not leave at quite the same moment. For this long, that some have is no news.
+# Ranks do not leave at quite the same moment. The straggler verdict is kept for this long after the first.
 LEAVING_NS = 5 * SECOND_NS
 
 
@@ -59,7 +59,7 @@ class Analyzer:
         self._failures = FailureDetector(job)
         self._nodes = Nodes()
         self._probe_errors = ProbeErrors()
-        self._interfaces = Interfaces()
+        self._network = NetworkFindings()
         self._devices: dict[int, Device] = {}
         self._downsampling_note: str | None = None
         self._slow: StragglerVerdict | None = None
@@ -67,11 +67,11 @@ class Analyzer:
 
     @property
     def exits(self) -> Collection[RankExit]:
-        return self._failures.departures.values()
+        return self._failures.exits.values()
 
     @property
     def unmonitored(self) -> Collection[int]:
-        """The ranks that have called `disable()`."""
+        """These ranks have called `disable()`."""
         return self._failures.unmonitored
 
     def identify(self, rank: RankIdentity) -> RankIdentity:
@@ -113,12 +113,12 @@ class Analyzer:
             self.ingest(*inputs)
             tick = replace(tick, whole_until_ns=until_ns)
         collectives = [] if tick.whole_until_ns is None else stragglers.advance(tick.whole_until_ns)
-        now = timestamp(tick.now)
-        stuck = self._failures.verdict(tick.now_ns, now, stragglers.window_ns, tick.silent, tick.exits_known)
-        report = self._report(tick, stuck)
+        now, window_ns = timestamp(tick.now), stragglers.window_ns
+        failures = self._failures.verdict(tick.now_ns, now, window_ns, tick.silent, tick.exits_known)
+        report = self._report(tick, failures)
         if self._cost_history is not None and not self._had_ended:
-            self._cost_history.note_pace(stragglers, collectives, tick.now_ns)
-            self._cost_history.note_state(report.state, tick)
+            self._cost_history.add_delays(stragglers, collectives, tick.now_ns)
+            self._cost_history.add_state(report.state, tick)
         self._had_ended = report.state in ENDED_STATES
         self._record(tick)
         return Snapshot(
@@ -130,19 +130,19 @@ class Analyzer:
             probe_errors=self._probe_errors.total,
             cost_history=self._cost_history,
             downsampling_note=self._downsampling_note,
-            wants_stacks=stuck.wants_stacks,
+            wants_stacks=failures.wants_stacks,
             densely_sampled=stragglers.watched,
         )
 
     def _downsample(self, each: AnalysisInput) -> list[AnalysisInput]:
-        return (
-            self._downsampler.take(each) if self._downsampler and isinstance(each, BatchReceived) else [each]
-        )
+        if self._downsampler and isinstance(each, BatchReceived):
+            return self._downsampler.add(each)
+        return [each]
 
     def _apply(self, each: AnalysisInput) -> None:
         match each:
             case BatchReceived(batch, offset_ns, uncertainty_ns):
-                self._interfaces.add(batch := self._named(batch))
+                self._network.add(batch := self._named(batch))
                 self._counters.add(batch, offset_ns)
                 self.received_until_ns[batch.source.rank] = batch.until_ns + offset_ns
                 self._stragglers.add(batch, offset_ns, uncertainty_ns)
@@ -153,14 +153,14 @@ class Analyzer:
             case UnsentBatch(batch):
                 self._failures.add(self._named(batch), 0)
             case ProcessExited(rank, gone_ns, exit_code):
-                self._failures.note_exit(rank, gone_ns, exit_code)
+                self._failures.add_exit(rank, gone_ns, exit_code)
             case RankReconnected(rank):
-                self._failures.note_return(rank)
+                self._failures.add_reconnect(rank)
             case Note(text):
                 self.notes += (text,)
             case SampledEvents():
                 self._stragglers.read(each)
-                self._downsampling_note = _about(each, self.job.world_size)
+                self._downsampling_note = _describe_downsampling(each, self.job.world_size)
             case TimeSkipped(until_ns, is_last):
                 self._stragglers.skip(until_ns)
                 self._downsampling_note = None if is_last else self._downsampling_note
@@ -168,31 +168,30 @@ class Analyzer:
                 self._failures.compare(each)
 
     def _named(self, batch: Batch) -> Batch:
-        source = self._nodes.named(batch.source)
+        source = self.identify(batch.source)
         return batch if source is batch.source else replace(batch, source=source)
 
-    def _report(self, tick: Tick, stuck: FailureVerdict) -> Report:
+    def _report(self, tick: Tick, failures: FailureVerdict) -> Report:
         now, window_ns = timestamp(tick.now), self._stragglers.window_ns
-        # The report of a job that has ended keeps the last word on its pace.
-        left_ns = min((departure.time_ns for departure in self.exits), default=None)
-        has_ended = stuck.state in ENDED_STATES
+        # The report of a job that has ended keeps the last verdict on its stragglers.
+        left_ns = min((rank_exit.time_ns for rank_exit in self.exits), default=None)
+        has_ended = failures.state in ENDED_STATES
         if self._slow is None or not (has_ended or (left_ns and tick.now_ns - left_ns < LEAVING_NS)):
             self._slow = self._stragglers.verdict(now, tick.reporting)
 
-        network = self._interfaces.findings(now)
-        findings = tuple(
-            annotations.annotated(f, self._devices) for f in stuck.findings + self._slow.findings
-        )
-        findings += network
+        network = self._network.findings(now)
+        found = failures.findings + self._slow.findings
+        findings = (*(annotations.with_devices(finding, self._devices) for finding in found), *network)
         state, summary = self._slow.state, self._slow.summary
-        if stuck.state is not None and not (stuck.state == "healthy" and state == "degraded"):
-            state, summary = stuck.state, stuck.summary
-        if stuck.findings or (network and not has_ended):
+        if failures.state is not None and not (failures.state == "healthy" and state == "degraded"):
+            state, summary = failures.state, failures.summary
+        if failures.findings or (network and not has_ended):
             summary = findings[0].summary
             state = state if has_ended or state == "hung" else "degraded"
         elif findings and has_ended:
             summary += f"; until then, {findings[0].summary}"
-        ranks, gaps = self._counters.ranks, annotations.notes(self._devices) + self._probe_errors.notes()
+        ranks = self._counters.ranks
+        gaps = annotations.device_notes(self._devices) + self._probe_errors.notes()
         return Report(
             job=self.job.name,
             run_id=self.run_id,
@@ -210,16 +209,16 @@ class Analyzer:
         )
 
 
-def _about(excerpt: SampledEvents, world_size: int) -> str:
+def _describe_downsampling(sampled: SampledEvents, world_size: int) -> str:
     how = []
-    if len(excerpt.followed) < world_size:
-        how.append(f"follows {len(excerpt.followed)} ranks and whichever hold those up")
-    if excerpt.share < 1:
-        how.append(f"takes slices that make up {max(0.01, excerpt.share):.0%} of the time")
+    if len(sampled.followed) < world_size:
+        how.append(f"follows {len(sampled.followed)} ranks and whichever hold those up")
+    if sampled.share < 1:
+        how.append(f"takes slices that make up {max(0.01, sampled.share):.0%} of the time")
     taken = "All are"
-    if excerpt.sent_share < 1:
-        taken = f"The ranks send those of the same {max(0.01, excerpt.sent_share):.0%} of the time, which are"
+    if sampled.sent_share < 1:
+        taken = f"The ranks send those of the same {max(0.01, sampled.sent_share):.0%} of the time, which are"
     return (
-        f"This job makes {excerpt.events_per_second:,} events a second. {taken} counted, and checked for "
+        f"This job makes {sampled.events_per_second:,} events a second. {taken} counted, and checked for "
         f"hangs and mismatches. The search for stragglers {', and '.join(how) or 'may have to skip some'}."
     )

@@ -1,22 +1,22 @@
-"""Says in a report which accelerators its ranks have, and what it means where those are not timed.
-
-The errors that ranks' probes have contained, and what the report lacks for them.
-
-Names the nodes. A host's name proves nothing: containers share one, and one machine may have several.
-"""
+"""Adds to a report what the ranks say about themselves: their nodes, their GPUs and their probes' errors."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
 
-from collexport.analysis.failures.evidence import sides
-from collexport.analysis.rank_names import rank_list
+from collexport.analysis.rank_names import rank_list, ranks_by_value
 from collexport.protocol.events import Batch, Device, RankIdentity
 from collexport.report import SLOW_KINDS, Finding
 
+MAX_DEVICES = 8
+_HOST_TIMING_CAVEAT = "This was judged by what the hosts have queued: a GPU may have stopped before that."
+
 
 class Nodes:
-    """A node is the ranks that share memory, and is called as the first of them calls it."""
+    """Names the nodes. Ranks that share memory are one node, which gets the name that the first gives it.
+
+    A host's name proves nothing: containers share one, and one machine may have several.
+    """
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}  # by memory
@@ -35,6 +35,8 @@ class Nodes:
 
 
 class ProbeErrors:
+    """Counts the errors that the ranks' probes have caught, and says what the report lacks as a result."""
+
     def __init__(self) -> None:
         self._counts: dict[int, dict[str, int]] = {}  # by rank and stage
 
@@ -50,23 +52,19 @@ class ProbeErrors:
         stages = {rank: " and ".join(counts) for rank, counts in self._counts.items()}
         return [
             f"On {rank_list(ranks)}, monitoring goes on without {names}: the job's log has the error."
-            for names, ranks in sides(stages)
+            for names, ranks in ranks_by_value(stages)
         ]
 
 
-MAX_NAMED = 8
-_HANG_WEAKENED = "This was judged by what the hosts have queued: a GPU may have stopped before that."
-
-
-def notes(devices: Mapping[int, Device]) -> list[str]:
+def device_notes(devices: Mapping[int, Device]) -> list[str]:
     problems = {rank: device.problem for rank, device in devices.items() if device.problem}
     return [
         f"The GPU of {rank_list(ranks)} is not timed ({problem}). Stragglers could go unseen."
-        for problem, ranks in sides(problems)
+        for problem, ranks in ranks_by_value(problems)
     ]
 
 
-def annotated(finding: Finding, devices: Mapping[int, Device]) -> Finding:
+def with_devices(finding: Finding, devices: Mapping[int, Device]) -> Finding:
     if not devices:
         return finding
     own = {rank: devices[rank] for rank in finding.ranks if rank in devices}
@@ -78,13 +76,13 @@ def annotated(finding: Finding, devices: Mapping[int, Device]) -> Finding:
     }
     details = list(evidence.get("details", ()))
     if evidence.get("on_device"):
-        details += [f"rank {rank} runs on {_name(device)}" for rank, device in own.items()][:MAX_NAMED]
+        details += [f"rank {rank} runs on {_name(device)}" for rank, device in own.items()][:MAX_DEVICES]
     if finding.kind in SLOW_KINDS:
         evidence["timing"] = "host" if any(device.problem for device in own.values()) else "device"
     elif finding.kind == "hang":
-        is_weak = not all(device.is_followed for device in devices.values())
-        evidence["timing"] = "host" if is_weak else "device"
-        details += [_HANG_WEAKENED] * is_weak
+        is_host_timed = not all(device.is_followed for device in devices.values())
+        evidence["timing"] = "host" if is_host_timed else "device"
+        details += [_HOST_TIMING_CAVEAT] * is_host_timed
     return replace(finding, evidence=evidence | {"details": details})
 
 

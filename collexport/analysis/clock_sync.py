@@ -1,4 +1,4 @@
-"""How far another node's clock is from the hub's."""
+"""Estimates how far another node's clock is from the hub's."""
 
 from collections import deque
 
@@ -8,7 +8,7 @@ KEPT_BOUNDS = 64
 
 
 class ClockOffset:
-    """Bounds on hub time minus node time. No message arrives before it was sent, in either direction."""
+    """Bounds the hub's time minus the node's, from the fact that no message arrives before it was sent."""
 
     def __init__(self) -> None:
         self._upper: deque[tuple[int, int]] = deque(maxlen=KEPT_BOUNDS)
@@ -21,7 +21,7 @@ class ClockOffset:
         self._lower.append((hub_sent_ns, hub_sent_ns - received_ns))
 
     def estimate(self, hub_ns: int) -> tuple[int, int] | None:
-        """The offset and its largest possible error; None before a whole round trip."""
+        """Returns the offset and its largest possible error, or None before the first round trip."""
         if not (self._upper and self._lower):
             return None
         upper = min(bound + int((hub_ns - at) * MAX_DRIFT) for at, bound in self._upper)

@@ -1,11 +1,11 @@
-"""A job's past, for the page: the time that each rank has cost, and the job's state, in columns of time."""
+"""Keeps the time that each rank has cost, and the job's state, in columns of time for the heat map."""
 
 import operator
 from array import array
 from collections.abc import Sequence
 from datetime import datetime
 
-from collexport.analysis.example_collective import Costliest
+from collexport.analysis.example_collective import CostliestCollectives
 from collexport.analysis.inputs import Tick
 from collexport.analysis.stragglers.detector import StragglerDetector
 from collexport.analysis.stragglers.graph.matching import Collective
@@ -16,62 +16,58 @@ COLUMNS = 120
 # Columns double in length as the job goes on. Live, they stop at 16 minutes in all, or at two windows.
 LIVE_COLUMN_NS = 8 * SECOND_NS
 LIVE_WINDOWS = 2
-# A column keeps the last of these that it has seen.
-_GRAVITY: Sequence[State] = (
-    *("starting", "healthy", "unknown", "degraded"),
-    *("hung", "finished", "stopped", "failed"),
-)
+# Of the states that fall into one column, it shows the one that comes last here.
+_SEVERITY = ("starting", "healthy", "unknown", "degraded", "hung", "finished", "stopped", "failed")
 
 
 class CostHistory:
-    """It keeps `COLUMNS` numbers for each rank, however long the job runs."""
+    """Holds `COLUMNS` numbers for each rank, however long the job runs."""
 
     def __init__(self, is_whole: bool = False) -> None:
-        self.is_whole = is_whole  # else the oldest columns go
+        self.is_whole = is_whole  # whether it covers the whole run, or drops its oldest columns
         self.column_ns = SECOND_NS
-        self.begin_ns: int | None = None  # None until a collective has been judged
+        self.begin_ns: int | None = None  # None until a collective has been analysed
         self.judged_ns = self.now_ns = 0
-        self.now: datetime | None = None  # the date at `now_ns`; a table has none
+        self.now: datetime | None = None  # the date at `now_ns`; an imported trace has none
         self.lost_ns: dict[int, array[float]] = {}  # by rank
         self.states: list[State] = []
-        self.costliest = Costliest()
+        self.costliest = CostliestCollectives()
         self._totals: dict[tuple[int, str], int] = {}
 
-    def note_pace(self, pace: StragglerDetector, judged: Sequence[Collective], now_ns: int) -> None:
-        """What has been charged since the last judged collective is spread over the time since."""
+    def add_delays(self, detector: StragglerDetector, analysed: Sequence[Collective], now_ns: int) -> None:
+        """Spreads the delays that are new since the previous call over the time analysed since then."""
         self.now_ns = max(self.now_ns, now_ns)
-        times = [min(collective.last_arrival.start_ns, now_ns) for collective in judged]
+        times = [min(collective.last_arrival.start_ns, now_ns) for collective in analysed]
         if self.begin_ns is None:
-            if not judged:
+            if not analysed:
                 return
             self.begin_ns = self.judged_ns = min(times)
-        begin_ns = self._make_room(self.begin_ns, pace.window_ns)
-        self.begin_ns = begin_ns
+        self.begin_ns = begin_ns = self._make_room(self.begin_ns, detector.window_ns)
         if (until_ns := max(times, default=self.judged_ns)) <= self.judged_ns:
             return
         shares = self._shares(self.judged_ns - begin_ns, until_ns - begin_ns)
-        for key, total_ns in pace.caused_delay_ns.items():
+        for key, total_ns in detector.caused_delay_ns.items():
             if (new_ns := total_ns - self._totals.get(key, 0)) > 0:
                 row = self.lost_ns.get(key[0]) or self.lost_ns.setdefault(key[0], _zeros(COLUMNS))
                 for column, share in shares:
                     row[column] += share * new_ns
-        self._totals, self.judged_ns = dict(pace.caused_delay_ns), until_ns
-        self.costliest.note(judged, begin_ns if self.is_whole else until_ns - pace.window_ns)
+        self._totals, self.judged_ns = dict(detector.caused_delay_ns), until_ns
+        self.costliest.add(analysed, begin_ns if self.is_whole else until_ns - detector.window_ns)
 
-    def note_state(self, state: State, presence: Tick) -> None:
-        """After `note_pace` for the same moment."""
-        self.now = presence.now
+    def add_state(self, state: State, tick: Tick) -> None:
+        """Call this after `add_delays` for the same moment."""
+        self.now = tick.now
         if self.begin_ns is not None:
             self.states += [state] * ((self.now_ns - self.begin_ns) // self.column_ns + 1 - len(self.states))
-            self.states[-1] = _gravest([self.states[-1], state])
+            self.states[-1] = _most_severe([self.states[-1], state])
 
     def _make_room(self, begin_ns: int, window_ns: int) -> int:
-        """Returns where the first column then begins."""
+        """Widens or drops columns until the present fits. Returns where the first column then begins."""
         longest_ns = max(LIVE_COLUMN_NS, LIVE_WINDOWS * window_ns // COLUMNS)
         while (over := (self.now_ns - begin_ns) // self.column_ns + 1 - COLUMNS) > 0:
             if self.is_whole or self.column_ns < longest_ns:
                 self.column_ns *= 2
-                self.states = [_gravest(self.states[i : i + 2]) for i in range(0, len(self.states), 2)]
+                self.states = [_most_severe(self.states[i : i + 2]) for i in range(0, len(self.states), 2)]
                 for row in self.lost_ns.values():
                     row[:] = array("f", map(operator.add, row[::2], row[1::2])) + _zeros(COLUMNS // 2)
             else:
@@ -82,7 +78,7 @@ class CostHistory:
         return begin_ns
 
     def _shares(self, from_ns: int, to_ns: int) -> list[tuple[int, float]]:
-        """The columns that a period lies in, and how much of it in each."""
+        """Returns the columns that a period overlaps, each with its share of the period."""
         width_ns = self.column_ns
         return [
             (i, (min(to_ns, (i + 1) * width_ns) - max(from_ns, i * width_ns)) / (to_ns - from_ns))
@@ -94,5 +90,5 @@ def _zeros(count: int) -> "array[float]":
     return array("f", [0.0]) * count
 
 
-def _gravest(states: Sequence[State]) -> State:
-    return max(states, key=_GRAVITY.index)
+def _most_severe(states: Sequence[State]) -> State:
+    return max(states, key=_SEVERITY.index)

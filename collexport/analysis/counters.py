@@ -7,17 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from collexport.analysis.inputs import BatchSummary
-from collexport.protocol.events import (
-    END,
-    FAILED,
-    INEXACT,
-    REPLAY,
-    SECOND_NS,
-    START,
-    UNTIMED,
-    Batch,
-    Operation,
-)
+from collexport.protocol import events
+from collexport.protocol.events import SECOND_NS, Batch, Operation
 from collexport.report import RankInfo
 
 DURATION_BOUNDS_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
@@ -72,15 +63,16 @@ class RankCounters:
 
 
 class Counters:
+    """The running totals of a job, from which the metrics and the report's list of ranks are made."""
+
     def __init__(self) -> None:
         self.ranks: dict[int, RankCounters] = {}
         self.traffic: dict[tuple[int, str], Traffic] = {}  # by operation and group label
         self._labels = {"world", OTHER_GROUP}
 
     def add(self, batch: Batch, offset_ns: int) -> None:
-        rank = self.ranks.get(batch.source.rank) or self.ranks.setdefault(
-            batch.source.rank, RankCounters(batch)
-        )
+        if (rank := self.ranks.get(batch.source.rank)) is None:
+            rank = self.ranks[batch.source.rank] = RankCounters(batch)
         rank.latest = batch
         vars(rank).pop("info", None)
         rank.labels |= {group.index_on_rank: self.label(group.label) for group in batch.groups}
@@ -104,15 +96,15 @@ class Counters:
 
     def _count_events(self, rank: RankCounters, batch: Batch, offset_ns: int) -> None:
         for event in batch.events(since=rank.next_position):
-            if event.phase == START and event.operation != _NEW_GROUP and event.group in rank.labels:
+            if event.phase == events.START and event.operation != _NEW_GROUP and event.group in rank.labels:
                 rank.calls += 1
                 traffic = self.traffic_of(event.operation, rank.labels[event.group])
                 traffic.nbytes += event.nbytes
-                if not event.flags & (INEXACT | REPLAY):
+                if not event.flags & (events.INEXACT | events.REPLAY):
                     rank.open_calls[event.call] = traffic, event.time_ns + offset_ns
                     if len(rank.open_calls) > MAX_OPEN_CALLS:
                         rank.open_calls.popitem(last=False)
-            elif event.phase == END and event.call in rank.open_calls:
+            elif event.phase == events.END and event.call in rank.open_calls:
                 traffic, start_ns = rank.open_calls.pop(event.call)
-                if not event.flags & (UNTIMED | FAILED):
+                if not event.flags & (events.UNTIMED | events.FAILED):
                     traffic.add_duration(max(0, event.time_ns + offset_ns - start_ns))

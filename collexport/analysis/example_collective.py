@@ -1,4 +1,4 @@
-"""Who came when to a collective, in few enough figures to draw."""
+"""Chooses costly collectives to show as examples, and the few calls and GC pauses to draw for each."""
 
 import heapq
 from collections.abc import Iterable, Sequence
@@ -13,17 +13,16 @@ MAX_SHOWN_CALLS = 16
 MAX_SHOWN_PAUSES = 4
 # Pauses that are shorter than this share of the longest did not make the rank late.
 MIN_PAUSE_SHARE = 0.1
-# Less than this is jitter.
+# A shorter delay than this is jitter.
 MIN_COSTLY_NS = MILLISECOND_NS
-# Which rank a finding will name is not known yet, so each of so many keeps its costliest collective.
+# Which rank a finding will name is not known yet, so an example is kept for up to this many ranks.
 MAX_KEPT = 32
 
 
 def shown_calls(collective: Collective) -> list[RankCall]:
-    """The first to arrive, for scale, and then the latest."""
-    calls = sorted(
-        collective.calls.values(), key=lambda call: (call.rank == collective.late_rank, call.start_ns)
-    )
+    """Returns the first call to arrive, which gives the scale, and the last ones."""
+    late_rank = collective.late_rank
+    calls = sorted(collective.calls.values(), key=lambda call: (call.rank == late_rank, call.start_ns))
     return sorted([calls[0], *calls[1:][1 - MAX_SHOWN_CALLS :]], key=lambda call: call.rank)
 
 
@@ -40,7 +39,7 @@ class Visit(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrivals:
-    """A copy, since the collective itself would keep the calls of all its members alive."""
+    """When the ranks reached a collective. It is a copy, since the collective keeps all its calls alive."""
 
     name: str
     size: int
@@ -56,33 +55,34 @@ class _Key(NamedTuple):
     is_gc: bool
 
 
-class Costliest:
+class CostliestCollectives:
+    """Keeps the costliest collective to which each rank came late, with and without a GC pause."""
+
     def __init__(self) -> None:
         self._kept: dict[_Key, Arrivals] = {}
 
-    def note(self, judged: Iterable[Collective], forget_before_ns: int) -> None:
+    def add(self, analysed: Iterable[Collective], forget_before_ns: int) -> None:
         kept = {key: own for key, own in self._kept.items() if own.last_ns >= forget_before_ns}
-        for collective in sorted(judged, key=lambda collective: -collective.delay_ns):
+        for collective in sorted(analysed, key=lambda collective: -collective.delay_ns):
             if collective.late_rank is None or collective.delay_ns < MIN_COSTLY_NS:
                 break
-            key = _Key(
-                collective.late_rank, 2 * sum(map(_length_ns, collective.pauses)) > collective.delay_ns
-            )
-            bar_ns = kept[key].delay_ns if key in kept else MIN_COSTLY_NS
-            if collective.delay_ns > bar_ns and (delay_ns := _delay_in_sight_ns(collective, key)) > bar_ns:
+            is_gc = 2 * sum(map(_length_ns, collective.pauses)) > collective.delay_ns
+            key = _Key(collective.late_rank, is_gc)
+            least_ns = kept[key].delay_ns if key in kept else MIN_COSTLY_NS
+            if collective.delay_ns > least_ns and (delay_ns := _visible_delay_ns(collective, key)) > least_ns:
                 kept[key] = _copy(collective, key, delay_ns)
         self._kept = dict(heapq.nlargest(MAX_KEPT, kept.items(), key=lambda item: item[1].delay_ns))
 
     def example_of(self, finding: Finding | None) -> Arrivals | None:
-        """One that shows the finding, or with none, the costliest."""
+        """Returns a collective that shows the finding, or the costliest of all if there is no finding."""
         ranks, is_gc = (set(finding.ranks), finding.cause == "gc") if finding else (set(), None)
         keys = [key for key in self._kept if not ranks or key.late_rank in ranks]
         key = max(keys, key=lambda key: (key.is_gc == is_gc, self._kept[key].delay_ns), default=None)
         return None if key is None else self._kept[key]
 
 
-def _delay_in_sight_ns(collective: Collective, key: _Key) -> int:
-    """Its other members may have been held up as well, and the picture would then show nobody late."""
+def _visible_delay_ns(collective: Collective, key: _Key) -> int:
+    """The other members may have been held up as well, and the picture would then show nobody late."""
     first_ns = min(call.start_ns for call in collective.calls.values())
     return min(collective.delay_ns, collective.calls[key.late_rank].start_ns - first_ns)
 

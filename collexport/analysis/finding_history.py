@@ -1,4 +1,4 @@
-"""The findings of a whole run, also those that have cleared."""
+"""Remembers the findings of a whole run, including those that have cleared."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,40 +12,40 @@ _Key = tuple[Kind, tuple[int, ...], Cause]
 
 
 class FindingHistory:
-    """One that comes and goes is kept once, as it was at its costliest."""
+    """Keeps a finding that comes and goes only once, as it was at its costliest."""
 
     def __init__(self) -> None:
         self._costliest: dict[_Key, Finding] = {}
-        self._standing: dict[_Key, Finding] = {}
+        self._active: dict[_Key, Finding] = {}
         self._cleared_at: dict[_Key, str] = {}
 
-    def note(self, report: Report) -> None:
-        before, self._standing = self._standing, {_key(finding): finding for finding in report.findings}
-        new = [finding for key, finding in self._standing.items() if key not in before]
-        for key in before.keys() - self._standing.keys():
+    def add(self, report: Report) -> None:
+        before, self._active = self._active, {_key(finding): finding for finding in report.findings}
+        new = [finding for key, finding in self._active.items() if key not in before]
+        for key in before.keys() - self._active.keys():
             if key not in self._cleared_at and any(_refines(finding, before[key]) for finding in new):
                 del self._costliest[key]
             else:
                 self._cleared_at[key] = report.generated_at
-        for key, finding in self._standing.items():
+        for key, finding in self._active.items():
             self._costliest[key] = max(finding, self._costliest.get(key, finding), key=_cost)
-        while len(self._cleared_at) > MAX_FINDINGS and (over := self._cleared_at.keys() - self._standing):
+        while len(self._cleared_at) > MAX_FINDINGS and (over := self._cleared_at.keys() - self._active):
             cheapest = min(over, key=lambda key: _cost(self._costliest[key]))
             del self._costliest[cheapest], self._cleared_at[cheapest]
 
     def cleared(self) -> list[Finding]:
-        """The costliest first."""
-        over = [(self._costliest[k], at) for k, at in self._cleared_at.items() if k not in self._standing]
+        """Returns the findings that are no longer active, the costliest first."""
+        over = [(self._costliest[k], at) for k, at in self._cleared_at.items() if k not in self._active]
         findings = [replace(f, cleared=True, evidence={**f.evidence, "cleared_at": at}) for f, at in over]
         return sorted(findings, key=_cost, reverse=True)
 
 
 def with_cleared(report: Report, cleared: Iterable[Finding]) -> Report:
-    """The last report of a run, with the findings that were over by then."""
-    standing = set(map(_key, report.findings))
-    earlier = tuple(finding for finding in cleared if _key(finding) not in standing)
+    """Adds to the last report of a run the findings that had cleared by then."""
+    active = set(map(_key, report.findings))
+    earlier = tuple(finding for finding in cleared if _key(finding) not in active)
     summary = report.summary
-    if earlier and not standing:
+    if earlier and not active:
         summary += f"; earlier, {earlier[0].summary}"
     return replace(report, summary=summary, findings=report.findings + earlier)
 
@@ -60,6 +60,6 @@ def _cost(finding: Finding) -> float:
 
 
 def _refines(new: Finding, old: Finding) -> bool:
-    """Whether it is the same trouble, with its cause or its ranks now known better."""
+    """Returns whether the new finding is the old one, with its cause or its ranks now known better."""
     same_ranks = new.ranks == old.ranks or not set(new.ranks).isdisjoint(old.ranks)
     return new.id == old.id or (new.kind == old.kind and same_ranks and old.cause in ("unknown", new.cause))

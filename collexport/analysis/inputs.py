@@ -1,6 +1,6 @@
-"""All that the analysis of a live job is told. Told the same again, it finds the same.
+"""Defines the inputs of the analysis. The same inputs always give the same reports.
 
-Times are on the common clock, but for those inside a batch.
+The field names are the recording format. Times are on the common clock, except for those inside a batch.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -14,10 +14,10 @@ from collexport.protocol.events import Batch, Event
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSummary(Batch):
-    """A batch with only the events that tell where its rank is now, and with the sums of all."""
+    """A downsampled batch. It has only the events that show where its rank is now, and the sums of all."""
 
-    length: int  # of the whole batch
-    places: Sequence[int]  # of these events in it
+    length: int  # how many events the whole batch had
+    places: Sequence[int]  # the indices of the remaining events in the whole batch
     traffic: Sequence[Sequence[Any]]  # operation, group label, calls, and the fields of Traffic
     waited_ns: int
 
@@ -40,7 +40,7 @@ class BatchReceived:
 
 @dataclass(frozen=True)
 class UnsentBatch:
-    """What was read from the memory of a rank that may yet send it."""
+    """Events that the hub has read from a silent rank's memory. The rank may still send them."""
 
     batch: Batch
 
@@ -67,28 +67,28 @@ class Note:
 
 
 class EventRange(NamedTuple):
-    """Events of one rank with none left out between them."""
+    """Consecutive events of one rank."""
 
     rank: int
-    continues: bool  # from its previous run
+    continues: bool  # whether it follows the rank's previous range without a gap
     # The fields of Event, and the rank and time of the last arrival; NO_PEER while a member is missing.
     events: Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
 class SampledEvents:
-    """While batches are abridged, the search for stragglers gets these."""
+    """The events that the straggler detector gets while a job is downsampled."""
 
     followed: Sequence[int]  # the ranks whose events are all here
     runs: Sequence[EventRange]
-    events_per_second: int  # that the job makes
+    events_per_second: int  # the rate of the whole job
     share: float  # of the time that is not skipped
     sent_share: float  # of the time whose events the ranks send
 
 
 @dataclass(frozen=True)
 class TimeSkipped:
-    """The search for stragglers goes on from a later time. After the last skip, batches are whole again."""
+    """The straggler detector goes on from a later time. After the last skip, downsampling is over."""
 
     until_ns: int
     is_last: bool = False
@@ -96,10 +96,10 @@ class TimeSkipped:
 
 @dataclass(frozen=True)
 class MismatchCandidate:
-    """The calls of a collective that may not fit together. Abridged batches may have left them out."""
+    """The calls of a collective that may not fit together. Batch summaries may have left them out."""
 
     group: Sequence[Any]  # the fields of Group
-    calls: Sequence[Sequence[Any]]  # rank, and the fields of its START and of its Description, if any
+    calls: Sequence[Sequence[Any]]  # rank, and the fields of its START and of its CallMetadata, if any
 
 
 AnalysisInput = (
@@ -116,11 +116,11 @@ AnalysisInput = (
 
 @dataclass(frozen=True)
 class Tick:
-    """What only the one who receives the batches can know, at the moment of a verdict."""
+    """A request for a verdict, with the facts that only the receiver of the batches knows."""
 
     now_ns: int
     now: datetime
-    reporting: int  # how many ranks
+    reporting: int  # how many ranks are reporting
     whole_until_ns: int | None = None  # nothing earlier is still to come
     silent: Collection[int] = ()  # those whose next batch is overdue
-    exits_known: bool = True  # False while a rank may have gone that has not been noted yet
+    exits_known: bool = True  # False while a rank may have exited without a ProcessExited yet

@@ -1,15 +1,15 @@
-"""The analysis of a job of which another tool has left a trace: all is known at once, and nobody answers."""
+"""Analyses another tool's trace of a job. All events are known at once, and no rank can be asked."""
 
 from collections.abc import Iterable, Sequence
 
 from collexport.analysis.cost_history import COLUMNS, CostHistory
 from collexport.analysis.counters import Counters
-from collexport.analysis.failures import offline_hangs
-from collexport.analysis.stragglers import detector
+from collexport.analysis.failures.offline_hangs import Standstill
+from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.protocol.events import SECOND_NS, Batch, JobInfo
 from collexport.report import Finding, RankInfo, Report, State
 
-# So often, we look whose cure is worth replaying. Each look goes through all that has been charged.
+# The suspects for a what-if are chosen this many times. Each time goes through all delays so far.
 INQUIRIES = 24
 
 
@@ -18,29 +18,25 @@ def pace_of(
     rounds: Iterable[Sequence[Batch]],
     uncertainty_ns: int,
     now: str,
-    chronicle: CostHistory | None,
-) -> detector.StragglerVerdict:
-    """The job's window must hold all rounds. The batches of one round end at the same time."""
-    judged, inquired_ns = detector.StragglerDetector(job, Counters().label, in_hindsight=True), 0
-    if chronicle is not None:
-        chronicle.column_ns = int(job.window_seconds * SECOND_NS / COLUMNS) + 1
+    cost_history: CostHistory | None,
+) -> StragglerVerdict:
+    """Finds the stragglers. The job's window must hold all rounds, whose batches each end at one time."""
+    detector, chosen_ns = StragglerDetector(job, Counters().label, in_hindsight=True), 0
+    if cost_history is not None:
+        cost_history.column_ns = int(job.window_seconds * SECOND_NS / COLUMNS) + 1
     for batches in rounds:
         for batch in batches:
-            judged.add(batch, 0, uncertainty_ns)
-        collectives = judged.advance(until_ns := batches[0].until_ns)
-        if chronicle is not None:
-            chronicle.note_pace(judged, collectives, until_ns)
-        if until_ns - inquired_ns > job.window_seconds * SECOND_NS / INQUIRIES and judged.inquire():
-            inquired_ns = until_ns
-    return judged.verdict(now, len(judged.ranks))
+            detector.add(batch, 0, uncertainty_ns)
+        collectives = detector.advance(until_ns := batches[0].until_ns)
+        if cost_history is not None:
+            cost_history.add_delays(detector, collectives, until_ns)
+        if until_ns - chosen_ns > job.window_seconds * SECOND_NS / INQUIRIES and detector.inquire():
+            chosen_ns = until_ns
+    return detector.verdict(now, len(detector.ranks))
 
 
 def report(
-    job: JobInfo,
-    now: str,
-    ranks: Sequence[RankInfo],
-    slow: detector.StragglerVerdict | None,
-    stuck: offline_hangs.Standstill,
+    job: JobInfo, now: str, ranks: Sequence[RankInfo], slow: StragglerVerdict | None, stuck: Standstill
 ) -> Report:
     """`slow` is None if the trace has no times to go by."""
     findings: tuple[Finding, ...] = stuck.findings + (slow.findings if slow else ())

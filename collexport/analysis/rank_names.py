@@ -1,28 +1,38 @@
-"""Sets of ranks in words."""
+"""Groups ranks, and names sets of ranks in messages."""
 
 import itertools
-from collections.abc import Iterable, Sized
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sized
+from typing import TypeVar
+
+T = TypeVar("T", bound=Hashable)
 
 # With thousands of ranks a finding must still fit on a screen.
 MAX_RANK_RUNS = 8
+MAX_VALUES = 4
 _PLURALS = {"is": "are", "has": "have", "was": "were", "costs": "cost", "holds": "hold", "waits": "wait"}
 
 
+def ranks_by_value(values: Mapping[int, T]) -> list[tuple[T, list[int]]]:
+    """Returns the most common values, each with the ranks that have it."""
+    ranks = defaultdict(list)
+    for rank in sorted(values):
+        ranks[values[rank]].append(rank)
+    return sorted(ranks.items(), key=lambda item: -len(item[1]))[:MAX_VALUES]
+
+
 def rank_list(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
+    """Returns a text such as `rank 3` or `ranks 0-2, 5`."""
     ordered = sorted(ranks)
-    runs = [
-        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])
-    ]
-    parts = [
-        f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:MAX_RANK_RUNS]
-    ]
+    consecutive = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in consecutive]
+    parts = [f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs[:MAX_RANK_RUNS]]
     more = sum(map(len, runs[MAX_RANK_RUNS:]))
     return f"rank{'s' * (len(ordered) != 1)} {', '.join(parts)}" + (f" and {more} more" if more else "")
 
 
 def agree(ranks: Sized, phrase: str) -> str:
-    """A phrase about one rank, in the plural if need be."""
+    """Puts the verb that begins a phrase into the plural, unless there is just one rank."""
     verb, space, rest = phrase.partition(" ")
     return phrase if len(ranks) == 1 else _PLURALS.get(verb, verb) + space + rest
 

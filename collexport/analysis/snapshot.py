@@ -1,4 +1,4 @@
-"""What the analysis knows after a tick. Every exporter reads this and nothing else."""
+"""Holds what the analysis knows after a tick. Every exporter reads this and nothing else."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

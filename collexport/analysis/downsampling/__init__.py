@@ -1,1 +1,1 @@
-"""Chooses the events that the search for stragglers gets when a job makes too many."""
+"""Chooses the events that the straggler detector gets when a job makes too many."""

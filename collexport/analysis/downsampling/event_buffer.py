@@ -1,9 +1,8 @@
-"""One rank's recent events, packed to a fifth of their size, and read by their number."""
+"""Keeps one rank's recent events, packed to a fifth of their size, and reads them by their number."""
 
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Mapping
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,19 +14,14 @@ Numbers = NDArray[np.int64]
 # A table has a row for each field of Event, and one that says how far back the call's START is.
 PHASE, TIME, FLAGS, BACKWARD, CALL, OPERATION, GROUP, DESCRIPTION, NBYTES, PEER, TAG, SEQUENCE = range(12)
 BACK = len(Event._fields)
-# So many events are unpacked at once.
+# This many events are unpacked at once.
 PAGE = 32
 _TYPES = (np.uint8, np.uint16, np.uint32, np.uint64)
 _LIMITS = np.array([1, 2**8, 2**16, 2**32], np.uint64)
 
 
-class Begun(NamedTuple):
-    number: int
-    time_ns: int
-
-
 class Block:
-    """The events of one batch. Each field takes as many bytes as its values differ by."""
+    """The events of one batch. Each field takes only as many bytes as the range of its values needs."""
 
     def __init__(self, first: int, table: Numbers, descriptions: Mapping[int, CallMetadata]) -> None:
         self.first = first
@@ -56,17 +50,17 @@ class Block:
         return table
 
 
-class Stream:
-    """Events are numbered from 0 as they come. Their times are on the hub's clock."""
+class EventBuffer:
+    """One rank's events, numbered from 0 as they come. Their times are on the common clock."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.end = 0  # the number of the next event
         self.groups: dict[int, Group] = {}
-        self.lanes: set[Hashable] = set()  # the kinds of call that it has made
-        self.partners: set[int] = set()  # in messages
-        self.open: dict[int, Begun] = {}  # by call
-        self._pages: dict[int, list[int]] = {}  # by number
+        self.call_kinds: set[Hashable] = set()  # the kinds of call that the rank has made
+        self.partners: set[int] = set()  # the ranks with which it has exchanged messages
+        self.open: dict[int, tuple[int, int]] = {}  # by call, the number and time of its START
+        self._pages: dict[int, list[int]] = {}  # the unpacked events, by number
 
     @property
     def first(self) -> int:
@@ -77,21 +71,21 @@ class Stream:
         self.end += table.shape[1]
 
     def forget(self, before_ns: int) -> int:
-        """But for the last event before then, where a long stretch may have begun. Returns how many went."""
+        """Drops older events, except the last, where a long segment may have begun. Returns how many went."""
         first = self.first
         while len(self.blocks) > 1 and self.blocks[1].times_ns[0] < before_ns:
             del self.blocks[0]
         return self.first - first
 
     def number_at(self, time_ns: int) -> int:
-        """Of the first event after that time."""
+        """Returns the number of the first event after that time."""
         for block in self.blocks:
             if block.times_ns[-1] > time_ns:
                 return block.first + int(block.times_ns.searchsorted(time_ns, "right"))
         return self.end
 
     def __getitem__(self, number: int) -> list[int]:
-        """From `first` to `end`. What is unpacked for this stays until `repack`."""
+        """The number must be in `range(first, end)`. The page that this unpacks stays until `repack`."""
         if number not in self._pages:
             block = self.blocks[bisect_right(self.blocks, number, key=attrgetter("first")) - 1]
             at = (number - block.first) // PAGE * PAGE
@@ -102,7 +96,7 @@ class Stream:
         self._pages.clear()
 
     def find(self, sequence: int) -> Iterator[tuple[list[int], CallMetadata | None]]:
-        """The events with this sequence number, of whichever group."""
+        """Yields the events with this sequence number, on any group."""
         for block in self.blocks:
             table = block.table(slice(None))
             for event in table[:, table[SEQUENCE] == sequence].T.tolist():

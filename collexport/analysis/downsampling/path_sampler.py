@@ -1,16 +1,14 @@
-"""Chooses the events of an excerpt: those of the followed ranks, and of whichever ranks held those up.
+"""Chooses the events to analyse: those of the followed ranks, and of whichever ranks held those up.
 
-It only guesses whom the analysis will take a rank to have waited for. Where it is wrong, the analysis
-finds that call missing, and charges nobody for the time before it.
-
-Which ranks to follow: the suspects, and enough of the others to show what is usual.
+It only guesses whom the straggler detector will take a rank to have waited for. Where it is wrong, the
+detector finds that call missing, and blames nobody for the time before it.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from statistics import median
 
-from collexport.analysis.downsampling.collective_index import Last
+from collexport.analysis.downsampling.collective_index import LastArrival
 from collexport.analysis.downsampling.event_buffer import (
     BACK,
     BACKWARD,
@@ -20,7 +18,7 @@ from collexport.analysis.downsampling.event_buffer import (
     OPERATION,
     PHASE,
     TIME,
-    Stream,
+    EventBuffer,
 )
 from collexport.analysis.downsampling.event_store import Store
 from collexport.analysis.inputs import EventRange
@@ -40,32 +38,37 @@ from collexport.protocol.events import (
 MAX_SUSPECTS = 32
 # A rank that waits this much less than most, as a share of its time, may be among the slow ones.
 MIN_GAP = 0.03
-# So many more witnesses than suspects, so that a median is theirs.
-MIN_WITNESSES = 5
-# A witness brings its whole pipeline, if that is no longer than this.
+# There are this many more baseline ranks than suspects, so that a median is that of a healthy rank.
+MIN_BASELINE_RANKS = 5
+# A baseline rank brings its whole pipeline, if that is no longer than this.
 MAX_STAGES = 64
-# Following a rank takes two or three times its own events. With this share of the ranks, all cost no more.
+# Following a rank takes two or three times its own events. Beyond this share, following all is as cheap.
 MAX_SHARE = 1 / 3
+# At most this many earlier events are searched for the beginning of a segment.
+MAX_LEAD = 512
+# A shorter hole between two ranges of events is filled.
+MIN_HOLE = 4
+_NEW_GROUP = int(Operation.NEW_GROUP)
 
 
-def followed(store: Store, world_size: int, focus: Focus) -> list[int]:
-    """The witnesses come first, in an order that does not change."""
-    streams = store.streams
+def followed_ranks(store: Store, world_size: int, focus: Focus) -> list[int]:
+    """Returns the ranks to follow: baseline ranks, in an order that does not change, and then suspects."""
+    buffers = store.streams
     ranks: dict[int, None] = {}
-    suspects = [*dict.fromkeys((*focus.suspects, *_as_slow(store, focus)))][:MAX_SUSPECTS]
-    wanted = MIN_WITNESSES + len(suspects)
+    suspects = [*dict.fromkeys((*focus.suspects, *_similarly_slow(store, focus)))][:MAX_SUSPECTS]
+    wanted = MIN_BASELINE_RANKS + len(suspects)
     for rank in _spread(world_size):
-        if rank in streams and rank not in ranks:
-            ranks |= dict.fromkeys(_pipeline_of(rank, streams))
+        if rank in buffers and rank not in ranks:
+            ranks |= dict.fromkeys(_pipeline_of(rank, buffers))
             if not (wanted := wanted - 1):
                 break
     if len(ranks) > MAX_SHARE * world_size:
-        return [*ranks | dict.fromkeys(streams)]
-    return [*ranks | dict.fromkeys(rank for rank in (*suspects, *sorted(focus.watched)) if rank in streams)]
+        return [*ranks | dict.fromkeys(buffers)]
+    return [*ranks | dict.fromkeys(rank for rank in (*suspects, *sorted(focus.watched)) if rank in buffers)]
 
 
-def _as_slow(store: Store, focus: Focus) -> list[int]:
-    """Of ranks that are late together, the path shows one at a time. But all of them wait little."""
+def _similarly_slow(store: Store, focus: Focus) -> list[int]:
+    """The critical path shows only one of several ranks that are late together, but all wait little."""
     shares = {rank: waits.share for rank, waits in store.waits.items()} if focus.suspects else {}
     if not shares or focus.suspects[0] not in shares:
         return []
@@ -75,51 +78,44 @@ def _as_slow(store: Store, focus: Focus) -> list[int]:
 
 
 def _spread(size: int) -> Iterator[int]:
-    """The first, the middle, the quarters and so on: they are on different nodes for as long as can be."""
+    """Yields the first rank, the middle one, the quarters and so on, which tend to be on different nodes."""
     bits = max(1, (size - 1).bit_length())
     return (int(f"{number:0{bits}b}"[::-1], 2) * size >> bits for number in range(2**bits))
 
 
-def _pipeline_of(rank: int, streams: Mapping[int, Stream]) -> list[int]:
+def _pipeline_of(rank: int, buffers: Mapping[int, EventBuffer]) -> list[int]:
     found = [rank]
     for member in found:
-        found += sorted(other for other in streams[member].partners.difference(found) if other in streams)
+        found += sorted(other for other in buffers[member].partners.difference(found) if other in buffers)
         if len(found) > MAX_STAGES:
             return [rank]
     return found
 
 
-# How many events before a stretch may be needed to tell when it began.
-MAX_LEAD = 512
-# A shorter hole between two runs of a rank is filled.
-MIN_HOLE = 4
-_NEW_GROUP = int(Operation.NEW_GROUP)
+class PathSampler:
+    """Walks back from the followed ranks through the last arrivals, and passes on the events on the way."""
 
-
-class Trail:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._ends: dict[int, int] = {}  # by rank, of what has been passed on
-        self._unbroken: set[int] = set()  # the ranks whose next run may continue their previous one
-        self._waits_in_sight: set[Hashable] = set()
+        self._ends: dict[int, int] = {}  # by rank, the number after the last event passed on
+        self._unbroken: set[int] = set()  # the ranks whose next range may continue their previous one
+        self._explicit_waits: set[Hashable] = set()  # the kinds of call whose waits are recorded
 
-    def break_off(self) -> None:
+    def mark_gap(self) -> None:
         self._unbroken.clear()
 
-    def runs(
+    def ranges(
         self, followed: Iterable[int], since_ns: int, until_ns: int, earliest_ns: int
     ) -> list[EventRange]:
-        """The trail goes back to stretches that end at `earliest_ns`."""
-        streams = self._store.streams
+        """The walk goes back as far as the segments that end at `earliest_ns`."""
+        buffers = self._store.streams
         spans: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         todo: list[tuple[int, int]] = []
         for rank in followed:
-            first = max(self._ends.get(rank, 0), streams[rank].number_at(since_ns))
-            if first < (end := streams[rank].number_at(until_ns)):
+            first = max(self._ends.get(rank, 0), buffers[rank].number_at(since_ns))
+            if first < (end := buffers[rank].number_at(until_ns)):
                 spans[rank].append((first, end))
-                todo += [
-                    (rank, number) for number in range(first, end) if _ends_a_stretch(streams[rank][number])
-                ]
+                todo += [(rank, n) for n in range(first, end) if _ends_a_segment(buffers[rank][n])]
 
         seen, read = set(todo), set(spans)
         while todo:
@@ -128,59 +124,59 @@ class Trail:
             spans[rank].append((first, number + 1))
             if previous and previous.time_ns >= earliest_ns and (step := previous[1:]) not in seen:
                 seen.add(step)
-                if previous.number >= max(streams[previous.rank].first, self._ends.get(previous.rank, 0)):
+                if previous.number >= max(buffers[previous.rank].first, self._ends.get(previous.rank, 0)):
                     todo.append(step)
                     read.add(previous.rank)
-        runs = [run for rank, own in spans.items() for run in self._runs_of(rank, own)]
+        ranges = [each for rank, own in spans.items() for each in self._ranges_of(rank, own)]
         for rank in read:
-            streams[rank].repack()
-        return runs
+            buffers[rank].repack()
+        return ranges
 
-    def _look_back(self, rank: int, number: int) -> tuple[int, Last | None]:
-        """The first event that the stretch which ends there needs, and the one before it on the path."""
-        stream = self._store.streams[rank]
-        least, event = max(stream.first, number - MAX_LEAD), stream[number]
-        at = next((at for at in range(number - 1, least - 1, -1) if _ends_a_stretch(stream[at])), None)
+    def _look_back(self, rank: int, number: int) -> tuple[int, LastArrival | None]:
+        """Returns the first event needed by the segment that ends here, and its predecessor on the path."""
+        buffer = self._store.streams[rank]
+        least, event = max(buffer.first, number - MAX_LEAD), buffer[number]
+        at = next((at for at in range(number - 1, least - 1, -1) if _ends_a_segment(buffer[at])), None)
         if at is None:
             return number, None
-        before, first = stream[at], at
-        is_in_sight = before[PHASE] == WAIT or before[FLAGS] & BLOCKING
-        # On a device, the end of DDP's last bucket may be marked only with the next call, or never.
+        before, first = buffer[at], at
+        is_explicit = before[PHASE] == WAIT or before[FLAGS] & BLOCKING
+        # On a device, the end of DDP's last bucket may be recorded only with the next call, or never.
         is_last_bucket = before[FLAGS] & OPEN_ENDED and before[BACKWARD] not in (NO_BACKWARD, event[BACKWARD])
-        awaited = [before] if is_in_sight or is_last_bucket else []
+        awaited = [before] if is_explicit or is_last_bucket else []
         done_ns = before[TIME]
-        if before[PHASE] == WAIT and (home := at - before[BACK]) >= least:
-            self._waits_in_sight.add(_habit(stream, stream[home]))
+        if before[PHASE] == WAIT and (start_at := at - before[BACK]) >= least:
+            self._explicit_waits.add(_wait_kind(buffer, buffer[start_at]))
         for place in range(at + 1, number):
-            if (end := stream[place])[PHASE] != END:
+            if (end := buffer[place])[PHASE] != END:
                 continue
-            home = place - end[BACK]
-            if is_in_sight and end[CALL] == before[CALL]:
+            start_at = place - end[BACK]
+            if is_explicit and end[CALL] == before[CALL]:
                 done_ns = end[TIME]
-            elif least <= home < place and self._is_awaited_unseen(stream, stream[home], event):
+            elif least <= start_at < place and self._is_awaited_implicitly(buffer, buffer[start_at], event):
                 awaited.append(end)
-                first, done_ns = min(first, home), end[TIME]
+                first, done_ns = min(first, start_at), end[TIME]
 
         lasts = (self._last(rank, call) for call in awaited)
         last = max((last for last in lasts if last and last.time_ns <= event[TIME]), default=None)
         if last and (last.time_ns >= before[TIME] or done_ns - before[TIME] >= BLOCKED_NS):
             return first, last
-        return first, Last(before[TIME], rank, at)
+        return first, LastArrival(before[TIME], rank, at)
 
-    def _is_awaited_unseen(self, stream: Stream, start: list[int], next_call: list[int]) -> bool:
+    def _is_awaited_implicitly(self, buffer: EventBuffer, start: list[int], next_call: list[int]) -> bool:
         return not (
             start[FLAGS] & BLOCKING
             or start[OPERATION] in POINT_TO_POINT
             or start[BACKWARD] == next_call[BACKWARD] != NO_BACKWARD
-            or _habit(stream, start) in self._waits_in_sight
+            or _wait_kind(buffer, start) in self._explicit_waits
         )
 
-    def _last(self, rank: int, event: list[int]) -> Last | None:
-        return self._store.meetings.last(rank, event, self._store.streams[rank].groups.get(event[GROUP]))
+    def _last(self, rank: int, event: list[int]) -> LastArrival | None:
+        return self._store.collectives.last(rank, event, self._store.streams[rank].groups.get(event[GROUP]))
 
-    def _runs_of(self, rank: int, spans: list[tuple[int, int]]) -> Iterator[EventRange]:
-        stream, end = self._store.streams[rank], self._ends.get(rank, 0)
-        is_unbroken = rank in self._unbroken and end >= stream.first
+    def _ranges_of(self, rank: int, spans: list[tuple[int, int]]) -> Iterator[EventRange]:
+        buffer, end = self._store.streams[rank], self._ends.get(rank, 0)
+        is_unbroken = rank in self._unbroken and end >= buffer.first
         joined: list[tuple[bool, list[int]]] = []
         for first, until in sorted(spans):
             if until <= end:
@@ -191,7 +187,7 @@ class Trail:
             joined[-1][1].extend(range(end if continues else max(first, end), until))
             end, is_unbroken = until, True
         for continues, numbers in joined:
-            yield EventRange(rank, continues, [self._with_last(rank, stream[number]) for number in numbers])
+            yield EventRange(rank, continues, [self._with_last(rank, buffer[number]) for number in numbers])
             self._ends[rank] = end
             self._unbroken.add(rank)
 
@@ -200,11 +196,11 @@ class Trail:
         return [*event[:BACK], *((last.rank, last.time_ns) if last else (NO_PEER, 0))]
 
 
-def _ends_a_stretch(event: list[int]) -> bool:
+def _ends_a_segment(event: list[int]) -> bool:
     return event[PHASE] <= WAIT and event[OPERATION] != _NEW_GROUP
 
 
-def _habit(stream: Stream, start: list[int]) -> Hashable:
-    """Calls that are waited for alike, on any rank."""
-    group = stream.groups.get(start[GROUP])
+def _wait_kind(buffer: EventBuffer, start: list[int]) -> Hashable:
+    """Calls with the same result are waited for in the same way, on any rank."""
+    group = buffer.groups.get(start[GROUP])
     return group and len(group.ranks or ()), start[OPERATION], start[BACKWARD] != NO_BACKWARD

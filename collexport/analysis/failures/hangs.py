@@ -1,4 +1,4 @@
-"""Follows who waits for whom, to the ranks that wait for nobody or to a cycle."""
+"""Finds a hang by following who waits for whom, up to the ranks that wait for nobody or to a cycle."""
 
 import heapq
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -17,9 +17,9 @@ BUSY_FACTOR = 10
 SAMPLING_NS = 3 * SECOND_NS
 STACK_GRACE_NS = 3 * SECOND_NS // 2
 # A rank in a shorter wait than this is still moving.
-SETTLED_NS = SECOND_NS
-# What we know of a rank that is not silent is at most this old.
-NEWS_NS = 3 * SECOND_NS
+MIN_WAIT_NS = SECOND_NS
+# The latest batch of a rank that is not silent is at most this old.
+MAX_BATCH_AGE_NS = 3 * SECOND_NS
 # A call that failed after this share of its time limit timed out, and its rank was waiting until then.
 TIMED_OUT_SHARE = 0.9
 # A thread that was awake for this share of the time between its samples is working.
@@ -27,16 +27,18 @@ WORKING_SHARE = 0.2
 
 
 @dataclass(frozen=True)
-class Wait:
+class RankWait:
+    """The call that a rank is blocked in, and the ranks that it waits for there."""
+
     call: IssuedCall
     since_ns: int
-    missing: Sequence[int]  # only those of which we are sure
+    missing: Sequence[int]  # only the ranks that are certain to be missing
 
 
 @dataclass(frozen=True)
 class Hang:
-    wait: Wait  # the one to show
-    waits: Mapping[int, Wait]  # of all ranks that are held up
+    wait: RankWait  # the wait that the finding shows
+    waits: Mapping[int, RankWait]  # by rank, for all that are held up
     culprits: Sequence[int]
     is_cycle: bool
     waited_ns: int
@@ -44,62 +46,62 @@ class Hang:
 
 
 @dataclass(frozen=True)
-class _RollCall:
-    """Of the ranks that a call needs. Where they share it, the caller is among them."""
+class _MemberStatus:
+    """How far the ranks that a call needs have come. If they share this object, it includes the caller."""
 
     members: Sequence[int]
     absent: Sequence[int]
-    stopped: Sequence[int]  # in the middle of it
-    doubtful: Sequence[int]
+    stopped: Sequence[int]  # those that went silent inside the call
+    doubtful: Sequence[int]  # those whose call may be hidden by a gap in their events
     latest: Sequence[tuple[int, int]]  # the time and rank of the last two calls on its channel
-    is_complete: bool  # whether we hear them all
+    is_complete: bool  # whether all members are monitored
 
 
-class Hangs:
-    """The ranks at one moment. `silent` ones are not heard from; `unmonitored` ones have said why."""
+class WaitGraph:
+    """Who waits for whom at one moment. `silent` ranks are overdue, and `unmonitored` ones are ignored."""
 
     def __init__(
         self,
-        positions: Mapping[int, RankState],
+        states: Mapping[int, RankState],
         silent: Collection[int],
         unmonitored: Collection[int],
         hang_after_ns: int,
         now_ns: int,
     ) -> None:
-        self._positions = {rank: position for rank, position in positions.items() if rank not in unmonitored}
+        self._states = {rank: state for rank, state in states.items() if rank not in unmonitored}
         self._silent = silent
         self._hang_after_ns = hang_after_ns
         self._now_ns = now_ns
-        self._roll_calls: dict[Hashable, _RollCall] = {}
+        self._member_statuses: dict[Hashable, _MemberStatus] = {}
 
     @cached_property
-    def waits(self) -> dict[int, Wait]:
-        """Costly in a large job, where the news of most ranks is old enough to look like a wait."""
-        waits = {rank: self._wait_of(position) for rank, position in self._positions.items()}
+    def waits(self) -> dict[int, RankWait]:
+        """This is costly in a large job, where most ranks' last batch is old enough to look like a wait."""
+        waits = {rank: self._wait_of(state) for rank, state in self._states.items()}
         return {rank: wait for rank, wait in waits.items() if wait is not None}
 
     @cached_property
     def wants_stacks(self) -> bool:
         return any(
-            self._now_ns - position.still_since_ns(call) > max(SETTLED_NS, self._limit_ns(call) - SAMPLING_NS)
-            for position in self._positions.values()
-            for call in (*position.open.values(), *position.presumed_over.values())
+            self._now_ns - state.still_since_ns(call) > max(MIN_WAIT_NS, self._limit_ns(call) - SAMPLING_NS)
+            for state in self._states.values()
+            for call in (*state.open.values(), *state.presumed_over.values())
         )
 
-    def excusing(self) -> list[int]:
-        """The ranks whose `expect_wait` covers somebody's wait."""
-        if not any(position.expects_wait for position in self._positions.values()):
+    def expecting_ranks(self) -> list[int]:
+        """Returns the ranks whose `expect_wait` covers the wait of some rank."""
+        if not any(state.expects_wait for state in self._states.values()):
             return []
         ranks = {rank for waiter, wait in self.waits.items() for rank in (waiter, *wait.missing)}
-        return sorted(rank for rank in ranks if self._positions[rank].expects_wait)
+        return sorted(rank for rank in ranks if self._states[rank].expects_wait)
 
     def find(self) -> Hang | None:
-        if not (self.wants_stacks or any(position.failed for position in self._positions.values())):
+        if not (self.wants_stacks or any(state.failed for state in self._states.values())):
             return None
         overdue = [w for w in self.waits.values() if self._now_ns - w.since_ns >= self._limit_ns(w.call)]
-        held_up = self._reach({wait.call.rank: wait for wait in overdue})
+        held_up = self._with_transitive_waits({wait.call.rank: wait for wait in overdue})
         roots = {rank for wait in held_up.values() for rank in wait.missing} - held_up.keys()
-        # A wait for a rank that has an excuse is no hang, but others may hang at the same time.
+        # A wait for a rank inside `expect_wait` is no hang, but others may hang at the same time.
         culprits = [rank for rank in sorted(roots) if any(self._is_overdue(wait, [rank]) for wait in overdue)]
         # A call with a root does not need all who are missing, so it may be waiting just for one of `roots`.
         cycle = _cycle({r: wait for r, wait in held_up.items() if not (roots and _has_root(wait.call))})
@@ -110,7 +112,7 @@ class Hangs:
             return None
         # A receive from any source may be a server's, which waits for as long as it must.
         serving = all(wait.call.takes_any_source for wait in overdue)
-        if not culprits and serving and len(self.waits) < len(self._positions):
+        if not culprits and serving and len(self.waits) < len(self._states):
             return None
         nearest = [wait for wait in held_up.values() if set(wait.missing) & set(culprits)] or overdue
         if cycle:
@@ -118,54 +120,57 @@ class Hangs:
         shown, oldest = (min(waits, key=lambda wait: wait.since_ns) for waits in (nearest, overdue))
         return Hang(shown, held_up, culprits, bool(cycle), self._now_ns - oldest.since_ns, oldest.call)
 
-    def _wait_of(self, position: RankState) -> Wait | None:
-        """What the rank is blocked in. An `isend` that is open while the rank goes on is no wait."""
-        if position.last is None:
+    def _wait_of(self, state: RankState) -> RankWait | None:
+        """Returns what the rank is blocked in. An `isend` that is open while the rank goes on is no wait."""
+        if state.last is None:
             return None
-        if (failed := position.failed) and _timed_out(failed):
-            return Wait(failed, failed.start_ns, self._missing(failed))
-        if position.source.rank in self._silent:
+        if (failed := state.failed) and _timed_out(failed):
+            return RankWait(failed, failed.start_ns, self._missing(failed))
+        if state.source.rank in self._silent:
             return None
-        calls = [*position.open.values(), *position.presumed_over.values()]
-        if position.behind_ns > SETTLED_NS:  # its host has run ahead, and what that waits for came later
+        calls = [*state.open.values(), *state.presumed_over.values()]
+        if state.behind_ns > MIN_WAIT_NS:  # its host has run ahead, and what that waits for came later
             calls = [call for call in calls if call.event.flags & DEVICE]
         waited_for = [call for call in calls if call.waited_since_ns is not None]
-        call = max(waited_for, key=self._urgency, default=None) or self._waited_for_unseen(position, calls)
+        call = max(waited_for, key=self._urgency, default=None) or self._implicit_wait(state, calls)
         if call is None:
             return None
-        threads = {sample.stack.thread for sample in position.samples}
-        is_aside = call.thread and call.thread not in threads and not call.event.flags & DEVICE
-        if is_aside and cause_of(position) == "compute":
+        threads = {sample.stack.thread for sample in state.samples}
+        is_side_thread = call.thread and call.thread not in threads and not call.event.flags & DEVICE
+        if is_side_thread and cause_of(state) == "compute":
             return None  # a thread that listens while the rank works
-        since_ns, missing = position.still_since_ns(call), self._missing(call)
+        since_ns, missing = state.still_since_ns(call), self._missing(call)
         if not missing and all(map(self._is_over_for_others, calls)):
             return None
         # If the last partner has only just come, the wait is over and we have not heard so yet.
-        latest = (time_ns for time_ns, rank in self._roll_call(call).latest if rank != call.rank)
-        whole_ns = 0 if missing else next(latest, 0)
-        if self._now_ns - since_ns < SETTLED_NS or self._now_ns - whole_ns < NEWS_NS:
+        latest = (time_ns for time_ns, rank in self._member_status(call).latest if rank != call.rank)
+        completed_ns = 0 if missing else next(latest, 0)
+        if self._now_ns - since_ns < MIN_WAIT_NS or self._now_ns - completed_ns < MAX_BATCH_AGE_NS:
             return None
-        return Wait(call, since_ns, missing)
+        return RankWait(call, since_ns, missing)
 
     def _is_over_for_others(self, call: IssuedCall) -> bool:
-        """Then a replay is past its calls, or a driver has not told us of the end. It waits for nobody."""
-        if not (call.event.flags & REPLAY or self._positions[call.rank].is_stalled):
+        """If a partner is done, then a replay is past this call or the driver has not reported its end."""
+        if not (call.event.flags & REPLAY or self._states[call.rank].is_stalled):
             return False
-        others = [rank for rank in call.partners if rank in self._positions]
-        return any(self._positions[rank].has_issued(call) and not self._is_in(rank, call) for rank in others)
+        others = [rank for rank in call.partners if rank in self._states]
+        return any(self._states[rank].has_issued(call) and not self._is_in(rank, call) for rank in others)
 
     def _urgency(self, call: IssuedCall) -> tuple[bool, bool, int]:
-        """A device waits for all messages of a batch at once, and only some may lack their partner."""
+        """Orders a rank's waits. A GPU waits for all coalesced messages, but only some may lack a partner."""
         is_lacking = bool(call.event.flags & DEVICE and self._missing(call))
         return is_lacking, call.thread == MAIN_THREAD, call.waited_since_ns or 0
 
-    def _waited_for_unseen(self, position: RankState, calls: list[IssuedCall]) -> IssuedCall | None:
-        """A device is in each collective that it has reached. A first message holds the host, to connect."""
-        in_torch_wait = {sample.stack.in_torch_wait for sample in position.samples} == {True}
+    def _implicit_wait(self, state: RankState, calls: list[IssuedCall]) -> IssuedCall | None:
+        """Returns the call that the rank waits for although it has recorded no wait.
+
+        A GPU waits in each collective that it has reached. A first message blocks the host while it connects.
+        """
+        in_torch_wait = {sample.stack.in_torch_wait for sample in state.samples} == {True}
         for call in calls:
             on_device, may_be_over = bool(call.event.flags & DEVICE), call.event.flags & OPEN_ENDED
             if call.is_message:
-                is_waiting = on_device and in_torch_wait and call is position.last
+                is_waiting = on_device and in_torch_wait and call is state.last
             else:
                 is_waiting = on_device or in_torch_wait
             if is_waiting and not (may_be_over and not self._missing(call)):
@@ -175,29 +180,27 @@ class Hangs:
     def _missing(self, call: IssuedCall) -> list[int]:
         if call.takes_any_source:
             partners = call.partners
-            return [rank for rank in partners if rank in self._positions] if len(partners) == 1 else []
-        roll = self._roll_call(call)
-        absent, stopped, doubtful = (
-            [rank for rank in ranks if rank != call.rank]
-            for ranks in (roll.absent, roll.stopped, roll.doubtful)
-        )
-        if absent or stopped:
-            return absent or stopped
+            return [rank for rank in partners if rank in self._states] if len(partners) == 1 else []
+        status = self._member_status(call)
+        for ranks in (status.absent, status.stopped):
+            if others := [rank for rank in ranks if rank != call.rank]:
+                return others
+        doubtful = [rank for rank in status.doubtful if rank != call.rank]
         # If all the others are in it, and the last one is visibly elsewhere, its gap leaves no doubt.
-        beyond_doubt = len(doubtful) == 1 and roll.is_complete
+        beyond_doubt = len(doubtful) == 1 and status.is_complete
         return doubtful if beyond_doubt and not self._may_be_waiting(doubtful[0]) else []
 
-    def _roll_call(self, call: IssuedCall) -> _RollCall:
-        """Once for all who wait in one collective, of which there may be thousands."""
+    def _member_status(self, call: IssuedCall) -> _MemberStatus:
+        """This is computed once for all ranks that wait in one collective, since there may be thousands."""
         key = (call.channel, call.event.sequence, call.group.unseen, *call.members[:1])
-        names_its_own = call.is_message or (call.description and call.description.ranks)
-        is_shared = not names_its_own and call.rank in call.members
+        has_own_partners = call.is_message or (call.metadata and call.metadata.ranks)
+        is_shared = not has_own_partners and call.rank in call.members
         members = call.members if is_shared else call.partners
-        if is_shared and (roll := self._roll_calls.get(key)) and roll.members == members:
-            return roll
-        known = {rank: self._positions[rank] for rank in members if rank in self._positions}
-        issued = {rank: position.has_issued(call) for rank, position in known.items()}
-        roll = _RollCall(
+        if is_shared and (status := self._member_statuses.get(key)) and status.members == members:
+            return status
+        known = {rank: self._states[rank] for rank in members if rank in self._states}
+        issued = {rank: state.has_issued(call) for rank, state in known.items()}
+        status = _MemberStatus(
             members=members,
             absent=[rank for rank, has in issued.items() if has is False],
             stopped=[rank for rank in known if rank in self._silent and self._is_in(rank, call)],
@@ -206,18 +209,18 @@ class Hangs:
             is_complete=len(known) == len(members),
         )
         if is_shared:
-            self._roll_calls[key] = roll
-        return roll
+            self._member_statuses[key] = status
+        return status
 
     def _is_in(self, rank: int, call: IssuedCall) -> bool:
-        return any(own.is_part_of(call) for own in self._positions[rank].open.values())
+        return any(own.is_part_of(call) for own in self._states[rank].open.values())
 
     def _may_be_waiting(self, rank: int) -> bool:
-        samples = self._positions[rank].samples
+        samples = self._states[rank].samples
         return not samples or samples[-1].stack.in_torch_wait
 
-    def _reach(self, waits: dict[int, Wait]) -> dict[int, Wait]:
-        """Add the waits of all whom these wait for, and so on."""
+    def _with_transitive_waits(self, waits: dict[int, RankWait]) -> dict[int, RankWait]:
+        """Adds the waits of all ranks that these wait for, directly or through others."""
         unvisited = list(waits.values())
         while unvisited:
             for rank in unvisited.pop().missing:
@@ -226,70 +229,70 @@ class Hangs:
                     unvisited.append(waits[rank])
         return waits
 
-    def _is_overdue(self, wait: Wait, culprits: Sequence[int]) -> bool:
-        """Whether the wait is too long, given whom it is for."""
-        behind = [self._positions[rank] for rank in culprits]
-        involved = [self._positions[wait.call.rank], *behind]
-        if any(position.expects_wait for position in involved):
+    def _is_overdue(self, wait: RankWait, culprits: Sequence[int]) -> bool:
+        """Returns whether the wait has lasted too long, given what the culprits are doing."""
+        behind = [self._states[rank] for rank in culprits]
+        involved = [self._states[wait.call.rank], *behind]
+        if any(state.expects_wait for state in involved):
             return False
         if wait.call.failed_ns is not None:
             return True
-        waited_ns = self._now_ns - max(wait.since_ns, *(position.excused_until_ns for position in involved))
+        waited_ns = self._now_ns - max(wait.since_ns, *(state.expected_until_ns for state in involved))
         # What follows a long checkpoint gets the usual time too.
         is_busy = any(_is_busy(p) or self._now_ns - p.busy_until_ns < self._hang_after_ns for p in behind)
         limit_ns = self._limit_ns(wait.call, BUSY_FACTOR if is_busy else 1)
         lacks_stack = any(len(p.samples) < 2 and p.source.rank not in self._silent for p in behind)
         if lacks_stack:  # with a very short limit, sampling cannot have begun far enough ahead of it
-            limit_ns = max(limit_ns + STACK_GRACE_NS, SETTLED_NS + SAMPLING_NS)
+            limit_ns = max(limit_ns + STACK_GRACE_NS, MIN_WAIT_NS + SAMPLING_NS)
         return waited_ns >= limit_ns
 
     def _limit_ns(self, call: IssuedCall, factor: int = 1) -> int:
         limit_ns = factor * self._hang_after_ns
-        if call.description is not None and call.description.timeout_seconds:
-            timeout_ns = int(call.description.timeout_seconds * SECOND_NS)
+        if call.metadata is not None and call.metadata.timeout_seconds:
+            timeout_ns = int(call.metadata.timeout_seconds * SECOND_NS)
             limit_ns = min(limit_ns, max(timeout_ns - TIMEOUT_MARGIN_NS, timeout_ns // 2))
         return limit_ns
 
 
-def activity_of(position: RankState) -> Activity | None:
-    """From any recent sample, since a checkpoint of many files is not always inside `torch.save`."""
-    return next((sample.stack.activity for sample in position.samples if sample.stack.activity), None)
+def _activity_of(state: RankState) -> Activity | None:
+    """Any recent sample counts, since a checkpoint of many files is not always inside `torch.save`."""
+    return next((sample.stack.activity for sample in state.samples if sample.stack.activity), None)
 
 
-def _is_busy(position: RankState) -> bool:
-    """With work that is slow but ends. A loader can wait for ever."""
-    return activity_of(position) in ("checkpoint", "compiling")
+def _is_busy(state: RankState) -> bool:
+    """Saving and compiling are slow, but they end. A data loader can wait for ever."""
+    return _activity_of(state) in ("checkpoint", "compiling")
 
 
-def is_stuck_on_device(position: RankState) -> bool:
-    """Its device has not got to what is queued, or has had work for as long as the host has stood still."""
-    stays = len({tuple(sample.stack.frames) for sample in position.samples}) == 1
-    return position.behind_ns > SETTLED_NS or (stays and position.busy_ns > SETTLED_NS)
+def is_stuck_on_device(state: RankState) -> bool:
+    """A GPU is stuck if it has not reached a queued call, or has been busy while the host stood still."""
+    stays = len({tuple(sample.stack.frames) for sample in state.samples}) == 1
+    return state.behind_ns > MIN_WAIT_NS or (stays and state.busy_ns > MIN_WAIT_NS)
 
 
-def cause_of(position: RankState) -> Cause:
-    if activity := activity_of(position):
+def cause_of(state: RankState) -> Cause:
+    if activity := _activity_of(state):
         return activity
-    if len(position.samples) < 2:
+    if len(state.samples) < 2:
         return "unknown"
-    first, last = position.samples[0], position.samples[-1]
-    moves = len({tuple(sample.stack.frames) for sample in position.samples}) > 1
+    first, last = state.samples[0], state.samples[-1]
+    moves = len({tuple(sample.stack.frames) for sample in state.samples}) > 1
     runs = last.stack.awake_ns - first.stack.awake_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
     # A host that stands still while its GPU has work is waiting for the GPU.
-    return "compute" if moves or runs or position.busy_ns else "blocked"
+    return "compute" if moves or runs or state.busy_ns else "blocked"
 
 
 def _has_root(call: IssuedCall) -> bool:
-    return call.description is not None and call.description.root is not None
+    return call.metadata is not None and call.metadata.root is not None
 
 
 def _timed_out(call: IssuedCall) -> bool:
-    timeout = call.description and call.description.timeout_seconds
+    timeout = call.metadata and call.metadata.timeout_seconds
     return bool(timeout and (call.failed_ns or 0) - call.start_ns >= TIMED_OUT_SHARE * timeout * SECOND_NS)
 
 
-def _cycle(waits: Mapping[int, Wait]) -> list[int]:
-    """What is left after taking away, again and again, all who are not both waiting and awaited."""
+def _cycle(waits: Mapping[int, RankWait]) -> list[int]:
+    """Returns the ranks that remain after repeatedly removing all that are not both waiting and awaited."""
     ranks = set(waits)
     while True:
         awaited = {other for rank in ranks for other in waits[rank].missing}

@@ -1,4 +1,4 @@
-"""Compares what the ranks gave to each collective."""
+"""Finds collectives and messages whose ranks passed arguments that do not fit together."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -8,10 +8,10 @@ from operator import attrgetter
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
 from collexport.protocol.events import SECOND_NS, CallMetadata, Operation
 
-# Calls whose collective still lacks a member.
+# At most this many calls are kept while their collectives lack a member.
 MAX_WAITING_CALLS = 100_000
 MAX_GROUPS = 4096
-# Once two ranks disagree, how long the others get to arrive and show which is the minority.
+# Once two ranks disagree, the others get this long to arrive and show which is the minority.
 QUORUM_NS = 2 * SECOND_NS
 COMPARED = attrgetter("device_type", "dtypes", "reduce_op", "root", "shapes", "ranks")
 
@@ -24,133 +24,123 @@ class Mismatch:
 
     @property
     def minority(self) -> list[int]:
-        """All, if no value has a majority."""
+        """If no value has a majority, all ranks count as the minority."""
         usual, votes = Counter(self.values.values()).most_common(1)[0]
-        return sorted(
-            rank for rank, value in self.values.items() if value != usual or 2 * votes <= len(self.values)
-        )
+        has_majority = 2 * votes > len(self.values)
+        return sorted(rank for rank, value in self.values.items() if value != usual or not has_majority)
 
 
 @dataclass
 class Divergence:
-    """The latest run of a group's collectives that the ranks made from different lines."""
+    """The latest series of a group's collectives that its members called from different lines."""
 
-    calls: Mapping[int, IssuedCall]  # the first of the run
-    lasts: bool = True
+    calls: Mapping[int, IssuedCall]  # those of the first collective in the series
+    is_ongoing: bool = True
     is_first: bool = True
 
 
 @dataclass(eq=False)
-class _Meeting:
+class _MatchedCalls:
     size: int
     calls: dict[int, IssuedCall] = field(default_factory=dict)
 
 
 class MismatchDetector:
-    """Only the first mismatch counts: once ranks are out of step, all that follows disagrees too."""
+    """Matches the ranks' calls. Only the first mismatch counts, since all later calls are out of step."""
 
-    def __init__(self, positions: Mapping[int, RankState]) -> None:
-        self._positions = positions
-        self._waiting: OrderedDict[Hashable, _Meeting] = OrderedDict()
+    def __init__(self, states: Mapping[int, RankState]) -> None:
+        self._states = states
+        self._waiting: OrderedDict[Hashable, _MatchedCalls] = OrderedDict()
         self._waiting_calls = 0
-        self._partings: dict[str, Divergence] = {}
-        self._disputed: _Meeting | None = None
-        self._disputed_ns = 0
+        self._divergences: dict[str, Divergence] = {}
+        self._mismatched: _MatchedCalls | None = None
+        self._mismatched_ns = 0
 
     @property
-    def in_dispute(self) -> bool:
-        return self._disputed is not None
+    def has_mismatch(self) -> bool:
+        return self._mismatched is not None
 
     def add(self, call: IssuedCall) -> None:
         if call.takes_any_source:
             return
         key = (call.channel, call.event.sequence)
-        meeting = self._waiting.get(key) or self._waiting.setdefault(
-            key, _Meeting(2 if call.is_message else len(call.members))
-        )
-        # Any of the others will do, but for `new_group`, where disjoint lists agree with everything.
-        others = (
-            list(meeting.calls.values()) if call.operation == Operation.NEW_GROUP else _first(meeting.calls)
-        )
-        self._waiting_calls += call.rank not in meeting.calls
-        meeting.calls[call.rank] = call
-        is_earlier = self._disputed is None or call.start_ns < self._disputed_ns
+        size = 2 if call.is_message else len(call.members)
+        matched = self._waiting.get(key) or self._waiting.setdefault(key, _MatchedCalls(size))
+        # One other call is enough to compare with, except in `new_group`, where disjoint lists always agree.
+        is_new_group = call.operation == Operation.NEW_GROUP
+        others = list(matched.calls.values()) if is_new_group else _first(matched.calls)
+        self._waiting_calls += call.rank not in matched.calls
+        matched.calls[call.rank] = call
+        is_earlier = self._mismatched is None or call.start_ns < self._mismatched_ns
         if is_earlier and any(self._differing_field(call, other) for other in others):
-            self._disputed, self._disputed_ns = meeting, call.start_ns
+            self._mismatched, self._mismatched_ns = matched, call.start_ns
 
-        if len(meeting.calls) == meeting.size:
+        if len(matched.calls) == matched.size:
             self._waiting_calls -= len(self._waiting.pop(key).calls)
             if not call.is_message and not self._is_out_of_step(call):
-                self._compare_sites(call.group.key, meeting)
+                self._compare_sites(call.group.key, matched)
         while self._waiting_calls > MAX_WAITING_CALLS and self._waiting:
             self._waiting_calls -= len(self._waiting.popitem(last=False)[1].calls)
 
     def mismatch(self, now_ns: int, no_more_to_come: bool) -> Mismatch | None:
-        meeting = self._disputed
-        if meeting is None:
+        matched = self._mismatched
+        if matched is None:
             return None
-        if (
-            len(meeting.calls) < meeting.size
-            and now_ns - self._disputed_ns < QUORUM_NS
-            and not no_more_to_come
-        ):
+        may_get_more = len(matched.calls) < matched.size and not no_more_to_come
+        if may_get_more and now_ns - self._mismatched_ns < QUORUM_NS:
             return None
-        calls = list(meeting.calls.values())
+        calls = list(matched.calls.values())
         firsts = calls if calls[0].operation == Operation.NEW_GROUP else calls[:1]
-        name = next(
-            filter(None, (self._differing_field(one, other) for one in firsts for other in calls)), None
-        )
-        if name is None:
+        differing = (self._differing_field(one, other) for one in firsts for other in calls)
+        if (name := next(filter(None, differing), None)) is None:
             return None
         values = {call.rank: value for call in calls if (value := _value(call, name)) is not None}
-        return Mismatch(meeting.calls, name, values)
+        return Mismatch(matched.calls, name, values)
 
-    def parting(self, group_key: str) -> Divergence | None:
-        """Ranks that part and meet again all the time do so on purpose, as with `if rank == 0: broadcast`."""
-        parting = self._partings.get(group_key)
-        return parting if parting is not None and (parting.lasts or parting.is_first) else None
+    def divergence(self, group_key: str) -> Divergence | None:
+        """Call sites that diverge again and again do so on purpose, as with `if rank == 0: broadcast`."""
+        divergence = self._divergences.get(group_key)
+        return divergence if divergence and (divergence.is_ongoing or divergence.is_first) else None
 
-    def is_disputed(self, call: IssuedCall) -> bool:
-        return self._disputed is not None and self._disputed.calls.get(call.rank) is call
+    def is_mismatched(self, call: IssuedCall) -> bool:
+        return self._mismatched is not None and self._mismatched.calls.get(call.rank) is call
 
     def _is_out_of_step(self, call: IssuedCall) -> bool:
-        disputed = _first(self._disputed.calls) if self._disputed else []
-        return any(d.channel == call.channel and d.event.sequence <= call.event.sequence for d in disputed)
+        mismatched = _first(self._mismatched.calls) if self._mismatched else []
+        return any(d.channel == call.channel and d.event.sequence <= call.event.sequence for d in mismatched)
 
     def _differing_field(self, one: IssuedCall, other: IssuedCall) -> str | None:
         if one.group.unseen != other.group.unseen:  # they began to count at different points
             return None
         if not one.is_message and one.operation != other.operation:
             return "operation"
-        if one.description is None or other.description is None:
+        if one.metadata is None or other.metadata is None:
             return None
-        if COMPARED(one.description) == COMPARED(other.description):  # as nearly always, and quick to see
+        if COMPARED(one.metadata) == COMPARED(other.metadata):  # as nearly always, and quick to see
             return None
         if one.operation == Operation.NEW_GROUP:
-            mine, theirs = set(one.description.ranks or ()), set(other.description.ranks or ())
+            mine, theirs = set(one.metadata.ranks or ()), set(other.metadata.ranks or ())
             return "ranks" if mine != theirs and mine & theirs else None
 
         fields: Sequence[str] = ("device_type", "dtypes", "reduce_op", "root", "shapes")
         if one.is_message:
             send, receive = (one, other) if one.operation == Operation.SEND else (other, one)
-            if self._positions[receive.rank].takes_any_source:  # then we may have paired the wrong two
+            if self._states[receive.rank].takes_any_source:  # then we may have paired the wrong two
                 return None
             # A receive's buffer may be flat, or larger than the message.
             fields = ("dtypes", "shapes") if send.event.nbytes > receive.event.nbytes else ("dtypes",)
-        elif one.description.op_type != other.description.op_type:
+        elif one.metadata.op_type != other.metadata.op_type:
             fields = fields[:-1]  # a list and a flat tensor can hold the same
         return next((name for name in fields if _disagree(_value(one, name), _value(other, name))), None)
 
-    def _compare_sites(self, group_key: str, meeting: _Meeting) -> None:
-        sites = {call.description.site for call in meeting.calls.values() if call.description} - {None}
-        parting = self._partings.get(group_key)
-        if len(sites) <= 1:
-            if parting is not None:
-                parting.lasts = False
-        elif (parting is None and len(self._partings) < MAX_GROUPS) or (
-            parting is not None and not parting.lasts
-        ):
-            self._partings[group_key] = Divergence(meeting.calls, is_first=parting is None)
+    def _compare_sites(self, group_key: str, matched: _MatchedCalls) -> None:
+        sites = {call.site for call in matched.calls.values()} - {None}
+        divergence = self._divergences.get(group_key)
+        may_begin = not divergence.is_ongoing if divergence else len(self._divergences) < MAX_GROUPS
+        if len(sites) <= 1 and divergence:
+            divergence.is_ongoing = False
+        elif len(sites) > 1 and may_begin:
+            self._divergences[group_key] = Divergence(matched.calls, is_first=divergence is None)
 
 
 def _first(calls: Mapping[int, IssuedCall]) -> list[IssuedCall]:
@@ -162,10 +152,10 @@ def _disagree(one: object, other: object) -> bool:
 
 
 def _value(call: IssuedCall, name: str) -> object:
-    """A field of the fingerprint, in a form that can be counted and shown."""
+    """Returns a field of the call's fingerprint, in a form that can be counted and shown."""
     if name == "operation":
         return call.operation.name
-    value = getattr(call.description or CallMetadata(0, ""), name)
+    value = getattr(call.metadata or CallMetadata(0, ""), name)
     if name == "dtypes":
         return ", ".join(value) or None
     if name == "shapes" and value is not None:

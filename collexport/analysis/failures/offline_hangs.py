@@ -1,14 +1,14 @@
-"""The verdict on ranks that are known to have stood still where they are, though not for how long."""
+"""Finds hangs and mismatches in an imported trace, which shows where ranks stopped but not for how long."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from collexport.analysis.failures import messages
-from collexport.analysis.failures.evidence import Incident, Scene, call_name, sides, site_of
-from collexport.analysis.failures.hangs import Hang, Hangs
+from collexport.analysis.failures.evidence import FailureContext, Incident
+from collexport.analysis.failures.hangs import Hang, WaitGraph
 from collexport.analysis.failures.mismatches import MismatchDetector
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
-from collexport.analysis.rank_names import agree, rank_list
+from collexport.analysis.rank_names import agree, rank_list, ranks_by_value
 from collexport.protocol.events import Batch, RankIdentity
 from collexport.report import Finding
 
@@ -17,96 +17,95 @@ FOREVER_NS = 2**64
 
 @dataclass(frozen=True)
 class Standstill:
+    """The verdict on hangs and mismatches in a trace."""
+
     findings: tuple[Finding, ...] = ()
     is_stuck: bool = False
     doubt: str = ""  # why the job cannot be called healthy, although there is no finding
 
 
 def judge(batches: Iterable[Batch], suspects: Sequence[Collection[int]], now: str) -> Standstill:
-    """One batch for each rank, in which a WAIT marks the call that it is blocked in.
+    """Takes one batch for each rank, in which a WAIT marks the call that the rank is blocked in.
 
-    `suspects` are ranks of which we know nothing. Each set is tried only if those before leave no culprit.
+    `suspects` are sets of ranks that left no trace. A set is tried only if those before it give no culprit.
     """
-    positions: dict[int, RankState] = {}
-    fingerprints, size = MismatchDetector(positions), 0
+    states: dict[int, RankState] = {}
+    mismatches, size = MismatchDetector(states), 0
     for batch in batches:
         size = batch.job.world_size
-        positions[batch.source.rank] = position = RankState(batch.source, size)
-        for call in position.add(batch, 0):
-            fingerprints.add(call)
-    stalled = {rank: left for rank, own in positions.items() if (left := _left_behind_in(own, positions))}
+        states[batch.source.rank] = state = RankState(batch.source, size)
+        for call in state.add(batch, 0):
+            mismatches.add(call)
+    stalled = {rank: left for rank, own in states.items() if (left := _unfinished_collective(own, states))}
 
-    hang, unheard = None, set[int]()
+    hang, untraced = None, set[int]()
     for ranks in suspects or [()]:
-        unheard.update(ranks)
-        positions.update({rank: RankState(RankIdentity(rank, "", "", "", 0, "", ""), size) for rank in ranks})
-        hang = _find(positions, unheard)
+        untraced.update(ranks)
+        states.update({rank: RankState(RankIdentity(rank, "", "", "", 0, "", ""), size) for rank in ranks})
+        hang = _find_hang(states, untraced)
         if hang is None or hang.culprits:
             break
 
-    scene = Scene(positions, fingerprints, unheard, knows_counts=False)
+    context = FailureContext(states, mismatches, untraced, knows_counts=False)
     incidents = []
-    if mismatch := fingerprints.mismatch(FOREVER_NS, no_more_to_come=True):
-        incidents.append(messages.mismatch(mismatch, scene))
-    is_explained = any(
-        fingerprints.is_disputed(call) for own in positions.values() for call in own.open.values()
-    )
-    if hang is not None and not is_explained:
-        incidents.insert(0, _describe(hang, stalled, scene))
+    if mismatch := mismatches.mismatch(FOREVER_NS, no_more_to_come=True):
+        incidents.append(messages.mismatch(mismatch, context))
+    open_calls = (call for own in states.values() for call in own.open.values())
+    if hang is not None and not any(map(mismatches.is_mismatched, open_calls)):  # a mismatch explains it
+        incidents.insert(0, _describe(hang, stalled, context))
     late = f"{rank_list(stalled)} {agree(stalled, 'has')} an unfinished call, but no rank waits for that"
-    findings = tuple(scene.finding(incident, f"{incident.kind}-1", now, 1) for incident in incidents)
+    findings = tuple(context.finding(incident, f"{incident.kind}-1", now, 1) for incident in incidents)
     return Standstill(findings, is_stuck=hang is not None, doubt=late if stalled else "")
 
 
-def _find(positions: Mapping[int, RankState], unheard: set[int]) -> Hang | None:
-    hangs = Hangs(positions, unheard, (), 0, FOREVER_NS)
-    for rank, wait in hangs.waits.items():
-        # A member that is known to be held up elsewhere explains this wait. The unheard may be in it too.
-        if any(other in hangs.waits for other in wait.missing):
-            hangs.waits[rank] = replace(wait, missing=[r for r in wait.missing if r not in unheard])
-    if (hang := hangs.find()) is None or hang.is_cycle or not hang.culprits:
+def _find_hang(states: Mapping[int, RankState], untraced: set[int]) -> Hang | None:
+    graph = WaitGraph(states, untraced, (), 0, FOREVER_NS)
+    for rank, wait in graph.waits.items():
+        # A member that is known to be held up elsewhere explains this wait. The untraced may be in it too.
+        if any(other in graph.waits for other in wait.missing):
+            graph.waits[rank] = replace(wait, missing=[r for r in wait.missing if r not in untraced])
+    if (hang := graph.find()) is None or hang.is_cycle or not hang.culprits:
         return hang
     # With no times to tell which wait came first, show the one that lacks the most culprits.
-    culprits = set(hang.culprits)
-    shown = max(
-        hang.waits.values(), key=lambda w: (len(culprits.intersection(w.missing)), not w.call.is_message)
-    )
+    culprits, waits = set(hang.culprits), hang.waits.values()
+    shown = max(waits, key=lambda w: (len(culprits.intersection(w.missing)), not w.call.is_message))
     return replace(hang, wait=shown)
 
 
-def _left_behind_in(position: RankState, positions: Mapping[int, RankState]) -> IssuedCall | None:
-    """The first collective that this rank has not finished, although another has."""
-    for call in position.open.values():
+def _unfinished_collective(state: RankState, states: Mapping[int, RankState]) -> IssuedCall | None:
+    """Returns the first collective that this rank has not finished although another member has."""
+    for call in state.open.values():
         partners = () if call.is_message or call.waited_since_ns else call.partners
-        for other in (positions[rank] for rank in partners if rank in positions):
+        for other in (states[rank] for rank in partners if rank in states):
             if other.has_issued(call) and not any(own.is_part_of(call) for own in other.open.values()):
                 return call
     return None
 
 
-def _describe(hang: Hang, stalled: Mapping[int, IssuedCall], scene: Scene) -> Incident:
-    incident, culprits, call = messages.waits(hang), hang.culprits, hang.wait.call
-    inside = incident.evidence["waiting"]
+def _describe(hang: Hang, stalled: Mapping[int, IssuedCall], context: FailureContext) -> Incident:
+    incident, culprits, call = messages.wait_incident(hang), hang.culprits, hang.wait.call
+    waiters = incident.evidence["waiting"]
     if hang.is_cycle:
         incident.summary = f"{rank_list(culprits)} wait for each other, in {messages.cycle_calls(hang)}"
     elif culprits:
-        fates = sides({rank: (rank in scene.silent, rank in stalled) for rank in culprits})
-        blames = [_blame(ranks, *fate) for fate, ranks in fates]
-        waiting = f"{rank_list(inside)} {agree(inside, 'waits')} in {call_name(call)}"
-        incident.summary = "; ".join([*(blame for blame, _ in blames), waiting])
-        incident.remedy = " ".join(remedy for _, remedy in blames)
-        last = scene.positions[culprits[0]].last
-        incident.where = None if last is None else site_of(last)
-        scene.add_last_calls(incident)
+        kinds = ranks_by_value({rank: (rank in context.silent, rank in stalled) for rank in culprits})
+        texts = [_describe_culprits(ranks, *kind) for kind, ranks in kinds]
+        waiting = f"{rank_list(waiters)} {agree(waiters, 'waits')} in {call.name}"
+        incident.summary = "; ".join([*(text for text, _ in texts), waiting])
+        incident.remedy = " ".join(remedy for _, remedy in texts)
+        last = context.states[culprits[0]].last
+        incident.where = None if last is None else last.site
+        context.add_last_calls(incident)
     else:
-        incident.summary = f"{call_name(call)} has not finished, and no rank can be blamed"
-    scene.add_parting(incident, call)
+        incident.summary = f"{call.name} has not finished, and no rank can be blamed"
+    context.add_divergence(incident, call)
     return incident
 
 
-def _blame(ranks: Sequence[int], is_unheard: bool, is_stalled: bool) -> tuple[str, str]:
+def _describe_culprits(ranks: Sequence[int], is_untraced: bool, is_stalled: bool) -> tuple[str, str]:
+    """Returns what to say of these culprits, and the remedy."""
     who = rank_list(ranks)
-    if is_unheard:
+    if is_untraced:
         return (
             f"{who} {agree(ranks, 'has')} left no trace, and may be what is missing",
             f"Look whether {who} died or froze before writing one, or wrote it on another node.",

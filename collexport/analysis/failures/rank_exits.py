@@ -1,6 +1,6 @@
-"""Which rank went first, and whether it was lost or the whole job was stopped.
+"""Decides which rank exited first, and whether it was lost or the whole job was stopped.
 
-Times alone do not tell: the others' collectives fail, and a launcher kills them, within milliseconds.
+Times alone do not show that, since the others' collectives fail, and a launcher kills them, in milliseconds.
 """
 
 import signal
@@ -19,50 +19,52 @@ VANISH_TIE_NS = 50 * MILLISECOND_NS
 # A scheduler does not signal all nodes at the same moment.
 NODES_TIE_NS = SECOND_NS
 # After the first rank has gone, the others get this long to show whether they go the same way.
-SETTLE_NS = 600 * MILLISECOND_NS
+GRACE_NS = 600 * MILLISECOND_NS
 # We see a process end a moment after its peers have.
 NOTICE_NS = 500 * MILLISECOND_NS
 
 
 class ExitPriority(IntEnum):
+    """How likely an exit is to be the origin of a failure. The lowest value is blamed first."""
+
     OWN = 0  # an exception, a crash, SIGKILL, or leaving while the others need it
-    UNCLEAR = 1  # a signal that the launcher may have sent, or no word at all
+    UNCLEAR = 1  # a signal that the launcher may have sent, or an exit of which nothing is known
     VICTIM = 2  # one of its collectives had failed
 
 
 @dataclass
 class RankExit:
-    """What is known of a rank's end. Times are on the hub's clock."""
+    """What is known of how a rank ended. Its times are on the common clock."""
 
-    farewell: ExitInfo | None = None
+    info: ExitInfo | None = None  # what the rank itself has reported
     gone_ns: int | None = None  # when its process was seen to end, or its connection to close
     exit_code: int | None = None  # negative for a signal
 
     @property
     def time_ns(self) -> int:
-        return self.farewell.time_ns if self.farewell else self.gone_ns or 0
+        return self.info.time_ns if self.info else self.gone_ns or 0
 
     @property
     def signal(self) -> int | None:
-        """A handler's `sys.exit(128 + signal)` counts too."""
-        if self.farewell is not None and self.farewell.outcome == "stopped":
-            return self.farewell.signal or signal.SIGINT
+        """This is the signal that ended the rank. A handler's `sys.exit(128 + signal)` counts too."""
+        if self.info is not None and self.info.outcome == "stopped":
+            return self.info.signal or signal.SIGINT
         code = self.exit_code or 0
         return -code if code < 0 else code - 128 if code - 128 in STOP_SIGNALS else None
 
     @property
     def error(self) -> str | None:
-        return self.farewell.error if self.farewell and self.farewell.outcome == "failed" else None
+        return self.info.error if self.info and self.info.outcome == "failed" else None
 
     @property
     def is_device_error(self) -> bool:
-        return self.farewell is not None and self.farewell.is_device_error
+        return self.info is not None and self.info.is_device_error
 
     @property
     def is_clean(self) -> bool:
-        if self.farewell is None:
+        if self.info is None:
             return self.exit_code == 0
-        return self.farewell.outcome == "finished" and not self.exit_code
+        return self.info.outcome == "finished" and not self.exit_code
 
     @property
     def manner(self) -> str:
@@ -81,72 +83,75 @@ class RankExit:
 
 
 @dataclass(frozen=True)
-class Loss:
-    ranks: Sequence[int]  # empty if the first to go cannot be told
+class ExitVerdict:
+    ranks: Sequence[int]  # the lost ranks; empty if it is not clear which exited first
     stopped: bool = False  # all were ended together from outside
-    is_own: bool = False  # no launcher ends a rank like that
+    is_own: bool = False  # they failed by themselves, since no launcher ends a rank in that way
 
 
-def first_trouble_ns(departures: Mapping[int, RankExit], missed: set[int]) -> int | None:
-    """When the first rank went that should not have. `missed` are those whom another rank still needs."""
-    return min(
-        (d.time_ns for rank, d in departures.items() if not d.is_clean or rank in missed), default=None
-    )
+def _unexpected(exits: Mapping[int, RankExit], needed: set[int]) -> dict[int, RankExit]:
+    """A clean exit is unexpected too if the rank is among those that another rank still needs."""
+    return {rank: own for rank, own in exits.items() if not own.is_clean or rank in needed}
 
 
-def settle_ns(departures: Mapping[int, RankExit]) -> int:
-    in_a_wave = sum(departure.may_be_from_outside for departure in departures.values()) > 1
-    return NODES_TIE_NS if in_a_wave else SETTLE_NS
+def first_unexpected_ns(exits: Mapping[int, RankExit], needed: set[int]) -> int | None:
+    return min((own.time_ns for own in _unexpected(exits, needed).values()), default=None)
 
 
-def judge(
-    departures: Mapping[int, RankExit], positions: Mapping[int, RankState], missed: set[int], size: int
-) -> Loss:
-    gone = {rank: d for rank, d in departures.items() if not d.is_clean or rank in missed}
-    guilt = {rank: _guilt(departure, positions[rank]) for rank, departure in gone.items()}
-    first = min(gone, key=lambda rank: (guilt[rank], gone[rank].time_ns))
+def grace_ns(exits: Mapping[int, RankExit]) -> int:
+    are_ended_together = sum(rank_exit.may_be_from_outside for rank_exit in exits.values()) > 1
+    return NODES_TIE_NS if are_ended_together else GRACE_NS
+
+
+def find_lost_ranks(
+    exits: Mapping[int, RankExit], states: Mapping[int, RankState], needed: set[int], size: int
+) -> ExitVerdict:
+    gone = _unexpected(exits, needed)
+    priority = {rank: _priority(rank_exit, states[rank]) for rank, rank_exit in gone.items()}
+    first = min(gone, key=lambda rank: (priority[rank], gone[rank].time_ns))
     lead = gone[first]
 
     # A victim that had no time to raise may only have lost the race with its own signal.
     tied = [
         rank
-        for rank, departure in sorted(gone.items())
-        if _ties(lead, departure) and (guilt[rank] == guilt[first] or (lead.signal and not departure.error))
+        for rank, rank_exit in sorted(gone.items())
+        if _ties(lead, rank_exit)
+        and (priority[rank] == priority[first] or (lead.signal and not rank_exit.error))
     ]
-    wave = {*tied, *_same_wave(first, gone)}
-    if lead.signal == signal.SIGINT or (lead.may_be_from_outside and 2 * len(wave) > size):
-        return Loss((), stopped=True)
-    if guilt[first] is ExitPriority.VICTIM:
-        return Loss(())
-    # The launcher's signal, after a collective had failed for a reason that we did not see.
-    failures = [call.failed_ns for p in positions.values() if (call := p.failed) and call.failed_ns]
-    if (
-        guilt[first] is ExitPriority.UNCLEAR
-        and min(failures, default=lead.time_ns) < lead.time_ns - NOTICE_NS
-    ):
-        return Loss(())
-    return Loss(tied, is_own=guilt[first] is ExitPriority.OWN)
+    together = {*tied, *_ended_together(first, gone)}
+    if lead.signal == signal.SIGINT or (lead.may_be_from_outside and 2 * len(together) > size):
+        return ExitVerdict((), stopped=True)
+    if priority[first] is ExitPriority.VICTIM:
+        return ExitVerdict(())
+    # The launcher may have sent its signal after a collective had failed for a reason that we did not see.
+    failures = [call.failed_ns for p in states.values() if (call := p.failed) and call.failed_ns]
+    if priority[first] is ExitPriority.UNCLEAR and any(ns < lead.time_ns - NOTICE_NS for ns in failures):
+        return ExitVerdict(())
+    return ExitVerdict(tied, is_own=priority[first] is ExitPriority.OWN)
 
 
-def _same_wave(first: int, gone: Mapping[int, RankExit]) -> list[int]:
-    """A rank on another node only vanishes, whatever ended it. But a wave does not begin with one alone."""
+def _ended_together(first: int, gone: Mapping[int, RankExit]) -> list[int]:
+    """Returns the ranks that were ended from outside together with the first, if one followed it at once.
+
+    A rank on another node only vanishes, whatever ended it.
+    """
     lead = gone[first]
     apart_ns = {
-        rank: abs(departure.time_ns - lead.time_ns)
-        for rank, departure in gone.items()
+        rank: abs(rank_exit.time_ns - lead.time_ns)
+        for rank, rank_exit in gone.items()
         if rank != first
-        and departure.may_be_from_outside
-        and (departure.manner == lead.manner or "vanished" in (departure.manner, lead.manner))
+        and rank_exit.may_be_from_outside
+        and (rank_exit.manner == lead.manner or "vanished" in (rank_exit.manner, lead.manner))
     }
     if min(apart_ns.values(), default=0) > VANISH_TIE_NS:
         return []
     return [rank for rank, ns in apart_ns.items() if ns <= NODES_TIE_NS]
 
 
-def _guilt(departure: RankExit, position: RankState) -> ExitPriority:
-    if position.failed is not None and not departure.is_device_error:
+def _priority(rank_exit: RankExit, state: RankState) -> ExitPriority:
+    if state.failed is not None and not rank_exit.is_device_error:
         return ExitPriority.VICTIM
-    if departure.error is None and (departure.signal in STOP_SIGNALS or departure.manner == "vanished"):
+    if rank_exit.error is None and (rank_exit.signal in STOP_SIGNALS or rank_exit.manner == "vanished"):
         return ExitPriority.UNCLEAR
     return ExitPriority.OWN
 
@@ -158,6 +163,5 @@ def _ties(lead: RankExit, other: RankExit) -> bool:
         return same_type and apart_ns <= ERROR_TIE_NS
     if other.manner != lead.manner:
         return False
-    return apart_ns <= (
-        SIGNAL_TIE_NS if lead.signal else VANISH_TIE_NS if lead.manner == "vanished" else ERROR_TIE_NS
-    )
+    tie_ns = SIGNAL_TIE_NS if lead.signal else VANISH_TIE_NS if lead.manner == "vanished" else ERROR_TIE_NS
+    return apart_ns <= tie_ns

@@ -1,4 +1,4 @@
-"""Hangs, mismatches and deaths whose timing real processes cannot be made to repeat."""
+"""Tests hangs, mismatches and lost ranks with timings that real processes cannot be made to repeat."""
 
 import signal
 from collections import Counter
@@ -26,26 +26,26 @@ from tests.simulation.probes import job_info
 
 
 class Script:
-    """Tells the analysis of one event at a time. A wait is a hang after 60 s."""
+    """Gives the detector one event at a time. A wait is a hang after 60 s."""
 
     def __init__(self, size=4):
         self.job = job_info(size)
-        self.incidents = FailureDetector(self.job)
+        self.detector = FailureDetector(self.job)
         self.seconds = 1000.0
         self._counts = Counter()
         for rank in range(size):
-            self.tell(rank)
+            self.send(rank)
 
     @property
     def now_ns(self):
         return int(self.seconds * SECOND_NS)
 
-    def tell(self, rank, *events, **fields):
+    def send(self, rank, *events, **fields):
         source = RankIdentity(rank, str(rank), "node", "host", rank, "", "python")
         columns = list(zip(*events, strict=True)) or [() for _ in Event._fields]
         position = self._counts[rank]
         self._counts[rank] += len(events)
-        self.incidents.add(
+        self.detector.add(
             Batch(
                 job=self.job,
                 source=source,
@@ -67,22 +67,22 @@ class Script:
             START, self.now_ns, BLOCKING, -1, call, operation, 0, call, 4, peer, 0, sequence, 0, 0, 0
         )
         description = CallMetadata(call, operation.name, thread=thread, **own)
-        self.tell(rank, event, groups=[Group(0, str(ranks), "other", ranks)], descriptions=[description])
+        self.send(rank, event, groups=[Group(0, str(ranks), "other", ranks)], descriptions=[description])
         return event
 
     def end(self, rank, event, flags=0):
-        self.tell(rank, event._replace(phase=END, time_ns=self.now_ns, flags=flags))
+        self.send(rank, event._replace(phase=END, time_ns=self.now_ns, flags=flags))
 
-    def show(self, rank, activity=None, **fields):
+    def send_stack(self, rank, activity=None, **fields):
         stack = Stack("MainThread", ["train.py:1 in f"], "train.py:1 in f", activity, False)
-        self.tell(rank, stack=stack, **fields)
+        self.send(rank, stack=stack, **fields)
 
     def exit(self, rank, code, after=0.0):
-        self.incidents.note_exit(rank, self.now_ns + int(after * SECOND_NS), code)
+        self.detector.add_exit(rank, self.now_ns + int(after * SECOND_NS), code)
 
     def after(self, seconds):
         self.seconds += seconds
-        self.verdict = self.incidents.verdict(self.now_ns, "now", 60 * SECOND_NS, (), exits_known=True)
+        self.verdict = self.detector.verdict(self.now_ns, "now", 60 * SECOND_NS, (), exits_known=True)
         return [(finding.kind, finding.ranks) for finding in self.verdict.findings]
 
 
@@ -98,7 +98,7 @@ def test_a_host_is_not_called_blocked_while_its_gpu_has_work_even_if_we_have_onl
     job.after(60)
     device = Device("cuda", 0, None, is_followed=True, busy_since_ns=job.now_ns)
     for _ in range(2):
-        job.show(3, device=device)
+        job.send_stack(3, device=device)
         job.after(0.5)
     assert [(finding.ranks, finding.cause) for finding in job.verdict.findings] == [((3,), "compute")]
 
@@ -118,7 +118,7 @@ def test_a_call_that_is_given_up_at_exit_does_not_make_a_victim_the_culprit():
     first, second = job.start(0), job.start(0)
     job.end(0, first, FAILED)
     job.end(0, second, UNTIMED)
-    job.tell(0, farewell=ExitInfo("failed", job.now_ns, "RuntimeError: connection reset"))
+    job.send(0, farewell=ExitInfo("failed", job.now_ns, "RuntimeError: connection reset"))
     job.exit(1, None, after=0.1)
     assert job.after(2) == [("rank_lost", (1,))]
 
@@ -126,7 +126,7 @@ def test_a_call_that_is_given_up_at_exit_does_not_make_a_victim_the_culprit():
 def test_what_follows_a_long_checkpoint_gets_the_usual_time():
     job = waiting_for_rank_3()
     for activity in ["checkpoint"] * 200 + [None] * 58:
-        job.show(3, activity)
+        job.send_stack(3, activity)
         assert job.after(1) == []
     assert job.after(3) == [("hang", (3,))]
 
@@ -147,7 +147,7 @@ def test_culprits_that_take_turns_give_one_finding():
 def test_a_death_during_a_hang_is_reported_beside_it():
     job = waiting_for_rank_3()
     assert job.after(70) == [("hang", (3,))]
-    job.tell(3, farewell=ExitInfo("failed", job.now_ns, "OSError: disk full"))
+    job.send(3, farewell=ExitInfo("failed", job.now_ns, "OSError: disk full"))
     assert job.after(2) == [("rank_lost", (3,)), ("hang", (3,))]
 
 
@@ -163,7 +163,7 @@ def test_another_threads_heartbeat_does_not_hide_a_hang():
     for _ in range(70):
         for rank in range(4):
             job.end(rank, job.start(rank, ranks=(0, 1, 2, 3), thread="heartbeat"))
-        job.show(3)
+        job.send_stack(3)
         found = job.after(1)
     assert found == [("hang", (3,))]
     assert job.verdict.findings[0].where == "train.py:1 in f"
@@ -174,7 +174,7 @@ def test_a_deadlock_is_found_beside_a_rank_that_is_meant_to_be_waited_for():
     job.start(0, Operation.SEND, peer=1)
     job.start(1, Operation.SEND, peer=0)
     job.start(2)
-    job.tell(3, expects_wait=True)
+    job.send(3, expects_wait=True)
     assert job.after(70) == [("hang", (0, 1))]
 
 
@@ -190,7 +190,7 @@ def test_ranks_that_come_late_turn_the_vote_on_a_mismatch():
 
 def test_an_exit_code_that_comes_after_the_verdict_corrects_it():
     job = waiting_for_rank_3()
-    job.tell(3, farewell=ExitInfo("finished", job.now_ns))
+    job.send(3, farewell=ExitInfo("finished", job.now_ns))
     assert job.after(5) == [("rank_lost", (3,))]
     (before,) = job.verdict.findings
     job.exit(3, 7)
