@@ -1,1 +1,1 @@
-"""What a hub keeps on disk of each run: written, pruned and read. docs/recording-format.md has the format."""
+"""Writes, prunes and reads the recordings of runs. docs/recording-format.md describes their format."""

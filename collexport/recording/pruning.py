@@ -1,4 +1,4 @@
-"""Deletes old runs, and never a file that we did not write."""
+"""Deletes old runs, but never a file that collexport did not write."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +11,7 @@ NEWEST_KEPT = 5
 
 
 def prune(root: Path) -> None:
-    """Runs that failed go last. Those whose hub still runs are neither counted nor touched."""
+    """Deletes failed runs last. Runs whose hub is still running are neither counted nor touched."""
     runs = [
         run
         for run in runs_in(root)

@@ -13,23 +13,23 @@ from queue import SimpleQueue
 from collexport.analysis.finding_history import FindingHistory
 from collexport.protocol.events import JobInfo
 from collexport.recording import records
-from collexport.recording.folder import Folder
 from collexport.recording.pruning import prune
 from collexport.recording.runs import CLEARED, REPORT, VERSION, Manifest
+from collexport.recording.writer import RunWriter
 from collexport.report import Finding, Report
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 MAX_STUCK_SECONDS = 60.0
-# How long the hub waits for the disk, at the beginning and at the end of a run.
-PATIENCE_SECONDS = 1.0
-# The report is written when its verdict changes, and otherwise this often; a large one, at this rate.
+# The hub waits this long for the disk, at the beginning and at the end of a run.
+DISK_TIMEOUT_SECONDS = 1.0
+# The report is written when its verdict changes, and otherwise this often. A large one is limited by rate.
 REPORT_SECONDS = 1.0
 REPORT_BYTES_PER_SECOND = 100_000
 
 
 @dataclass(frozen=True)
 class Archive:
-    """Where a hub records, and at which URL it says that it can be read."""
+    """Where a hub keeps its recordings, how large each may get, and the hub's URL to note in them."""
 
     root: Path
     cap_bytes: int
@@ -41,7 +41,7 @@ def archive_at(folder: str | None, megabytes: float, url: str) -> Archive | None
 
 
 class Recorder:
-    """After the first error it records no more, and `problem` says why."""
+    """Records one run. After the first error it records no more, and `problem` says why."""
 
     def __init__(self, archive: Archive, job: JobInfo, run_id: str) -> None:
         began = datetime.now(timezone.utc)
@@ -61,18 +61,18 @@ class Recorder:
         self._history = FindingHistory()
         self._queue: SimpleQueue[bytes | tuple[Report, list[Finding]] | None] = SimpleQueue()
         self._queued_bytes = self._written_bytes = 0  # each is changed by one thread only
-        self._moved = time.monotonic()  # when the backlog last shrank, or there was none
+        self._progressed_at = time.monotonic()  # when the backlog last shrank, or there was none
         self._verdict: object = None
-        self._due = 0.0
+        self._report_due_at = 0.0
         self._opened = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(archive, manifest), daemon=True)
         self._thread.start()
-        self._opened.wait(PATIENCE_SECONDS)
+        self._opened.wait(DISK_TIMEOUT_SECONDS)
 
     def write(self, record: records.Record) -> None:
         if not (backlog := self._queued_bytes - self._written_bytes):
-            self._moved = time.monotonic()
-        is_stuck = time.monotonic() - self._moved > MAX_STUCK_SECONDS
+            self._progressed_at = time.monotonic()
+        is_stuck = time.monotonic() - self._progressed_at > MAX_STUCK_SECONDS
         if self.problem is None and (is_stuck or backlog > MAX_BACKLOG_BYTES):
             self._give_up("the disk does not keep up")
         if self.problem is None:
@@ -80,18 +80,18 @@ class Recorder:
             self._queue.put(data)
 
     def publish(self, report: Report) -> None:
-        self._history.note(report)
+        self._history.add(report)
         verdict = (report.state, [(finding.id, finding.ranks, finding.cause) for finding in report.findings])
-        if self.problem is None and (verdict != self._verdict or time.monotonic() >= self._due):
-            self._verdict, self._due = verdict, float("inf")  # until it has been written
+        if self.problem is None and (verdict != self._verdict or time.monotonic() >= self._report_due_at):
+            self._verdict, self._report_due_at = verdict, float("inf")  # until it has been written
             self._queue.put((report, self._history.cleared()))
 
     def close(self, last: Report) -> None:
-        self._due = 0.0
+        self._report_due_at = 0.0
         self.publish(last)
         self._queue.put(None)
 
-    def join(self, seconds: float = PATIENCE_SECONDS) -> None:
+    def join(self, seconds: float = DISK_TIMEOUT_SECONDS) -> None:
         self._thread.join(seconds)
 
     def _run(self, archive: Archive, manifest: Manifest) -> None:
@@ -99,31 +99,31 @@ class Recorder:
             self._give_up("this user has no home folder")
             return
         try:
-            with closing(Folder(self.path, manifest, archive.cap_bytes)) as folder:
+            with closing(RunWriter(self.path, manifest, archive.cap_bytes)) as writer:
                 self._opened.set()
                 threading.Thread(target=prune, args=(archive.root,), daemon=True).start()
-                self._drain(folder)
+                self._drain(writer)
         except (OSError, ValueError) as error:
             self._give_up(getattr(error, "strerror", None) or str(error))
             prune(archive.root)  # old runs may be what has filled the disk
 
-    def _drain(self, folder: Folder) -> None:
+    def _drain(self, writer: RunWriter) -> None:
         written = None
         while (item := self._queue.get()) is not None:
             if isinstance(item, bytes):
-                folder.append(item)
+                writer.append(item)
                 self._written_bytes += len(item)
-                self._moved = time.monotonic()
+                self._progressed_at = time.monotonic()
                 if self._queue.empty():
-                    folder.flush()
+                    writer.flush()
                 continue
             report, cleared = item
-            folder.flush()
+            writer.flush()
             if cleared != written:
-                folder.replace(CLEARED, [asdict(finding) for finding in cleared])
+                writer.replace(CLEARED, [asdict(finding) for finding in cleared])
                 written = cleared
-            size = folder.replace(REPORT, report.to_dict())
-            self._due = time.monotonic() + max(REPORT_SECONDS, size / REPORT_BYTES_PER_SECOND)
+            size = writer.replace(REPORT, report.to_dict())
+            self._report_due_at = time.monotonic() + max(REPORT_SECONDS, size / REPORT_BYTES_PER_SECOND)
 
     def _give_up(self, reason: str) -> None:
         self.problem = self.problem or (

@@ -1,4 +1,4 @@
-"""The analysis's inputs as bytes. A segment is a gzip stream of such records."""
+"""Encodes and decodes the inputs of the analysis. A segment file is a gzip stream of such records."""
 
 import gzip
 import json
@@ -8,19 +8,8 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import BinaryIO
 
-from collexport.analysis.inputs import (
-    AnalysisInput,
-    BatchReceived,
-    BatchSummary,
-    MismatchCandidate,
-    Note,
-    ProcessExited,
-    RankReconnected,
-    SampledEvents,
-    Tick,
-    TimeSkipped,
-    UnsentBatch,
-)
+from collexport.analysis import inputs
+from collexport.analysis.inputs import AnalysisInput, BatchReceived, BatchSummary, Tick, UnsentBatch
 from collexport.protocol import wire
 from collexport.protocol.events import Batch
 
@@ -31,14 +20,16 @@ _HEAD = struct.Struct("<cII")  # the kind, and the body's length and CRC-32
 _KINDS = {
     BatchReceived: b"A",
     UnsentBatch: b"U",
-    ProcessExited: b"E",
-    RankReconnected: b"R",
-    Note: b"N",
+    inputs.ProcessExited: b"E",
+    inputs.RankReconnected: b"R",
+    inputs.Note: b"N",
     Tick: b"P",
+    inputs.SampledEvents: b"X",
+    inputs.TimeSkipped: b"S",
+    inputs.MismatchCandidate: b"D",
 }
-_KINDS |= {SampledEvents: b"X", TimeSkipped: b"S", MismatchCandidate: b"D"}
-_ABRIDGED = b"a"
-_TYPES = {kind: type for type, kind in _KINDS.items()} | {_ABRIDGED: BatchReceived}
+_SUMMARY_KIND = b"a"
+_TYPES = {kind: type for type, kind in _KINDS.items()} | {_SUMMARY_KIND: BatchReceived}
 
 
 class CutOff(Exception):
@@ -49,7 +40,7 @@ def encode(record: Record) -> bytes:
     fields, kind = vars(record), _KINDS[type(record)]
     if isinstance(record, BatchReceived | UnsentBatch):
         body = wire.encode_batch(**fields)
-        kind = _ABRIDGED if isinstance(record.batch, BatchSummary) else kind
+        kind = _SUMMARY_KIND if isinstance(record.batch, BatchSummary) else kind
     elif isinstance(record, Tick):
         body = json.dumps({**fields, "now": record.now.timestamp(), "silent": list(record.silent)}).encode()
     else:
@@ -62,10 +53,10 @@ def read(file: BinaryIO) -> Iterator[Record]:
     try:
         with gzip.GzipFile(fileobj=file, mode="rb") as stream:
             while first := stream.read(1):
-                kind, length, checksum = _HEAD.unpack(first + _take(stream, _HEAD.size - 1))
+                kind, length, checksum = _HEAD.unpack(first + _read_exactly(stream, _HEAD.size - 1))
                 if kind not in _TYPES or length > MAX_RECORD_BYTES:
                     raise ValueError("a record has no known kind or size")
-                if zlib.crc32(body := _take(stream, length)) != checksum:
+                if zlib.crc32(body := _read_exactly(stream, length)) != checksum:
                     raise ValueError("a record fails its checksum")
                 yield _decode(kind, body)
     except EOFError:
@@ -77,7 +68,7 @@ def read(file: BinaryIO) -> Iterator[Record]:
         raise ValueError(error) from error
 
 
-def _take(stream: gzip.GzipFile, length: int) -> bytes:
+def _read_exactly(stream: gzip.GzipFile, length: int) -> bytes:
     try:
         data = stream.read(length)
     except EOFError:
@@ -89,7 +80,7 @@ def _take(stream: gzip.GzipFile, length: int) -> bytes:
 
 def _decode(kind: bytes, body: bytes) -> Record:
     type = _TYPES[kind]
-    batch_type = BatchSummary if kind == _ABRIDGED else Batch
+    batch_type = BatchSummary if kind == _SUMMARY_KIND else Batch
     fields = wire.decode_batch(body, batch_type) if type in (BatchReceived, UnsentBatch) else json.loads(body)
     if type is Tick:
         fields["now"] = datetime.fromtimestamp(fields["now"], timezone.utc)

@@ -1,6 +1,6 @@
-"""The report on a recorded run: its events go through the analysis again."""
+"""Makes the report on a recorded run by giving its events to the analysis again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,41 +14,41 @@ from collexport.recording import records
 from collexport.recording.runs import CLEARED, REPORT, Run
 from collexport.report import ENDED_STATES, Report, partial
 
-# Long enough for the analysis to decide on a death.
-LAST_WORD_NS = 3 * SECOND_NS
+# The analysis needs this long after an exception to decide which rank was lost.
+FINAL_TICK_NS = 3 * SECOND_NS
 
 
-def replay(run: Run, progress: Progress = no_progress, chronicle: CostHistory | None = None) -> Report:
-    """`chronicle` is filled in on the way."""
+def replay(run: Run, progress: Progress = no_progress, cost_history: CostHistory | None = None) -> Report:
+    """Returns the last report with the cleared findings, and fills in `cost_history` on the way."""
     numbers = list(run.segments())
-    hubs_own = run.report and with_cleared(run.report, run.cleared or ())
-    if numbers and numbers[0] > 0 and hubs_own:
+    published = run.report and with_cleared(run.report, run.cleared or ())
+    if numbers and numbers[0] > 0 and published:
         # Without its beginning the analysis would not even know where a long hang began.
         note = "Only the newest events were kept, so the findings are those that the hub noted at the time."
-        report = replace(hubs_own, notes=(*hubs_own.notes, note))
-        if chronicle is not None:
+        report = replace(published, notes=(*published.notes, note))
+        if cost_history is not None:
             with suppress(UnreadableInput):  # the verdict does not depend on these events
-                _analyse(run, iter(_Events(run, progress)), chronicle)
-        return _concluded(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
+                _analyse(run, _RecordReader(run, progress), cost_history)
+        return _with_caveats(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
 
-    events = _Events(run, progress)
-    if (analysed := _analyse(run, iter(events), chronicle)) is None:
+    events = _RecordReader(run, progress)
+    if (analysed := _analyse(run, events, cost_history)) is None:
         flaw = events.flaw or "its events are cut off before the first verdict"
-        remedy = f"{REPORT} there has the hub's last word" if hubs_own else "Copy the run's folder again"
+        remedy = f"{REPORT} there has the hub's last word" if published else "Copy the run's folder again"
         raise UnreadableInput(f"{run.folder} cannot be analysed: {flaw}. {remedy}.")
     # The hub writes a report after the events that led to it.
-    if hubs_own and hubs_own.generated_at > analysed.generated_at:
-        return _concluded(hubs_own, run, events.flaw or "its last events are missing")
-    return _concluded(analysed, run, events.flaw)
+    if published and published.generated_at > analysed.generated_at:
+        return _with_caveats(published, run, events.flaw or "its last events are missing")
+    return _with_caveats(analysed, run, events.flaw)
 
 
 def as_published(run: Run) -> Report | None:
-    """The hub's latest report, for those who cannot ask the hub."""
-    return run.report if run.has_hub else run.report and _concluded(run.report, run)
+    """Returns the hub's latest report, for callers that cannot reach the hub."""
+    return run.report if run.has_hub else run.report and _with_caveats(run.report, run)
 
 
-class _Events:
-    """Afterwards, `flaw` says what was missing."""
+class _RecordReader:
+    """Iterates over the records of a run. Afterwards, `flaw` says what was missing."""
 
     def __init__(self, run: Run, progress: Progress) -> None:
         self.flaw: str | None = None
@@ -81,40 +81,41 @@ class _Events:
             done += sizes[number]
 
 
-def _analyse(run: Run, events: Iterator[records.Record], chronicle: CostHistory | None) -> Report | None:
+def _analyse(run: Run, events: Iterable[records.Record], cost_history: CostHistory | None) -> Report | None:
     job, run_id = run.manifest.job, run.manifest.run_id
-    analyzer, history, last = Analyzer(job, run_id, chronicle), FindingHistory(), None
-    for record in _with_last_word(events):
+    analyzer, findings, last = Analyzer(job, run_id, cost_history), FindingHistory(), None
+    for record in _with_final_tick(events):
         try:
             if isinstance(record, Tick):
                 last = analyzer.tick(record).report
-                history.note(last)
+                findings.add(last)
             else:
                 analyzer.ingest(record)
         except Exception as error:  # as in the hub, it starts afresh
-            analyzer = Analyzer(job, run_id, chronicle)
+            analyzer = Analyzer(job, run_id, cost_history)
             analyzer.ingest(Note(f"An internal error made the analysis start afresh: {error!r}."))
-    return last and with_cleared(last, history.cleared())
+    return last and with_cleared(last, findings.cleared())
 
 
-def _with_last_word(events: Iterator[records.Record]) -> Iterator[records.Record]:
-    """A rank's exception may take the hub down before its verdict.
+def _with_final_tick(events: Iterable[records.Record]) -> Iterator[records.Record]:
+    """Adds a last tick if a rank's exception took the hub down before its verdict.
 
-    A kill gets none: the ranks that the hub saw go need not be all that were killed.
+    It adds none after a kill, since the ranks that the hub saw exit need not be all that were killed.
     """
-    presence, failed_ns = None, None
+    tick, failed_ns = None, None
     for record in events:
         yield record
         if isinstance(record, Tick):
-            presence = record
-        farewell = record.batch.farewell if isinstance(record, BatchReceived | UnsentBatch) else None
-        if farewell and farewell.outcome == "failed" and presence and failed_ns is None:
-            failed_ns = presence.now_ns
-    if presence and failed_ns is not None and presence.now_ns < failed_ns + LAST_WORD_NS:
-        yield replace(presence, now_ns=failed_ns + LAST_WORD_NS, exits_known=True)
+            tick = record
+        exit_info = record.batch.farewell if isinstance(record, BatchReceived | UnsentBatch) else None
+        if exit_info and exit_info.outcome == "failed" and tick and failed_ns is None:
+            failed_ns = tick.now_ns
+    if tick and failed_ns is not None and tick.now_ns < failed_ns + FINAL_TICK_NS:
+        yield replace(tick, now_ns=failed_ns + FINAL_TICK_NS, exits_known=True)
 
 
-def _concluded(report: Report, run: Run, flaw: str | None = None) -> Report:
+def _with_caveats(report: Report, run: Run, flaw: str | None = None) -> Report:
+    """Adds notes to the report if the recording ends before the job did, or is incomplete."""
     if report.state not in ENDED_STATES and not run.is_locked:
         note = f"The recording ends at {report.generated_at} with the job not over: its hub was killed, "
         note += f"or still runs on {run.manifest.host}." if run.has_hub else "or could write no more."
@@ -122,6 +123,5 @@ def _concluded(report: Report, run: Run, flaw: str | None = None) -> Report:
         if report.state in ("healthy", "starting"):
             summary = f"it is not known how the job ended; last seen, {report.summary}"
             report = replace(report, state="unknown", summary=summary)
-    return (
-        partial(report, f"The recording is not whole: {flaw}. What is readable was used.") if flaw else report
-    )
+    note = f"The recording is not whole: {flaw}. What is readable was used."
+    return partial(report, note) if flaw else report

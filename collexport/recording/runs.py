@@ -1,4 +1,4 @@
-"""A run's folder, and the folder of all runs."""
+"""Finds recorded runs, and reads a run's manifest, its latest report and whether its hub still runs."""
 
 import fcntl
 import re
@@ -29,14 +29,16 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Stamp:
+class _FormatHeader:
+    """The fields that the manifest has in every version of the format."""
+
     format: Literal["collexport recording"]
     version: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manifest(_Stamp):
-    folder: str  # its name when we made it: a copy or a renamed one is the user's
+class Manifest(_FormatHeader):
+    folder: str  # the folder's original name; a copy or a renamed folder is the user's, and is not pruned
     run_id: str
     began: datetime
     job: JobInfo
@@ -44,7 +46,7 @@ class Manifest(_Stamp):
     url: str
 
 
-_STAMP, _MANIFEST = TypeAdapter(_Stamp), TypeAdapter(Manifest)
+_HEADER, _MANIFEST = TypeAdapter(_FormatHeader), TypeAdapter(Manifest)
 _REPORT, _FINDINGS = TypeAdapter(Report), TypeAdapter(list[Finding])
 
 
@@ -57,25 +59,24 @@ def manifest_bytes(manifest: Manifest) -> bytes:
 
 
 class Run:
-    """Raises Unreadable if the folder holds no recording that this release can read."""
+    """The folder of one recorded run. Raises UnreadableInput if this release cannot read it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         path = folder / MANIFEST
-        if (stamp := _load(path, _STAMP)) and stamp.version > VERSION:
+        if (header := _load(path, _HEADER)) and header.version > VERSION:
             raise UnreadableInput(
-                f"{folder} is in recording format {stamp.version}, and this collexport reads up to "
+                f"{folder} is in recording format {header.version}, and this collexport reads up to "
                 f"{VERSION}. Upgrade collexport."
             )
         if (manifest := _load(path, _MANIFEST)) is None:
-            raise UnreadableInput(
-                f"{path} is missing, damaged or not collexport's. Copy the run's folder again."
-            )
+            problem = f"{path} is missing, damaged or not collexport's"
+            raise UnreadableInput(f"{problem}. Copy the run's folder again.")
         self.manifest = manifest
 
     @cached_property
     def report(self) -> Report | None:
-        """The hub's latest."""
+        """This is the latest report that the hub has written."""
         return _load(self.folder / REPORT, _REPORT)
 
     @cached_property
@@ -84,7 +85,7 @@ class Run:
 
     @property
     def age_seconds(self) -> float:
-        """Since the hub last wrote its report. Not by the file's time, which a copy renews."""
+        """The age comes from the report's own timestamp, since copying a file renews the file's time."""
         with suppress(ValueError):
             if self.report is not None:
                 return time.time() - moment_of(self.report.generated_at).timestamp()
@@ -96,7 +97,7 @@ class Run:
 
     @cached_property
     def is_locked(self) -> bool | None:
-        """A running hub holds a lock. None where that cannot be seen, as from many other nodes."""
+        """A running hub holds a lock. This is None where the lock cannot be seen, as on many other nodes."""
         try:
             with open(self.folder / MANIFEST, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -108,7 +109,7 @@ class Run:
 
     @property
     def has_hub(self) -> bool:
-        """Whether its hub still runs, as far as we can tell."""
+        """The hub counts as running while it holds its lock or, if that is unknown, its report is fresh."""
         return self.age_seconds < FRESH_SECONDS if self.is_locked is None else self.is_locked
 
     @property
@@ -117,13 +118,12 @@ class Run:
 
     @property
     def has_failed(self) -> bool:
-        """One whose hub died with it counts, since nobody knows how it ended."""
-        return not self.is_running and (
-            self.report is None or self.report.state not in ("finished", "stopped")
-        )
+        """A run whose hub died with it counts as failed, since nobody knows how it ended."""
+        has_ended_well = self.report is not None and self.report.state in ("finished", "stopped")
+        return not (self.is_running or has_ended_well)
 
     def segments(self) -> dict[int, Path]:
-        """By number, the oldest first."""
+        """Returns the files of events by their number, the oldest first."""
         found = ((_SEGMENT.fullmatch(path.name), path) for path in self.folder.iterdir())
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
@@ -138,16 +138,16 @@ class Run:
 
 
 def is_run(folder: Path) -> bool:
-    """Whether it is meant to be one, readable or not."""
+    """Returns whether the folder is meant to be a recording, even if it cannot be read."""
     try:
         has_events = any(_SEGMENT.fullmatch(path.name) for path in folder.glob("events-0*"))
     except OSError:
         return False
-    return has_events or _load(folder / MANIFEST, _STAMP) is not None
+    return has_events or _load(folder / MANIFEST, _HEADER) is not None
 
 
 def runs_in(root: Path) -> list[Run]:
-    """Those that can be read, the oldest first."""
+    """Returns the runs in this folder that can be read, the oldest first."""
     runs = []
     with suppress(OSError):
         for folder in root.iterdir():

@@ -14,7 +14,7 @@ from collexport.analysis.inputs import RankReconnected
 from collexport.hub.jobs.registry import Jobs
 from collexport.protocol.events import ExitInfo
 from collexport.recording import recorder, runs
-from collexport.recording.folder import Folder
+from collexport.recording.writer import RunWriter
 from tests.analysing import analyze, command, damaged, refusal, report_or_none, seeded
 from tests.harness import verdict
 from tests.hub.feeding import feed, leaving, with_pauses
@@ -109,7 +109,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path):
 
 
 def test_a_disk_that_fills_costs_one_warning_and_what_was_written_opens(tmp_path, monkeypatch):
-    append, room = Folder.append, iter(range(120))
+    append, room = RunWriter.append, iter(range(120))
 
     def append_until_full(self, data):
         if next(room, None) is None:
@@ -121,7 +121,7 @@ def test_a_disk_that_fills_costs_one_warning_and_what_was_written_opens(tmp_path
             jobs.all[0].recorder.join(60)
         return batch
 
-    monkeypatch.setattr(Folder, "append", append_until_full)
+    monkeypatch.setattr(RunWriter, "append", append_until_full)
     jobs = Jobs(shared=False, archive=recorder.Archive(tmp_path, 10**8, ""))
     job, logs = feed(jobs, with_pauses(20), alter=in_step)
     assert sum("No space left on device" in line for line in logs[0]) == 1
@@ -130,7 +130,7 @@ def test_a_disk_that_fills_costs_one_warning_and_what_was_written_opens(tmp_path
 
 def test_a_disk_that_hangs_does_not_hold_up_the_hub(tmp_path, monkeypatch):
     is_back = threading.Event()
-    monkeypatch.setattr(Folder, "append", lambda self, data: is_back.wait())
+    monkeypatch.setattr(RunWriter, "append", lambda self, data: is_back.wait())
     monkeypatch.setattr(recorder, "MAX_BACKLOG_BYTES", 50_000)
     job, logs = feed(Jobs(shared=False, archive=recorder.Archive(tmp_path, 10**8, "")), with_pauses(10))
     is_back.set()
@@ -140,7 +140,7 @@ def test_a_disk_that_hangs_does_not_hold_up_the_hub(tmp_path, monkeypatch):
 
 def test_a_disk_that_has_taken_nothing_for_a_minute_is_given_up(tmp_path, monkeypatch):
     is_back, clock = threading.Event(), SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(Folder, "append", lambda self, data: is_back.wait())
+    monkeypatch.setattr(RunWriter, "append", lambda self, data: is_back.wait())
     monkeypatch.setattr(recorder, "time", clock)
     own, problems = recorder.Recorder(recorder.Archive(tmp_path, 10**8, ""), job_info(), "run"), []
     for seconds in (0, 59, 61):
@@ -210,7 +210,7 @@ def test_a_recording_of_each_released_format_opens_whole(version):
     assert {(kind, *ranks) for kind, ranks, _ in verdict(report)} >= {("straggler", 2), ("hang", 1)}
 
 
-def test_a_recording_of_excerpts_still_opens():
-    """Eighteen simulated ranks, of which rank 13 collects. It has each kind of record of the sieve."""
+def test_a_downsampled_recording_still_opens():
+    """Eighteen simulated ranks, of which rank 13 collects. It has every kind of downsampled record."""
     report = analyze(Path(__file__).parent / "format-2-excerpts")
     assert (report["state"], verdict(report)) == ("finished", [("straggler", [13], "gc")])

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from collexport.recording import pruning, runs
-from collexport.recording.folder import Folder
+from collexport.recording.writer import RunWriter
 from collexport.report import Report, timestamp
 from tests.analysing import analyze, command, refusal
 from tests.harness import free_port
@@ -41,11 +41,11 @@ def add(root):
             host="another node",
             url="http://127.0.0.1:1",
         )
-        folder = Folder(path := root / manifest.folder, manifest, 10**6)
+        writer = RunWriter(path := root / manifest.folder, manifest, 10**6)
         then = timestamp(datetime.now() - timedelta(seconds=age_seconds))
         report = Report(job=name, run_id=manifest.run_id, generated_at=then, state=state, summary=state)
-        folder.replace(runs.REPORT, report.to_dict())
-        folder.close()
+        writer.replace(runs.REPORT, report.to_dict())
+        writer.close()
         return path
 
     return add

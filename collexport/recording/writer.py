@@ -1,4 +1,4 @@
-"""Writes one run's files, and keeps them within the cap. Every method may raise OSError."""
+"""Writes the files of one run's folder, and keeps their total size within the cap."""
 
 import fcntl
 import json
@@ -11,12 +11,14 @@ from typing import BinaryIO
 
 from collexport.recording.runs import MANIFEST, UNFINISHED, Manifest, manifest_bytes, segment_name
 
-# The oldest events go in this many steps.
+# The events are split over this many segment files, so that the oldest can be deleted.
 SEGMENTS = 8
 _GZIP = 16 + zlib.MAX_WBITS
 
 
-class Folder:
+class RunWriter:
+    """Creates the folder, and locks it to show that its hub runs. Every method may raise OSError."""
+
     def __init__(self, path: Path, manifest: Manifest, cap_bytes: int) -> None:
         self._path = path
         self._cap_bytes = cap_bytes
@@ -46,13 +48,13 @@ class Folder:
             self._make_room()
 
     def flush(self) -> None:
-        """From here on, what has been appended survives this process."""
+        """Makes all that has been appended so far survive the death of this process."""
         if self._file is not None:
             self._file.write(self._deflater.flush(zlib.Z_SYNC_FLUSH))
             self._file.flush()
 
     def replace(self, name: str, content: object) -> int:
-        """A reader sees the old file or the new one, never a part. Returns the size."""
+        """Replaces a JSON file so that no reader sees only a part of it, and returns its size."""
         unfinished = self._path / (name + UNFINISHED)
         self._sizes[name] = _write(unfinished, json.dumps(content).encode())
         unfinished.replace(self._path / name)
@@ -73,7 +75,7 @@ class Folder:
                 self._closed.append((Path(file.name), file.tell()))
 
     def _make_room(self) -> None:
-        """For the open segment, which outgrows its share by a record, and for a second copy of each file."""
+        """Leaves room for the open segment, which may outgrow its share, and for a copy of each JSON file."""
         room = self._cap_bytes - 2 * self._cap_bytes // SEGMENTS - 2 * sum(self._sizes.values())
         while len(self._closed) > 1 and sum(size for _, size in self._closed) > room:
             self._closed.popleft()[0].unlink(missing_ok=True)
