@@ -1,14 +1,14 @@
-"""What the readers of recordings and of other tools' files have in common."""
+"""Defines the error and the progress callback that all readers of recordings and traces share."""
 
 from collections.abc import Callable
 
-# Is told what is being done, and which share of that is done.
+# A reader calls this with the name of its current task, and the share of the task that is done.
 Progress = Callable[[str, float], None]
 
 
 class UnreadableInput(Exception):
-    """One line that names the input, what is wrong with it, and the remedy."""
+    """The message is one line that names the input, what is wrong with it, and the remedy."""
 
 
 def no_progress(task: str, share: float) -> None:
-    """The Progress that shows nothing."""
+    """Ignores the progress of a reader."""

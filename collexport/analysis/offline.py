@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 
 from collexport.analysis.cost_history import COLUMNS, CostHistory
 from collexport.analysis.counters import Counters
-from collexport.analysis.failures.offline_hangs import Standstill
+from collexport.analysis.failures.offline_hangs import HangVerdict
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.protocol.events import SECOND_NS, Batch, JobInfo
 from collexport.report import Finding, RankInfo, Report, State
 
 # The suspects for a what-if are chosen this many times. Each time goes through all delays so far.
-INQUIRIES = 24
+SUSPECT_CHOICES = 24
 
 
-def pace_of(
+def find_stragglers(
     job: JobInfo,
     rounds: Iterable[Sequence[Batch]],
     uncertainty_ns: int,
@@ -30,13 +30,13 @@ def pace_of(
         collectives = detector.advance(until_ns := batches[0].until_ns)
         if cost_history is not None:
             cost_history.add_delays(detector, collectives, until_ns)
-        if until_ns - chosen_ns > job.window_seconds * SECOND_NS / INQUIRIES and detector.inquire():
+        if until_ns - chosen_ns > job.window_seconds * SECOND_NS / SUSPECT_CHOICES and detector.inquire():
             chosen_ns = until_ns
     return detector.verdict(now, len(detector.ranks))
 
 
 def report(
-    job: JobInfo, now: str, ranks: Sequence[RankInfo], slow: StragglerVerdict | None, stuck: Standstill
+    job: JobInfo, now: str, ranks: Sequence[RankInfo], slow: StragglerVerdict | None, stuck: HangVerdict
 ) -> Report:
     """`slow` is None if the trace has no times to go by."""
     findings: tuple[Finding, ...] = stuck.findings + (slow.findings if slow else ())

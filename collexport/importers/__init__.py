@@ -1,1 +1,1 @@
-"""Other tools' files, read into a Trace and played back as events."""
+"""Reads other tools' files into a Trace, and gives that to the analysis as events."""

@@ -1,7 +1,4 @@
-"""The rows of a CSV file, plain or gzipped, under the header that names the wanted columns.
-
-Numbers as people and spreadsheets write them.
-"""
+"""Reads named columns from a CSV file, plain or gzipped, and numbers as spreadsheets write them."""
 
 import codecs
 import csv
@@ -12,30 +9,37 @@ import math
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, Literal, TextIO
 
 from collexport.file_input import Progress, UnreadableInput
 
-Mark = Literal[".", ","]
+DecimalMark = Literal[".", ","]
 
-NOTHING = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"})
+MAX_LINES = 3_000_000
+MAX_CHARACTERS = 1_000_000_000
+MAX_LINE_LENGTH = 65_536
+MAX_TITLE_LINES = 100
+SEPARATORS = ",;\t| "
+MISSING_VALUES = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"})
+_MARKS: tuple[DecimalMark, ...] = (".", ",")
 _SPACES = "'\u2019 \u00a0\u202f"
-_GROUPED = {
+_WITH_THOUSANDS = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+([{mark}]\d*)?")
     for mark, other in (".,", ",.")
 }
 
 
-def parse(text: str, mark: Mark) -> float:
-    """Raises ValueError unless it is a finite number with this decimal mark."""
-    if mark == "," and "." in text and not _GROUPED[mark].fullmatch(text.strip()):
+def parse_number(text: str, mark: DecimalMark) -> float:
+    """Raises ValueError unless the text is a finite number with this decimal mark."""
+    if mark == "," and "." in text and not _WITH_THOUSANDS[mark].fullmatch(text.strip()):
         raise ValueError(text)
     try:
         number = float(text if mark == "." else text.replace(".", "").replace(",", "."))
     except ValueError:
-        if not _GROUPED[mark].fullmatch(text.strip()):
+        if not _WITH_THOUSANDS[mark].fullmatch(text.strip()):
             raise
         number = float(re.sub(rf"[^-\d{mark}]", "", text).replace(",", "."))
     if not math.isfinite(number):
@@ -43,32 +47,24 @@ def parse(text: str, mark: Mark) -> float:
     return number
 
 
-def marks_of(text: str) -> list[Mark]:
-    """The decimal marks with which it is a number. `1.234` has both, `0.234` and `1,234.5` only one."""
-    marks: list[Mark] = [".", ","]
-    for mark in marks[:]:
-        try:
-            parse(text, mark)
-        except ValueError:
-            marks.remove(mark)
+def possible_marks(text: str) -> list[DecimalMark]:
+    """Returns the decimal marks that make the text a number: both for `1.234`, but one for `0.234`."""
+    marks = []
+    for mark in _MARKS:
+        with suppress(ValueError):
+            parse_number(text, mark)
+            marks.append(mark)
     return marks
 
 
-MAX_LINES = 3_000_000
-MAX_CHARACTERS = 1_000_000_000
-MAX_LINE_LENGTH = 65_536
-MAX_TITLE_LINES = 100
-SEPARATORS = ",;\t| "
-
-
-class Sheet:
-    """The last of `columns` may be missing. Iterating gives each row's line number and those cells."""
+class CsvReader:
+    """Yields each row's line number and its cells in `columns`. The file may lack the last of those."""
 
     def __init__(self, path: Path, file: BinaryIO, columns: Sequence[str], progress: Progress) -> None:
         self.path = path
         self.line = 0
         self.is_cut_off = False
-        self.is_in_last_line = False  # and it has no line end, so it may be only part of one
+        self.is_in_last_line = False  # True in a line without a line end, which may have been cut off
         self._lines = self._read(file, progress)
         self._columns = columns
         self.separator, self._header = self._find_header()
@@ -78,12 +74,12 @@ class Sheet:
 
     def __iter__(self) -> Iterator[tuple[int, tuple[str, ...]]]:
         header, width = self._header, len(self._header)
-        places = [header.index(name) if name in header else width for name in self._columns]
-        pick, needed, heading = itemgetter(*places), max(places[:-1]) + 1, self._columns[0]
+        indices = [header.index(name) if name in header else width for name in self._columns]
+        pick, needed, heading = itemgetter(*indices), max(indices[:-1]) + 1, self._columns[0]
         try:
             for cells in csv.reader(self._lines, delimiter=self.separator, skipinitialspace=True):
                 if len(cells) != width:
-                    if _is_no_row(cells):
+                    if _is_blank_or_comment(cells):
                         continue
                     if len(cells) < width and self.is_in_last_line:
                         self.is_cut_off = True
@@ -93,7 +89,7 @@ class Sheet:
                     cells = [*cells, *[""] * width][:width]
                 cells.append("")
                 row = pick(cells)
-                if row[0].isdecimal() or not (_is_no_row(cells) or _name(row[0]) == heading):
+                if row[0].isdecimal() or not (_is_blank_or_comment(cells) or _column_name(row[0]) == heading):
                     yield self.line, row
         except csv.Error as error:
             raise self.error(f"this is not CSV ({error}). Look for an unclosed quote.") from None
@@ -109,7 +105,7 @@ class Sheet:
         for line in itertools.islice(self._lines, MAX_TITLE_LINES):
             for separator in SEPARATORS:
                 cells = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True))
-                header = list(map(_name, cells))
+                header = list(map(_column_name, cells))
                 if wanted <= set(header):
                     if twice := [name for name in self._columns if header.count(name) > 1]:
                         raise self.error(f"two columns are called {twice[0]}. Rename or remove one.")
@@ -124,9 +120,9 @@ class Sheet:
             )
         if not self.line:
             raise UnreadableInput(f"{self.path} is empty. Give the file that has the events.")
-        raise self._foreign()
+        raise self._no_table()
 
-    def _foreign(self) -> UnreadableInput:
+    def _no_table(self) -> UnreadableInput:
         return UnreadableInput(
             f"{self.path} is no recording, Flight Recorder dump or event table. "
             f"A table is CSV with the columns {', '.join(self._columns)}."
@@ -141,7 +137,9 @@ class Sheet:
                 characters += len(line)
                 if line[-1] != "\n":
                     if len(line) == MAX_LINE_LENGTH:
-                        raise self._foreign() if self.line == 1 else self.error("it is too long for a row.")
+                        raise (
+                            self._no_table() if self.line == 1 else self.error("it is too long for a row.")
+                        )
                     self.is_in_last_line = True
                 if self.line > MAX_LINES or characters > MAX_CHARACTERS:
                     raise UnreadableInput(
@@ -162,15 +160,15 @@ def _as_text(file: BinaryIO) -> TextIO:
     is_gzipped = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
-    is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    is_utf16 = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     stream.seek(0)
     # Only the names of groups can be in another encoding, and they need only stay distinct.
-    return io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors="backslashreplace")
+    return io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", errors="backslashreplace")
 
 
-def _name(cell: str) -> str:
+def _column_name(cell: str) -> str:
     return cell.strip(" \t\ufeff\u00a0").lower()
 
 
-def _is_no_row(cells: Sequence[str]) -> bool:
+def _is_blank_or_comment(cells: Sequence[str]) -> bool:
     return "".join(cells).strip(" \t\u00a0\x1a")[:1] in ("", "#")

@@ -1,4 +1,4 @@
-"""An event table: one row for each rank and operation."""
+"""Reads an event table, which is a CSV file with one row for each call of each rank."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from collexport.file_input import Progress, UnreadableInput, no_progress
 from collexport.importers import csv_reader
-from collexport.importers.csv_reader import Sheet
+from collexport.importers.csv_reader import CsvReader
 from collexport.importers.trace import MAX_RANKS, Row, Trace, operation_named
 from collexport.protocol.events import NO_PEER, POINT_TO_POINT, SECOND_NS, Group, Operation
 
@@ -18,19 +18,19 @@ COLUMNS = ("rank", "group", "operation", "sequence", "start", "end", "peer")
 # Seconds since 1970 fit. Milliseconds do not, and would pass for a job that is a thousand times slower.
 MAX_SECONDS = 4e9
 MAX_SEQUENCE = 2**62
-_SHIFT_NS = int(MAX_SECONDS) * SECOND_NS
+_SHIFT_NS = int(MAX_SECONDS) * SECOND_NS  # added to all times, since the analysis takes them to be positive
 
-_Cells = tuple[int, tuple[str, ...]]  # with their line
+_Cells = tuple[int, tuple[str, ...]]  # a row's line number and its cells
 
 
 def read(path: Path, progress: Progress = no_progress) -> Trace:
     if path.exists() and not path.is_file():
         raise UnreadableInput(f"{path} is no regular file. Save the table to one.")
     with open(path, "rb") as file:
-        sheet = Sheet(path, file, COLUMNS, progress)
-        calls = _calls(sheet)
+        reader = CsvReader(path, file, COLUMNS, progress)
+        calls = _read_calls(reader)
     if not calls:
-        problem = "is cut off before its first row" if sheet.is_cut_off else "has a header and no rows"
+        problem = "is cut off before its first row" if reader.is_cut_off else "has a header and no rows"
         raise UnreadableInput(f"{path} {problem}. Give the whole file.")
 
     # Nothing below depends on the order of the file's rows.
@@ -39,7 +39,7 @@ def read(path: Path, progress: Progress = no_progress) -> Trace:
     for rank in sorted(rows):
         for name in {row.group for row in rows[rank]}:
             members[name].append(rank)
-    note = f"The file is cut off at line {sheet.line}. What is readable was used."
+    note = f"The file is cut off at line {reader.line}. What is readable was used."
     return Trace(
         name=path.name.removesuffix(".gz").removesuffix(".csv"),
         capture="event_table",
@@ -47,16 +47,16 @@ def read(path: Path, progress: Progress = no_progress) -> Trace:
         rows=rows,
         groups={name: Group(i, name, name, tuple(members[name])) for i, name in enumerate(sorted(members))},
         is_timed=True,
-        cut_off=note if sheet.is_cut_off else None,
+        truncation_note=note if reader.is_cut_off else None,
     )
 
 
-def _calls(sheet: Sheet) -> dict[int, list[Row]]:
-    mark, cells = _decimal_mark(sheet)
+def _read_calls(reader: CsvReader) -> dict[int, list[Row]]:
+    mark, cells = _decimal_mark(reader)
     calls: defaultdict[int, dict[object, Row]] = defaultdict(dict)
     for line, row_cells in cells:
         try:
-            rank, row = _row(row_cells, mark)
+            rank, row = _parse_row(row_cells, mark)
             key = (row.group, row.sequence, row.peer, row.operation is Operation.SEND)
             if calls[rank].setdefault(key, row) != row:
                 raise ValueError(
@@ -64,27 +64,27 @@ def _calls(sheet: Sheet) -> dict[int, list[Row]]:
                     "Number SEND and RECV per peer and direction, and all other calls of a group together."
                 )
         except ValueError as error:
-            if sheet.is_in_last_line and line == sheet.line:
-                sheet.is_cut_off = True
+            if reader.is_in_last_line and line == reader.line:
+                reader.is_cut_off = True
                 break
-            raise sheet.error(str(error), line) from None
+            raise reader.error(str(error), line) from None
     return {rank: list(own.values()) for rank, own in calls.items()}
 
 
-def _decimal_mark(sheet: Sheet) -> tuple[csv_reader.Mark, Iterator[_Cells]]:
-    """By the first time that can be read in only one way. Returns it with all rows."""
-    rest, seen, doubtful = iter(sheet), [], None
+def _decimal_mark(reader: CsvReader) -> tuple[csv_reader.DecimalMark, Iterator[_Cells]]:
+    """Returns the mark of the first time that can be read in only one way, and all rows of the table."""
+    rest, seen, ambiguous = iter(reader), [], None
     for line, cells in rest:
         seen.append((line, cells))
         for text in cells[4:6]:
-            if len(marks := csv_reader.marks_of(text)) == 1:
+            if len(marks := csv_reader.possible_marks(text)) == 1:
                 return marks[0], itertools.chain(seen, rest)
             # Where semicolons separate the cells, a point is as likely to separate thousands.
-            if marks and ("," in text or ("." in text and sheet.separator == ";")):
-                doubtful = doubtful or (line, text)
-    if doubtful:
-        line, text = doubtful
-        raise sheet.error(
+            if marks and ("," in text or ("." in text and reader.separator == ";")):
+                ambiguous = ambiguous or (line, text)
+    if ambiguous:
+        line, text = ambiguous
+        raise reader.error(
             f"{text!r} may have decimals or thousands, and no other time tells. "
             "Write the times with six decimals.",
             line,
@@ -92,28 +92,28 @@ def _decimal_mark(sheet: Sheet) -> tuple[csv_reader.Mark, Iterator[_Cells]]:
     return ".", iter(seen)
 
 
-def _row(cells: tuple[str, ...], mark: csv_reader.Mark) -> tuple[int, Row]:
+def _parse_row(cells: tuple[str, ...], mark: csv_reader.DecimalMark) -> tuple[int, Row]:
     """Raises ValueError with the cause and the remedy."""
     rank_text, group, name, sequence, start, end, peer_text = cells
-    rank, operation, peer = _whole("rank", rank_text, mark, MAX_RANKS), operation_named(name), NO_PEER
+    rank, operation, peer = _parse_integer("rank", rank_text, mark, MAX_RANKS), operation_named(name), NO_PEER
     if not (group := group.strip()) or not name.strip():
         raise ValueError(f"the {'operation' if group else 'group'} is empty. Fill it in, or remove the row.")
     if operation in POINT_TO_POINT:
-        peer = _whole(f"the peer of a {operation.name}", peer_text, mark, MAX_RANKS)
-    start_ns = _time_ns("start", start, mark)
-    end_ns = None if end.strip().lower() in csv_reader.NOTHING else _time_ns("end", end, mark)
+        peer = _parse_integer(f"the peer of a {operation.name}", peer_text, mark, MAX_RANKS)
+    start_ns = _parse_time_ns("start", start, mark)
+    end_ns = None if end.strip().lower() in csv_reader.MISSING_VALUES else _parse_time_ns("end", end, mark)
     if end_ns is not None and end_ns < start_ns:
         raise ValueError(
             f"the end {end} is before the start {start}. Leave it empty if the call never ended."
         )
-    number = _whole("sequence", sequence, mark, MAX_SEQUENCE)
+    number = _parse_integer("sequence", sequence, mark, MAX_SEQUENCE)
     return rank, Row(start_ns, sys.intern(group), operation, number, peer, end_ns)
 
 
 @functools.lru_cache(maxsize=4096)
-def _whole(name: str, text: str, mark: csv_reader.Mark, limit: int) -> int:
+def _parse_integer(name: str, text: str, mark: csv_reader.DecimalMark, limit: int) -> int:
     try:
-        number = int(text) if text.isdecimal() else csv_reader.parse(text, mark)
+        number = int(text) if text.isdecimal() else csv_reader.parse_number(text, mark)
     except ValueError:
         number = -1
     if number != int(number) or not 0 <= number < limit:
@@ -121,10 +121,9 @@ def _whole(name: str, text: str, mark: csv_reader.Mark, limit: int) -> int:
     return int(number)
 
 
-def _time_ns(name: str, text: str, mark: csv_reader.Mark) -> int:
-    """Shifted, since the analysis takes times to be positive."""
+def _parse_time_ns(name: str, text: str, mark: csv_reader.DecimalMark) -> int:
     try:
-        seconds = csv_reader.parse(text, mark)
+        seconds = csv_reader.parse_number(text, mark)
     except ValueError:
         kind = "point" if mark == "." else "comma"
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Plays a Trace to the analysis."""
+"""Turns a Trace into the batches that live ranks would have sent, and returns the analysis's report."""
 
 import heapq
 from bisect import bisect_left
@@ -27,9 +27,9 @@ from collexport.protocol.events import (
 )
 from collexport.report import RankInfo, Report, partial, timestamp
 
-# A round of batches has so many calls of each rank, unless that would make too few rounds.
+# A round of batches has this many calls of each rank, unless that would make too few rounds.
 CALLS_IN_ROUND = 64
-MIN_ROUNDS = 4 * offline.INQUIRIES
+MIN_ROUNDS = 4 * offline.SUSPECT_CHOICES
 # A call that overlaps the next by less than this was over first: a tracer's stamps are no more exact.
 OVERLAP_NS = MILLISECOND_NS
 # Calls that end this long before their last member came do not belong together, whatever the clocks.
@@ -42,9 +42,9 @@ def report(
     trace: Trace,
     min_lost_fraction: float,
     progress: Progress = no_progress,
-    chronicle: CostHistory | None = None,
+    cost_history: CostHistory | None = None,
 ) -> Report:
-    """`chronicle` is filled in on the way."""
+    """Returns the report on the trace, and fills in `cost_history` on the way."""
     now = timestamp(datetime.now())
     starts = sorted(row.start_ns for rows in trace.rows.values() for row in rows) if trace.is_timed else [0]
     seconds = max(MILLISECOND_NS, starts[-1] - starts[0]) / SECOND_NS
@@ -54,11 +54,12 @@ def report(
     slow = None
     if trace.is_timed:
         rounds = _rounds(trace, job, sources, starts, progress)
-        slow = offline.pace_of(job, rounds, _skew_ns(trace) // 2, now, chronicle)
-    stuck = offline_hangs.Standstill()
-    if not (trace.is_timed and trace.cut_off):  # the call that a rank seems not to have made may be cut off
+        slow = offline.find_stragglers(job, rounds, _clock_skew_ns(trace) // 2, now, cost_history)
+    stuck = offline_hangs.HangVerdict()
+    if not (trace.is_timed and trace.truncation_note):  # a call that seems to be missing may just be cut off
         last_calls = LastCalls(trace)
-        stuck = offline_hangs.judge((last_calls.batch(job, s) for s in sources.values()), trace.suspects, now)
+        batches = (last_calls.batch(job, source) for source in sources.values())
+        stuck = offline_hangs.find_hangs(batches, trace.suspects, now)
 
     ranks = [
         RankInfo(
@@ -74,7 +75,7 @@ def report(
         for rank in sources
     ]
     whole = replace(offline.report(job, now, ranks, slow, stuck), notes=tuple(trace.notes))
-    return partial(whole, trace.cut_off) if trace.cut_off else whole
+    return partial(whole, trace.truncation_note) if trace.truncation_note else whole
 
 
 def _rounds(
@@ -106,13 +107,13 @@ def _batches(trace: Trace, job: JobInfo, source: RankIdentity, limits: Sequence[
 
 
 def _events(trace: Trace, rows: Sequence[Row]) -> Iterator[_Fields]:
-    """In the order of time."""
+    """Yields the START and END events of one rank's calls, in the order of their times."""
     starts = [row.start_ns for row in rows]
     ends: list[tuple[int, int, _Fields]] = []
     for call, row in enumerate(rows):
         while ends and ends[0][0] <= row.start_ns:
             yield heapq.heappop(ends)[2]
-        fields = trace.fields(row, call)
+        fields = trace.event_fields(row, call)
         yield START, row.start_ns, UNSEEN_WAIT, *fields
         end_ns = row.start_ns if row.end_ns is None else row.end_ns
         later = bisect_left(starts, max(end_ns - OVERLAP_NS, (row.start_ns + end_ns) // 2 + 1), call)
@@ -121,16 +122,16 @@ def _events(trace: Trace, rows: Sequence[Row]) -> Iterator[_Fields]:
     yield from (event for _, _, event in sorted(ends))
 
 
-def _skew_ns(trace: Trace) -> int:
-    """By how much the ranks' clocks differ, as far as that shows: no call ends before what it needs began."""
+def _clock_skew_ns(trace: Trace) -> int:
+    """Estimates how far the ranks' clocks differ, from calls that seem to end before a partner began."""
     began_ns: dict[Hashable, int] = {}
     ended_ns: dict[Hashable, int] = {}
     for rank, rows in trace.rows.items():
         for row in rows:
-            key, meets = (row.channel(rank), row.sequence), row.operation in SYNCHRONISING
-            if meets or row.operation is Operation.SEND:
+            key, needs_all = (row.channel(rank), row.sequence), row.operation in SYNCHRONISING
+            if needs_all or row.operation is Operation.SEND:
                 began_ns[key] = max(row.start_ns, began_ns.get(key, 0))
-            if row.end_ns is not None and (meets or row.operation is Operation.RECV):
+            if row.end_ns is not None and (needs_all or row.operation is Operation.RECV):
                 ended_ns[key] = min(row.end_ns, ended_ns.get(key, row.end_ns))
     early = (began_ns.get(key, 0) - end_ns for key, end_ns in ended_ns.items())
     return max((ns for ns in early if 0 < ns <= MAX_SKEW_NS), default=0)

@@ -1,4 +1,4 @@
-"""What another tool has noted of a job's calls."""
+"""Defines the Trace, the common form of the calls that any other tool has recorded."""
 
 import functools
 import re
@@ -9,14 +9,14 @@ from typing import NamedTuple
 from collexport.protocol.events import NO_BACKWARD, NO_PEER, CallMetadata, Event, Group, Operation
 
 MAX_RANKS = 2**17
-# The first that a name contains, without its punctuation.
+# A name stands for the first of these that it contains, so ALLGATHER must come before GATHER.
 _OPERATIONS = "BARRIER ALLGATHER ALLREDUCE ALLTOALL REDUCE_SCATTER BROADCAST GATHER SCATTER REDUCE SEND RECV"
 
 
 class Row(NamedTuple):
-    """One rank's call."""
+    """One call that one rank has made."""
 
-    start_ns: int  # 0 for one that is known only from a counter
+    start_ns: int  # 0 for a call that is known only from a counter
     group: str
     operation: Operation
     sequence: int
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     description: CallMetadata | None = None
 
     def channel(self, rank: int) -> Hashable:
-        """What its sequence number counts, named alike by all who take part."""
+        """Sequence numbers count within a channel. All ranks that take part get the same value."""
         if self.peer == NO_PEER:
             return self.group
         if self.operation is Operation.SEND:
@@ -40,31 +40,30 @@ class Trace:
     world_size: int
     rows: Mapping[int, Sequence[Row]]  # by rank, in the order in which they were issued
     groups: Mapping[str, Group]  # by key
-    is_timed: bool  # whether its times are on one clock, and tell when calls ended
-    # Ranks that left no trace, the likelier culprits first.
-    suspects: Sequence[Sequence[int]] = ()
-    vague: Sequence[int] = ()  # ranks that may have finished calls of which there is no sign
-    cut_off: str | None = None  # a note on what was lost
+    is_timed: bool  # whether its times are on one clock, and show when calls ended
+    suspects: Sequence[Sequence[int]] = ()  # sets of ranks that left no trace, the likeliest to blame first
+    ranks_with_gaps: Sequence[int] = ()  # these may have finished calls that the trace does not show
+    truncation_note: str | None = None  # set if a part of the input could not be read
     notes: Sequence[str] = ()
 
-    def members(self, row: Row) -> int:
+    def member_count(self, row: Row) -> int:
         return 2 if row.peer != NO_PEER else len(self.groups[row.group].ranks or ())
 
-    def fields(self, row: Row, call: int) -> tuple[int, ...]:
-        """Those of an Event that follow its phase, its time and its flags."""
+    def event_fields(self, row: Row, call: int) -> tuple[int, ...]:
+        """Returns the fields of an Event that follow its phase, its time and its flags."""
         group = self.groups[row.group].index_on_rank
         description = row.description.id if row.description else 0
         return NO_BACKWARD, call, row.operation, group, description, 0, row.peer, 0, row.sequence, 0, 0, 0
 
 
 def as_columns(events: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """As a Batch has them."""
+    """Transposes events into the columns of a Batch."""
     return list(zip(*events, strict=True)) or [() for _ in Event._fields]
 
 
 @functools.lru_cache(maxsize=1024)
 def operation_named(name: str) -> Operation:
-    """As torch, NCCL or a person may spell it."""
+    """Accepts the name as torch, NCCL or a person may spell it."""
     letters = re.sub("[^A-Z]", "", name.upper()).replace("RECEIVE", "RECV")
     contained = (known for known in _OPERATIONS.split() if known.replace("_", "") in letters)
     return Operation[next(contained, "OTHER")]

@@ -76,8 +76,8 @@ def test_every_way_of_saving_gives_the_clean_files_calls(save, data):
 @given(st.integers(0, 10**15), st.sampled_from([".,", ",.", ", ", ".'", ".", ","]))
 def test_numbers_with_any_separators(millionths, marks):
     text = f"{millionths // 10**6:,}".replace(",", marks[1:]) + f"{marks[0]}{millionths % 10**6:06}"
-    assert csv_reader.marks_of(text) == [marks[0]]
-    assert csv_reader.parse(text, marks[0]) == millionths / 10**6
+    assert csv_reader.possible_marks(text) == [marks[0]]
+    assert csv_reader.parse_number(text, marks[0]) == millionths / 10**6
 
 
 @pytest.mark.parametrize(

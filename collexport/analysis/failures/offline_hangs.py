@@ -16,7 +16,7 @@ FOREVER_NS = 2**64
 
 
 @dataclass(frozen=True)
-class Standstill:
+class HangVerdict:
     """The verdict on hangs and mismatches in a trace."""
 
     findings: tuple[Finding, ...] = ()
@@ -24,10 +24,10 @@ class Standstill:
     doubt: str = ""  # why the job cannot be called healthy, although there is no finding
 
 
-def judge(batches: Iterable[Batch], suspects: Sequence[Collection[int]], now: str) -> Standstill:
+def find_hangs(batches: Iterable[Batch], suspects: Sequence[Collection[int]], now: str) -> HangVerdict:
     """Takes one batch for each rank, in which a WAIT marks the call that the rank is blocked in.
 
-    `suspects` are sets of ranks that left no trace. A set is tried only if those before it give no culprit.
+    `suspects` are sets of ranks that left no trace. A set is tried only if those before it explain nothing.
     """
     states: dict[int, RankState] = {}
     mismatches, size = MismatchDetector(states), 0
@@ -55,7 +55,7 @@ def judge(batches: Iterable[Batch], suspects: Sequence[Collection[int]], now: st
         incidents.insert(0, _describe(hang, stalled, context))
     late = f"{rank_list(stalled)} {agree(stalled, 'has')} an unfinished call, but no rank waits for that"
     findings = tuple(context.finding(incident, f"{incident.kind}-1", now, 1) for incident in incidents)
-    return Standstill(findings, is_stuck=hang is not None, doubt=late if stalled else "")
+    return HangVerdict(findings, is_stuck=hang is not None, doubt=late if stalled else "")
 
 
 def _find_hang(states: Mapping[int, RankState], untraced: set[int]) -> Hang | None:
@@ -66,7 +66,7 @@ def _find_hang(states: Mapping[int, RankState], untraced: set[int]) -> Hang | No
             graph.waits[rank] = replace(wait, missing=[r for r in wait.missing if r not in untraced])
     if (hang := graph.find()) is None or hang.is_cycle or not hang.culprits:
         return hang
-    # With no times to tell which wait came first, show the one that lacks the most culprits.
+    # With no times to tell which wait came first, show the one that lacks the most blamed ranks.
     culprits, waits = set(hang.culprits), hang.waits.values()
     shown = max(waits, key=lambda w: (len(culprits.intersection(w.missing)), not w.call.is_message))
     return replace(hang, wait=shown)
@@ -103,7 +103,7 @@ def _describe(hang: Hang, stalled: Mapping[int, IssuedCall], context: FailureCon
 
 
 def _describe_culprits(ranks: Sequence[int], is_untraced: bool, is_stalled: bool) -> tuple[str, str]:
-    """Returns what to say of these culprits, and the remedy."""
+    """Returns the part of the summary about these ranks, and the remedy."""
     who = rank_list(ranks)
     if is_untraced:
         return (

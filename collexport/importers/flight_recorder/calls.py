@@ -1,4 +1,4 @@
-"""What one rank's dump says of its calls."""
+"""Extracts the calls from one rank's dump, and decides from that dump alone which have finished."""
 
 import re
 from collections import Counter
@@ -11,80 +11,86 @@ from collexport.importers.flight_recorder.dump import WORLD, Dump, Entry, GroupC
 from collexport.importers.trace import MAX_RANKS, Row, operation_named
 from collexport.protocol.events import MILLISECOND_NS, NO_PEER, POINT_TO_POINT, CallMetadata, Operation
 
-# Of the finished calls, so many of the latest are kept, and each group's last.
+# Finished calls are kept only among this many latest calls, or as the last collective of their group.
 MAX_FINISHED = 512
 FILE_CLOCK_TICK_NS = 20 * MILLISECOND_NS
-FINISHED_MESSAGE = -1  # its sequence number: only unfinished messages can be paired
-_MESSAGE = re.compile(r"(send|recv) (\d{1,9})(?:->|<-)(\d{1,9})")  # its own rank in the group, and its peer's
-# Their inputs must be alike on all ranks.
+FINISHED_MESSAGE = -1  # stands in for a sequence number, since only unfinished messages can be paired
+_MESSAGE = re.compile(r"(send|recv) (\d{1,9})(?:->|<-)(\d{1,9})")  # both ranks are within the group
+# The inputs of these operations must be alike on all ranks.
 _SAME_INPUTS = re.compile(r":_?(all_?reduce|broadcast|reduce|all_?gather_base|reduce_scatter_base)$")
 
-_Identity = tuple[str, bool, int]  # the group, whether it is a message, and its number
+_CallKey = tuple[str, bool, int]  # the group, whether it is a message, and its number
 
 
 class DumpedCall(NamedTuple):
     row: Row  # a message's peer is still a rank in its group
-    place: int | None  # this rank's in the group, which only a message tells
+    group_rank: int | None  # this rank's number within the group, which only a message shows
     has_begun: bool  # on the device; never True unless NCCL times its calls
     is_batched: bool = False
     is_presumed: bool = False  # it is marked as finished, but so is each message of a batch on being issued
 
 
+_Calls = Sequence[DumpedCall]
+
+
 @dataclass(frozen=True)
 class RankDump:
-    calls: Sequence[DumpedCall]
-    whole_from: int | None  # the place from which no call is left out; None if none is at all
+    calls: _Calls
+    complete_from: int | None  # no call is missing from this index on; None if the rank's whole run is here
     configs: dict[str, GroupConfig]  # by the group's name, as are the next two
     descriptions: dict[str, str]
     statuses: dict[str, GroupStatus]
-    is_vague: bool  # it lists no finished calls, and its counters of them are of no use
-    since_ns: int  # calls before this may have left the ring
+    has_gaps: bool  # the dump has no finished calls, and no usable counters of them
+    since_ns: int  # calls before this may have left the ring buffer
     is_gloo: bool
     world_size: int | None
-    has_outwaited: bool  # it was written after the time limit of its last call had passed
-    last_wait: tuple[int, int] | None  # when it began, and when the rank had given up at the latest
+    has_timed_out: bool  # the dump was written after the timeout of its last call had passed
+    last_wait: tuple[int, int] | None  # when the wait began, and when the rank had given up at the latest
 
 
-def digest(dump: Dump, written_ns: int) -> RankDump:
-    is_gloo = any(map(_is_gloo, dump.entries))
-    # Those of gloo and nccl2 count all of a group's calls, and are no sequence numbers.
-    has_statuses = not (is_gloo or any(map(_is_nccl2, dump.entries)))
+def extract_calls(dump: Dump, written_ns: int) -> RankDump:
+    entries = dump.entries
+    is_gloo = any(map(_is_gloo, entries))
+    # The counters of gloo and nccl2 count all of a group's calls, and are no sequence numbers.
+    has_statuses = not (is_gloo or any(map(_is_nccl2, entries)))
     statuses = _statuses(dump) if has_statuses else {}
-    calls = list(_calls(_with_batches_as_messages(dump.entries), statuses))
-    latest = {call.row.group: number for number, call in enumerate(calls) if call.row.peer == NO_PEER}
-    # Presumed messages can be checked only by counting them from far back.
-    most = len(calls) if any(call.is_presumed for call in calls) else MAX_FINISHED
-    numbers = {*latest.values(), *range(len(calls))[-most:]}
-    kept = [call for number, call in enumerate(calls) if number in numbers or call.row.end_ns is None]
-    since_ns = dump.entries[0].time_created_ns if dump.entries and dump.entries[0].record_id else 0
-    # A dump of only the active entries has gaps.
-    has_gaps = bool(dump.entries) and dump.entries[-1].record_id - dump.entries[0].record_id >= len(
-        dump.entries
-    )
-    is_whole = not (since_ns or has_gaps) and len(calls) <= most
-    has_finished = any(call.row.end_ns is not None for call in calls)
+    calls = list(_calls(_with_batches_as_messages(entries), statuses))
+    since_ns = entries[0].time_created_ns if entries and entries[0].record_id else 0
+    kept, complete_from = _trim(calls, entries, has_wrapped=since_ns != 0)
+    lacks_statuses = has_statuses and len(statuses) < len(dump.pg_status)
     return RankDump(
         calls=kept,
-        whole_from=None if is_whole else len(kept) if has_gaps else max(0, len(kept) - most),
+        complete_from=complete_from,
         configs=dump.pg_config,
-        descriptions=dict(entry.process_group for entry in dump.entries),
+        descriptions=dict(entry.process_group for entry in entries),
         statuses=statuses,
-        is_vague=bool(calls) and not has_finished and len(statuses) < len(dump.pg_status) and has_statuses,
+        has_gaps=lacks_statuses and bool(calls) and all(c.row.end_ns is None for c in calls),
         since_ns=since_ns,
         is_gloo=is_gloo,
         world_size=_world_size(dump),
-        has_outwaited=any(
-            0 < last.timeout_ms * MILLISECOND_NS <= written_ns + FILE_CLOCK_TICK_NS - last.time_created_ns
-            for last in dump.entries[-1:]
-        ),
-        last_wait=_last_wait(dump.entries, calls, written_ns),
+        has_timed_out=bool(entries) and _has_timed_out(entries[-1], written_ns),
+        last_wait=_last_wait(entries, calls, written_ns),
     )
 
 
-def _last_wait(
-    entries: Sequence[Entry], calls: Sequence[DumpedCall], written_ns: int
-) -> tuple[int, int] | None:
-    """An entry has the group's first time limit, which the job may have shortened since."""
+def _trim(calls: _Calls, entries: Sequence[Entry], has_wrapped: bool) -> tuple[_Calls, int | None]:
+    """Drops old finished calls. Returns the rest, and their `complete_from`."""
+    latest = {call.row.group: index for index, call in enumerate(calls) if call.row.peer == NO_PEER}
+    # Presumed messages can be checked only by counting them from far back.
+    most = len(calls) if any(call.is_presumed for call in calls) else MAX_FINISHED
+    indices = {*latest.values(), *range(len(calls))[-most:]}
+    kept = [call for index, call in enumerate(calls) if index in indices or call.row.end_ns is None]
+    if entries and entries[-1].record_id - entries[0].record_id >= len(entries):
+        return kept, len(kept)  # a dump of only the active entries leaves out calls anywhere
+    return kept, max(0, len(kept) - most) if has_wrapped or len(calls) > most else None
+
+
+def _has_timed_out(entry: Entry, written_ns: int) -> bool:
+    return 0 < entry.timeout_ms * MILLISECOND_NS <= written_ns + FILE_CLOCK_TICK_NS - entry.time_created_ns
+
+
+def _last_wait(entries: Sequence[Entry], calls: _Calls, written_ns: int) -> tuple[int, int] | None:
+    """An entry has the group's original timeout, which the job may have shortened since."""
     unfinished = takewhile(lambda call: call.row.end_ns is None, reversed(calls))
     if not (waiting := [entries[c.row.description.id - 1] for c in unfinished if c.row.description]):
         return None
@@ -93,7 +99,7 @@ def _last_wait(
 
 
 def _world_size(dump: Dump) -> int | None:
-    """gloo does not note it, but one of its gathers has a part for each rank."""
+    """gloo does not record the world size, but the output of an all-gather has a part for each rank."""
     sizes = [len(config.ranks) for config in dump.pg_config.values() if config.desc == WORLD]
     for entry in dump.entries:
         if entry.profiling_name == "gloo:all_gather" and entry.process_group[1] == WORLD:
@@ -103,7 +109,7 @@ def _world_size(dump: Dump) -> int | None:
 
 
 def _statuses(dump: Dump) -> dict[str, GroupStatus]:
-    """The dump has them by number. Names count up in the same order, unless they are hashes."""
+    """Maps the statuses from group numbers to names. Both count up together, unless the names are hashes."""
     names = {entry.pg_id: entry.process_group[0] for entry in dump.entries if entry.pg_id is not None}
     if len(dump.pg_config) == len(dump.pg_status) and all(
         re.fullmatch("[0-9]{1,9}", n) for n in dump.pg_config
@@ -115,51 +121,51 @@ def _statuses(dump: Dump) -> dict[str, GroupStatus]:
 
 def _with_batches_as_messages(entries: Sequence[Entry]) -> list[Entry]:
     """The entry that ends a batch of messages passes for a collective, with the number of the one before."""
-    numbers = {_numbers(entry) for entry in entries if entry.is_p2p}
+    numbers = {_sequence_ids(entry) for entry in entries if entry.is_p2p}
     # The messages of the first entry may have left the ring.
-    numbers |= {_numbers(entry) for entry in entries[:1] if entry.retired}
+    numbers |= {_sequence_ids(entry) for entry in entries[:1] if entry.retired}
     return [
         entry.model_copy(update={"is_p2p": True})
-        if entry.profiling_name.endswith(":coalesced") and _numbers(entry) in numbers
+        if entry.profiling_name.endswith(":coalesced") and _sequence_ids(entry) in numbers
         else entry
         for entry in entries
     ]
 
 
-def _numbers(entry: Entry) -> tuple[str, int, int]:
+def _sequence_ids(entry: Entry) -> tuple[str, int, int]:
     return entry.process_group[0], entry.collective_seq_id, entry.p2p_seq_id
 
 
 def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterator[DumpedCall]:
     # The calls of a batch share its number, and only its last entry ever changes its state.
-    batches = {_identity(entry): entry for entry in entries}
+    batches = {_call_key(entry): entry for entry in entries}
     finished = _finished(entries, batches, statuses)
     seen, unfinished = set(), Counter[object]()
     for id, entry in enumerate(entries, 1):
-        group, is_message, number = identity = _identity(entry)
-        batch, is_done = batches[identity], identity in finished
+        group, is_message, number = key = _call_key(entry)
+        batch, is_done = batches[key], key in finished
         start_ns = batch.time_created_ns
         end_ns = max(start_ns, batch.time_discovered_completed_ns or 0) if is_done else None
         if message := _MESSAGE.search(entry.profiling_name):
-            operation, place, peer = operation_named(message[1]), int(message[2]), int(message[3])
+            operation, group_rank, peer = operation_named(message[1]), int(message[2]), int(message[3])
             sequence = FINISHED_MESSAGE if is_done else unfinished[group, operation, peer]
             unfinished[group, operation, peer] += not is_done
-            row = Row(start_ns, group, operation, sequence, peer, end_ns, _describe(entry, id))
+            row = Row(start_ns, group, operation, sequence, peer, end_ns, _metadata(entry, id))
             is_batched = entry.is_batched if _is_nccl2(entry) else batch is not entry
             is_presumed = is_done and is_batched and _is_nccl2(entry)
-            yield DumpedCall(row, place, batch.state == "started", is_batched, is_presumed)
-        elif not is_message and identity not in seen:
-            seen.add(identity)
+            yield DumpedCall(row, group_rank, batch.state == "started", is_batched, is_presumed)
+        elif not is_message and key not in seen:
+            seen.add(key)
             operation = operation_named(batch.profiling_name)
             operation = Operation.OTHER if operation in POINT_TO_POINT else operation  # it has no peer
-            row = Row(start_ns, group, operation, number, NO_PEER, end_ns, _describe(batch, id))
+            row = Row(start_ns, group, operation, number, NO_PEER, end_ns, _metadata(batch, id))
             yield DumpedCall(row, None, batch.state == "started")
 
 
 def _finished(
-    entries: Sequence[Entry], batches: dict[_Identity, Entry], statuses: dict[str, GroupStatus]
-) -> set[_Identity]:
-    finished = {identity for identity, entry in batches.items() if entry.state == "completed"}
+    entries: Sequence[Entry], batches: dict[_CallKey, Entry], statuses: dict[str, GroupStatus]
+) -> set[_CallKey]:
+    finished = {key for key, entry in batches.items() if entry.state == "completed"}
     # A backend that does not report completion only retires its entries, as the others do after a failure.
     finished |= {
         i for i, e in batches.items() if e.retired and (_is_gloo(e) or (_is_nccl2(e) and not finished))
@@ -177,7 +183,7 @@ def _finished(
     }
 
 
-def _identity(entry: Entry) -> _Identity:
+def _call_key(entry: Entry) -> _CallKey:
     return entry.process_group[0], entry.is_p2p, entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id
 
 
@@ -189,7 +195,7 @@ def _is_nccl2(entry: Entry) -> bool:
     return entry.profiling_name.startswith(("nccl2:", "nccl-lazy:"))
 
 
-def _describe(entry: Entry, id: int) -> CallMetadata:
+def _metadata(entry: Entry, id: int) -> CallMetadata:
     description = CallMetadata(id, entry.profiling_name, thread=entry.thread_name, site=entry.site)
     if _SAME_INPUTS.search(entry.profiling_name):
         return description._replace(dtypes=tuple(dict.fromkeys(entry.input_dtypes)), shapes=entry.input_sizes)

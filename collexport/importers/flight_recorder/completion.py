@@ -1,8 +1,7 @@
-"""A dump can be wrong about whether a call has finished, as after a timeout. The other dumps can tell.
+"""Compares the dumps to correct which calls have finished. A single dump can be wrong, as after a timeout.
 
-A dump does not say which messages of a batch have finished. The partner's dump shows which can have.
-
-nccl2 may mark each as finished when it is issued. Otherwise none is marked until all have finished.
+nccl2 may mark each message of a batch as finished when it is issued, and other backends mark none until all
+have finished. Only the partner's dump shows which of them can have finished.
 """
 
 from collections import defaultdict
@@ -13,17 +12,25 @@ from collexport.importers.flight_recorder.calls import DumpedCall, RankDump
 from collexport.importers.trace import Row
 from collexport.protocol.events import NO_PEER, SECOND_NS, SYNCHRONISING, Group, Operation
 
+# A rank that lacks more than this many of another's finished collectives was dumped while the job still ran.
+MAX_FAILED_CALLS = 32
+# So was one that lacks a collective which took less than this: nobody gives up so soon.
+MIN_ABORT_NS = SECOND_NS
+# The wall clocks of two nodes are taken to differ by less.
+CLOCK_ERROR_NS = SECOND_NS
+
 _Dumps = Mapping[int, RankDump]
+_Rows = dict[int, list[Row]]
 
 
-def checked(dumps: _Dumps, groups: Mapping[str, Group]) -> dict[int, RankDump]:
+def with_messages_checked(dumps: _Dumps, groups: Mapping[str, Group]) -> dict[int, RankDump]:
     """Returns the dumps, with a batch's messages unfinished where their partners have not issued theirs."""
-    return {rank: _checked(own, _lacking(rank, dumps, groups)) for rank, own in dumps.items()}
+    return {rank: _wait_for_unpaired(own, _unpaired(rank, dumps, groups)) for rank, own in dumps.items()}
 
 
-def _checked(own: RankDump, lacking: set[int]) -> RankDump:
+def _wait_for_unpaired(own: RankDump, unpaired: set[int]) -> RankDump:
     calls = own.calls
-    if (first := min(lacking, default=None)) is None:
+    if (first := min(unpaired, default=None)) is None:
         return own
     row = calls[first].row
     if calls[first].is_presumed:
@@ -31,15 +38,15 @@ def _checked(own: RankDump, lacking: set[int]) -> RankDump:
         return replace(own, calls=[*calls[:first], waiting])
     if not calls[first].is_batched:
         return own
-    # The batch waits for those, whatever has become of its other messages.
+    # The batch waits for its unpaired messages, whatever has become of its other messages.
     begin = next((i + 1 for i in reversed(range(first)) if not calls[i].is_batched), 0)
     end = next((i for i in range(first, len(calls)) if not calls[i].is_batched), len(calls))
-    others = {i for i in range(begin, end) if calls[i].row.end_ns is None} - lacking
+    others = {i for i in range(begin, end) if calls[i].row.end_ns is None} - unpaired
     return replace(own, calls=[call for i, call in enumerate(calls) if i not in others])
 
 
-def _lacking(rank: int, dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]:
-    """Returns the places of the messages that lack their partner, after the last call that is surely over."""
+def _unpaired(rank: int, dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]:
+    """Returns the indices of the messages that lack a partner, after the last call that surely finished."""
     own, unpaired = dumps[rank], set[int]()
     over = (i for i, call in enumerate(own.calls) if call.row.end_ns is not None and not call.is_presumed)
     since = max(over, default=-1) + 1
@@ -48,33 +55,35 @@ def _lacking(rank: int, dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]:
         if peer < len(members) and rank in members:
             reverse = Operation.RECV if operation is Operation.SEND else Operation.SEND
             channels = (group, operation, peer), (group, reverse, members.index(rank))
-            unpaired.update(_unpaired(own, dumps.get(members[peer]), *channels))
-    return {place for place in unpaired if place >= since}
+            unpaired.update(_unpaired_with(own, dumps.get(members[peer]), *channels))
+    return {index for index in unpaired if index >= since}
 
 
-def _unpaired(own: RankDump, partner: RankDump | None, channel: object, counterpart: object) -> list[int]:
-    """Returns the places of the messages that are known to lack their partner."""
-    places = [i for i, call in enumerate(own.calls) if _channel(call) == channel]
+def _unpaired_with(
+    own: RankDump, partner: RankDump | None, channel: object, counterpart: object
+) -> list[int]:
+    """Returns the indices of one channel's messages that are known to lack their partner."""
+    indices = [i for i, call in enumerate(own.calls) if _channel(call) == channel]
     if partner is None:
-        return places
+        return indices
     # Messages have no common numbers, so they are counted from a collective that both have finished.
-    own_meetings, partners_meetings = _meetings(own), _meetings(partner)
-    if common := own_meetings.keys() & partners_meetings.keys():
-        latest = max(common, key=own_meetings.__getitem__)
-        since, partners_since = own_meetings[latest], partners_meetings[latest]
-    elif own.whole_from is partner.whole_from is None:
+    own_points, partners_points = _sync_points(own), _sync_points(partner)
+    if common := own_points.keys() & partners_points.keys():
+        latest = max(common, key=own_points.__getitem__)
+        since, partners_since = own_points[latest], partners_points[latest]
+    elif own.complete_from is partner.complete_from is None:
         since = partners_since = 0
     else:
         return []
     issued = sum(_channel(call) == counterpart for call in partner.calls[partners_since:])
-    return [place for place in places if place >= since][issued:]
+    return [index for index in indices if index >= since][issued:]
 
 
-def _meetings(own: RankDump) -> dict[tuple[str, int], int]:
+def _sync_points(own: RankDump) -> dict[tuple[str, int], int]:
     return {
-        (row.group, row.sequence): place
-        for place, (row, *_) in enumerate(own.calls)
-        if place >= (own.whole_from or 0) and row.operation in SYNCHRONISING and row.end_ns is not None
+        (row.group, row.sequence): index
+        for index, (row, *_) in enumerate(own.calls)
+        if index >= (own.complete_from or 0) and row.operation in SYNCHRONISING and row.end_ns is not None
     }
 
 
@@ -82,23 +91,13 @@ def _channel(call: DumpedCall) -> tuple[str, Operation, int]:
     return call.row.group, call.row.operation, call.row.peer
 
 
-# A rank that lacks more of the collectives which another has finished was dumped earlier, while the job ran.
-MAX_FAILED_CALLS = 32
-# So was one that lacks a collective which took less than this: nobody gives up so soon.
-MIN_ABORT_NS = SECOND_NS
-# The wall clocks of two nodes are taken to differ by less.
-CLOCK_ERROR_NS = SECOND_NS
-
-_Rows = dict[int, list[Row]]
-
-
-def add_those_not_marked_yet(rows: _Rows, dumps: _Dumps) -> None:
+def finish_unmarked_collectives(rows: _Rows, dumps: _Dumps) -> None:
     """gloo marks a call a moment after it has returned, so another member's mark counts too."""
     marked = {
         (row.group, row.sequence)
         for own in dumps.values()
         for row, *_ in own.calls
-        if own.is_gloo and row.end_ns is not None and row.operation in SYNCHRONISING and not own.has_outwaited
+        if own.is_gloo and row.end_ns is not None and row.operation in SYNCHRONISING and not own.has_timed_out
     }
     for own in rows.values():
         for call, row in enumerate(own):
@@ -106,20 +105,20 @@ def add_those_not_marked_yet(rows: _Rows, dumps: _Dumps) -> None:
                 own[call] = row._replace(end_ns=row.start_ns)
 
 
-def undo_those_that_lack_a_member(rows: _Rows, dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]:
-    """Returns the ranks that are behind only because they were dumped earlier."""
+def reopen_incomplete_collectives(rows: _Rows, dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]:
+    """A collective that a member never issued was aborted. Returns the ranks that were just dumped early."""
     reached = {r: {row.group: row.sequence for row in own if row.peer == NO_PEER} for r, own in rows.items()}
-    last_ones = {
+    least_reached = {
         name: min((reached[r].get(name, 0), dumps[r].since_ns) for r in ranks)
         for name, group in groups.items()
-        if (ranks := [rank for rank in group.ranks or () if rank in rows and not dumps[rank].is_vague])
+        if (ranks := [rank for rank in group.ranks or () if rank in rows and not dumps[rank].has_gaps])
     }
     outdated = set()
     for own in rows.values():
         lacked = defaultdict(list)
         for call, row in enumerate(own):
-            if row.end_ns and row.operation in SYNCHRONISING and row.group in last_ones:
-                number, since_ns = last_ones[row.group]
+            if row.end_ns and row.operation in SYNCHRONISING and row.group in least_reached:
+                number, since_ns = least_reached[row.group]
                 is_in_ring = number or not since_ns or row.start_ns > since_ns + CLOCK_ERROR_NS
                 if row.sequence > number and is_in_ring:
                     lacked[row.group].append(call)
@@ -135,17 +134,17 @@ def undo_those_that_lack_a_member(rows: _Rows, dumps: _Dumps, groups: Mapping[st
     return outdated
 
 
-def undo_those_that_may_lack(
+def reopen_last_gloo_calls(
     absent: Sequence[int], rows: _Rows, dumps: _Dumps, groups: dict[str, Group]
 ) -> None:
-    """For gloo, which does not tell who is in a group: the `absent` join those that nobody has got beyond."""
+    """gloo records no members, so `absent` ranks are added to each group whose call nobody has got past."""
     lasts = {rank: own[-1] for rank, own in rows.items() if own and dumps[rank].is_gloo}
     somebody_waits = any(last.end_ns is None for last in lasts.values())
     for name, sequence in {(last.group, last.sequence) for last in lasts.values()} if absent else ():
         present = [rank for rank in groups[name].ranks or () if rank in rows]
         if not all(r in lasts and (lasts[r].group, lasts[r].sequence) == (name, sequence) for r in present):
             continue
-        if somebody_waits or all(dumps[rank].has_outwaited for rank in present):
+        if somebody_waits or all(dumps[rank].has_timed_out for rank in present):
             groups[name] = groups[name]._replace(ranks=tuple(sorted({*present, *absent})))
             for rank in present:
                 rows[rank][-1] = lasts[rank]._replace(end_ns=None)

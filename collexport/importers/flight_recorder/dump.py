@@ -1,4 +1,4 @@
-"""One rank's Flight Recorder dump, as a pickle or as JSON."""
+"""Loads and validates one rank's Flight Recorder dump, which is a pickle or JSON."""
 
 import json
 import os
@@ -16,20 +16,20 @@ from collexport.importers.trace import MAX_RANKS
 MAX_BYTES = 128 * 2**20
 MAX_MAJOR_VERSION = 2
 WORLD = "default_pg"  # the description of the group of all ranks
-_NOT_THE_USERS = re.compile(r"/torch/|/collexport/probe/|/lib/python[\d.]+/(?!\w+-packages/)")
+_INTERNAL_PATH = re.compile(r"/torch/|/collexport/probe/|/lib/python[\d.]+/(?!\w+-packages/)")
 
 Count = Annotated[int, Field(ge=-1, lt=2**63)]
 Rank = Annotated[int, Field(ge=0, lt=MAX_RANKS)]
 
 
 class NewerFormat(UnreadableInput):
-    pass
+    """This ends the whole import, whereas a damaged dump is only left out."""
 
 
 class Entry(BaseModel):
     record_id: Count = 0
-    process_group: tuple[str, str]  # its name and its description
-    pg_id: int | None = None  # its number on this rank
+    process_group: tuple[str, str]  # the group's name and description
+    pg_id: int | None = None  # the group's number on this rank
     collective_seq_id: Count = Field(validation_alias=AliasChoices("collective_seq_id", "seq_id"))
     p2p_seq_id: Count = 0
     is_p2p: bool = False
@@ -47,18 +47,18 @@ class Entry(BaseModel):
 
     @property
     def is_batched(self) -> bool:
-        """Whether it is a message of `batch_isend_irecv`, or may be one for all that its stack says."""
+        """A message counts as batched if `batch_isend_irecv` is in its stack, or if it has no stack."""
         names = [frame.get("name") for frame in self.frames if isinstance(frame, dict)]
         return not names or "batch_isend_irecv" in names
 
     @property
     def site(self) -> str | None:
-        """The user's line, else a library's."""
+        """The call site is the innermost line of the user's code, or else of a library other than torch."""
         frames = [(str(frame.get("filename")), frame) for frame in self.frames if isinstance(frame, dict)]
         own = [
             (path, frame)
             for path, frame in frames
-            if path.endswith(".py") and not _NOT_THE_USERS.search(path)
+            if path.endswith(".py") and not _INTERNAL_PATH.search(path)
         ]
         if not own:
             return None
@@ -83,8 +83,8 @@ class Dump(BaseModel):
     entries: list[Entry] = []
 
 
-def looks_like_one(path: Path) -> bool:
-    """By its first bytes. torch's own keys come sorted in JSON, so no one of them is sure to be early."""
+def is_dump(path: Path) -> bool:
+    """Checks the file's first bytes. torch sorts its keys in JSON, so no single key is sure to be early."""
     head = b""
     with suppress(OSError), open(path, "rb") as file:
         head = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
@@ -93,7 +93,7 @@ def looks_like_one(path: Path) -> bool:
 
 
 def load(path: Path) -> Dump:
-    """The message of an Unreadable follows the file's name."""
+    """Raises UnreadableInput with a phrase that the caller puts after the file's name."""
     if (size := path.stat().st_size) > MAX_BYTES:
         raise UnreadableInput(f"is larger than the limit of {MAX_BYTES >> 20} MiB")
     if not size:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from collexport.file_input import UnreadableInput
@@ -17,15 +18,15 @@ _RANK = re.compile(r"rank\D?([0-9]+)", re.IGNORECASE)
 @dataclass(frozen=True)
 class DumpFiles:
     paths: list[Path]
-    # The ways to read a number from each name so that all differ, the likeliest first.
-    readings: list[list[str]]
+    # Each of these has the digits of a different rank for each path. The likeliest comes first.
+    numberings: list[list[str]]
     is_exact: bool  # the prefix was given, so no digit that follows is part of it
 
     def ranks(self, world_size: int | None) -> tuple[list[int], str]:
-        """With the digits that were taken for the end of the prefix, as `42` in `job420` and `job421`."""
-        choices = [(digits, "") for digits in self.readings]
+        """Returns each path's rank, and any digits taken for the prefix, as `42` in `job420`, `job421`."""
+        choices = [(digits, "") for digits in self.numberings]
         if not self.is_exact:
-            choices += [(digits, _shared_start(digits)) for digits in self.readings]
+            choices += [(digits, _shared_start(digits)) for digits in self.numberings]
         for limit in (world_size or 4 * len(self.paths) + 4, MAX_RANKS):
             for digits, start in choices:
                 if max(numbers := [int(text.removeprefix(start)) for text in digits]) < limit:
@@ -36,19 +37,19 @@ class DumpFiles:
 
 
 def find(path: Path) -> DumpFiles | None:
-    """`path` is their folder, their prefix, or one of them."""
+    """`path` is the folder of the dumps, their prefix, or one of them."""
     folder = path if path.is_dir() else path.parent
     files = [file for file in sorted(folder.glob("*")) if _NUMBER.search(file.name) and file.is_file()]
     if path.is_file():
-        files = [file for file in files if _pattern(file) == _pattern(path) and dump.looks_like_one(path)]
+        files = [file for file in files if _pattern(file) == _pattern(path) and dump.is_dump(path)]
     elif path != folder:
         files = [file for file in files if file.name.startswith(path.name)]
 
-    # A dump that is empty or damaged is known by its siblings.
+    # A dump that is empty or damaged is recognised because its name is like those of the others.
     families = defaultdict(list)
     for file in files:
         families[_pattern(file)].append(file)
-    found = [family for family in families.values() if any(map(dump.looks_like_one, family))]
+    found = [family for family in families.values() if any(map(dump.is_dump, family))]
     files = [file for family in found for file in family]
     # Only a pickle has the stacks.
     pickled = {
@@ -61,26 +62,23 @@ def find(path: Path) -> DumpFiles | None:
     exact = [rest[0] for rest in rests if rest]
     if not path.exists() and len(set(map(int, exact))) == len(files):
         return DumpFiles(files, [exact], is_exact=True)
-    return DumpFiles(files, _readings(files), is_exact=False)
+    return DumpFiles(files, _numberings(files), is_exact=False)
 
 
-def _readings(files: Sequence[Path]) -> list[list[str]]:
-    """The number after `rank`, then the others from the last to the first."""
+def _numberings(files: Sequence[Path]) -> list[list[str]]:
+    """Tries the number after `rank` in each name, and then the other numbers from the last to the first."""
     numbers = [_NUMBER.findall(file.name) for file in files]
     choices = [
         [found[-place] for found in numbers] for place in range(1, min(map(len, numbers), default=0) + 1)
     ]
     if all(named := [_RANK.findall(file.name) for file in files]):
         choices.insert(0, [found[-1] for found in named])
-    if readings := [choice for choice in choices if len(set(map(int, choice))) == len(files)]:
-        return readings
-    first, *others = sorted(zip(map(int, choices[0]), files, strict=True))
-    for other in others:
-        if other[0] == first[0]:
-            break
-        first = other
+    if numberings := [choice for choice in choices if len(set(map(int, choice))) == len(files)]:
+        return numberings
+    by_rank = sorted(zip(map(int, choices[0]), files, strict=True))
+    first, other = next((one, two) for (rank, one), (same, two) in pairwise(by_rank) if rank == same)
     raise UnreadableInput(
-        f"{first[1]} and {other[1].name} are dumps of one rank. Give the prefix of one job's dumps as PATH."
+        f"{first} and {other.name} are dumps of one rank. Give the prefix of one job's dumps as PATH."
     )
 
 

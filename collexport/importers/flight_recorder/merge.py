@@ -1,4 +1,4 @@
-"""A job's Flight Recorder dumps, put together."""
+"""Merges the Flight Recorder dumps of all ranks into one Trace."""
 
 import itertools
 from collections import defaultdict
@@ -11,14 +11,14 @@ from statistics import median_high
 from collexport.analysis.rank_names import agree, rank_list
 from collexport.file_input import Progress, UnreadableInput, no_progress
 from collexport.importers.flight_recorder import completion, dump
-from collexport.importers.flight_recorder.calls import RankDump, digest
+from collexport.importers.flight_recorder.calls import RankDump, extract_calls
 from collexport.importers.flight_recorder.dump import WORLD
 from collexport.importers.flight_recorder.files import DumpFiles
 from collexport.importers.trace import Row, Trace
 from collexport.protocol.events import NO_PEER, SECOND_NS, Group, Operation
 
 # A dump that ends this long before the calls that most ranks have finished is left from another run.
-OTHER_RUN_NS = 30 * SECOND_NS
+STALE_NS = 30 * SECOND_NS
 MAX_NAMED_FILES = 3
 
 _Dumps = Mapping[int, RankDump]
@@ -29,20 +29,20 @@ def read(files: DumpFiles, progress: Progress = no_progress) -> Trace:
     known_size = max((own.world_size for own in loaded.values() if own.world_size), default=None)
     ranks, prefix = files.ranks(known_size)
     rank_of = dict(zip(files.paths, ranks, strict=True))
-    stale = sorted(rank_of[path] for path in _of_another_run(loaded))
+    stale = sorted(rank_of[path] for path in _stale_dumps(loaded))
     dumps = {rank_of[path]: own for path, own in loaded.items() if rank_of[path] not in stale}
     named = (rank for own in dumps.values() for c in own.configs.values() for rank in c.ranks)
     size = max(max(ranks) + 1, max(named, default=0) + 1, known_size or 0)
     missing, unreadable = sorted(set(range(size)) - set(ranks)), sorted(rank_of[path] for path in problems)
-    # Where most dumps are missing, they have not been gathered, and their absence says nothing.
+    # Where most dumps are missing, they have not been gathered, and their absence is no evidence.
     suspects = [missing + stale, unreadable] if 2 * len(dumps) >= size else []
 
     groups = _groups(dumps, size)
-    dumps = completion.checked(_without_late_calls(dumps), groups)
+    dumps = completion.with_messages_checked(_without_late_calls(dumps), groups)
     rows = _rows(dumps, groups)
-    completion.add_those_not_marked_yet(rows, dumps)
-    outdated = completion.undo_those_that_lack_a_member(rows, dumps, groups)
-    completion.undo_those_that_may_lack(list(itertools.chain(*suspects)), rows, dumps, groups)
+    completion.finish_unmarked_collectives(rows, dumps)
+    outdated = completion.reopen_incomplete_collectives(rows, dumps, groups)
+    completion.reopen_last_gloo_calls(list(itertools.chain(*suspects)), rows, dumps, groups)
 
     notes = {
         f"There is no dump of {rank_list(missing)}.": missing,
@@ -60,8 +60,8 @@ def read(files: DumpFiles, progress: Progress = no_progress) -> Trace:
         groups=groups,
         is_timed=False,
         suspects=suspects,
-        vague=[rank for rank, own in dumps.items() if own.is_vague],
-        cut_off=f"Nothing is known of {rank_list(unreadable)}: {shown}." if problems else None,
+        ranks_with_gaps=[rank for rank, own in dumps.items() if own.has_gaps],
+        truncation_note=f"Nothing is known of {rank_list(unreadable)}: {shown}." if problems else None,
         notes=[note for note, applies in notes.items() if applies],
     )
 
@@ -71,7 +71,7 @@ def _load(paths: list[Path], progress: Progress) -> tuple[dict[Path, RankDump], 
     for number, path in enumerate(paths):
         progress("reading", number / len(paths))
         try:
-            loaded[path] = digest(dump.load(path), path.stat().st_mtime_ns)
+            loaded[path] = extract_calls(dump.load(path), path.stat().st_mtime_ns)
         except dump.NewerFormat as error:
             raise UnreadableInput(f"{path} {error}. Upgrade collexport.") from None
         except UnreadableInput as error:
@@ -85,14 +85,12 @@ def _load(paths: list[Path], progress: Progress) -> tuple[dict[Path, RankDump], 
     return loaded, problems
 
 
-def _of_another_run(dumps: Mapping[Path, RankDump]) -> list[Path]:
+def _stale_dumps(dumps: Mapping[Path, RankDump]) -> list[Path]:
     """A new run overwrites the old one's dumps, but not those of the ranks that fail to write theirs."""
     firsts = [own.calls[0].row for own in dumps.values() if own.calls]
     began_ns = median_high([0 if first.end_ns is None else first.start_ns for first in firsts] or [0])
     return [
-        path
-        for path, own in dumps.items()
-        if own.calls and own.calls[-1].row.start_ns + OTHER_RUN_NS < began_ns
+        path for path, own in dumps.items() if own.calls and own.calls[-1].row.start_ns + STALE_NS < began_ns
     ]
 
 
@@ -112,7 +110,7 @@ def _without_late_calls(dumps: _Dumps) -> _Dumps:
 
 
 def _groups(dumps: _Dumps, size: int) -> dict[str, Group]:
-    """gloo loses its groups' members. Then they are the ranks that have used the group."""
+    """gloo's dumps lack the members of a group, so the ranks that have used it are taken instead."""
     users, labels, members = defaultdict[str, set[int]](set), dict[str, str](), dict[str, list[int]]()
     for rank, own in dumps.items():
         labels.update(own.descriptions)
@@ -139,19 +137,19 @@ def _rows(dumps: _Dumps, groups: Mapping[str, Group]) -> dict[int, list[Row]]:
             Row(0, group, collectives.get((group, number), Operation.OTHER), number, NO_PEER, 0)
             for group, number in _finished_unlisted(own, newest)
         ]
-        for row, place, has_begun, *_ in own.calls:
+        for row, group_rank, has_begun, *_ in own.calls:
             members = groups[row.group].ranks or ()
             if knows_starts and row.end_ns is None and not has_begun:  # the device has not come that far
                 continue
-            if place is None:
+            if group_rank is None:
                 rows[rank].append(row)
-            elif max(place, row.peer) < len(members) and members[place] == rank:
+            elif max(group_rank, row.peer) < len(members) and members[group_rank] == rank:
                 rows[rank].append(row._replace(peer=members[row.peer]))
     return rows
 
 
 def _finished_unlisted(own: RankDump, newest: Mapping[str, int]) -> Iterator[tuple[str, int]]:
-    """For each group, the last collective that the rank has finished, if it is no longer in the dump."""
+    """Yields the group and number of each group's last finished collective, if it has left the dump."""
     oldest = {c.row.group: c.row for c in reversed(own.calls) if c.row.peer == NO_PEER}
     for group, row in oldest.items():
         if row.end_ns is None and row.sequence > 1:

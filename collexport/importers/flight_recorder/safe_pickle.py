@@ -6,13 +6,13 @@ import pickletools
 import re
 from typing import Any, NoReturn
 
-# All that numbers, strings, tuples, lists and dicts need. None of them can name or call anything.
+# Numbers, strings, tuples, lists and dicts need only these opcodes. None of them can name or call anything.
 _ALLOWED = re.compile(
     r"PROTO|FRAME|STOP|MARK|NONE|NEW(TRUE|FALSE)|BININT[12]?|LONG1|BINFLOAT|(SHORT_)?BIN(UNICODE|BYTES)"
     r"|EMPTY_(LIST|DICT|TUPLE)|APPENDS?|SETITEMS?|TUPLE[123]?|(LONG_)?BIN(PUT|GET)|MEMOIZE"
 )
 _NAMES = {ord(opcode.code): opcode.name for opcode in pickletools.opcodes}
-# The size of each one's argument; negative if the argument begins with its size.
+# This has the size of each allowed opcode's argument. It is negative if the argument begins with its size.
 _SIZES = {
     ord(op.code): op.arg.n if op.arg else 0 for op in pickletools.opcodes if _ALLOWED.fullmatch(op.name)
 }
@@ -25,7 +25,7 @@ class _NoGlobals(pickle.Unpickler):
 
 
 def loads(data: bytes) -> Any:
-    """Raises EOFError if it is cut off, and ValueError for anything else."""
+    """Raises EOFError if the pickle is cut off, and ValueError for anything else."""
     _check(data)
     try:
         return _NoGlobals(io.BytesIO(data)).load()
