@@ -1,4 +1,4 @@
-"""Adds to a report what the ranks say about themselves: their nodes, their GPUs and their probes' errors."""
+"""Adds to a report what the ranks send about themselves: their nodes, their GPUs and their probes' errors."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -35,7 +35,7 @@ class Nodes:
 
 
 class ProbeErrors:
-    """Counts the errors that the ranks' probes have caught, and says what the report lacks as a result."""
+    """Counts the errors that the ranks' probes have caught, and notes what the report lacks as a result."""
 
     def __init__(self) -> None:
         self._counts: dict[int, dict[str, int]] = {}  # by rank and stage

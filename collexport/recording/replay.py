@@ -33,13 +33,13 @@ def replay(run: Run, progress: Progress = no_progress, cost_history: CostHistory
 
     events = _RecordReader(run, progress)
     if (analysed := _analyse(run, events, cost_history)) is None:
-        flaw = events.flaw or "its events are cut off before the first verdict"
+        problem = events.problem or "its events are cut off before the first verdict"
         remedy = f"{REPORT} there has the hub's last word" if published else "Copy the run's folder again"
-        raise UnreadableInput(f"{run.folder} cannot be analysed: {flaw}. {remedy}.")
+        raise UnreadableInput(f"{run.folder} cannot be analysed: {problem}. {remedy}.")
     # The hub writes a report after the events that led to it.
     if published and published.generated_at > analysed.generated_at:
-        return _with_caveats(published, run, events.flaw or "its last events are missing")
-    return _with_caveats(analysed, run, events.flaw)
+        return _with_caveats(published, run, events.problem or "its last events are missing")
+    return _with_caveats(analysed, run, events.problem)
 
 
 def as_published(run: Run) -> Report | None:
@@ -48,10 +48,10 @@ def as_published(run: Run) -> Report | None:
 
 
 class _RecordReader:
-    """Iterates over the records of a run. Afterwards, `flaw` says what was missing."""
+    """Iterates over the records of a run. Afterwards, `problem` describes what was missing."""
 
     def __init__(self, run: Run, progress: Progress) -> None:
-        self.flaw: str | None = None
+        self.problem: str | None = None
         self._run = run
         self._progress = progress
 
@@ -60,10 +60,10 @@ class _RecordReader:
         sizes = {number: path.stat().st_size for number, path in segments.items()}
         done, total = 0, max(1, sum(sizes.values()))
         if segments and min(segments) > 0:
-            self.flaw = "its beginning is gone"
+            self.problem = "its beginning is gone"
         for expected, (number, path) in enumerate(segments.items(), min(segments, default=0)):
             if number != expected:
-                self.flaw = f"it is cut off before {path.name}"
+                self.problem = f"it is cut off before {path.name}"
                 return
             try:
                 with open(path, "rb") as file:
@@ -72,7 +72,7 @@ class _RecordReader:
                         yield record
             except records.CutOff:
                 if not (self._run.has_hub and number == max(segments)):  # else it is just being written
-                    self.flaw = f"{path.name} is cut off"
+                    self.problem = f"{path.name} is cut off"
                 return
             except ValueError as error:
                 raise UnreadableInput(
@@ -114,7 +114,7 @@ def _with_final_tick(events: Iterable[records.Record]) -> Iterator[records.Recor
         yield replace(tick, now_ns=failed_ns + FINAL_TICK_NS, exits_known=True)
 
 
-def _with_caveats(report: Report, run: Run, flaw: str | None = None) -> Report:
+def _with_caveats(report: Report, run: Run, problem: str | None = None) -> Report:
     """Adds notes to the report if the recording ends before the job did, or is incomplete."""
     if report.state not in ENDED_STATES and not run.is_locked:
         note = f"The recording ends at {report.generated_at} with the job not over: its hub was killed, "
@@ -123,5 +123,5 @@ def _with_caveats(report: Report, run: Run, flaw: str | None = None) -> Report:
         if report.state in ("healthy", "starting"):
             summary = f"it is not known how the job ended; last seen, {report.summary}"
             report = replace(report, state="unknown", summary=summary)
-    note = f"The recording is not whole: {flaw}. What is readable was used."
-    return partial(report, note) if flaw else report
+    note = f"The recording is not whole: {problem}. What is readable was used."
+    return partial(report, note) if problem else report

@@ -113,7 +113,7 @@ def test_preemption_of_several_nodes_is_a_stop_though_those_elsewhere_only_vanis
     assert (job.after(2), job.verdict.state) == ([], "stopped")
 
 
-def test_a_call_that_is_given_up_at_exit_does_not_make_a_victim_the_culprit():
+def test_a_call_that_is_given_up_at_exit_does_not_make_a_victim_the_lost_rank():
     job = Script(2)
     first, second = job.start(0), job.start(0)
     job.end(0, first, FAILED)
@@ -131,7 +131,7 @@ def test_what_follows_a_long_checkpoint_gets_the_usual_time():
     assert job.after(3) == [("hang", (3,))]
 
 
-def test_culprits_that_take_turns_give_one_finding():
+def test_blamed_ranks_that_take_turns_give_one_finding():
     job, ids = Script(3), set()
     job.start(0)
     job.after(70)

@@ -1,4 +1,4 @@
-"""Flight Recorder dumps as NCCL writes them. tests/device/test_dumps.py has real ones, and
+"""Tests Flight Recorder dumps as NCCL writes them. tests/device/test_dumps.py has real ones, and
 tests/system/test_gloo_dumps.py those of gloo.
 """
 
@@ -94,7 +94,7 @@ def found(path):
     ("calls", "expected"),
     [
         pytest.param(STUCK, [("hang", [3])], id="a rank does not come"),
-        pytest.param([*STUCK[:3], None], [("hang", [3])], id="the culprit left no dump"),
+        pytest.param([*STUCK[:3], None], [("hang", [3])], id="the absent rank left no dump"),
         pytest.param([None, *STUCK[1:]], [("hang", [3])], id="a waiting rank left no dump"),
         pytest.param([START] * 4, [], id="nobody waits"),
         pytest.param(
@@ -143,20 +143,20 @@ def test_who_is_named(save, calls, expected, only_active):
     assert found(save(calls, only_active=only_active)) == expected
 
 
-def test_the_finding_gives_the_collective_and_the_culprits_last_line(save):
+def test_the_finding_gives_the_collective_and_the_blamed_ranks_last_line(save):
     report = analyze(save())
     (finding,) = report["findings"]
     assert (report["state"], finding["where"]) == ("hung", "train.py:40 in step")
     assert finding["summary"] == "rank 3 has not come; rank 2 waits in ALLREDUCE #2 on group 2"
 
 
-def test_a_missing_dump_is_never_healthy_and_accuses_nobody_by_itself(save):
+def test_a_missing_dump_is_never_healthy_and_blames_nobody_by_itself(save):
     report = analyze(save([START, None, START, START]))
     assert (report["state"], report["findings"]) == ("unknown", [])
     assert report["notes"] == ["There is no dump of rank 1."]
 
 
-def test_a_rank_that_was_dumped_while_the_job_ran_is_not_accused(save):
+def test_a_rank_that_was_dumped_while_the_job_ran_is_not_blamed(save):
     later = [f"0 all_reduce {number}." for number in range(1, 100)]
     report = analyze(save([later, later, later[:10], later]))
     assert (report["state"], report["findings"]) == ("unknown", [])
@@ -173,7 +173,7 @@ def test_a_call_in_flight_in_an_early_dump_does_not_hide_a_later_hang(save):
     assert found(save([stuck, later, early, stuck], pack=a_second_apart)) == [("hang", [1])]
 
 
-def test_a_rank_is_not_accused_that_lacks_calls_which_were_over_at_once(save):
+def test_a_rank_is_not_blamed_that_lacks_calls_which_were_over_at_once(save):
     def timed(content):
         for entry in content["entries"]:
             entry["time_discovered_completed_ns"] = entry["time_created_ns"] + 10**8

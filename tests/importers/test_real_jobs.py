@@ -1,4 +1,4 @@
-"""Traces of real GPU jobs with known culprits. They are not ours: docs/figures.md says whose they are."""
+"""Tests traces of real GPU jobs with known faults. They are not ours: docs/figures.md says whose they are."""
 
 import csv
 import gzip
@@ -40,7 +40,7 @@ def test_an_event_table_in_any_order_and_numbering(tmp_path, name, ranks, lost_f
 
 
 @pytest.mark.parametrize(("name", "ranks"), DUMPS)
-def test_dumps_also_without_those_of_the_culprits(tmp_path, name, ranks):
+def test_dumps_also_without_those_of_the_faulty_ranks(tmp_path, name, ranks):
     assert verdict(analyze(DATA / "flight-recorder" / name)) == [("hang", ranks, "unknown")]
     for rank in set(range(16)) - set(ranks):
         shutil.copyfile(DATA / "flight-recorder" / name / f"_dump_{rank}", tmp_path / f"_dump_{rank}")

@@ -1,4 +1,4 @@
-"""Event tables as people save them, and as they get damaged."""
+"""Tests event tables as people save them, and as they get damaged."""
 
 import gzip
 import re
@@ -149,7 +149,7 @@ def test_what_is_left_of_a_cut_off_file_is_used_and_the_report_says_so(save, pac
 
 @seeded
 @given(st.randoms(), st.booleans())
-def test_no_cut_accuses_an_innocent_rank(save, chance, is_shuffled):
+def test_no_cut_blames_a_healthy_rank(save, chance, is_shuffled):
     text = as_text(chance.sample(ROWS, len(ROWS)) if is_shuffled else ROWS)
     data = gzip.compress(text.encode())
     report = report_or_none(save(data[: chance.randrange(len(data))]))

@@ -1,4 +1,4 @@
-"""What is found in event tables."""
+"""Tests the verdicts on event tables."""
 
 import functools
 import random
@@ -65,7 +65,7 @@ def test_a_slow_stage_is_named_however_the_ranks_are_numbered_and_the_rows_order
     ],
 )
 @pytest.mark.parametrize("seed", range(4))
-def test_sequences_of_uneven_length_have_no_culprit(table, shape, size, seconds, scale, seed):
+def test_sequences_of_uneven_length_blame_no_rank(table, shape, size, seconds, scale, seed):
     def uneven(rank, step):
         replica = rank.rank if shape is shapes.ddp else rank.rank % (size // 4)
         rank.stall = random.Random(f"{seed} {step} {replica}").expovariate(1.5)

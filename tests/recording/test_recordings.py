@@ -189,7 +189,7 @@ def test_what_is_left_of_a_cut_off_recording_is_used_and_the_report_says_so(copy
 
 @seeded
 @given(st.data(), st.sampled_from([EVENTS, "run.json", "report.json", "cleared.json"]))
-def test_no_damage_gives_a_traceback_or_another_culprit(copy, data, name):
+def test_no_damage_gives_a_traceback_or_blames_another_rank(copy, data, name):
     path = copy() / name
     path.write_bytes(data.draw(damaged(path.read_bytes().ljust(16))))
     report = report_or_none(path.parent)

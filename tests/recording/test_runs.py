@@ -1,4 +1,4 @@
-"""The folder of all runs: which are pruned, and which the commands choose."""
+"""Tests which runs are pruned, and which run the commands choose."""
 
 import json
 import shutil

@@ -9,7 +9,7 @@ from collexport.protocol.events import SECOND_NS
 from collexport.protocol.time_sampling import TimeSlices
 
 if TYPE_CHECKING:
-    from collexport.analysis.downsampling.scheduler import Scheduler
+    from collexport.analysis.downsampling.scheduler import SampleScheduler
 
 # The analysis takes this many events a second with less than half of a core.
 ALLOWANCE = 12_000
@@ -38,7 +38,7 @@ class Downsampler:
         self._events = 0  # since `_counted_ns`
         self._counted_ns = self._busy_ns = self._now_ns = now_ns
         self._latest_ns = 0  # the end of the latest batch
-        self._excerpts: Scheduler | None = None
+        self._scheduler: SampleScheduler | None = None
 
     def add(self, received: BatchReceived) -> list[AnalysisInput]:
         """Returns the inputs that the analysis gets for this batch."""
@@ -48,50 +48,50 @@ class Downsampler:
         position = max(batch.source.origin, self._positions.get(batch.source.rank, batch.position))
         self._events += max(0, batch.end_position - position)
         self._positions[batch.source.rank] = batch.end_position
-        if self._excerpts is None:
+        if self._scheduler is None:
             self._spent += count
             if max(self._spent, count * batch.job.world_size / SURE_FACTOR) > self._burst:
                 # This import loads NumPy, which most jobs never need.
-                from collexport.analysis.downsampling.scheduler import Scheduler
+                from collexport.analysis.downsampling.scheduler import SampleScheduler
 
                 self._latest_ns = self._latest_ns or batch.until_ns + received.offset_ns
-                self._excerpts = Scheduler(batch.job.world_size, self._latest_ns)
+                self._scheduler = SampleScheduler(batch.job.world_size, self._latest_ns)
                 self._spent, self._busy_ns = 0, self._now_ns
                 inputs.append(TimeSkipped(self._latest_ns))
         self._latest_ns = max(self._latest_ns, batch.until_ns + received.offset_ns)
-        return [*inputs, received if self._excerpts is None else self._excerpts.store.add(received)]
+        return [*inputs, received if self._scheduler is None else self._scheduler.store.add(received)]
 
     def advance(
-        self, now_ns: int, whole_until_ns: int | None, focus: Focus
+        self, now_ns: int, watermark_ns: int | None, focus: Focus
     ) -> tuple[list[AnalysisInput], int | None]:
         """Returns the inputs for the analysis, and the time up to which it then has all that it will get."""
         earned = self.allowance * (now_ns - self._now_ns) / SECOND_NS
         self._spent, self._now_ns = max(0.0, self._spent - earned), now_ns
         self._measure_rate(now_ns)
-        self.slices = self._slices_for(focus) if self._excerpts else None
-        if self._excerpts is None or whole_until_ns is None:
-            return [], whole_until_ns
+        self.slices = self._slices_for(focus) if self._scheduler else None
+        if self._scheduler is None or watermark_ns is None:
+            return [], watermark_ns
         if now_ns - self._busy_ns > CALM_NS:
-            self._excerpts = None
-            return [TimeSkipped(self._latest_ns, is_last=True)], whole_until_ns
+            self._scheduler = None
+            return [TimeSkipped(self._latest_ns, is_last=True)], watermark_ns
 
         # What has been saved up is spent little by little, so that the hub keeps answering.
         left = max(0.0, self._burst - self._spent)
-        self._excerpts.slices, self._excerpts.job_rate = self.slices, self.events_per_second
-        inputs: list[AnalysisInput] = [*self._excerpts.store.mismatch_candidates(whole_until_ns)]
-        if skip := self._excerpts.skip(whole_until_ns, focus, is_spent=left < 2 * earned):
+        self._scheduler.slices, self._scheduler.job_rate = self.slices, self.events_per_second
+        inputs: list[AnalysisInput] = [*self._scheduler.store.mismatch_candidates(watermark_ns)]
+        if skip := self._scheduler.skip(watermark_ns, focus, is_spent=left < 2 * earned):
             inputs.append(skip)
-        elif sampled := self._excerpts.sample(whole_until_ns, focus, room=min(left, 2 * earned)):
+        elif sampled := self._scheduler.sample(watermark_ns, focus, room=min(left, 2 * earned)):
             inputs.append(sampled)
             self._spent += sum(len(each.events) for each in sampled.runs)
-        return inputs, min(whole_until_ns, self._excerpts.until_ns)
+        return inputs, min(watermark_ns, self._scheduler.until_ns)
 
     @property
     def _burst(self) -> float:
         return self.allowance * self._period_ns / SECOND_NS
 
     def _slices_for(self, focus: Focus) -> TimeSlices | None:
-        """The lengths are powers of two, so ranks that have not heard of a change send mostly the same."""
+        """The lengths are powers of two, so ranks that do not know of a change yet send mostly the same."""
         if (overload := self.events_per_second / (STORED_RATIO * self.allowance)) <= 1:
             return None
         length_ns = 2 ** math.ceil(math.log2(focus.slice_ns))

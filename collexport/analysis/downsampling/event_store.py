@@ -63,7 +63,7 @@ class _MetadataCache:
         return self._known[key]
 
 
-class Store:
+class EventStore:
     """Holds each rank's recent events, and the index of their collectives."""
 
     def __init__(self, world_size: int) -> None:

@@ -20,7 +20,7 @@ from collexport.analysis.downsampling.event_buffer import (
     TIME,
     EventBuffer,
 )
-from collexport.analysis.downsampling.event_store import Store
+from collexport.analysis.downsampling.event_store import EventStore
 from collexport.analysis.inputs import EventRange
 from collexport.analysis.stragglers.focus import Focus
 from collexport.analysis.stragglers.graph.timeline import BLOCKED_NS
@@ -51,7 +51,7 @@ MIN_HOLE = 4
 _NEW_GROUP = int(Operation.NEW_GROUP)
 
 
-def followed_ranks(store: Store, world_size: int, focus: Focus) -> list[int]:
+def followed_ranks(store: EventStore, world_size: int, focus: Focus) -> list[int]:
     """Returns the ranks to follow: baseline ranks, in an order that does not change, and then suspects."""
     buffers = store.streams
     ranks: dict[int, None] = {}
@@ -67,7 +67,7 @@ def followed_ranks(store: Store, world_size: int, focus: Focus) -> list[int]:
     return [*ranks | dict.fromkeys(rank for rank in (*suspects, *sorted(focus.watched)) if rank in buffers)]
 
 
-def _similarly_slow(store: Store, focus: Focus) -> list[int]:
+def _similarly_slow(store: EventStore, focus: Focus) -> list[int]:
     """The critical path shows only one of several ranks that are late together, but all wait little."""
     shares = {rank: waits.share for rank, waits in store.waits.items()} if focus.suspects else {}
     if not shares or focus.suspects[0] not in shares:
@@ -95,7 +95,7 @@ def _pipeline_of(rank: int, buffers: Mapping[int, EventBuffer]) -> list[int]:
 class PathSampler:
     """Walks back from the followed ranks through the last arrivals, and passes on the events on the way."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: EventStore) -> None:
         self._store = store
         self._ends: dict[int, int] = {}  # by rank, the number after the last event passed on
         self._unbroken: set[int] = set()  # the ranks whose next range may continue their previous one

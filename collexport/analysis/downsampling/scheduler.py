@@ -1,6 +1,6 @@
 """Goes through the stored events as fast as the analysis can take them, and skips when it falls behind."""
 
-from collexport.analysis.downsampling.event_store import Store
+from collexport.analysis.downsampling.event_store import EventStore
 from collexport.analysis.downsampling.path_sampler import PathSampler, followed_ranks
 from collexport.analysis.inputs import EventRange, SampledEvents, TimeSkipped
 from collexport.analysis.stragglers.focus import Focus
@@ -14,11 +14,11 @@ LEAD_NS = SECOND_NS
 FIRST_PERIOD_NS = SECOND_NS // 20
 
 
-class Scheduler:
+class SampleScheduler:
     """Decides which period of the stored events is analysed next. All before `until_ns` is done."""
 
     def __init__(self, world_size: int, since_ns: int) -> None:
-        self.store = Store(world_size)
+        self.store = EventStore(world_size)
         self.until_ns = self._slice_began_ns = since_ns
         self.slices: TimeSlices | None = None  # the time slices whose events the ranks send
         self.job_rate = 0.0  # events a second
@@ -28,13 +28,13 @@ class Scheduler:
         self._recent_events = self._recent_ns = 0.0
         self._reported_sent_share = 1.0
 
-    def sample(self, whole_until_ns: int, focus: Focus, room: float) -> SampledEvents | None:
+    def sample(self, watermark_ns: int, focus: Focus, room: float) -> SampledEvents | None:
         """Returns the sampled events of the next period, which are about `room` at most."""
         events = max(1.0, self._recent_events)
         length_ns = room * self._recent_ns / events if self._recent_ns else FIRST_PERIOD_NS
         since_ns = self.until_ns
-        slice_end_ns = self._sent_around(since_ns)[1] or whole_until_ns
-        until_ns = min(whole_until_ns, since_ns + int(length_ns), slice_end_ns)
+        slice_end_ns = self._sent_around(since_ns)[1] or watermark_ns
+        until_ns = min(watermark_ns, since_ns + int(length_ns), slice_end_ns)
         if until_ns <= since_ns and self._sent_share == self._reported_sent_share:
             return None
 
@@ -51,19 +51,19 @@ class Scheduler:
         self.store.forget(earliest_ns - LEAD_NS)
         return self._sampled_events(followed, ranges)
 
-    def skip(self, whole_until_ns: int, focus: Focus, is_spent: bool) -> TimeSkipped | None:
+    def skip(self, watermark_ns: int, focus: Focus, is_spent: bool) -> TimeSkipped | None:
         """Skips the time that the ranks have not sent, that the store has dropped, or that lags too far."""
         # It never skips in the middle of a long delay, or those would be missed more often than others.
         length_ns = min(self.until_ns, focus.settled_ns or self.until_ns) - self._slice_began_ns
-        is_behind = is_spent and whole_until_ns - self.until_ns > MAX_LAG_NS and length_ns >= focus.slice_ns
+        is_behind = is_spent and watermark_ns - self.until_ns > MAX_LAG_NS and length_ns >= focus.slice_ns
         must_skip = is_behind or self.store.dropped_until_ns > self.until_ns
-        until_ns = whole_until_ns if must_skip else self.until_ns
+        until_ns = watermark_ns if must_skip else self.until_ns
         if (until_ns := max(until_ns, self._sent_around(until_ns)[0])) <= self.until_ns:
             return None
         self._share = (self.until_ns - self._slice_began_ns) / (until_ns - self._slice_began_ns)
         self.until_ns = self._slice_began_ns = until_ns
         self._sampler.mark_gap()
-        self.store.forget(min(until_ns, whole_until_ns) - LEAD_NS)
+        self.store.forget(min(until_ns, watermark_ns) - LEAD_NS)
         return TimeSkipped(until_ns)
 
     def _sampled_events(self, followed: list[int], ranges: list[EventRange]) -> SampledEvents:

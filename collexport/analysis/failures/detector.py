@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from collexport.analysis.failures import messages, rank_exits
-from collexport.analysis.failures.evidence import FailureContext, Incident
+from collexport.analysis.failures.evidence import FailureContext, FindingDraft
 from collexport.analysis.failures.hangs import WaitGraph
 from collexport.analysis.failures.mismatches import MismatchDetector
 from collexport.analysis.failures.rank_exits import RankExit
@@ -43,12 +43,12 @@ class FailureDetector:
         self._job = job
         self._knows_counts = True
         self._mismatches = MismatchDetector(self._states)
-        self._mismatch: Incident | None = None
+        self._mismatch: FindingDraft | None = None
         self._mismatch_ns = self._mismatch_votes = 0
-        self._hang: Incident | None = None
+        self._hang: FindingDraft | None = None
         self._held_up: Collection[int] = ()
         self._lost: tuple[Sequence[int], IssuedCall | None] | None = None  # ranks, and a call needing them
-        self._loss: Incident | None = None
+        self._loss: FindingDraft | None = None
         self._ending: State | None = None
         self._identities: dict[object, tuple[str, str]] = {}  # the id and start of each active finding
         self._numbers = itertools.count(1)
@@ -118,7 +118,7 @@ class FailureDetector:
         if is_final and self._ending is None:
             loss = rank_exits.find_lost_ranks(self.exits, self._states, set(needed), self._job.world_size)
             self._ending = "stopped" if loss.stopped else "failed"
-            # While ranks connect, they exit because others are missing, of which the hub has never heard.
+            # While ranks connect, they exit because others are missing, which have never reached the hub.
             is_clear = loss.ranks and not explained and self._connecting.isdisjoint(loss.ranks)
             if is_clear and not self._is_victim_of_hang(loss):
                 self._lost = loss.ranks, needed.get(loss.ranks[0])
@@ -126,8 +126,8 @@ class FailureDetector:
             ranks, needed_by = self._lost
             self._loss = messages.rank_lost(ranks, self.exits[ranks[0]], needed_by, context)
 
-        incidents = [incident for incident in (self._loss, self._hang, self._mismatch) if incident]
-        findings = self._findings(incidents, context, now, window_ns)
+        drafts = [draft for draft in (self._loss, self._hang, self._mismatch) if draft]
+        findings = self._findings(drafts, context, now, window_ns)
         waits = graph.waits.values() if self._mismatch else ()
         stuck = self._hang is not None or any(self._mismatches.is_mismatched(wait.call) for wait in waits)
         stuck = stuck or (self._mismatch is not None and bool(graph.find()))
@@ -174,13 +174,13 @@ class FailureDetector:
         }
 
     def _findings(
-        self, incidents: list[Incident], context: FailureContext, now: str, window_ns: int
+        self, drafts: list[FindingDraft], context: FailureContext, now: str, window_ns: int
     ) -> tuple[Finding, ...]:
         before, self._identities = self._identities, {}
         findings = []
-        for incident in incidents:
-            key = (incident.kind, incident.subject)
-            self._identities[key] = before.get(key) or (f"{incident.kind}-{next(self._numbers)}", now)
+        for draft in drafts:
+            key = (draft.kind, draft.subject)
+            self._identities[key] = before.get(key) or (f"{draft.kind}-{next(self._numbers)}", now)
             id, since = self._identities[key]
-            findings.append(context.finding(incident, id, since, window_ns))
+            findings.append(context.finding(draft, id, since, window_ns))
         return tuple(findings)

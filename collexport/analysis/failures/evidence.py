@@ -18,7 +18,7 @@ def at(site: str | None) -> str:
 
 
 @dataclass
-class Incident:
+class FindingDraft:
     """A finding that has no id and no start time yet. `details` has its evidence as lines of text."""
 
     kind: Kind
@@ -35,7 +35,7 @@ class Incident:
 
 @dataclass(frozen=True)
 class FailureContext:
-    """What is known of all ranks at one moment. Its methods add that to an incident as evidence."""
+    """What is known of all ranks at one moment. Its methods add that to a draft as evidence."""
 
     states: Mapping[int, RankState]
     mismatches: MismatchDetector
@@ -45,40 +45,40 @@ class FailureContext:
     def who(self, ranks: Sequence[int]) -> str:
         return who(ranks, (self.states[rank].source.node for rank in ranks))
 
-    def finding(self, incident: Incident, id: str, since: str, window_ns: int) -> Finding:
+    def finding(self, draft: FindingDraft, id: str, since: str, window_ns: int) -> Finding:
         return Finding(
             id=id,
             since=since,
-            kind=incident.kind,
-            ranks=tuple(incident.ranks),
-            nodes=tuple(self.states[rank].source.node for rank in incident.ranks),
-            cause=incident.cause,
-            lost_seconds=round(incident.lost_ns / SECOND_NS, 3),
-            lost_fraction=round(min(1.0, incident.lost_ns / window_ns), 4),
-            where=incident.where,
-            summary=incident.summary,
-            remedy=incident.remedy,
-            evidence={**incident.evidence, "details": incident.details},
+            kind=draft.kind,
+            ranks=tuple(draft.ranks),
+            nodes=tuple(self.states[rank].source.node for rank in draft.ranks),
+            cause=draft.cause,
+            lost_seconds=round(draft.lost_ns / SECOND_NS, 3),
+            lost_fraction=round(min(1.0, draft.lost_ns / window_ns), 4),
+            where=draft.where,
+            summary=draft.summary,
+            remedy=draft.remedy,
+            evidence={**draft.evidence, "details": draft.details},
         )
 
-    def add_last_calls(self, incident: Incident) -> None:
-        last_calls = {rank: self.states[rank].last for rank in incident.ranks}
+    def add_last_calls(self, draft: FindingDraft) -> None:
+        last_calls = {rank: self.states[rank].last for rank in draft.ranks}
         texts = {rank: call.name + at(call.site) if call else "none" for rank, call in last_calls.items()}
-        incident.evidence["last_call"] = {str(rank): text for rank, text in texts.items()}
+        draft.evidence["last_call"] = {str(rank): text for rank, text in texts.items()}
         for text, ranks in ranks_by_value(texts):
-            incident.details.append(f"{rank_list(ranks)}: last call seen: {text}")
+            draft.details.append(f"{rank_list(ranks)}: last call seen: {text}")
 
-    def add_counts(self, incident: Incident, call: IssuedCall) -> None:
+    def add_counts(self, draft: FindingDraft, call: IssuedCall) -> None:
         """Adds how many calls of this operation each member of the group has made."""
         if call.is_message or not self.knows_counts:
             return
         members = [rank for rank in call.members if rank in self.states]
         counts = {rank: self.states[rank].counts[call.group.key, call.operation] for rank in members}
-        incident.evidence["collectives"] = {str(rank): count for rank, count in counts.items()}
+        draft.evidence["collectives"] = {str(rank): count for rank, count in counts.items()}
         shown = "; ".join(f"{count} on {rank_list(ranks)}" for count, ranks in ranks_by_value(counts))
-        incident.details.append(f"{call.operation_name} calls so far: {shown}")
+        draft.details.append(f"{call.operation_name} calls so far: {shown}")
 
-    def add_divergence(self, incident: Incident, call: IssuedCall) -> None:
+    def add_divergence(self, draft: FindingDraft, call: IssuedCall) -> None:
         """Adds the collective at which the members' paths through the code diverged."""
         divergence = self.mismatches.divergence(call.group.key) or self.mismatches.divergence(NEW_GROUP_KEY)
         if divergence is None:
@@ -86,18 +86,18 @@ class FailureContext:
         sites = ranks_by_value({rank: own.site for rank, own in divergence.calls.items()})
         name = next(iter(divergence.calls.values())).name
         lines = [{"ranks": ranks, "call_site": site} for site, ranks in sites]
-        incident.evidence["parted"] = {"collective": name, "sides": lines}
+        draft.evidence["parted"] = {"collective": name, "sides": lines}
         shown = "; ".join(rank_list(ranks) + at(site) for site, ranks in sites)
-        incident.details.append(f"the call sites parted at {name}: {shown}")
+        draft.details.append(f"the call sites parted at {name}: {shown}")
 
-    def add_stacks(self, incident: Incident, waiting: Collection[int]) -> None:
-        """Adds the ranks' stacks, each distinct one once. Only those of the culprits go into the log."""
-        incident.evidence["stacks"] = []
-        for ranks in (incident.ranks, [rank for rank in waiting if rank not in incident.ranks]):
+    def add_stacks(self, draft: FindingDraft, waiting: Collection[int]) -> None:
+        """Adds the ranks' stacks, each distinct one once. Only those of the blamed ranks go into the log."""
+        draft.evidence["stacks"] = []
+        for ranks in (draft.ranks, [rank for rank in waiting if rank not in draft.ranks]):
             samples = {rank: self.states[rank].samples for rank in ranks}
             stacks = {rank: tuple(own[-1].stack.frames) for rank, own in samples.items() if own}
             for frames, same in ranks_by_value(stacks):
-                incident.evidence["stacks"].append({"ranks": same, "frames": list(frames)})
-                if ranks is incident.ranks:
-                    incident.details.append(f"stack of {rank_list(same)}:")
-                    incident.details += [f"  {frame}" for frame in frames[-LOGGED_FRAMES:]]
+                draft.evidence["stacks"].append({"ranks": same, "frames": list(frames)})
+                if ranks is draft.ranks:
+                    draft.details.append(f"stack of {rank_list(same)}:")
+                    draft.details += [f"  {frame}" for frame in frames[-LOGGED_FRAMES:]]

@@ -39,7 +39,7 @@ class RankWait:
 class Hang:
     wait: RankWait  # the wait that the finding shows
     waits: Mapping[int, RankWait]  # by rank, for all that are held up
-    culprits: Sequence[int]
+    blamed: Sequence[int]
     is_cycle: bool
     waited_ns: int
     oldest: IssuedCall  # the call that has been held up longest
@@ -102,23 +102,23 @@ class WaitGraph:
         held_up = self._with_transitive_waits({wait.call.rank: wait for wait in overdue})
         roots = {rank for wait in held_up.values() for rank in wait.missing} - held_up.keys()
         # A wait for a rank inside `expect_wait` is no hang, but others may hang at the same time.
-        culprits = [rank for rank in sorted(roots) if any(self._is_overdue(wait, [rank]) for wait in overdue)]
+        blamed = [rank for rank in sorted(roots) if any(self._is_overdue(wait, [rank]) for wait in overdue)]
         # A call with a root does not need all who are missing, so it may be waiting just for one of `roots`.
         cycle = _cycle({r: wait for r, wait in held_up.items() if not (roots and _has_root(wait.call))})
         is_overdue = any(self._is_overdue(wait, cycle) for wait in overdue)
         cycle = cycle if is_overdue else []
-        culprits = cycle or culprits
-        if not culprits and (roots or not is_overdue):
+        blamed = cycle or blamed
+        if not blamed and (roots or not is_overdue):
             return None
         # A receive from any source may be a server's, which waits for as long as it must.
         serving = all(wait.call.takes_any_source for wait in overdue)
-        if not culprits and serving and len(self.waits) < len(self._states):
+        if not blamed and serving and len(self.waits) < len(self._states):
             return None
-        nearest = [wait for wait in held_up.values() if set(wait.missing) & set(culprits)] or overdue
+        nearest = [wait for wait in held_up.values() if set(wait.missing) & set(blamed)] or overdue
         if cycle:
             nearest = [held_up[rank] for rank in cycle]
         shown, oldest = (min(waits, key=lambda wait: wait.since_ns) for waits in (nearest, overdue))
-        return Hang(shown, held_up, culprits, bool(cycle), self._now_ns - oldest.since_ns, oldest.call)
+        return Hang(shown, held_up, blamed, bool(cycle), self._now_ns - oldest.since_ns, oldest.call)
 
     def _wait_of(self, state: RankState) -> RankWait | None:
         """Returns what the rank is blocked in. An `isend` that is open while the rank goes on is no wait."""
@@ -142,7 +142,7 @@ class WaitGraph:
         since_ns, missing = state.still_since_ns(call), self._missing(call)
         if not missing and all(map(self._is_over_for_others, calls)):
             return None
-        # If the last partner has only just come, the wait is over and we have not heard so yet.
+        # If the last partner has only just come, the wait is over and has not been reported yet.
         latest = (time_ns for time_ns, rank in self._member_status(call).latest if rank != call.rank)
         completed_ns = 0 if missing else next(latest, 0)
         if self._now_ns - since_ns < MIN_WAIT_NS or self._now_ns - completed_ns < MAX_BATCH_AGE_NS:
@@ -229,9 +229,9 @@ class WaitGraph:
                     unvisited.append(waits[rank])
         return waits
 
-    def _is_overdue(self, wait: RankWait, culprits: Sequence[int]) -> bool:
-        """Returns whether the wait has lasted too long, given what the culprits are doing."""
-        behind = [self._states[rank] for rank in culprits]
+    def _is_overdue(self, wait: RankWait, blamed: Sequence[int]) -> bool:
+        """Returns whether the wait has lasted too long, given what the blamed ranks are doing."""
+        behind = [self._states[rank] for rank in blamed]
         involved = [self._states[wait.call.rank], *behind]
         if any(state.expects_wait for state in involved):
             return False

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from collexport.analysis.failures import messages
-from collexport.analysis.failures.evidence import FailureContext, Incident
+from collexport.analysis.failures.evidence import FailureContext, FindingDraft
 from collexport.analysis.failures.hangs import Hang, WaitGraph
 from collexport.analysis.failures.mismatches import MismatchDetector
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
@@ -43,18 +43,18 @@ def find_hangs(batches: Iterable[Batch], suspects: Sequence[Collection[int]], no
         untraced.update(ranks)
         states.update({rank: RankState(RankIdentity(rank, "", "", "", 0, "", ""), size) for rank in ranks})
         hang = _find_hang(states, untraced)
-        if hang is None or hang.culprits:
+        if hang is None or hang.blamed:
             break
 
     context = FailureContext(states, mismatches, untraced, knows_counts=False)
-    incidents = []
+    drafts = []
     if mismatch := mismatches.mismatch(FOREVER_NS, no_more_to_come=True):
-        incidents.append(messages.mismatch(mismatch, context))
+        drafts.append(messages.mismatch(mismatch, context))
     open_calls = (call for own in states.values() for call in own.open.values())
     if hang is not None and not any(map(mismatches.is_mismatched, open_calls)):  # a mismatch explains it
-        incidents.insert(0, _describe(hang, stalled, context))
+        drafts.insert(0, _describe(hang, stalled, context))
     late = f"{rank_list(stalled)} {agree(stalled, 'has')} an unfinished call, but no rank waits for that"
-    findings = tuple(context.finding(incident, f"{incident.kind}-1", now, 1) for incident in incidents)
+    findings = tuple(context.finding(draft, f"{draft.kind}-1", now, 1) for draft in drafts)
     return HangVerdict(findings, is_stuck=hang is not None, doubt=late if stalled else "")
 
 
@@ -64,11 +64,11 @@ def _find_hang(states: Mapping[int, RankState], untraced: set[int]) -> Hang | No
         # A member that is known to be held up elsewhere explains this wait. The untraced may be in it too.
         if any(other in graph.waits for other in wait.missing):
             graph.waits[rank] = replace(wait, missing=[r for r in wait.missing if r not in untraced])
-    if (hang := graph.find()) is None or hang.is_cycle or not hang.culprits:
+    if (hang := graph.find()) is None or hang.is_cycle or not hang.blamed:
         return hang
     # With no times to tell which wait came first, show the one that lacks the most blamed ranks.
-    culprits, waits = set(hang.culprits), hang.waits.values()
-    shown = max(waits, key=lambda w: (len(culprits.intersection(w.missing)), not w.call.is_message))
+    blamed, waits = set(hang.blamed), hang.waits.values()
+    shown = max(waits, key=lambda w: (len(blamed.intersection(w.missing)), not w.call.is_message))
     return replace(hang, wait=shown)
 
 
@@ -82,27 +82,27 @@ def _unfinished_collective(state: RankState, states: Mapping[int, RankState]) ->
     return None
 
 
-def _describe(hang: Hang, stalled: Mapping[int, IssuedCall], context: FailureContext) -> Incident:
-    incident, culprits, call = messages.wait_incident(hang), hang.culprits, hang.wait.call
-    waiters = incident.evidence["waiting"]
+def _describe(hang: Hang, stalled: Mapping[int, IssuedCall], context: FailureContext) -> FindingDraft:
+    draft, blamed, call = messages.hang_draft(hang), hang.blamed, hang.wait.call
+    waiters = draft.evidence["waiting"]
     if hang.is_cycle:
-        incident.summary = f"{rank_list(culprits)} wait for each other, in {messages.cycle_calls(hang)}"
-    elif culprits:
-        kinds = ranks_by_value({rank: (rank in context.silent, rank in stalled) for rank in culprits})
-        texts = [_describe_culprits(ranks, *kind) for kind, ranks in kinds]
+        draft.summary = f"{rank_list(blamed)} wait for each other, in {messages.cycle_calls(hang)}"
+    elif blamed:
+        kinds = ranks_by_value({rank: (rank in context.silent, rank in stalled) for rank in blamed})
+        texts = [_describe_blamed(ranks, *kind) for kind, ranks in kinds]
         waiting = f"{rank_list(waiters)} {agree(waiters, 'waits')} in {call.name}"
-        incident.summary = "; ".join([*(text for text, _ in texts), waiting])
-        incident.remedy = " ".join(remedy for _, remedy in texts)
-        last = context.states[culprits[0]].last
-        incident.where = None if last is None else last.site
-        context.add_last_calls(incident)
+        draft.summary = "; ".join([*(text for text, _ in texts), waiting])
+        draft.remedy = " ".join(remedy for _, remedy in texts)
+        last = context.states[blamed[0]].last
+        draft.where = None if last is None else last.site
+        context.add_last_calls(draft)
     else:
-        incident.summary = f"{call.name} has not finished, and no rank can be blamed"
-    context.add_divergence(incident, call)
-    return incident
+        draft.summary = f"{call.name} has not finished, and no rank can be blamed"
+    context.add_divergence(draft, call)
+    return draft
 
 
-def _describe_culprits(ranks: Sequence[int], is_untraced: bool, is_stalled: bool) -> tuple[str, str]:
+def _describe_blamed(ranks: Sequence[int], is_untraced: bool, is_stalled: bool) -> tuple[str, str]:
     """Returns the part of the summary about these ranks, and the remedy."""
     who = rank_list(ranks)
     if is_untraced:

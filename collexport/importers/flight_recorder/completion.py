@@ -38,7 +38,7 @@ def _wait_for_unpaired(own: RankDump, unpaired: set[int]) -> RankDump:
         return replace(own, calls=[*calls[:first], waiting])
     if not calls[first].is_batched:
         return own
-    # The batch waits for its unpaired messages, whatever has become of its other messages.
+    # The batch waits for its unpaired messages, whatever has become of the others.
     begin = next((i + 1 for i in reversed(range(first)) if not calls[i].is_batched), 0)
     end = next((i for i in range(first, len(calls)) if not calls[i].is_batched), len(calls))
     others = {i for i in range(begin, end) if calls[i].row.end_ns is None} - unpaired
@@ -55,13 +55,11 @@ def _unpaired(rank: int, dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]
         if peer < len(members) and rank in members:
             reverse = Operation.RECV if operation is Operation.SEND else Operation.SEND
             channels = (group, operation, peer), (group, reverse, members.index(rank))
-            unpaired.update(_unpaired_with(own, dumps.get(members[peer]), *channels))
+            unpaired.update(_unpaired_on(own, dumps.get(members[peer]), *channels))
     return {index for index in unpaired if index >= since}
 
 
-def _unpaired_with(
-    own: RankDump, partner: RankDump | None, channel: object, counterpart: object
-) -> list[int]:
+def _unpaired_on(own: RankDump, partner: RankDump | None, channel: object, counterpart: object) -> list[int]:
     """Returns the indices of one channel's messages that are known to lack their partner."""
     indices = [i for i, call in enumerate(own.calls) if _channel(call) == channel]
     if partner is None:
@@ -106,7 +104,7 @@ def finish_unmarked_collectives(rows: _Rows, dumps: _Dumps) -> None:
 
 
 def reopen_incomplete_collectives(rows: _Rows, dumps: _Dumps, groups: Mapping[str, Group]) -> set[int]:
-    """A collective that a member never issued was aborted. Returns the ranks that were just dumped early."""
+    """Undoes the finish of calls that a member never issued. Returns the ranks that were dumped too early."""
     reached = {r: {row.group: row.sequence for row in own if row.peer == NO_PEER} for r, own in rows.items()}
     least_reached = {
         name: min((reached[r].get(name, 0), dumps[r].since_ns) for r in ranks)

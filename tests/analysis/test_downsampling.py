@@ -1,4 +1,4 @@
-"""Jobs that make more events than the analysis may take."""
+"""Tests the verdicts on jobs that make more events than the analysis may take."""
 
 import functools
 
@@ -12,7 +12,7 @@ from tests.simulation.watching import Watched
 PIPELINED = functools.partial(shapes.pipelined, stages=2, microbatches=4)
 
 
-def in_excerpts(shape, fault, size=64, seconds=26, allowed_share=0.7, **how):
+def downsampled(shape, fault, size=64, seconds=26, allowed_share=0.7, **how):
     watched = Watched(shape(fault, seconds, scale=5), size, allowed_share=allowed_share, **how)
     (note,) = watched.last.notes
     assert "ranks and whichever hold those up" in note
@@ -20,8 +20,8 @@ def in_excerpts(shape, fault, size=64, seconds=26, allowed_share=0.7, **how):
 
 
 def true_cost(shape, fault, size=64):
-    slow, cured = (Watched(shape(f, 8, scale=5), size, analyse=False) for f in (fault, faults.nothing))
-    return cured.gain_over(slow)
+    slow, healthy = (Watched(shape(f, 8, scale=5), size, analyse=False) for f in (fault, faults.nothing))
+    return healthy.gain_over(slow)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def true_cost(shape, fault, size=64):
 )
 def test_a_rank_that_is_not_followed_is_found_with_its_cause_and_cost(shape):
     fault = faults.spends("data_loading", 0.2, 37)
-    watched = in_excerpts(shape, fault, own_clocks=True)
+    watched = downsampled(shape, fault, own_clocks=True)
     (finding,) = watched.last.findings
     assert (finding.kind, finding.ranks, finding.cause) == ("straggler", (37,), "data_loading")
     assert {ranks for _, ranks, _ in watched.ever_found()} == {(37,)}
@@ -38,13 +38,13 @@ def test_a_rank_that_is_not_followed_is_found_with_its_cause_and_cost(shape):
 
 @pytest.mark.parametrize("shape", [shapes.ddp, shapes.prefetching, PIPELINED])
 def test_a_sound_job_is_healthy(shape):
-    watched = in_excerpts(shape, faults.nothing, noise=0.05)
+    watched = downsampled(shape, faults.nothing, noise=0.05)
     assert not watched.ever_found()
     assert watched.last.state == "healthy"
 
 
 def test_all_of_several_equally_slow_ranks_are_named():
-    watched = in_excerpts(shapes.prefetching, faults.spends("compute", 0.2, *range(41, 47)))
+    watched = downsampled(shapes.prefetching, faults.spends("compute", 0.2, *range(41, 47)))
     assert [finding.ranks for finding in watched.last.findings] == [tuple(range(41, 47))]
 
 
@@ -56,25 +56,25 @@ def test_ranks_that_still_send_buckets_when_the_others_have_sent_all_are_found()
 
 def test_a_slow_stage_is_named_whole_and_with_its_cost():
     fault = faults.slows(1.8, *range(32, 64))
-    (finding,) = in_excerpts(PIPELINED, fault).last.findings
+    (finding,) = downsampled(PIPELINED, fault).last.findings
     assert finding.ranks == tuple(range(32, 64))
     assert finding.lost_fraction == pytest.approx(true_cost(PIPELINED, fault), abs=0.05)
 
 
 def test_a_stall_that_outlasts_the_stored_events_is_charged():
-    watched = in_excerpts(
+    watched = downsampled(
         shapes.fsdp, faults.spends("checkpoint", 12, 37, every=30), seconds=42, allowed_share=1
     )
     assert watched.snapshot.caused_delay_ns[37, "unknown"] == pytest.approx(2 * 12e9, rel=0.05)
 
 
 def test_pauses_on_ever_other_ranks_are_no_slow_transfer():
-    watched = in_excerpts(shapes.ddp, lambda rank, step: step * 11 % 64 == rank.rank and rank.collect(0.2))
+    watched = downsampled(shapes.ddp, lambda rank, step: step * 11 % 64 == rank.rank and rank.collect(0.2))
     assert watched.ever_found() == {("rotating", (), "gc")}
 
 
 def test_a_slow_link_is_seen_although_the_path_keeps_changing_ranks():
-    watched = in_excerpts(
+    watched = downsampled(
         shapes.ddp, faults.nothing, seconds=45, transfer=lambda members, age: 0.2 if age > 28 else 0.002
     )
     assert watched.ever_found() == {("slow_transfer", (), "unknown")}
@@ -85,8 +85,8 @@ def test_skipped_time_does_not_pass_for_time_without_losses():
     watched = Watched(shapes.fsdp(fault, 80), allowed_share=0.25)
     (finding,) = watched.last.findings
     assert (finding.ranks, finding.cause) == ((2,), "gc")
-    slow, cured = (Watched(shapes.fsdp(f, 20), analyse=False) for f in (fault, faults.nothing))
-    assert finding.lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
+    slow, healthy = (Watched(shapes.fsdp(f, 20), analyse=False) for f in (fault, faults.nothing))
+    assert finding.lost_fraction == pytest.approx(healthy.gain_over(slow), abs=0.03)
     assert finding.evidence["observed_seconds"] < 30
     assert "takes slices that make up 2" in watched.last.notes[0]
 
