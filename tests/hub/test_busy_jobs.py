@@ -131,7 +131,7 @@ def test_a_full_store_drops_the_oldest_and_the_analysis_goes_on_after_them(allow
     allow(100)
     job, logs = feed(Jobs(True), shapes.fsdp(faults.collects(2, seconds=0.1, every=1), 90))
     assert (
-        sum(len(block) for s in job.downsampler._scheduler.store.streams.values() for block in s.blocks)
+        sum(len(block) for s in job.downsampler._scheduler.store.buffers.values() for block in s.blocks)
         <= 4000
     )
     assert [(finding.ranks, finding.cause) for finding in job.report.findings] == [((2,), "gc")]
@@ -161,4 +161,4 @@ def test_whatever_the_events_the_store_gives_them_back(events):
     (rank,) = play(shapes.ddp(faults.nothing, 0.1), size=1)
     batch = replace(next(batches(rank, job_info(size=1), BOOT_NS)), columns=list(zip(*events, strict=True)))
     (kept := EventStore(1)).add(BatchReceived(batch))
-    assert [tuple(kept.streams[0][number][:BACK]) for number in range(len(events))] == events
+    assert [tuple(kept.buffers[0][number][:BACK]) for number in range(len(events))] == events

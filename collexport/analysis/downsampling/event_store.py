@@ -67,7 +67,7 @@ class EventStore:
     """Holds each rank's recent events, and the index of their collectives."""
 
     def __init__(self, world_size: int) -> None:
-        self.streams: defaultdict[int, EventBuffer] = defaultdict(EventBuffer)
+        self.buffers: defaultdict[int, EventBuffer] = defaultdict(EventBuffer)
         self.waits: defaultdict[int, WaitCounter] = defaultdict(WaitCounter)
         self.collectives = CollectiveIndex(world_size)
         self.dropped_until_ns = 0  # events up to then were dropped to make room
@@ -82,7 +82,7 @@ class EventStore:
     def add(self, received: BatchReceived) -> BatchReceived:
         """Stores the batch, and returns its summary."""
         batch, rank = received.batch, received.batch.source.rank
-        buffer = self.streams[rank]
+        buffer = self.buffers[rank]
         groups = [self._groups.setdefault((*g[:3], g.unseen), g) for g in batch.groups]
         buffer.groups.update((group.index_on_rank, group) for group in groups)
         waited_ns = self.waits[rank].count(batch.until_ns + received.offset_ns)
@@ -103,7 +103,7 @@ class EventStore:
             calls = [
                 (group, (rank, event[:BACK], metadata))
                 for rank in channel.members
-                if (buffer := self.streams.get(rank)) is not None
+                if (buffer := self.buffers.get(rank)) is not None
                 for event, metadata in buffer.find(sequence)
                 if event[PHASE] == START and (group := buffer.groups.get(event[GROUP]))
                 if key_of(rank, event, group) == channel.key
@@ -113,16 +113,16 @@ class EventStore:
 
     def forget(self, before_ns: int) -> None:
         self._kept_ns = before_ns
-        self._events -= sum(buffer.forget(before_ns) for buffer in self.streams.values())
+        self._events -= sum(buffer.forget(before_ns) for buffer in self.buffers.values())
         self.collectives.forget(before_ns)
         if len(self._groups) > MAX_GROUPS:
             self._groups.clear()
 
     def _make_room(self) -> None:
         """Drops the oldest eighth of the blocks."""
-        ends = [(int(block.times_ns[-1]), rank) for rank, s in self.streams.items() for block in s.blocks]
+        ends = [(int(block.times_ns[-1]), rank) for rank, s in self.buffers.items() for block in s.blocks]
         for self.dropped_until_ns, rank in sorted(ends)[: len(ends) // 8 + 1]:
-            self._events -= len(self.streams[rank].blocks.pop(0))
+            self._events -= len(self.buffers[rank].blocks.pop(0))
 
     def _store_events(self, received: BatchReceived, seen: int, buffer: EventBuffer) -> dict[str, Any]:
         """Stores the new events of a batch, and returns the fields of its summary."""
@@ -162,7 +162,7 @@ class EventStore:
         return {"columns": rows, "places": indices, "descriptions": named, "traffic": traffic}
 
     def _match(self, rank: int, channel: Channel, table: Numbers, starts: Places, hashes: Numbers) -> None:
-        calls = table[SEQUENCE][starts], table[TIME][starts], starts + self.streams[rank].end, hashes[starts]
+        calls = table[SEQUENCE][starts], table[TIME][starts], starts + self.buffers[rank].end, hashes[starts]
         for sequence, *pair in channel.add(rank, np.array(calls), self._kept_ns):
             if frozenset(pair) not in self._differing_hashes and len(self._differing_hashes) < MAX_CANDIDATES:
                 self._differing_hashes.add(frozenset(pair))

@@ -53,7 +53,7 @@ _NEW_GROUP = int(Operation.NEW_GROUP)
 
 def followed_ranks(store: EventStore, world_size: int, focus: Focus) -> list[int]:
     """Returns the ranks to follow: baseline ranks, in an order that does not change, and then suspects."""
-    buffers = store.streams
+    buffers = store.buffers
     ranks: dict[int, None] = {}
     suspects = [*dict.fromkeys((*focus.suspects, *_similarly_slow(store, focus)))][:MAX_SUSPECTS]
     wanted = MIN_BASELINE_RANKS + len(suspects)
@@ -108,7 +108,7 @@ class PathSampler:
         self, followed: Iterable[int], since_ns: int, until_ns: int, earliest_ns: int
     ) -> list[EventRange]:
         """The walk goes back as far as the segments that end at `earliest_ns`."""
-        buffers = self._store.streams
+        buffers = self._store.buffers
         spans: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         todo: list[tuple[int, int]] = []
         for rank in followed:
@@ -134,7 +134,7 @@ class PathSampler:
 
     def _look_back(self, rank: int, number: int) -> tuple[int, LastArrival | None]:
         """Returns the first event needed by the segment that ends here, and its predecessor on the path."""
-        buffer = self._store.streams[rank]
+        buffer = self._store.buffers[rank]
         least, event = max(buffer.first, number - MAX_LEAD), buffer[number]
         at = next((at for at in range(number - 1, least - 1, -1) if _ends_a_segment(buffer[at])), None)
         if at is None:
@@ -172,10 +172,10 @@ class PathSampler:
         )
 
     def _last(self, rank: int, event: list[int]) -> LastArrival | None:
-        return self._store.collectives.last(rank, event, self._store.streams[rank].groups.get(event[GROUP]))
+        return self._store.collectives.last(rank, event, self._store.buffers[rank].groups.get(event[GROUP]))
 
     def _ranges_of(self, rank: int, spans: list[tuple[int, int]]) -> Iterator[EventRange]:
-        buffer, end = self._store.streams[rank], self._ends.get(rank, 0)
+        buffer, end = self._store.buffers[rank], self._ends.get(rank, 0)
         is_unbroken = rank in self._unbroken and end >= buffer.first
         joined: list[tuple[bool, list[int]]] = []
         for first, until in sorted(spans):
