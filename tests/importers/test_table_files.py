@@ -1,4 +1,4 @@
-"""Event tables as people save them, and as they get damaged."""
+"""Tests event tables as people save them, and as they get damaged."""
 
 import gzip
 import re
@@ -76,8 +76,8 @@ def test_every_way_of_saving_gives_the_clean_files_calls(save, data):
 @given(st.integers(0, 10**15), st.sampled_from([".,", ",.", ", ", ".'", ".", ","]))
 def test_numbers_with_any_separators(millionths, marks):
     text = f"{millionths // 10**6:,}".replace(",", marks[1:]) + f"{marks[0]}{millionths % 10**6:06}"
-    assert csv_reader.marks_of(text) == [marks[0]]
-    assert csv_reader.parse(text, marks[0]) == millionths / 10**6
+    assert csv_reader.possible_marks(text) == [marks[0]]
+    assert csv_reader.parse_number(text, marks[0]) == millionths / 10**6
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_what_is_left_of_a_cut_off_file_is_used_and_the_report_says_so(save, pac
 
 @seeded
 @given(st.randoms(), st.booleans())
-def test_no_cut_accuses_an_innocent_rank(save, chance, is_shuffled):
+def test_no_cut_blames_a_healthy_rank(save, chance, is_shuffled):
     text = as_text(chance.sample(ROWS, len(ROWS)) if is_shuffled else ROWS)
     data = gzip.compress(text.encode())
     report = report_or_none(save(data[: chance.randrange(len(data))]))
