@@ -1,1 +1,8 @@
-"""Finds the ranks that slow a job down: `graph`, then `attribution`, then `detection`."""
+"""Finds the ranks that slow a job down. `detector` runs `graph`, then `attribution`, then `detection`.
+
+- A segment is a rank's own work between two waits. Its peers are the same work on other ranks.
+- Its excess is how much longer it took than its peers. On the critical path, that becomes a delay.
+- A culprit is a rank, or all ranks of a pipeline stage. Its delays are summed into buckets of about a second.
+- A what-if simulates the job without some delays. What that gains is their cost.
+- A loss that repeats and stands out is a candidate, and a candidate that lasts is a finding.
+"""

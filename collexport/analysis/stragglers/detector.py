@@ -1,21 +1,22 @@
-"""The verdict on a job's pace: batches in; stragglers, or the reason why none could be seen, out."""
+"""The entry to this package: it takes batches, and reports stragglers or why none could be seen."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from collexport.analysis.inputs import SampledEvents
-from collexport.analysis.stragglers.attribution.baseline import Peers
+from collexport.analysis.stragglers.attribution.baseline import PeerComparison
 from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayAttribution
-from collexport.analysis.stragglers.attribution.pipeline_stages import Stages
-from collexport.analysis.stragglers.attribution.what_if import Cure, Scenario, WhatIf
-from collexport.analysis.stragglers.detection.debounce import Findings
+from collexport.analysis.stragglers.attribution.pipeline_stages import StageComparison
+from collexport.analysis.stragglers.attribution.what_if import Scenario, ScenarioOrRanks, WhatIf
+from collexport.analysis.stragglers.detection.debounce import Debouncer
 from collexport.analysis.stragglers.detection.delay_history import DelayHistory
 from collexport.analysis.stragglers.detection.delay_stats import REMEMBERED_WINDOWS, Window
 from collexport.analysis.stragglers.detection.messages import MessageContext
 from collexport.analysis.stragglers.detection.rules import StragglerRules
-from collexport.analysis.stragglers.detection.window_stats import WindowStats, inquire
-from collexport.analysis.stragglers.focus import Focus
+from collexport.analysis.stragglers.detection.suspects import choose_suspects
+from collexport.analysis.stragglers.detection.window_stats import WindowStats
 from collexport.analysis.stragglers.graph.critical_path import CriticalPath, FinalizedPath
 from collexport.analysis.stragglers.graph.expected_waits import ExpectedWaits
 from collexport.analysis.stragglers.graph.gpu_overlap import HiddenPauses, MaskedWork
@@ -28,14 +29,24 @@ from collexport.report import Cause, Finding, State
 # There is no verdict until the job has been watched for this long, or for a quarter of a window.
 WARM_UP_NS = 3 * SECOND_NS
 # A job is called healthy only if this much of its critical path could be compared between ranks.
-MIN_JUDGED_SHARE = 0.5
+MIN_COMPARED_SHARE = 0.5
 # How long after the path has passed a collective its missing calls may still come.
 UNMATCHED_NS = 30 * SECOND_NS
 MAX_UNEXPORTED = 100_000
-# In hindsight there is no hurry, and a job's first steps may be this long.
+# In an offline analysis there is no hurry, and a job's first steps may be this long.
 LONG_STEP_SECONDS = 120
-# Comparing pipeline stages takes this many times as long as settling the path.
+# Comparing pipeline stages takes this many times as long as finalizing the path.
 PIPELINE_SLICES = 3
+
+
+class Focus(NamedTuple):
+    """What the detector needs from downsampling, when it cannot be given all events."""
+
+    suspects: Sequence[int]  # the worst first
+    watched: Collection[int]  # the ranks whose threads are sampled densely
+    settled_ns: int  # all that ended before this time is finalized
+    patience_ns: int  # the critical path may take this long to be finalized
+    slice_ns: int  # the detector needs this long without a gap
 
 
 @dataclass(frozen=True)
@@ -51,27 +62,26 @@ class StragglerDetector:
         """`label` gives the name under which a group is reported."""
         self._label = label
         self.job = job
-        self._in_hindsight = in_hindsight
+        self._is_offline = in_hindsight
         self.ranks: dict[int, RankIngest] = {}
         self.caused_delay_ns: Counter[tuple[int, str]] = Counter()  # by rank and cause
         self.watched: set[int] = set()  # the ranks that should be sampled densely
         self._suspects: list[int] = []
         self._matcher = Matcher(job.world_size)
-        self._path = CriticalPath(
-            int(min(LONG_STEP_SECONDS, job.window_seconds / 3) * SECOND_NS * in_hindsight)
-        )
-        self._ledger = DelayHistory()
-        self._excuses = ExpectedWaits()
-        self._stages = Stages()
+        first_timeout_ns = int(min(LONG_STEP_SECONDS, job.window_seconds / 3) * SECOND_NS)
+        self._path = CriticalPath(first_timeout_ns if in_hindsight else 0)
+        self._history = DelayHistory()
+        self._expected_waits = ExpectedWaits()
+        self._stages = StageComparison()
         self._masked_work = MaskedWork()
         self._hidden_pauses = HiddenPauses()
-        self._replays: dict[Scenario, WhatIf] = {Cure.LEVEL: WhatIf(Cure.LEVEL)}
-        self._findings = Findings()
-        self._causes: dict[int, Cause] = {}  # of the standing findings, by rank
+        self._what_ifs: dict[ScenarioOrRanks, WhatIf] = {Scenario.EQUAL_RANKS: WhatIf(Scenario.EQUAL_RANKS)}
+        self._debouncer = Debouncer()
+        self._causes: dict[int, Cause] = {}  # the causes of the latest candidates, by rank
         self._completed: deque[Collective] = deque(maxlen=MAX_UNEXPORTED)
         self._began_ns: int | None = None
         self._until_ns = 0
-        self._is_resuming = False  # after a skip
+        self._is_resuming = False  # true from a skip until the next part of the path
         self._drops_ns: dict[int, int] = {}  # when each rank last said that it had dropped events
 
     @property
@@ -85,219 +95,208 @@ class StragglerDetector:
     def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> None:
         rank = batch.source.rank
         if rank not in self.ranks:
-            self.ranks[rank] = RankIngest(batch, self._matcher, self._path, self._label, self._excuses)
+            self.ranks[rank] = RankIngest(batch, self._matcher, self._path, self._label, self._expected_waits)
         self._completed.extend(self.ranks[rank].add(batch, offset_ns, uncertainty_ns))
         if (dropped_at_ns := self.ranks[rank].dropped_at_ns) is not None:
             self._drops_ns[rank] = dropped_at_ns
-        self._ledger.note_scheduling(batch, batch.until_ns + offset_ns)
+        self._history.note_scheduling(batch, batch.until_ns + offset_ns)
 
-    def read(self, excerpt: SampledEvents) -> None:
-        self._path.followed = [rank for rank in excerpt.followed if rank in self.ranks]
-        for rank, continues, events in excerpt.runs:
+    def read(self, sampled: SampledEvents) -> None:
+        self._path.followed = [rank for rank in sampled.followed if rank in self.ranks]
+        for rank, continues, events in sampled.runs:
             if rank in self.ranks:
-                self._completed.extend(self.ranks[rank].read(continues, events))
+                self._completed.extend(self.ranks[rank].add_sampled(continues, events))
 
     def skip(self, until_ns: int) -> None:
-        self._postpone(until_ns - (self._path.settled_ns or until_ns))
+        """Goes on from a later time, because downsampling has left out the events before it."""
+        self._shift(until_ns - (self._path.finalized_ns or until_ns))
         self._is_resuming = True
         self._path.skip(until_ns)
-        self._stages.break_off()
-        for intake in self.ranks.values():
-            intake.break_off()
+        self._stages.interrupt()
+        for ingest in self.ranks.values():
+            ingest.interrupt()
 
     def focus(self) -> Focus:
         path = self._path
-        slice_ns = path.patience_ns * (PIPELINE_SLICES if path.pipelines.stages else 1)
-        return Focus(self._suspects, self.watched, path.settled_ns or 0, path.patience_ns, slice_ns)
+        slice_ns = path.timeout_ns * (PIPELINE_SLICES if path.pipelines.stages else 1)
+        return Focus(self._suspects, self.watched, path.finalized_ns or 0, path.timeout_ns, slice_ns)
 
     def advance(self, until_ns: int) -> list[Collective]:
-        """Analyse up to a time before which nothing more will come. Returns the collectives now judged."""
+        """Analyses up to a time before which nothing more will come. Returns the collectives now done."""
         self._until_ns = max(self._until_ns, until_ns)
-        since_ns = self._path.settled_ns
+        since_ns = self._path.finalized_ns
         for part in self._path.advance(self._until_ns):
-            if part.path and self._is_resuming:  # its peers' stretches may have ended before the slice
-                self._postpone(part.path[0].end_ns - (since_ns or part.path[0].end_ns))
+            if part.path and self._is_resuming:  # its peers' segments may have ended before the slice
+                self._shift(part.path[0].end_ns - (since_ns or part.path[0].end_ns))
                 self._is_resuming = False
             elif part.path:
                 self._analyse(part, since_ns)
-        self._ledger.forget(
-            self._until_ns - self.window_ns, self._until_ns - REMEMBERED_WINDOWS * self.window_ns
-        )
-        self._matcher.forget((self._path.settled_ns or 0) - UNMATCHED_NS - self._path.patience_ns)
+        window_ns = self.window_ns
+        self._history.forget(self._until_ns - window_ns, self._until_ns - REMEMBERED_WINDOWS * window_ns)
+        self._matcher.forget((self._path.finalized_ns or 0) - UNMATCHED_NS - self._path.timeout_ns)
 
-        judged = []
-        while self._completed and self._is_judged(self._completed[0]):
+        analysed = []
+        while self._completed and self._is_analysed(self._completed[0]):
             if (collective := self._completed.popleft()).plausible:
-                judged.append(collective)
-        return judged
+                analysed.append(collective)
+        return analysed
 
     def rest(self) -> list[Collective]:
-        """The collectives that remain when the job has ended."""
+        """Returns the collectives that remain when the job has ended."""
         rest, self._completed = self._completed, deque(maxlen=MAX_UNEXPORTED)
         return [collective for collective in rest if collective.plausible]
 
     def verdict(self, now: str, ranks_reporting: int) -> StragglerVerdict:
-        """As of the latest `advance`."""
-        if (books := self._books()) is None:
+        """Returns the verdict as of the latest `advance`."""
+        if (stats := self._window_stats()) is None:
             return StragglerVerdict((), *self._state(None, 0.0, ranks_reporting), 0.0)
-        judge = StragglerRules(books, self._findings.standing)
-        suspicions = judge.suspicions()
-        ranks = self.ranks if suspicions else {}
-        late = {rank: s.diagnosis.cause for s in suspicions if s.kind == "straggler" for rank in s.ranks}
-        scene = MessageContext(
-            {r: i.latest for r, i in ranks.items()}, {r: i.pace() for r, i in ranks.items()}, late
-        )
-        findings = self._findings.update(suspicions, scene, now)
-        lost_fraction = round(min(1.0, judge.lost_fraction(suspicions)), 4)
+        rules = StragglerRules(stats, self._debouncer.active)
+        candidates = rules.candidates()
+        ranks = self.ranks if candidates else {}
+        late = {rank: c.diagnosis.cause for c in candidates if c.kind == "straggler" for rank in c.ranks}
+        latest, rates = {r: i.latest for r, i in ranks.items()}, {r: i.gc_rate() for r, i in ranks.items()}
+        findings = self._debouncer.update(candidates, MessageContext(latest, rates, late), now)
+        lost_fraction = round(min(1.0, rules.lost_fraction(candidates)), 4)
 
-        self._inquire(books)
-        self._causes = {
-            r: s.diagnosis.cause for s in suspicions if s.diagnosis.cause != "gc" for r in s.involved
-        }
+        self._update_suspects(stats)
+        not_gc = (c for c in candidates if c.diagnosis.cause != "gc")
+        self._causes = {rank: c.diagnosis.cause for c in not_gc for rank in c.involved}
         if findings:
             return StragglerVerdict(findings, "degraded", findings[0].summary, lost_fraction)
-        state, summary = self._state(books.window, lost_fraction, ranks_reporting)
-        if state == "healthy" and (doubt := judge.doubt(suspicions)):
-            state, summary = "unknown", doubt
+        state, summary = self._state(stats.window, lost_fraction, ranks_reporting)
+        if state == "healthy" and (reason := rules.why_unknown(candidates)):
+            state, summary = "unknown", reason
         return StragglerVerdict((), state, summary, lost_fraction)
 
     def inquire(self) -> bool:
-        """Choose what to look into, as each verdict does. False if it is too early."""
-        if (books := self._books()) is not None:
-            self._inquire(books)
-        return books is not None
+        """Chooses the suspects, as each verdict does. Returns False if it is too early for that."""
+        if (stats := self._window_stats()) is not None:
+            self._update_suspects(stats)
+        return stats is not None
 
-    def _postpone(self, by_ns: int) -> None:
-        """Move all that is known on, as if the time that was not analysed had not passed."""
+    def _shift(self, by_ns: int) -> None:
+        """Moves all that is known to a later time, as if the time that was not analysed had not passed."""
         by_ns = max(0, by_ns)
         self._began_ns = self._began_ns and self._began_ns + by_ns
-        self._ledger.postpone(by_ns)
-        for replay in self._replays.values():
-            replay.postpone(by_ns)
+        self._history.shift(by_ns)
+        for what_if in self._what_ifs.values():
+            what_if.shift(by_ns)
 
-    def _inquire(self, books: WindowStats) -> None:
-        inquiry = inquire(books)
-        self.watched, self._suspects = inquiry.watched, inquiry.suspects
-        self._replays = {s: self._replays.get(s) or WhatIf(s) for s in inquiry.scenarios}
+    def _update_suspects(self, stats: WindowStats) -> None:
+        self._suspects, self.watched, scenarios = choose_suspects(stats)
+        self._what_ifs = {s: self._what_ifs.get(s) or WhatIf(s) for s in scenarios}
 
-    def _books(self) -> WindowStats | None:
-        window, settled_ns = self._window(), self._path.settled_ns
-        if window is None or settled_ns is None:
+    def _window_stats(self) -> WindowStats | None:
+        window, finalized_ns = self._window(), self._path.finalized_ns
+        if window is None or finalized_ns is None:
             return None
         everybody = {*((rank,) for rank in self.ranks), *self._path.pipelines.ranks_by_stage().values()}
-        return WindowStats(self._ledger, sorted(everybody), self._replays, window, settled_ns)
+        return WindowStats(self._history, sorted(everybody), self._what_ifs, window, finalized_ns)
 
     def _analyse(self, part: FinalizedPath, since_ns: int | None) -> None:
+        """Compares the part's segments, attributes and records its delays, and simulates each what-if."""
         last, window_ns, pipelines = part.path[0], self.window_ns, self._path.pipelines
         self._began_ns = self._began_ns or part.path[-1].begin_ns
-        self._masked_work.restore(part.stretches)
-        self._hidden_pauses.discount(part.stretches)
-        peers = Peers(part.timelines, self._excuses)
-        for stretch in part.stretches:
-            peers.compare(stretch)
-        # The first rank of each stage stands for it, so it should be one whose calls are all there.
-        whole = self._path.followed or [rank for rank in pipelines.stages if rank not in self._drops_ns]
-        stages = {rank: pipelines.stages[rank] for rank in whole if rank in pipelines.stages}
-        self._stages.compare(part.stretches, stages | pipelines.stages, self._path.step_ns)
-        excess = DelayAttribution(part.stretches, peers, pipelines.ranks_by_stage())
-        charges = [charge for charge in excess.charges(part.path) if charge.gc_ns or charge.other_ns]
-        _mark_late_collectives(part, charges)
+        self._masked_work.restore(part.segments)
+        self._hidden_pauses.discount(part.segments)
+        peers = PeerComparison(part.timelines, self._expected_waits)
+        for segment in part.segments:
+            peers.compare(segment)
+        # The first rank of each stage represents it, so it should be one whose calls are all there.
+        complete = self._path.followed or [rank for rank in pipelines.stages if rank not in self._drops_ns]
+        stages = {rank: pipelines.stages[rank] for rank in complete if rank in pipelines.stages}
+        self._stages.compare(part.segments, stages | pipelines.stages, self._path.step_ns)
+        attribution = DelayAttribution(part.segments, peers, pipelines.ranks_by_stage())
+        delays = [delay for delay in attribution.delays(part.path) if delay.gc_ns or delay.other_ns]
+        _mark_late_collectives(part, delays)
 
-        untraced_ns = max(0, part.path[-1].end_ns - since_ns) if part.path[-1].opens and since_ns else 0
-        self._ledger.note_path(last, excess.judged_ns, excess.unjudged_ns + untraced_ns)
-        if self._has_drops(part.path[-1].end_ns - self._path.patience_ns):
-            self._ledger.note_gap(last.end_ns, excess.missed_ns)
-        for charge in reversed(charges):
-            rank = charge.stretch.rank
-            self._ledger.book(charge, window_ns)
-            self.caused_delay_ns[rank, "gc"] += charge.gc_ns
-            self.caused_delay_ns[rank, self._causes.get(rank, "unknown")] += charge.other_ns
-        slowdowns = [(s, s.slowdown) for s in reversed(excess.seen) if s.slowdown and s.slowdown.excess_ns]
-        for stretch, slowdown in slowdowns:
-            self._ledger.book_slowdown(stretch, slowdown, window_ns)
+        untraced_ns = max(0, part.path[-1].end_ns - since_ns) if part.path[-1].follows_gap and since_ns else 0
+        self._history.note_path(last, attribution.compared_ns, attribution.uncompared_ns + untraced_ns)
+        if self._has_drops(part.path[-1].end_ns - self._path.timeout_ns):
+            self._history.note_gap(last.end_ns, attribution.missed_ns)
+        for delay in reversed(delays):
+            rank = delay.segment.rank
+            self._history.add(delay, window_ns)
+            self.caused_delay_ns[rank, "gc"] += delay.gc_ns
+            self.caused_delay_ns[rank, self._causes.get(rank, "unknown")] += delay.other_ns
+        slowdown_ns = 0
+        for segment in reversed(attribution.traced):
+            if (slowdown := segment.wait.slowdown) and slowdown.excess_ns:
+                self._history.add_slowdown(segment, slowdown, window_ns)
+                slowdown_ns += slowdown.excess_ns
 
-        for scenario, replay in self._replays.items():
-            excess_ns = sum(c.gc_ns + c.other_ns for c in charges if _is_cured(c, scenario))
-            if scenario is Cure.LINKS:
-                excess_ns = sum(slowdown.excess_ns for _, slowdown in slowdowns)
-            replay.play(part, excess_ns)
-            replay.forget(last.end_ns - self._path.patience_ns, last.end_ns - window_ns)
-        self._excuses.forget(last.end_ns - self._path.patience_ns)
+        for scenario, what_if in self._what_ifs.items():
+            excess_ns = sum(delay.gc_ns + delay.other_ns for delay in delays if _is_fixed(delay, scenario))
+            what_if.simulate(part, slowdown_ns if scenario is Scenario.USUAL_LINKS else excess_ns)
+            what_if.forget(last.end_ns - self._path.timeout_ns, last.end_ns - window_ns)
+        self._expected_waits.forget(last.end_ns - self._path.timeout_ns)
 
-    def _is_judged(self, collective: Collective) -> bool:
-        age_ns = (self._path.settled_ns or 0) - collective.last_arrival.start_ns
-        return age_ns > self._path.patience_ns or (
-            age_ns >= 0 and all(c.over for c in collective.calls.values())
-        )
+    def _is_analysed(self, collective: Collective) -> bool:
+        age_ns = (self._path.finalized_ns or 0) - collective.last_arrival.start_ns
+        calls = collective.calls.values()
+        return age_ns > self._path.timeout_ns or (age_ns >= 0 and all(call.has_ended for call in calls))
 
     def _has_drops(self, since_ns: int) -> bool:
         return any(time_ns > since_ns for time_ns in self._drops_ns.values())
 
     def _window(self) -> Window | None:
-        length_ns, settled_ns = self.window_ns, self._path.settled_ns
-        if self._began_ns is None or settled_ns is None:
+        length_ns, finalized_ns = self.window_ns, self._path.finalized_ns
+        if self._began_ns is None or finalized_ns is None:
             return None
-        observed_ns = settled_ns - max(self._began_ns, self._until_ns - length_ns)
+        since_ns, min_fraction = self._until_ns - length_ns, self.job.min_lost_fraction
+        observed_ns = finalized_ns - max(self._began_ns, since_ns)
         if observed_ns < min(WARM_UP_NS, length_ns // 4):
             return None
-        since_ns = self._until_ns - length_ns
-        return Window(
-            self._until_ns, length_ns, since_ns, observed_ns, self.job.min_lost_fraction, self._in_hindsight
-        )
+        return Window(self._until_ns, length_ns, since_ns, observed_ns, min_fraction, self._is_offline)
 
     def _state(self, window: Window | None, lost_fraction: float, reporting: int) -> tuple[State, str]:
         """With no finding, a job is healthy only if a straggler would have shown."""
-        size, settled_ns = self.job.world_size, self._path.settled_ns
-        idle_ns = 0 if settled_ns is None else self._until_ns - settled_ns
+        size, finalized_ns = self.job.world_size, self._path.finalized_ns
+        idle_ns = 0 if finalized_ns is None else self._until_ns - finalized_ns
         if self._has_drops(self._until_ns - self.window_ns):
-            return (
-                "unknown",
-                "events were dropped, so a straggler could go unseen: raise COLLEXPORT_QUEUE_SIZE",
-            )
+            remedy = "raise COLLEXPORT_QUEUE_SIZE"
+            return "unknown", f"events were dropped, so a straggler could go unseen: {remedy}"
         if self._until_ns and reporting < size:
             return "unknown", f"only {reporting} of {size} ranks report"
-        if idle_ns > 2 * self._path.patience_ns:
+        if idle_ns > 2 * self._path.timeout_ns:
             return "unknown", f"the ranks have finished no collective together for {idle_ns // SECOND_NS} s"
         if window is None:
             return "starting", "too few collectives for a verdict yet"
         if lost_fraction > window.min_lost_fraction and window.is_young:
             return "starting", "some ranks were late; it is too early to say whether that repeats"
-        if any(intake.latest.device and intake.latest.device.has_graphs for intake in self.ranks.values()):
-            return (
-                "unknown",
-                "no straggler was seen, but a slow GPU inside a CUDA graph could go unseen: "
-                "set COLLEXPORT_TIMING=device",
-            )
-        if self._ledger.judged_share() >= MIN_JUDGED_SHARE:
+        if any(ingest.latest.device and ingest.latest.device.has_graphs for ingest in self.ranks.values()):
+            limit = "a slow GPU inside a CUDA graph could go unseen: set COLLEXPORT_TIMING=device"
+            return "unknown", f"no straggler was seen, but {limit}"
+        if self._history.compared_share() >= MIN_COMPARED_SHARE:
             # That replicas agree says nothing of their stage.
             if self._path.pipelines.stages and self._stages.compared_ns < WARM_UP_NS:
                 state: State = "starting" if window.is_young else "unknown"
                 return state, "the pipeline's stages have not been compared for long enough"
             return "healthy", "no rank holds this job up"
-        if any(intake.on_accelerator for intake in self.ranks.values()):
+        if any(ingest.has_untimed_device for ingest in self.ranks.values()):
             return "unknown", "stragglers cannot be seen, as the calls on GPUs are not timed there"
-        return (
-            "unknown",
-            "no straggler was seen, but most of the ranks' calls cannot be compared with each other",
-        )
+        limit = "most of the ranks' calls cannot be compared with each other"
+        return "unknown", f"no straggler was seen, but {limit}"
 
 
-def _is_cured(charge: AttributedDelay, scenario: Scenario) -> bool:
+def _is_fixed(delay: AttributedDelay, scenario: ScenarioOrRanks) -> bool:
     if isinstance(scenario, frozenset):
-        return scenario.issuperset(charge.culprit)
-    return scenario in (Cure.LEVEL, Cure.FAST) or (scenario is Cure.BALANCE and charge.of_stage)
+        return scenario.issuperset(delay.culprit)
+    if scenario is Scenario.BALANCED_STAGES:
+        return delay.of_stage
+    return scenario in (Scenario.EQUAL_RANKS, Scenario.FAST_RANKS)
 
 
-def _mark_late_collectives(part: FinalizedPath, charges: list[AttributedDelay]) -> None:
-    """Note each delay on the collective that it made late, for the traces."""
-    late_for, of_stretch = None, defaultdict(list)
-    for charge in charges:
-        of_stretch[charge.stretch].append(charge)
-    for stretch in part.path:
-        if not stretch.is_wait:
-            late_for = stretch.call.collective
-        for charge in of_stretch[stretch]:
-            if late_for is not None and stretch.rank in late_for.calls:
-                late_for.delay_ns += charge.gc_ns + charge.other_ns
-                late_for.late_rank = stretch.rank
-                late_for.pauses += tuple(charge.pauses)
+def _mark_late_collectives(part: FinalizedPath, delays: list[AttributedDelay]) -> None:
+    """Notes each delay on the collective that it made late, for the traces."""
+    late_for, by_segment = None, defaultdict(list)
+    for delay in delays:
+        by_segment[delay.segment].append(delay)
+    for segment in part.path:
+        if not segment.ends_in_wait:
+            late_for = segment.call.collective
+        for delay in by_segment[segment]:
+            if late_for is not None and segment.rank in late_for.calls:
+                late_for.delay_ns += delay.gc_ns + delay.other_ns
+                late_for.late_rank = segment.rank
+                late_for.pauses += tuple(delay.pauses)

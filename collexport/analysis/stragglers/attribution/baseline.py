@@ -1,4 +1,4 @@
-"""Compares each stretch with its peers: the same stretch of the program on other ranks."""
+"""Compares each segment with its peers: the same segment of the program on other ranks."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -6,16 +6,16 @@ from itertools import islice
 from statistics import median
 
 from collexport.analysis.stragglers.graph.expected_waits import ExpectedWaits
-from collexport.analysis.stragglers.graph.gc_pauses import DELAYING_NS
-from collexport.analysis.stragglers.graph.segment import Segment
+from collexport.analysis.stragglers.graph.gc_pauses import LONG_PAUSE_NS
+from collexport.analysis.stragglers.graph.segment import Baseline, Segment
 from collexport.analysis.stragglers.graph.timeline import Timeline
 
-# So many ranks show well enough whether all collected at some time.
-MAX_WITNESSES = 16
+# This many ranks show well enough whether all collected their garbage at about the same time.
+MAX_SAMPLED_RANKS = 16
 
 
-class Cohort:
-    """Stretches that are each other's peers."""
+class PeerSet:
+    """The sorted lengths, ends and pauses of segments that are each other's peers."""
 
     def __init__(self, members: list[Segment]) -> None:
         self.members = members
@@ -28,63 +28,69 @@ class Cohort:
         self.mean_work_ns = (self.typical_work_ns + unpaused[len(members) // 2]) // 2
 
 
-class Peers:
-    """For one settled part of the job, whose ranks are those of `timelines`."""
+class PeerComparison:
+    """Gives each segment of one finalized part its `Baseline`. `timelines` has the ranks of that part."""
 
-    def __init__(self, timelines: Mapping[int, Timeline], excuses: ExpectedWaits) -> None:
+    def __init__(self, timelines: Mapping[int, Timeline], expected_waits: ExpectedWaits) -> None:
         self.timelines = timelines
-        self._excuses = excuses
-        self._cohorts: dict[int, Cohort] = {}
-        self._witnesses = list(islice(timelines.values(), 0, None, max(1, len(timelines) // MAX_WITNESSES)))
+        self._expected_waits = expected_waits
+        self._peer_sets: dict[int, PeerSet] = {}
+        self._some_ranks = list(
+            islice(timelines.values(), 0, None, max(1, len(timelines) // MAX_SAMPLED_RANKS))
+        )
 
-    def cohort(self, stretch: Segment) -> Cohort | None:
-        """The largest that it belongs to; None if it is alone."""
+    def peer_set(self, segment: Segment) -> PeerSet | None:
+        """Returns the largest set that the segment belongs to, or None if it has no peers."""
         best = None
-        for members in stretch.cohorts:
+        for members in segment.peer_sets:
             if len(members) > (1 if best is None else len(best.members)):
-                if id(members) not in self._cohorts:
-                    self._cohorts[id(members)] = Cohort([m for m in members if m.rank in self.timelines])
-                if len((cohort := self._cohorts[id(members)]).members) > (len(best.members) if best else 1):
-                    best = cohort
+                if id(members) not in self._peer_sets:
+                    self._peer_sets[id(members)] = PeerSet([m for m in members if m.rank in self.timelines])
+                if len(self._peer_sets[id(members)].members) > (len(best.members) if best else 1):
+                    best = self._peer_sets[id(members)]
         return best
 
-    def compare(self, stretch: Segment) -> None:
-        cohort, length_ns = self.cohort(stretch), stretch.length_ns
-        has_pauses = stretch.paused_ns or (cohort is not None and cohort.pauses[-1])
-        stretch.usual_paused_ns = self._usual_pause_ns(stretch, cohort) if has_pauses else 0
-        stretch.typical_ns = level_ns = length_ns - stretch.paused_ns
-        shared_pause_ns = min(stretch.paused_ns, stretch.usual_paused_ns)
-        stretch.cured_ns = level_ns + shared_pause_ns
-        if cohort is not None and stretch.comparable:
-            stretch.judged = True
-            stretch.typical_ns, level_ns = cohort.typical_work_ns, cohort.mean_work_ns
-            work_ns = median_without(cohort.lengths, length_ns)
-            work_ns -= median_without(cohort.pauses, stretch.paused_ns) if has_pauses else 0
-            stretch.cured_ns = max(0, work_ns) + stretch.usual_paused_ns
-        stretch.level_ns = level_ns + shared_pause_ns
-        stretch.fast_ns = stretch.typical_ns + shared_pause_ns
+    def compare(self, segment: Segment) -> None:
+        peer_set, length_ns, paused_ns = self.peer_set(segment), segment.length_ns, segment.paused_ns
+        has_pauses = paused_ns or (peer_set is not None and peer_set.pauses[-1])
+        usual_paused_ns = self._usual_pause_ns(segment, peer_set) if has_pauses else 0
+        shared_pause_ns = min(paused_ns, usual_paused_ns)
+        typical_ns = length_ns - paused_ns
+        fixed_ns = equal_ns = typical_ns + shared_pause_ns
+        has_peers = False
+        if peer_set is not None and segment.comparable:
+            has_peers, typical_ns = True, peer_set.typical_work_ns
+            equal_ns = peer_set.mean_work_ns + shared_pause_ns
+            work_ns = median_without(peer_set.lengths, length_ns)
+            work_ns -= median_without(peer_set.pauses, paused_ns) if has_pauses else 0
+            fixed_ns = max(0, work_ns) + usual_paused_ns
+        fast_ns = typical_ns + shared_pause_ns
 
-        if excused_ns := self._excuses.total_ns(stretch.begin_ns, stretch.end_ns):
-            stretch.cured_ns = min(length_ns, stretch.cured_ns + excused_ns)
-            stretch.level_ns = min(length_ns, stretch.level_ns + excused_ns)
-            stretch.fast_ns = min(length_ns, stretch.fast_ns + excused_ns)
-            stretch.typical_ns = max(0, min(stretch.typical_ns, length_ns - excused_ns))
-        # We cannot tell how much of it was the wait.
-        stretch.excess_ns = 0 if stretch.waited_with else max(0, length_ns - stretch.cured_ns)
+        if expected_ns := self._expected_waits.total_ns(segment.begin_ns, segment.end_ns):
+            fixed_ns = min(length_ns, fixed_ns + expected_ns)
+            equal_ns, fast_ns = min(length_ns, equal_ns + expected_ns), min(length_ns, fast_ns + expected_ns)
+            typical_ns = max(0, min(typical_ns, length_ns - expected_ns))
+        # After an implicit wait, we cannot tell how much of the segment was that wait.
+        excess_ns = 0 if segment.wait.shared_with else max(0, length_ns - fixed_ns)
+        segment.baseline = Baseline(
+            has_peers, usual_paused_ns, excess_ns, typical_ns, fixed_ns, equal_ns, fast_ns
+        )
 
-    def _usual_pause_ns(self, stretch: Segment, cohort: Cohort | None) -> int:
-        usual_ns = stretch.paused_ns if cohort is None else median_without(cohort.pauses, stretch.paused_ns)
-        in_pipeline = self.timelines[stretch.rank].stage is not None
-        if min(usual_ns, stretch.paused_ns) >= DELAYING_NS and (cohort is None or in_pipeline):
+    def _usual_pause_ns(self, segment: Segment, peer_set: PeerSet | None) -> int:
+        usual_ns = (
+            segment.paused_ns if peer_set is None else median_without(peer_set.pauses, segment.paused_ns)
+        )
+        in_pipeline = self.timelines[segment.rank].stage is not None
+        if min(usual_ns, segment.paused_ns) >= LONG_PAUSE_NS and (peer_set is None or in_pipeline):
             # Ranks with other programs reach a planned collection at about the same time, not the same call.
-            around = (stretch.begin_ns - stretch.paused_ns, stretch.end_ns + stretch.paused_ns)
-            others = [line.pauses.total_ns(*around) for line in self._witnesses if line.rank != stretch.rank]
+            around = (segment.begin_ns - segment.paused_ns, segment.end_ns + segment.paused_ns)
+            others = [line.pauses.total_ns(*around) for line in self._some_ranks if line.rank != segment.rank]
             usual_ns = min(usual_ns, int(median(others or [usual_ns])))
         return usual_ns
 
 
 def median_without(ordered: Sequence[int], own: int) -> int:
-    """Of the other values, `own` being one of them."""
+    """Returns the median of the sorted values, leaving out one that equals `own`."""
     place, count = bisect_left(ordered, own), len(ordered) - 1
     low, high = (count - 1) // 2, count // 2
     return (ordered[low + (low >= place)] + ordered[high + (high >= place)]) // 2

@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from collexport.analysis.stragglers.graph.pipelines import Stage
-from collexport.analysis.stragglers.graph.segment import Segment
+from collexport.analysis.stragglers.graph.segment import Segment, StageBalance
 from collexport.protocol.events import SECOND_NS
 
 # Stages are compared over a period that holds a step. Where we cannot tell the steps, one is taken
@@ -25,38 +25,38 @@ class _Entry(NamedTuple):
 
 
 class _Target(NamedTuple):
-    """How to change a stage's stretches. The longest are cut first, so a rare stall is cut and not all."""
+    """How to change a stage's segments. The longest are cut first, so a rare stall is cut and not all."""
 
-    level_cap_ns: float
-    cured_cap_ns: float
-    growth: float  # of a less busy stage, which takes on what is cut from others
+    balanced_cap_ns: float  # the longest segment if the stage were no busier than the mean
+    fixed_cap_ns: float  # the longest segment if it were no busier than the median of the others
+    growth: float  # the share by which a less busy stage grows when it takes on what is cut from others
 
 
 class _Pipeline:
-    """One replica stands for all, with the lengths that are typical of each stage."""
+    """The busy times of one pipeline's stages. One replica, with typical lengths, represents all."""
 
     def __init__(self, size: int) -> None:
         self._busy_ns = [0] * size
         self._total_ns = 0
         self._ended_ns: dict[int, int] = {}
         self._points: dict[int, Hashable] = {}  # where in its program each stage is
-        self._typical_ns: dict[Hashable, int] = {}  # of the latest work between two such points
+        self._typical_ns: dict[Hashable, int] = {}  # the latest length of the work between two points
         self._entries: deque[_Entry] = deque(maxlen=MAX_ENTRIES)
 
-    def add(self, stage: int, stretch: Segment, lacks_peers: bool) -> None:
-        """A stretch that is in doubt counts for no more than the same work last took.
+    def add(self, stage: int, segment: Segment, lacks_peers: bool) -> None:
+        """Counts a segment as busy time. If its length is uncertain, at most the same work's last one counts.
 
         Leaving it out would make the stage look light, and without peers the rank's own excess would
         pass for the stage's.
         """
-        call, busy_ns = stretch.call, stretch.typical_ns
-        point = (call.lane, call.start.nbytes.bit_length(), stretch.is_wait)
+        call, busy_ns = segment.call, segment.baseline.typical_ns
+        point = (call.kind_id, call.start.nbytes.bit_length(), segment.ends_in_wait)
         work, self._points[stage] = (stage, self._points.get(stage), point), point
-        if stretch.comparable and not lacks_peers:
+        if segment.comparable and not lacks_peers:
             self._typical_ns[work] = busy_ns
         elif work in self._typical_ns:
             busy_ns = min(busy_ns, self._typical_ns[work])
-        elif stretch.comparable:
+        elif segment.comparable:
             self._entries.clear()
         else:
             return
@@ -64,13 +64,13 @@ class _Pipeline:
             self._typical_ns.clear()
         self._busy_ns[stage] += busy_ns
         self._total_ns += busy_ns
-        waited_ns = stretch.begin_ns - self._ended_ns.get(stage, stretch.begin_ns)
-        self._ended_ns[stage] = stretch.end_ns
+        waited_ns = segment.begin_ns - self._ended_ns.get(stage, segment.begin_ns)
+        self._ended_ns[stage] = segment.end_ns
         balance_ns = self._busy_ns[stage] - self._total_ns / len(self._busy_ns)
-        self._entries.append(_Entry(stretch.end_ns, stage, busy_ns, waited_ns, balance_ns))
+        self._entries.append(_Entry(segment.end_ns, stage, busy_ns, waited_ns, balance_ns))
 
     def targets(self, least_period_ns: int) -> list[_Target] | None:
-        """None until all stages have been seen for long enough."""
+        """Returns each stage's target, or None until all stages have been seen for long enough."""
         stages: list[list[_Entry]] = [[] for _ in self._busy_ns]
         for entry in self._entries:
             stages[entry.stage].append(entry)
@@ -94,59 +94,59 @@ class _Pipeline:
         cuts = [max(0.0, min(pair)) for pair in zip(over_mean, over_others, strict=True)]
         rooms = [max(0.0, -own) for own in over_mean]
         targets = []
-        for entries, cut_ns, cure_ns, room_ns in zip(recent, cuts, over_others, rooms, strict=True):
+        for entries, cut_ns, fix_ns, room_ns in zip(recent, cuts, over_others, rooms, strict=True):
             lengths = sorted((entry.busy_ns for entry in entries), reverse=True)
             added_ns = sum(cuts) * room_ns / max(1, sum(rooms))
-            targets.append(
-                _Target(_cap(lengths, cut_ns), _cap(lengths, cure_ns), added_ns / max(1, sum(lengths)))
-            )
+            growth = added_ns / max(1, sum(lengths))
+            targets.append(_Target(_cap(lengths, cut_ns), _cap(lengths, fix_ns), growth))
         return targets
 
 
-class Stages:
+class StageComparison:
     def __init__(self) -> None:
-        self.compared_ns = 0  # for how much of the job's time so far
+        self.compared_ns = 0  # how much of the job's time has been compared so far
         self._pipelines: dict[tuple[int, ...], _Pipeline] = {}
         self._targets: dict[int, list[_Target] | None] = {}  # by the number of stages
-        self._held: dict[int, list[_Target] | None] = {}
+        self._before_gap: dict[int, list[_Target] | None] = {}
 
-    def break_off(self) -> None:
-        """What was found before holds until the stages can be compared again."""
-        self._pipelines, self._held = {}, self._targets
+    def interrupt(self) -> None:
+        """Starts afresh after a gap. The previous targets hold until the stages can be compared again."""
+        self._pipelines, self._before_gap = {}, self._targets
 
-    def compare(self, stretches: Sequence[Segment], stages: Mapping[int, Stage], step_ns: int) -> None:
-        """Add each stage's excess to its stretches, which come in the order of their ends."""
-        staged = [(stages[s.rank], s) for s in stretches if s.rank in stages]
-        if not any(stretch.comparable for _, stretch in staged):
+    def compare(self, segments: Sequence[Segment], stages: Mapping[int, Stage], step_ns: int) -> None:
+        """Gives the segments their `StageBalance`. They must come in the order of their ends."""
+        staged = [(stages[s.rank], s) for s in segments if s.rank in stages]
+        if not any(segment.comparable for _, segment in staged):
             return
-        delegates: dict[Stage, int] = {}
+        representatives: dict[Stage, int] = {}
         for rank, stage in stages.items():
-            delegates.setdefault(stage, rank)
+            representatives.setdefault(stage, rank)
         chains = defaultdict[int, tuple[int, ...]](tuple)
-        for stage, rank in delegates.items():
-            chains[stage.of] += (rank,)
+        for stage, rank in representatives.items():
+            chains[stage.total] += (rank,)
         self._pipelines = {c: self._pipelines.get(c) or _Pipeline(size) for size, c in chains.items()}
 
-        replicated = {stage for rank, stage in stages.items() if rank != delegates[stage]}
-        for stage, stretch in staged:
-            if delegates[stage] == stretch.rank:
-                lacks_peers = stage in replicated and not stretch.judged
-                self._pipelines[chains[stage.of]].add(stage.number, stretch, lacks_peers)
-        span_ns = stretches[-1].end_ns - stretches[0].end_ns
+        replicated = {stage for rank, stage in stages.items() if rank != representatives[stage]}
+        for stage, segment in staged:
+            if representatives[stage] == segment.rank:
+                lacks_peers = stage in replicated and not segment.is_compared
+                self._pipelines[chains[stage.total]].add(stage.number, segment, lacks_peers)
+        span_ns = segments[-1].end_ns - segments[0].end_ns
         period_ns = max(step_ns, span_ns)
         targets = {size: self._pipelines[chain].targets(period_ns) for size, chain in chains.items()}
-        self._held = {size: held for size, held in self._held.items() if not targets.get(size)}
-        self._targets = targets = targets | self._held
+        self._before_gap = {size: old for size, old in self._before_gap.items() if not targets.get(size)}
+        self._targets = targets = targets | self._before_gap
         if all(targets.values()):
             self.compared_ns += span_ns
-        for stage, stretch in staged:
-            is_known = stretch.judged if stage in replicated else stretch.comparable
-            if is_known and (of_all := targets[stage.of]):
-                target, typical_ns = of_all[stage.number], stretch.typical_ns
-                stretch.judged = True
-                stretch.stage_excess_ns = int(max(0, typical_ns - target.level_cap_ns))
-                stretch.balancing_ns = int(target.growth * typical_ns) - stretch.stage_excess_ns
-                stretch.cured_ns = max(0, stretch.cured_ns - int(max(0, typical_ns - target.cured_cap_ns)))
+        for stage, segment in staged:
+            is_known = segment.is_compared if stage in replicated else segment.comparable
+            if is_known and (of_all := targets[stage.total]):
+                target, typical_ns = of_all[stage.number], segment.baseline.typical_ns
+                excess_ns = int(max(0, typical_ns - target.balanced_cap_ns))
+                fixed_ns = max(0, segment.fixed_ns - int(max(0, typical_ns - target.fixed_cap_ns)))
+                segment.balance = StageBalance(
+                    excess_ns, int(target.growth * typical_ns) - excess_ns, fixed_ns
+                )
 
 
 def _peak(entries: list[_Entry]) -> float:
@@ -154,7 +154,7 @@ def _peak(entries: list[_Entry]) -> float:
 
 
 def _cap(longest_first: list[int], excess_ns: float) -> float:
-    """The length to which the longest must be cut to save `excess_ns`."""
+    """Returns the length to which the longest segments must be cut to save `excess_ns`."""
     if excess_ns <= 0:
         return float("inf")
     total_ns = 0

@@ -1,44 +1,44 @@
-"""Turns suspicions into findings that keep their identity while they stand."""
+"""Turns candidates that last into findings, which keep their id for as long as they are active."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from collexport.analysis.stragglers.detection.candidate import Candidate, Key
 from collexport.analysis.stragglers.detection.messages import MessageContext, finding
+from collexport.analysis.stragglers.detection.rules import Candidate, FindingKey
 from collexport.protocol.events import SECOND_NS
 from collexport.report import Finding
 
-# A suspicion must last this long to become a finding.
+# A candidate must last this long to become a finding.
 CONFIRM_NS = SECOND_NS
 
 
 @dataclass
-class _Case:
+class _Tracked:
     first_ns: int
     id: str | None = None  # given on confirmation
     since: str = ""
 
 
-class Findings:
+class Debouncer:
     def __init__(self) -> None:
-        self._cases: dict[Key, _Case] = {}
+        self._tracked: dict[FindingKey, _Tracked] = {}
         self._numbers = itertools.count(1)
 
     @property
-    def standing(self) -> set[Key]:
-        return {key for key, case in self._cases.items() if case.id}
+    def active(self) -> set[FindingKey]:
+        return {key for key, tracked in self._tracked.items() if tracked.id}
 
-    def update(self, found: Sequence[Candidate], scene: MessageContext, now: str) -> tuple[Finding, ...]:
-        standing = self.standing
-        self._cases = {s.key: self._cases.get(s.key) or _Case(s.window.end_ns) for s in found}
+    def update(self, found: Sequence[Candidate], context: MessageContext, now: str) -> tuple[Finding, ...]:
+        active = self.active
+        self._tracked = {c.key: self._tracked.get(c.key) or _Tracked(c.window.end_ns) for c in found}
         findings = []
-        for suspicion in sorted(found, key=lambda s: (-s.lost_fraction, s.ranks)):
-            case = self._cases[suspicion.key]
-            replaces_one = any(key[:2] == suspicion.key[:2] for key in standing)
-            has_lasted = suspicion.window.is_whole or suspicion.window.end_ns - case.first_ns >= CONFIRM_NS
-            if case.id is None and (replaces_one or has_lasted):
-                case.id, case.since = f"{suspicion.kind}-{next(self._numbers)}", now
-            if case.id is not None:
-                findings.append(finding(suspicion, case.id, case.since, scene))
+        for candidate in sorted(found, key=lambda c: (-c.lost_fraction, c.ranks)):
+            tracked, window = self._tracked[candidate.key], candidate.window
+            replaces_one = any(key[:2] == candidate.key[:2] for key in active)
+            has_lasted = window.is_whole_job or window.end_ns - tracked.first_ns >= CONFIRM_NS
+            if tracked.id is None and (replaces_one or has_lasted):
+                tracked.id, tracked.since = f"{candidate.kind}-{next(self._numbers)}", now
+            if tracked.id is not None:
+                findings.append(finding(candidate, tracked.id, tracked.since, context))
         return tuple(findings)

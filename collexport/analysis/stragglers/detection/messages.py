@@ -1,15 +1,13 @@
-"""Puts a suspicion in words: what it is, the figures that show it, and what to do.
-
-How often a job should collect its garbage, and where to set that.
-"""
+"""Puts a candidate into words: what it is, the figures that show it, and what to do about it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from collexport.analysis.rank_names import agree, rank_list, who
-from collexport.analysis.stragglers.detection.candidate import Candidate
+from collexport.analysis.stragglers.detection.rules import Candidate
+from collexport.analysis.stragglers.graph.gc_pauses import GcRate
 from collexport.protocol.events import GENERATIONS, PLANNED_GC_MAX_OBJECTS, SECOND_NS, Batch
 from collexport.report import Cause, Finding
 
@@ -17,47 +15,7 @@ from collexport.report import Cause, Finding
 AFFORDABLE_SHARE = 0.01
 INTERVALS = (10, 20, 50, 100, 200, 500, 1000)
 DEFAULT_INTERVAL = 50
-
-
-class GcRate(NamedTuple):
-    """Of one rank."""
-
-    step_ns: int  # 0 if it is not known
-    young_collections_per_second: float
-
-
-def interval(pause_seconds: float, pace: GcRate, latest: Batch) -> int:
-    """In steps: long enough to be cheap, and short enough that no rank has to collect out of turn."""
-    if not pace.step_ns:
-        return DEFAULT_INTERVAL
-    step_seconds = pace.step_ns / SECOND_NS
-    objects_per_step = pace.young_collections_per_second * (latest.gc_threshold or 0) * step_seconds
-    possible = [n for n in INTERVALS if 1.5 * n * objects_per_step < PLANNED_GC_MAX_OBJECTS] or [INTERVALS[0]]
-    return next((n for n in possible if pause_seconds < AFFORDABLE_SHARE * n * step_seconds), possible[-1])
-
-
-def remedy(every: int, latest: Batch, generation: int, is_straggler: bool) -> str:
-    fewer = "; and keep fewer Python objects alive on this rank." if is_straggler else "."
-    if generation != GENERATIONS[-1] and latest.gc_threshold != 0:
-        return (
-            "These are collections of young objects, which planned_gc leaves on. Make fewer lasting Python "
-            "objects in each step, or let them run more rarely with gc.set_threshold(100_000)."
-        )
-    if latest.gc_planned_every is not None:
-        return (
-            f"planned_gc(every={latest.gc_planned_every}) is in force. Call it at the same point on all "
-            f"ranks, take out any other gc.collect(), and try every={every}{fewer}"
-        )
-    if latest.gc_threshold == 0:
-        return (
-            "Automatic collection is already off, so the job itself calls gc.collect(). Have all ranks do "
-            f"that at the same step, every {every} steps or so: torchtitan's --training.gc_freq and "
-            f"Megatron's --manual-gc-interval set this{fewer}"
-        )
-    return f"Collect on all ranks at the same step, with collexport.planned_gc(every={every}){fewer}"
-
-
-# If curing a rank gains less than this share of its excess, the reader should know why.
+# If fixing a rank gains less than this share of its excess, the reader should know why.
 LIMITED_SHARE = 0.7
 MAX_NAMED_NODES = 4
 
@@ -127,12 +85,14 @@ _CHECK_LINKS = (
 
 @dataclass(frozen=True)
 class MessageContext:
-    latest: Mapping[int, Batch]  # by rank
-    paces: Mapping[int, GcRate]
+    """What the messages need to know about the ranks. Each mapping is by rank."""
+
+    latest: Mapping[int, Batch]
+    gc_rates: Mapping[int, GcRate]
     late: Mapping[int, Cause]  # all stragglers
 
     def whole_nodes(self, ranks: Collection[int]) -> list[str]:
-        """The nodes of these ranks, if each has several, and all of them are late for the same reason."""
+        """Returns the nodes of these ranks, if each has several and all are late for the same reason."""
         members = defaultdict(list)
         for rank, batch in self.latest.items():
             members[batch.source.node].append(rank)
@@ -142,69 +102,60 @@ class MessageContext:
         return nodes if is_whole and len(nodes) < len(members) else []
 
 
-def finding(suspicion: Candidate, id: str, since: str, scene: MessageContext) -> Finding:
-    ranks, diagnosis = suspicion.ranks, suspicion.diagnosis
-    nodes = tuple(scene.latest[rank].source.node if rank in scene.latest else "" for rank in ranks)
-    period = f"in the last {suspicion.window.observed_ns / SECOND_NS:.0f} s"
-    cost = f"this job {suspicion.lost_fraction:.0%} of its time"
-    evidence: dict[str, Any] = {
-        "observed_seconds": _seconds(suspicion.window.observed_ns),
-        "excess_seconds": _seconds(suspicion.excess_ns),
-        **diagnosis.evidence,
-    }
-    where = diagnosis.where
-    if suspicion.kind == "slow_transfer":
+def finding(candidate: Candidate, id: str, since: str, context: MessageContext) -> Finding:
+    ranks, diagnosis, observed_ns = candidate.ranks, candidate.diagnosis, candidate.window.observed_ns
+    nodes = tuple(context.latest[rank].source.node if rank in context.latest else "" for rank in ranks)
+    period = f"in the last {observed_ns / SECOND_NS:.0f} s"
+    cost = f"this job {candidate.lost_fraction:.0%} of its time"
+    seconds = {"observed_seconds": _seconds(observed_ns), "excess_seconds": _seconds(candidate.excess_ns)}
+    evidence, where = seconds | diagnosis.evidence, diagnosis.where
+    if candidate.kind == "slow_transfer":
         summary = f"slow transfers{f' of {who(ranks, nodes)}' if ranks else ''} cost {cost}"
-        details = [_transfers(evidence)]
+        details = [_transfer_detail(evidence)]
         remedy = _CHECK_LINKS.format(links="the link of those ranks" if ranks else "that group's links")
     else:
-        evidence.update(gc_share=round(suspicion.gc_share, 3), ranks_involved=len(suspicion.involved))
+        evidence.update(gc_share=round(candidate.gc_share, 3), ranks_involved=len(candidate.involved))
         if diagnosis.cause == "gc":
-            why, where = "Python garbage collection", _add_pauses(suspicion, evidence)
-            details = [_pauses(suspicion, evidence, period, where)]
-            remedy = _gc_remedy(suspicion, evidence, scene)
+            why, where = "Python garbage collection", _add_gc_evidence(candidate, evidence)
+            details = [_gc_detail(candidate, evidence, period, where)]
+            remedy = _gc_remedy(candidate, evidence, context)
         else:
             why, doing, remedy = _ON_DEVICE if evidence.get("on_device") else _CAUSES[diagnosis.cause]
-            details = [_shares(suspicion, evidence, period, doing)]
-            if suspicion.is_stage and diagnosis.cause in ("compute", "unknown"):
+            details = [_cause_detail(candidate, evidence, period, doing)]
+            if candidate.is_stage and diagnosis.cause in ("compute", "unknown"):
                 remedy = _REBALANCE
             elif not ranks and diagnosis.cause in ("compute", "blocked", "unknown"):
                 remedy = _EVEN_OUT
-        subject = (
-            f"{who(ranks, nodes)} {agree(ranks, 'costs')}" if ranks else "a different rank each time costs"
-        )
-        if whole := scene.whole_nodes(ranks):
+        named_ranks = who(ranks, nodes) if ranks else "a different rank each time"
+        subject = f"{named_ranks} {agree(ranks, 'costs') if ranks else 'costs'}"
+        if whole := context.whole_nodes(ranks):
             evidence["whole_nodes"] = whole
             named = ", ".join(whole[:MAX_NAMED_NODES]) + ", …" * (len(whole) > MAX_NAMED_NODES)
             details.append(f"All ranks of {named} are late together.")
-            if not suspicion.is_stage:  # a stage often fills a node, and has work of its own
+            if not candidate.is_stage:  # a stage often fills a node, and has work of its own
                 place = f"the whole node {whole[0]}" if len(whole) == 1 else f"{len(whole)} whole nodes"
                 subject = f"{place} ({rank_list(ranks)}) {agree(whole, 'costs')}"
                 if diagnosis.cause in ("compute", "blocked", "unknown"):
                     remedy = _CHECK_NODE
         summary = f"{subject} {cost}: {why}"
-        if suspicion.balanced_ns is not None:
-            evidence["rebalancing_gain"] = gain = round(
-                suspicion.balanced_ns / suspicion.window.observed_ns, 4
-            )
+        if candidate.balanced_ns is not None:
+            evidence["rebalancing_gain"] = gain = round(candidate.balanced_ns / observed_ns, 4)
             details += [f"Spreading that over all stages would gain {gain:.0%}."] * (remedy == _REBALANCE)
-        elif ranks and suspicion.lost_ns < LIMITED_SHARE * suspicion.excess_ns:
-            late = f"{suspicion.excess_ns / suspicion.window.observed_ns:.0%}"
-            details.append(f"It is late by {late} of the time, but {_next_in_line(suspicion)} would be next.")
-            if suspicion.lost_fraction < suspicion.window.min_lost_fraction:
+        elif ranks and candidate.lost_ns < LIMITED_SHARE * candidate.excess_ns:
+            late = f"{candidate.excess_ns / observed_ns:.0%}"
+            details.append(f"It is late by {late} of the time, but {_runner_up(candidate)} would be next.")
+            if candidate.lost_fraction < candidate.window.min_lost_fraction:
                 holds = agree(ranks, "holds")
-                summary = (
-                    f"{who(ranks, nodes)} {holds} this job up for {late} of its time, but not alone: {why}"
-                )
+                summary = f"{named_ranks} {holds} this job up for {late} of its time, but not alone: {why}"
     return Finding(
         id=id,
         since=since,
-        kind=suspicion.kind,
+        kind=candidate.kind,
         ranks=ranks,
         nodes=nodes,
         cause=diagnosis.cause,
-        lost_seconds=_seconds(suspicion.lost_ns),
-        lost_fraction=round(suspicion.lost_fraction, 4),
+        lost_seconds=_seconds(candidate.lost_ns),
+        lost_fraction=round(candidate.lost_fraction, 4),
         where=where,
         summary=summary,
         remedy=remedy,
@@ -212,14 +163,14 @@ def finding(suspicion: Candidate, id: str, since: str, scene: MessageContext) ->
     )
 
 
-def _next_in_line(suspicion: Candidate) -> str:
-    rank, count = Counter(episode.runner_up for episode in suspicion.episodes).most_common(1)[0]
+def _runner_up(candidate: Candidate) -> str:
+    rank, count = Counter(bucket.runner_up for bucket in candidate.buckets).most_common(1)[0]
     return (
-        "other ranks or transfers" if rank is None or 2 * count < len(suspicion.episodes) else f"rank {rank}"
+        "other ranks or transfers" if rank is None or 2 * count < len(candidate.buckets) else f"rank {rank}"
     )
 
 
-def _transfers(evidence: dict[str, Any]) -> str:
+def _transfer_detail(evidence: dict[str, Any]) -> str:
     return (
         f"Once all have arrived, {evidence['operation']} on {evidence['group']} takes "
         f"{evidence['transfer_seconds']:.2g} s for {evidence['bytes']:,} bytes. "
@@ -227,53 +178,78 @@ def _transfers(evidence: dict[str, Any]) -> str:
     )
 
 
-def _shares(suspicion: Candidate, evidence: dict[str, Any], period: str, doing: str) -> str:
-    cause, where = suspicion.diagnosis.cause, suspicion.diagnosis.where
-    others = "the other pipeline stages" if suspicion.is_stage else "the other ranks"
+def _cause_detail(candidate: Candidate, evidence: dict[str, Any], period: str, doing: str) -> str:
+    cause, where = candidate.diagnosis.cause, candidate.diagnosis.where
+    others = "the other pipeline stages" if candidate.is_stage else "the other ranks"
     excess = f"{evidence['excess_seconds']:.1f} s longer than {others} {period}"
     if cause == "unknown":
-        if suspicion.window.is_whole:
+        if candidate.window.is_whole_job:
             return f"{excess}. A trace of collectives does not show why."
         return f"{excess}, and no one cause explains most of that."
     holder = f", which the thread {evidence['thread']} held" if evidence.get("thread") else ""
-    return (
-        f"{excess}, {evidence['shares'][cause]:.0%} of that {doing}{holder}{f' at {where}' if where else ''}."
-    )
+    line = f" at {where}" if where else ""
+    return f"{excess}, {evidence['shares'][cause]:.0%} of that {doing}{holder}{line}."
 
 
-def _add_pauses(suspicion: Candidate, evidence: dict[str, Any]) -> str | None:
-    """Returns the line that set most of them off."""
+def _add_gc_evidence(candidate: Candidate, evidence: dict[str, Any]) -> str | None:
+    """Adds the figures of the GC pauses, and returns the line that set most of them off."""
     counts, pause_ns, line_ns = Counter[int](), Counter[int](), Counter[str]()
-    for episode in suspicion.episodes:
-        if episode.gc_ns:
-            counts.update(episode.collections.counts)
-            pause_ns.update(episode.collections.pause_ns)
-            line_ns.update(episode.collections.line_ns)
+    for bucket in candidate.buckets:
+        if bucket.gc_ns:
+            counts.update(bucket.pause_totals.counts)
+            pause_ns.update(bucket.pause_totals.pause_ns)
+            line_ns.update(bucket.pause_totals.line_ns)
     generation, total_ns = pause_ns.most_common(1)[0]
-    evidence.update(
-        generation=generation,
-        pauses=counts[generation],
-        mean_pause_seconds=_seconds(total_ns / counts[generation], digits=6),
-    )
+    mean_seconds = _seconds(total_ns / counts[generation], digits=6)
+    evidence.update(generation=generation, pauses=counts[generation], mean_pause_seconds=mean_seconds)
     return max(line_ns, key=line_ns.__getitem__, default=None)
 
 
-def _pauses(suspicion: Candidate, evidence: dict[str, Any], period: str, where: str | None) -> str:
+def _gc_detail(candidate: Candidate, evidence: dict[str, Any], period: str, where: str | None) -> str:
     pauses = f"{evidence['pauses']} generation-{evidence['generation']} pauses"
-    spread = "" if len(suspicion.ranks) == 1 else f" on {len(suspicion.involved)} ranks"
+    spread = "" if len(candidate.ranks) == 1 else f" on {len(candidate.involved)} ranks"
     line = f", set off at {where}" if where else ""
     return f"{pauses} of {evidence['mean_pause_seconds']:.2g} s{spread} {period}{line}."
 
 
-def _gc_remedy(suspicion: Candidate, evidence: dict[str, Any], scene: MessageContext) -> str:
-    rank = next(rank for rank in suspicion.involved if rank in scene.latest)
-    every = interval(evidence["mean_pause_seconds"], scene.paces[rank], scene.latest[rank])
+def _gc_remedy(candidate: Candidate, evidence: dict[str, Any], context: MessageContext) -> str:
+    rank = next(rank for rank in candidate.involved if rank in context.latest)
+    latest = context.latest[rank]
+    every = _gc_interval(evidence["mean_pause_seconds"], context.gc_rates[rank], latest)
     evidence["suggested_every"] = every
     # Making and freeing the objects takes as long as before: only the full collections go.
-    full_ns = sum(e.collections.pause_ns[GENERATIONS[-1]] for e in suspicion.episodes if e.gc_ns)
-    share = min(suspicion.gc_share, full_ns / suspicion.excess_ns)
-    evidence["planned_gc_gain"] = round(share * suspicion.lost_fraction, 4)
-    return remedy(every, scene.latest[rank], evidence["generation"], bool(suspicion.ranks))
+    full_ns = sum(b.pause_totals.pause_ns[GENERATIONS[-1]] for b in candidate.buckets if b.gc_ns)
+    share = min(candidate.gc_share, full_ns / candidate.excess_ns)
+    evidence["planned_gc_gain"] = round(share * candidate.lost_fraction, 4)
+
+    fewer = "; and keep fewer Python objects alive on this rank." if candidate.ranks else "."
+    if evidence["generation"] != GENERATIONS[-1] and latest.gc_threshold != 0:
+        return (
+            "These are collections of young objects, which planned_gc leaves on. Make fewer lasting Python "
+            "objects in each step, or let them run more rarely with gc.set_threshold(100_000)."
+        )
+    if latest.gc_planned_every is not None:
+        return (
+            f"planned_gc(every={latest.gc_planned_every}) is in force. Call it at the same point on all "
+            f"ranks, take out any other gc.collect(), and try every={every}{fewer}"
+        )
+    if latest.gc_threshold == 0:
+        return (
+            "Automatic collection is already off, so the job itself calls gc.collect(). Have all ranks do "
+            f"that at the same step, every {every} steps or so: torchtitan's --training.gc_freq and "
+            f"Megatron's --manual-gc-interval set this{fewer}"
+        )
+    return f"Collect on all ranks at the same step, with collexport.planned_gc(every={every}){fewer}"
+
+
+def _gc_interval(pause_seconds: float, rate: GcRate, latest: Batch) -> int:
+    """Returns a number of steps that is long enough to be cheap, but lets no rank collect out of turn."""
+    if not rate.step_ns:
+        return DEFAULT_INTERVAL
+    step_seconds = rate.step_ns / SECOND_NS
+    objects_per_step = rate.young_collections_per_second * (latest.gc_threshold or 0) * step_seconds
+    possible = [n for n in INTERVALS if 1.5 * n * objects_per_step < PLANNED_GC_MAX_OBJECTS] or [INTERVALS[0]]
+    return next((n for n in possible if pause_seconds < AFFORDABLE_SHARE * n * step_seconds), possible[-1])
 
 
 def _seconds(nanoseconds: float, digits: int = 3) -> float:

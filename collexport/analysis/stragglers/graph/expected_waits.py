@@ -1,4 +1,4 @@
-"""The periods in which some rank is inside `expect_wait`."""
+"""Keeps the periods in which some rank is inside `expect_wait`. No rank is blamed for that time."""
 
 from collections import deque
 
@@ -7,7 +7,7 @@ MAX_PERIODS = 4096
 
 class ExpectedWaits:
     def __init__(self) -> None:
-        self._open: dict[int, int] = {}  # by rank, since when
+        self._open: dict[int, int] = {}  # when each rank entered it
         self._closed: deque[tuple[int, int]] = deque(maxlen=MAX_PERIODS)
 
     def set(self, rank: int, expects_wait: bool, time_ns: int) -> None:

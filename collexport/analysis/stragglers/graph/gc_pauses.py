@@ -1,20 +1,26 @@
-"""A rank's recent GC pauses, by time."""
+"""Keeps a rank's recent garbage collection (GC) pauses, and looks them up by time."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from operator import attrgetter
+from typing import NamedTuple
 
 from collexport.protocol.events import MILLISECOND_NS, Pause
 
 MAX_PAUSES = 100_000
 # Stamping a call's end needs the GIL. A pause of this length delays that visibly, and after it
 # the collecting thread may keep the GIL for the interpreter's switch interval.
-DELAYING_NS = MILLISECOND_NS
-SWITCH_NS = 6 * MILLISECOND_NS
+LONG_PAUSE_NS = MILLISECOND_NS
+GIL_SWITCH_NS = 6 * MILLISECOND_NS
 _START, _END = attrgetter("start_ns"), attrgetter("end_ns")
 
 
-class Pauses:
+class GcRate(NamedTuple):
+    step_ns: int  # 0 if it is not known
+    young_collections_per_second: float
+
+
+class GcPauses:
     def __init__(self) -> None:
         self._pauses: list[Pause] = []
 
@@ -31,17 +37,15 @@ class Pauses:
         first = bisect_right(self._pauses, begin_ns, key=_END)
         return self._pauses[first : bisect_left(self._pauses, end_ns, key=_START)]
 
-    def holding_up(self, stamp_ns: int) -> int | None:
-        """The start of the pause that a stamp may have had to wait for."""
-        if not (self._pauses and (pauses := self.overlapping(stamp_ns - SWITCH_NS, stamp_ns))):
-            return None
-        return next(
-            (pause.start_ns for pause in pauses if pause.end_ns - pause.start_ns >= DELAYING_NS), None
-        )
+    def delaying_since(self, stamp_ns: int) -> int | None:
+        """Returns the start of a pause that may have delayed this timestamp."""
+        for pause in self.overlapping(stamp_ns - GIL_SWITCH_NS, stamp_ns) if self._pauses else ():
+            if pause.end_ns - pause.start_ns >= LONG_PAUSE_NS:
+                return pause.start_ns
+        return None
 
     def total_ns(self, begin_ns: int, end_ns: int) -> int:
         if not self._pauses:
             return 0
-        return sum(
-            min(p.end_ns, end_ns) - max(p.start_ns, begin_ns) for p in self.overlapping(begin_ns, end_ns)
-        )
+        pauses = self.overlapping(begin_ns, end_ns)
+        return sum(min(pause.end_ns, end_ns) - max(pause.start_ns, begin_ns) for pause in pauses)

@@ -1,40 +1,20 @@
-"""Turns one rank's batches into calls and stretches on the hub's clock."""
+"""Turns one rank's batches into calls and segments on the hub's clock."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
 from collexport.analysis.inputs import BatchSummary
-from collexport.analysis.stragglers.detection import messages
 from collexport.analysis.stragglers.graph.critical_path import CriticalPath
 from collexport.analysis.stragglers.graph.expected_waits import ExpectedWaits
+from collexport.analysis.stragglers.graph.gc_pauses import GcRate
 from collexport.analysis.stragglers.graph.matching import Collective, Matcher, RankCall
 from collexport.analysis.stragglers.graph.segment import Segment
-from collexport.protocol.events import (
-    BLOCKING,
-    DEVICE,
-    END,
-    EXPECT,
-    FAILED,
-    GAP,
-    INEXACT,
-    LEAD_SHIFT,
-    NO_PEER,
-    POINT_TO_POINT,
-    REPLAY,
-    SECOND_NS,
-    START,
-    UNEXPECT,
-    UNTIMED,
-    WAIT,
-    Batch,
-    Event,
-    Group,
-    Operation,
-)
+from collexport.protocol import events
+from collexport.protocol.events import DEVICE, NO_PEER, SECOND_NS, START, UNTIMED, WAIT, Batch, Event, Group
 
 # Asynchronous calls that a WAIT or an END may still refer to.
 MAX_RECENT_CALLS = 1024
-_NEW_GROUP = int(Operation.NEW_GROUP)
+_NEW_GROUP = int(events.Operation.NEW_GROUP)
 
 
 class RankIngest:
@@ -44,73 +24,72 @@ class RankIngest:
         matcher: Matcher,
         path: CriticalPath,
         label: Callable[[str], str],
-        excuses: ExpectedWaits,
+        expected_waits: ExpectedWaits,
     ) -> None:
         self.latest = first
-        self.until_ns = 0
         self.dropped_at_ns: int | None = None
-        self.on_accelerator = False
+        self.has_untimed_device = False
         self.timeline = path.timeline(first.source.rank)
         self._rank = first.source.rank
         self._dropped = self._uncertainty_ns = 0
         self._groups: dict[int, Group] = {}
-        self._opens = False  # its next stretch
-        self._first = first.until_ns, first.gc_collections[0]
+        self._follows_gap = False  # true if events were left out since the rank's latest segment
+        self._first_ns, self._first_collections = first.until_ns, first.gc_collections[0]
         self._matcher = matcher
         self._path = path
         self._label = label
-        self._excuses = excuses
+        self._expected_waits = expected_waits
         self._next_position = 0
-        self._replay: list[RankCall] = []  # the latest
+        self._replay: list[RankCall] = []  # the calls of the latest replay of a CUDA graph
         self._recent: OrderedDict[int, RankCall] = OrderedDict()
 
-    def pace(self) -> messages.GcRate:
-        seconds = max(1, self.latest.until_ns - self._first[0]) / SECOND_NS
-        collections = self.latest.gc_collections[0] - self._first[1]
-        step_ns = self._path.step_ns if self.timeline.is_excerpted else self.timeline.steps.period_ns
-        return messages.GcRate(step_ns, collections / seconds)
+    def gc_rate(self) -> GcRate:
+        seconds = max(1, self.latest.until_ns - self._first_ns) / SECOND_NS
+        collections = self.latest.gc_collections[0] - self._first_collections
+        step_ns = self._path.step_ns if self.timeline.is_downsampled else self.timeline.steps.period_ns
+        return GcRate(step_ns, collections / seconds)
 
     def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> Iterator[Collective]:
         """Yields the collectives that this rank was the last to report."""
         self.latest = batch
-        self.until_ns = batch.until_ns + offset_ns
+        until_ns = batch.until_ns + offset_ns
         if batch.dropped > self._dropped:
-            self.dropped_at_ns = self.until_ns
+            self.dropped_at_ns = until_ns
         self._dropped = batch.dropped
         self.timeline.pauses.add(batch.pauses, offset_ns)
         self.timeline.samples.add(batch, offset_ns)
-        self.timeline.is_excerpted = is_abridged = isinstance(batch, BatchSummary)
+        self.timeline.is_downsampled = is_summary = isinstance(batch, BatchSummary)
         self._uncertainty_ns = uncertainty_ns + (batch.device.uncertainty_ns if batch.device else 0)
         if batch.device is not None:
-            self.on_accelerator = bool(batch.device.problem)
+            self.has_untimed_device = bool(batch.device.problem)
         self._groups |= {g.index_on_rank: g._replace(label=self._label(g.label)) for g in batch.groups}
 
         for event in batch.events(since=self._next_position):
             time_ns = event.time_ns + offset_ns
-            if event.phase in (EXPECT, UNEXPECT):
-                self._excuses.set(self._rank, event.phase == EXPECT, time_ns)
-            elif is_abridged:
-                self._learn(event, time_ns)
-            elif (call := self._take(event, time_ns)) is None or call.collective is not None:
+            if event.phase in (events.EXPECT, events.UNEXPECT):
+                self._expected_waits.set(self._rank, event.phase == events.EXPECT, time_ns)
+            elif is_summary:
+                self._learn_program(event, time_ns)
+            elif (call := self._apply(event, time_ns)) is None or call.collective is not None:
                 continue  # a receive from any source can be matched only at its end
             elif completed := self._matcher.join(call, event):
                 yield completed
         if isinstance(batch, BatchSummary):
             self.timeline.waited_ns += batch.waited_ns
         self._next_position = max(self._next_position, batch.end_position)
-        self._excuses.set(self._rank, batch.expects_wait, self.until_ns)  # in case its event was dropped
+        self._expected_waits.set(self._rank, batch.expects_wait, until_ns)  # in case its event was dropped
 
-    def read(self, continues: bool, events: Sequence[Sequence[int]]) -> Iterator[Collective]:
-        """Like `add`, for a run of an excerpt."""
+    def add_sampled(self, continues: bool, rows: Sequence[Sequence[int]]) -> Iterator[Collective]:
+        """Does the work of `add` for one range of sampled events (see `EventRange`)."""
         if not continues:
-            self.break_off()
-        for *fields, last_rank, last_ns in events:
+            self.interrupt()
+        for *fields, last_rank, last_ns in rows:
             event = Event(*fields)
-            if event.phase == GAP:
-                self.break_off()
+            if event.phase == events.GAP:
+                self.interrupt()
             elif event.phase == WAIT and event.call not in self._recent:
-                self._recall(event, last_rank, last_ns)
-            if (call := self._take(event, event.time_ns)) is None:
+                self._restore_start(event, last_rank, last_ns)
+            if (call := self._apply(event, event.time_ns)) is None:
                 continue
             if call.collective is None and (completed := self._matcher.join(call, event)):
                 yield completed
@@ -118,51 +97,52 @@ class RankIngest:
                 call.collective.close(call, last_rank, last_ns)
                 yield call.collective
 
-    def break_off(self) -> None:
-        self._opens = True
+    def interrupt(self) -> None:
+        self._follows_gap = True
         self._recent.clear()
         self._replay = []
 
-    def _recall(self, wait: Event, last_rank: int, last_ns: int) -> None:
-        """Its START was left out. It came no later than the last; the wait ends at once, or at an END."""
+    def _restore_start(self, wait: Event, last_rank: int, last_ns: int) -> None:
+        """Makes up a call whose START was left out. It ends at once, unless an END follows."""
+        # It began no later than the last arrival.
         start_ns = min(wait.time_ns, last_ns - (last_rank != self._rank))
         if last_rank == NO_PEER or (call := self._new_call(wait, start_ns)) is None:
-            self._opens = True  # or the wait would pass for work
+            self._follows_gap = True  # or the wait would pass for work
             return
-        call.lane, call.end_ns, call.over = self.timeline.lane(call), wait.time_ns + 1, True
+        call.kind_id, call.end_ns, call.has_ended = self.timeline.kind_id(call), wait.time_ns + 1, True
         self._recent[wait.call] = call
 
-    def _take(self, event: Event, time_ns: int) -> RankCall | None:
-        """None if it is of no call, or its START was dropped."""
+    def _apply(self, event: Event, time_ns: int) -> RankCall | None:
+        """Returns the event's call, brought up to date, or None if it has none or its START was dropped."""
         if event.phase == START:
             if (call := self._new_call(event, time_ns)) is not None:
-                self._add_stretch(call, event, time_ns)
-                if event.flags & REPLAY:
+                self._add_segment(call, event, time_ns)
+                if event.flags & events.REPLAY:
                     self._join_replay(call)
                 self._recent[event.call] = call
                 while len(self._recent) > MAX_RECENT_CALLS:
                     self._recent.popitem(last=False)
             return call
-        if event.phase > END or (call := self._recent.get(event.call)) is None:
+        if event.phase > events.END or (call := self._recent.get(event.call)) is None:
             return None
         if event.phase == WAIT:
             call.waited_for = True
-            self._add_stretch(call, event, time_ns)
+            self._add_segment(call, event, time_ns)
             return call
-        call.over = True
-        if not event.flags & (UNTIMED | FAILED):
+        call.has_ended = True
+        if not event.flags & (UNTIMED | events.FAILED):
             call.end_ns = max(time_ns, call.start_ns)
             if not event.flags & DEVICE:
-                call.held_since_ns = self.timeline.pauses.holding_up(call.end_ns)
+                call.delayed_since_ns = self.timeline.pauses.delaying_since(call.end_ns)
         elif event.flags & DEVICE:
-            call.over_ns = time_ns
-        if event.flags & BLOCKING:
+            call.ended_by_ns = time_ns
+        if event.flags & events.BLOCKING:
             del self._recent[event.call]
         return call
 
     def _join_replay(self, call: RankCall) -> None:
-        """All calls of one replay start before any of them ends."""
-        if any(other.over or other.dropped != call.dropped for other in self._replay):
+        """Groups the calls of one replay of a CUDA graph, which all start before any of them ends."""
+        if any(other.has_ended or other.dropped != call.dropped for other in self._replay):
             self._replay = []
         self._replay.append(call)
         call.replayed_with = self._replay
@@ -170,20 +150,18 @@ class RankIngest:
     def _new_call(self, start: Event, time_ns: int) -> RankCall | None:
         if start.operation == _NEW_GROUP or (group := self._groups.get(start.group)) is None:
             return None
-        self.on_accelerator |= bool(start.flags & UNTIMED) and self.latest.device is None
+        self.has_untimed_device |= bool(start.flags & UNTIMED) and self.latest.device is None
         return RankCall(self._rank, start, group, time_ns, self._uncertainty_ns, self._dropped)
 
-    def _add_stretch(self, call: RankCall, event: Event, time_ns: int) -> None:
-        lead_ns = event.flags >> LEAD_SHIFT if event.flags & (DEVICE | UNTIMED) == DEVICE else None
-        is_wait = event.phase == WAIT
-        stretch = Segment(self._rank, call, time_ns, is_wait, event.backward, self._opens, lead_ns)
-        stretch.is_exact = not event.flags & INEXACT
-        self._path.add(stretch)
-        self._opens = False
+    def _add_segment(self, call: RankCall, event: Event, time_ns: int) -> None:
+        lead_ns = event.flags >> events.LEAD_SHIFT if event.flags & (DEVICE | UNTIMED) == DEVICE else None
+        is_wait, is_exact, is_gap = event.phase == WAIT, not event.flags & events.INEXACT, self._follows_gap
+        self._path.add(Segment(self._rank, call, time_ns, is_wait, event.backward, is_gap, lead_ns, is_exact))
+        self._follows_gap = False
 
-    def _learn(self, event: Event, time_ns: int) -> None:
-        """What kind of program the rank runs must be known before an excerpt has any of it."""
+    def _learn_program(self, event: Event, time_ns: int) -> None:
+        """Notes the rank's kinds of call, which must be known before any of its events are sampled."""
         if event.phase == START and (call := self._new_call(event, time_ns)):
-            self.timeline.lane(call)
-            if event.operation in POINT_TO_POINT:
+            self.timeline.kind_id(call)
+            if event.operation in events.POINT_TO_POINT:
                 self._path.pipelines.note(call)

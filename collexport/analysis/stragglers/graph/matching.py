@@ -4,18 +4,10 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from collexport.protocol.events import (
-    INEXACT,
-    NO_PEER,
-    POINT_TO_POINT,
-    SYNCHRONISING,
-    Event,
-    Group,
-    Operation,
-    Pause,
-)
+from collexport.protocol import events
+from collexport.protocol.events import INEXACT, NO_PEER, POINT_TO_POINT, Event, Group, Operation, Pause
 
-# Collectives that still lack a member, such as a rank that does not report or has dropped the event.
+# At most this many collectives are kept that lack a member, which may not report or have dropped the event.
 MAX_UNMATCHED = 50_000
 
 # Looked up once: enums are slow, and these are needed for every call.
@@ -33,25 +25,25 @@ class RankCall:
     uncertainty_ns: int
     dropped: int  # the rank's drop count at the time
     end_ns: int | None = None  # None while it runs, and for good if its end is not known
-    held_since_ns: int | None = None  # the start of a GC pause that may have delayed the stamp on the end
-    over_ns: int | None = None  # on a device, a time by which it had ended, if that is all that is known
-    lane: int = -1  # which kind of call it is on its rank
-    over: bool = False
+    delayed_since_ns: int | None = None  # the start of a GC pause that may have delayed `end_ns`
+    ended_by_ns: int | None = None  # on a device, a time by which it had ended, if that is all that is known
+    kind_id: int = -1  # the same for a rank's calls with one group, operation and peer
+    has_ended: bool = False
     waited_for: bool = False
     collective: "Collective | None" = None
-    replayed_with: Sequence["RankCall"] = ()  # all that stand for one replay of a graph on this rank
+    replayed_with: Sequence["RankCall"] = ()  # the rank's calls in the same replay of a CUDA graph
 
 
 class Collective:
-    """A message counts as a collective of two. But for `calls`, all is for use once it is complete."""
+    """The calls of all members, or of a message's two ranks. Until `complete`, only `calls` is valid."""
 
-    # Filled in if a late arrival here lies on the critical path.
+    # These three are filled in if a late arrival at this collective lies on the critical path.
     delay_ns = 0
     late_rank: int | None = None
     pauses: tuple[Pause, ...] = ()
 
     complete = False
-    _is_exact = True  # else a member may have come later than it seems
+    _is_exact = True  # if not, a member may have come later than it seems
     last_arrival: RankCall
     nbytes: int
     uncertainty_ns: int  # how wrong a comparison of two members' times can be
@@ -63,12 +55,12 @@ class Collective:
         self.group_label = group_label
         self.sequence = sequence
         self.members = members
-        self.synchronises = operation in SYNCHRONISING
+        self.synchronises = operation in events.SYNCHRONISING
         self.calls: dict[int, RankCall] = {}
 
     def add(self, call: RankCall) -> None:
         call.collective = self
-        if call.rank in self.calls:  # an excerpt has had it before, and has since lost track of it
+        if call.rank in self.calls:  # the call was sampled before, and was forgotten at a gap
             return
         if not self.calls:
             self.last_arrival, self.nbytes, self.uncertainty_ns = call, 0, 0
@@ -84,7 +76,7 @@ class Collective:
         self.complete |= len(self.calls) == len(self.members)
 
     def close(self, own: RankCall, last_rank: int, last_ns: int) -> None:
-        """All have come, but their calls may be left out. A copy of `own` then stands for the last."""
+        """Completes a collective of which calls were not sampled. A copy of `own` may stand for the last."""
         self.complete = True
         if last_rank not in self.calls:
             self.last_arrival = RankCall(last_rank, own.start, own.group, last_ns, own.uncertainty_ns, 0)
@@ -92,32 +84,32 @@ class Collective:
 
     @property
     def first_end_ns(self) -> int | None:
-        """The earliest trustworthy end known when first asked, which is after some member has gone on."""
-        return (self._ending or self._look_at_ends())[0]
+        """Returns the earliest reliable end. It is cached on first use, after some member has gone on."""
+        return (self._ending or self._check_ends())[0]
 
     @property
     def plausible(self) -> bool:
-        """False if these calls cannot belong together, as when ranks began to count at different points."""
-        return self.operation in POINT_TO_POINT or (self._ending or self._look_at_ends())[1]
+        """Returns False if the calls cannot belong together, as when ranks began to count at other points."""
+        return self.operation in POINT_TO_POINT or (self._ending or self._check_ends())[1]
 
     @property
     def has_known_last(self) -> bool:
-        """Whether no member can have come much after the one that seems last. None can after the end."""
+        """Returns whether no member can have come much later than `last_arrival`. None can after the end."""
         if self._is_exact:
             return True
         end_ns = self.first_end_ns if self.synchronises else None
         return end_ns is not None and end_ns - self.last_arrival.start_ns <= 2 * self.uncertainty_ns
 
-    def _look_at_ends(self) -> tuple[int | None, bool]:
+    def _check_ends(self) -> tuple[int | None, bool]:
         calls, earliest_ns = self.calls.values(), self.last_arrival.start_ns - self.uncertainty_ns
-        ends = (call.end_ns for call in calls if call.held_since_ns is None)
+        ends = (call.end_ns for call in calls if call.delayed_since_ns is None)
         first_ns = min((end_ns for end_ns in ends if end_ns is not None), default=None)
         is_in_order = not self.synchronises or first_ns is None or first_ns >= earliest_ns
         self._ending = first_ns, is_in_order and all(call.start.operation == self.operation for call in calls)
         return self._ending
 
     def last_launched(self) -> "Collective":
-        """Returns the part of its replay that was launched last, since a graph passes on a delay."""
+        """Returns the collective of this CUDA graph replay that was launched last, which delays the rest."""
         if self._last_launched is None:
             parts, unvisited = {self: None}, [self]
             while unvisited:
@@ -132,7 +124,10 @@ class Collective:
         return self._last_launched or self
 
     def last_arrival_before(self, time_ns: int) -> RankCall:
-        """Whom a member that ended at `time_ns` can have waited for. The root of a broadcast need not."""
+        """Returns the last call that a member ending at `time_ns` can have waited for.
+
+        That is not always `last_arrival`: the root of a broadcast, for one, need not wait for anybody.
+        """
         limit_ns = time_ns + self.uncertainty_ns
         if self.last_arrival.start_ns <= limit_ns:
             return self.last_arrival
@@ -145,7 +140,7 @@ class Matcher:
         self._unmatched: OrderedDict[Hashable, Collective] = OrderedDict()
 
     def join(self, call: RankCall, event: Event) -> Collective | None:
-        """Put the call with its counterparts. Returns the collective if that has completed it."""
+        """Puts the call with its counterparts. Returns the collective if this call has completed it."""
         operation = _OPERATIONS[event.operation]
         members = call.group.ranks or self._world
         key: Hashable = (call.group.key, event.sequence)
@@ -158,9 +153,8 @@ class Matcher:
 
         collective = self._unmatched.get(key)
         if collective is None:
-            collective = self._unmatched[key] = Collective(
-                operation, call.group.label, event.sequence, members
-            )
+            collective = Collective(operation, call.group.label, event.sequence, members)
+            self._unmatched[key] = collective
             if len(self._unmatched) > MAX_UNMATCHED:
                 self._unmatched.popitem(last=False)
         was_complete = collective.complete
@@ -170,8 +164,7 @@ class Matcher:
         return collective if collective.complete and not was_complete else None
 
     def forget(self, before_ns: int) -> None:
-        while (
-            self._unmatched
-            and next(iter(next(iter(self._unmatched.values())).calls.values())).start_ns < before_ns
-        ):
+        while oldest := next(iter(self._unmatched.values()), None):
+            if next(iter(oldest.calls.values())).start_ns >= before_ns:
+                break
             self._unmatched.popitem(last=False)

@@ -9,7 +9,7 @@ from collexport.protocol.events import NO_PEER, Operation
 
 class Stage(NamedTuple):
     number: int  # from 0
-    of: int
+    total: int  # how many stages its pipeline has
 
 
 class Pipelines:
@@ -58,7 +58,7 @@ class Pipelines:
         return members
 
     def _in_order(self, members: set[int]) -> list[int]:
-        """Empty for a star or a mesh, and for a ring or pair that no one rank sets going: those are peers."""
+        """Returns [] for a star, a mesh, or a ring or pair that no single rank starts. Those are peers."""
         if any(len(self._neighbours[rank]) > 2 for rank in members):
             return []
         ends = {rank for rank in members if len(self._neighbours[rank]) == 1}

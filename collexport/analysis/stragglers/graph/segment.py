@@ -1,81 +1,91 @@
-"""The unit of the analysis: a rank's own work, from the end of one wait to its next call."""
+"""The unit of the analysis: a segment is a rank's own work, from the end of one wait to its next call.
+
+Each step of the analysis adds a record of its own: `SegmentEnd`, `Wait`, `Baseline` and `StageBalance`.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
-from collexport.protocol.events import Operation
+from collexport.analysis.stragglers.graph.transfer_times import Slowdown
 
 
-class Link(Enum):
-    """How a stretch follows from the one before it on the path."""
-
-    OWN = auto()  # the rank went straight on
-    RELEASED = auto()  # it was waiting, and the previous stretch is that of the last rank to arrive
-    BLIND = auto()  # it was waiting, and we cannot tell for whom
+class Blocker(Enum):
+    NONE = auto()  # the rank went straight on
+    LAST_ARRIVAL = auto()  # it waited, and the previous segment is that of the last rank to arrive
+    UNKNOWN = auto()  # it waited, and we cannot tell for whom
 
 
 class Dependency(NamedTuple):
-    """A stretch cannot begin until `transfer_ns` after this call, or all of this collective's."""
+    """A segment cannot begin until `transfer_ns` after the start of this call, or of all in a collective."""
 
     source: RankCall | Collective
     transfer_ns: int
     done_ns: int
 
 
-class Slowdown(NamedTuple):
-    """A transfer that took longer than it used to."""
+@dataclass(slots=True)
+class Wait:
+    """What the rank waited for before a segment. `Timeline` fills it in when it links the segment."""
 
-    excess_ns: int  # by how much that lengthened the wait
-    transfer_ns: int
-    usual_ns: int
-    nbytes: int
-    operation: Operation
-    group_key: str
-    group_label: str
-    members: Sequence[int]
+    previous: "Segment | None" = None  # where a path that is walked back in time goes next
+    blocker: Blocker = Blocker.NONE
+    ready_ns: int = 0  # when the segment would have begun if no other rank had been needed
+    dependencies: Sequence[Dependency] = ()
+    slowdown: Slowdown | None = None
+    masked_since_ns: int | None = None  # when the work began, if the wait seems to have followed the work
+    shared_with: Sequence["Segment"] = ()  # all the peers that left one implicit wait together
+
+
+class Baseline(NamedTuple):
+    """What `PeerComparison` finds when it compares a finalized segment with its peers."""
+
+    has_peers: bool = False
+    usual_paused_ns: int = 0  # how long the peers spent in GC pauses
+    excess_ns: int = 0  # how much longer than its peers the segment took
+    typical_ns: int = 0  # how long this work takes the peers, without GC pauses and expected waits
+    fixed_ns: int = 0  # the segment's length if this rank were like its peers
+    equal_ns: int = 0  # its length if all peers were equally fast
+    fast_ns: int = 0  # its length if the faster half of the peers set the pace
+
+
+class StageBalance(NamedTuple):
+    """What `StageComparison` finds when it compares a segment's pipeline stage with the other stages."""
+
+    excess_ns: int = 0  # the segment's part in its stage's excess over the mean of all stages
+    change_ns: int = 0  # how much longer or shorter it would be if the stages were equally busy
+    fixed_ns: int | None = None  # its length if its stage, too, were like the others; None if not compared
 
 
 @dataclass(eq=False, slots=True)
-class Segment:
-    """It ends at the moment at which the rank issues a call, or begins to wait for one."""
+class SegmentEnd:
+    """What `RankIngest` knows from one event: the rank has issued a call, or begun to wait for one."""
 
     rank: int
     call: RankCall
-    end_ns: int
-    is_wait: bool
+    end_ns: int  # `Timeline` may move it a little later
+    ends_in_wait: bool  # the event is the call's WAIT, and not its START
     backward: int
-    opens: bool = False  # what the rank did before has been left out
-    lead_ns: int | None = None  # if it was timed on a device: how long before that the host got to its end
-    is_exact: bool = True  # else it ended then or later
+    follows_gap: bool  # what the rank did before was left out by downsampling
+    lead_ns: int | None  # if it was timed on a device, how much sooner the host got to this point
+    is_exact: bool  # if not, it ended at `end_ns` or later
 
-    # Set when it is linked.
+
+@dataclass(eq=False, slots=True)
+class Segment(SegmentEnd):
+    """`Timeline` adds the segment's place in the job, and `gpu_overlap` corrects that for a GPU."""
+
     begin_ns: int = 0
-    ready_ns: int = 0  # when it would have begun if no other rank had been needed
-    needs: Sequence[Dependency] = ()
-    slowdown: Slowdown | None = None
-    masked_since_ns: int | None = None  # where its work began, if it seems to have waited after that
-    paused_ns: int = 0
-    flush: int = 0  # how often its pipeline had drained
+    paused_ns: int = 0  # the time in GC pauses
     step: int = 0
-    previous: "Segment | None" = None
-    link: Link = Link.OWN
-    comparable: bool = False  # whether its length is known well enough to set it against its peers'
-    cohorts: Sequence[list["Segment"]] = ()
-    waited_with: Sequence["Segment"] = ()  # all that ended one unseen wait together
-
-    # Set when it is compared.
-    judged: bool = False  # False if any excess but a GC pause would go unseen
-    usual_paused_ns: int = 0
-    excess_ns: int = 0  # over its peers
-    stage_excess_ns: int = 0  # its part in its pipeline stage's excess over the stages' mean
-    typical_ns: int = 0  # how long this work takes its stage, without pauses and excused time
-    cured_ns: int = 0  # its length if this rank were like the others
-    level_ns: int = 0  # its length if all peers were equally fast
-    fast_ns: int = 0  # and if the faster half set the pace
-    balancing_ns: int = 0  # what it would gain or lose if the stages were equally busy
+    flush: int = 0  # how often the rank's pipeline had drained
+    comparable: bool = False  # whether its length is known well enough for a comparison
+    peer_sets: Sequence[list["Segment"]] = ()  # the same work on all ranks; `CriticalPath` collects these
+    wait: Wait = field(default_factory=Wait)
+    baseline: Baseline = Baseline()  # noqa: RUF009
+    balance: StageBalance = StageBalance()  # noqa: RUF009
 
     @property
     def length_ns(self) -> int:
@@ -83,14 +93,23 @@ class Segment:
 
     @property
     def queued_ns(self) -> int | None:
-        """Its last part, in which the device had all its work and nothing on the host could matter."""
+        """Returns the length of its last part, in which all was queued on the device."""
         return None if self.lead_ns is None else min(self.lead_ns, self.length_ns)
 
     @property
     def on_host(self) -> tuple[int, int]:
-        """The period before that."""
+        """Returns the period before all was queued. Only in this period can the host delay the device."""
         return self.begin_ns, self.end_ns - (self.queued_ns or 0)
 
-    def let_go(self) -> None:
-        """Refer to no other stretch, so that the past can be freed."""
-        self.previous, self.cohorts, self.needs, self.waited_with = None, (), (), ()
+    @property
+    def is_compared(self) -> bool:
+        """If it was compared with neither peers nor stages, any excess but a GC pause goes unseen."""
+        return self.baseline.has_peers or self.balance.fixed_ns is not None
+
+    @property
+    def fixed_ns(self) -> int:
+        return self.baseline.fixed_ns if self.balance.fixed_ns is None else self.balance.fixed_ns
+
+    def release(self) -> None:
+        """Drops the references to other segments, so that the past can be freed."""
+        self.peer_sets, self.wait.previous, self.wait.dependencies, self.wait.shared_with = (), None, (), ()

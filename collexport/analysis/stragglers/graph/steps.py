@@ -1,4 +1,4 @@
-"""Tells a rank's steps from the rhythm of its calls, since we do not see the training loop."""
+"""Infers a rank's training steps from the pattern of its calls, since we do not see the training loop."""
 
 from collections import OrderedDict, deque
 from collections.abc import Hashable
@@ -9,7 +9,7 @@ from statistics import median_low
 from collexport.protocol.events import NO_BACKWARD, SECOND_NS
 
 STEPS_IN_WINDOW = 5
-MAX_KINDS = 256
+MAX_SERIES = 256
 # Calls that carry less of the traffic do not mark steps: the gather before each checkpoint, say.
 MIN_TRAFFIC_SHARE = 0.05
 # The first steps of a job are all taken for one, since they are often slow for reasons that pass.
@@ -21,9 +21,11 @@ MESSAGES_IN_STEP = 8
 
 
 @dataclass(eq=False, slots=True)
-class _Kind:
+class _Series:
+    """The latest times at which something recurred, such as calls of one kind and size."""
+
     traffic: int = 0
-    messages_before: int = 0  # the rank's, when it last came
+    messages_before: int = 0  # the rank's count of messages at the latest of those times
     times_ns: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_IN_WINDOW + 1))
 
     @property
@@ -32,32 +34,32 @@ class _Kind:
 
     @property
     def period_ns(self) -> int:
-        """The second longest gap: calls may come in bursts, but one long break is not a step."""
+        """Returns the second longest gap: calls may come in bursts, but one long break is not a step."""
         gaps = sorted(later - earlier for earlier, later in pairwise(self.times_ns))
         return gaps[-2] if len(gaps) > 1 else 0
 
 
-class _Flushes:
-    """In a pipeline each microbatch has a backward pass. The step ends with collectives of its own."""
+class _PipelineFlushes:
+    """Counts a pipeline's steps by the collectives that end them, as each microbatch has a backward pass."""
 
     def __init__(self) -> None:
         self.count = self.messages = self.overdue_ns = 0
-        self._latest = _Kind()
+        self._latest = _Series()
 
     @property
     def period_ns(self) -> int:
         return median_low([later - earlier for earlier, later in pairwise(self._latest.times_ns)] or [0])
 
-    def note(self, kind: _Kind, time_ns: int) -> None:
-        if self.messages - max(kind.messages_before, self._latest.messages_before) >= MESSAGES_IN_STEP:
+    def note(self, series: _Series, time_ns: int) -> None:
+        if self.messages - max(series.messages_before, self._latest.messages_before) >= MESSAGES_IN_STEP:
             self.count += 1
             self._latest.times_ns.append(time_ns)
             self.overdue_ns = time_ns + (STEPS_IN_WINDOW * self.period_ns or TRAINING_GAP_NS)
             self._latest.messages_before = self.messages
-        kind.messages_before = self.messages
+        series.messages_before = self.messages
 
 
-class Steps:
+class StepCounter:
     """A step is a backward pass that makes calls, so an evaluation or a checkpoint has none.
 
     In a job without those, it is the time between two calls of the rarest kind that carries traffic.
@@ -66,11 +68,11 @@ class Steps:
     def __init__(self) -> None:
         self.count = 0
         self._period_ns = 0
-        self._flushes = _Flushes()
-        self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
-        self._marker: _Kind | None = None
+        self._flushes = _PipelineFlushes()
+        self._series: OrderedDict[Hashable, _Series] = OrderedDict()
+        self._marker: _Series | None = None  # the calls that mark steps in a job without backward passes
         self._latest_ns = 0
-        self._passes = _Kind()
+        self._passes = _Series()
         self._backward = NO_BACKWARD
 
     @property
@@ -79,54 +81,48 @@ class Steps:
 
     @property
     def flushes(self) -> int:
-        """In a pipeline `count` may go up with each microbatch, and this with each batch. Else it is 0."""
+        """Returns a pipeline's count of batches, where `count` may be that of microbatches, or else 0."""
         return self._flushes.count if self._latest_ns <= self._flushes.overdue_ns else 0
 
-    def note(self, lane: int, nbytes: int, is_message: bool, backward: int, time_ns: int) -> None:
-        key = (lane, nbytes.bit_length())  # sizes may vary a little from step to step
-        kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
-        self._kinds.move_to_end(key)
-        if len(self._kinds) > MAX_KINDS:
-            self._kinds.popitem(last=False)
-        kind.traffic += nbytes + 1
-        kind.times_ns.append(time_ns)
+    def note(self, kind_id: int, nbytes: int, is_message: bool, backward: int, time_ns: int) -> None:
+        key = (kind_id, nbytes.bit_length())  # sizes may vary a little from step to step
+        series = self._series.get(key) or self._series.setdefault(key, _Series())
+        self._series.move_to_end(key)
+        if len(self._series) > MAX_SERIES:
+            self._series.popitem(last=False)
+        series.traffic += nbytes + 1
+        series.times_ns.append(time_ns)
         self._latest_ns = time_ns
         if is_message:
             self._flushes.messages += 1
         else:
-            self._flushes.note(kind, time_ns)
+            self._flushes.note(series, time_ns)
 
         if backward not in (NO_BACKWARD, self._backward):
             self._backward = backward
             self._passes.times_ns.append(time_ns)
             self.count += len(self._passes.times_ns) > MIN_RECURRENCES
-        elif kind is self._marker:
+        elif series is self._marker:
             self.count += not self._is_training()
-        elif self._marker is None and len(kind.times_ns) == MIN_RECURRENCES:
-            self.review()
+        elif self._marker is None and len(series.times_ns) == MIN_RECURRENCES:
+            self.update_period()
 
-    def review(self) -> None:
+    def update_period(self) -> None:
         if self._is_training():
             self._period_ns = self._passes.period_ns
             return
-        current = [
-            kind
-            for kind in self._kinds.values()
-            if len(kind.times_ns) >= MIN_RECURRENCES and self._latest_ns - kind.times_ns[-1] <= kind.span_ns
-        ]
-        floor = MIN_TRAFFIC_SHARE * sum(kind.traffic for kind in current)
-        heavy = [kind for kind in current if kind.traffic >= floor]
+        recurring = (series for series in self._series.values() if len(series.times_ns) >= MIN_RECURRENCES)
+        current = [series for series in recurring if self._latest_ns - series.times_ns[-1] <= series.span_ns]
+        floor = MIN_TRAFFIC_SHARE * sum(series.traffic for series in current)
+        heavy = [series for series in current if series.traffic >= floor]
         if not heavy:
             return
-        rarest = max(heavy, key=lambda kind: kind.period_ns)
+        rarest = max(heavy, key=lambda series: series.period_ns)
         # Several kinds come once a step. Changing between them would count steps twice.
-        if (
-            self._marker is None
-            or self._marker not in heavy
-            or rarest.period_ns > 1.5 * self._marker.period_ns
-        ):
-            self._marker = rarest
-        self._period_ns = self._marker.period_ns
+        marker = self._marker
+        if marker is None or marker not in heavy or rarest.period_ns > 1.5 * marker.period_ns:
+            self._marker = marker = rarest
+        self._period_ns = marker.period_ns
 
     def _is_training(self) -> bool:
         times_ns = self._passes.times_ns

@@ -1,129 +1,124 @@
-"""Cuts one rank's time into stretches of its own work, and links each to what it had to wait for."""
+"""Cuts a rank's time into segments of its own work, and links each to what the rank waited for before it."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from operator import attrgetter
 
-from collexport.analysis.stragglers.attribution.profile import Samples
-from collexport.analysis.stragglers.attribution.transfer_times import Transfers
-from collexport.analysis.stragglers.graph.gc_pauses import Pauses
-from collexport.analysis.stragglers.graph.gpu_overlap import SideCalls
+from collexport.analysis.stragglers.graph.gc_pauses import GcPauses
+from collexport.analysis.stragglers.graph.gpu_overlap import SideStreamCalls
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
 from collexport.analysis.stragglers.graph.pipelines import Stage
-from collexport.analysis.stragglers.graph.segment import Dependency, Link, Segment, Slowdown
-from collexport.analysis.stragglers.graph.steps import Steps
-from collexport.protocol.events import (
-    BLOCKING,
-    DEVICE,
-    MILLISECOND_NS,
-    NO_BACKWARD,
-    POINT_TO_POINT,
-    REPLAY,
-    SIDE_STREAM,
-    UNSEEN_WAIT,
-    UNTIMED,
-)
+from collexport.analysis.stragglers.graph.segment import Blocker, Dependency, Segment, Wait
+from collexport.analysis.stragglers.graph.steps import StepCounter
+from collexport.analysis.stragglers.graph.thread_samples import ThreadSamples
+from collexport.analysis.stragglers.graph.transfer_times import Slowdown, TransferTimes
+from collexport.protocol import events
+from collexport.protocol.events import MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, REPLAY, UNTIMED
 
 # A `wait()` that returns sooner than this, with everybody there already, did not block.
 BLOCKED_NS = MILLISECOND_NS
+# Peers were in an implicit wait if they began this far apart, and ended this many times closer together.
+MIN_APART_NS = 5 * MILLISECOND_NS
+TOGETHER_RATIO = 4
 MAX_UNWAITED = 1024
-MAX_LANES = 4096
+MAX_CALL_KINDS = 4096
 _START = attrgetter("start_ns")
 
 
 class Timeline:
+    """One rank's segments. `arrival_of` finds the segment, on any rank, that ended by issuing a call."""
+
     def __init__(self, rank: int, arrival_of: Callable[[RankCall], Segment | None]) -> None:
         self.rank = rank
-        self.pauses = Pauses()
-        self.samples = Samples(self.pauses)
-        self.steps = Steps()
+        self.pauses = GcPauses()
+        self.samples = ThreadSamples(self.pauses)
+        self.steps = StepCounter()
         self.stage: Stage | None = None
         self.unlinked: deque[Segment] = deque()
-        self.head: Segment | None = None
+        self.head: Segment | None = None  # the latest linked segment
         self.waited_ns = 0
-        self.is_excerpted = False  # then its waits are counted elsewhere
+        self.is_downsampled = False  # if so, the batch summaries supply `waited_ns`
         self._arrival_of = arrival_of
-        self._transfers = Transfers()
-        self._unwaited: deque[RankCall] = deque(maxlen=MAX_UNWAITED)
-        self._in_flight: list[RankCall] = []
-        self._side_calls = SideCalls()
-        self._together: list[RankCall] = []
-        self._waits_in_sight: set[tuple[int, bool]] = set()
-        self._lanes: dict[Hashable, int] = {}
-        self._role = 0
-        self._position: Hashable = None  # of the head, in the program
+        self._transfer_times = TransferTimes()
+        self._unwaited: deque[RankCall] = deque(maxlen=MAX_UNWAITED)  # asynchronous calls with no WAIT yet
+        self._in_flight: list[RankCall] = []  # calls that never get a WAIT, and may still run
+        self._side_calls = SideStreamCalls()
+        self._batched: list[RankCall] = []  # the calls so far of a wait for several
+        self._explicit_waits: set[tuple[int, bool]] = set()  # the patterns of calls that have had a WAIT
+        self._kind_ids: dict[Hashable, int] = {}
+        self._program_hash = 0  # equal on ranks that make the same kinds of call in the same order
+        self._position: Hashable = None  # where in the program the head ends
 
     def learn_from(self, other: "Timeline") -> None:
-        """A few stretches do not show which calls are waited for in sight. A like program's do."""
-        if other._role == self._role:
-            self._waits_in_sight |= other._waits_in_sight
+        """Copies which calls get a WAIT from a rank with the same program. A few segments do not show it."""
+        if other._program_hash == self._program_hash:
+            self._explicit_waits |= other._explicit_waits
 
-    def add(self, stretch: Segment) -> None:
-        """A device's events come a little late, after those of the host's calls that followed them."""
+    def add(self, segment: Segment) -> None:
+        """Queues a segment in the order of time. A device's events come a little later than the host's."""
         later = 0
-        for other in reversed(self.unlinked) if stretch.lead_ns is not None else ():
-            if other.lead_ns is not None or other.end_ns <= stretch.end_ns:
+        for other in reversed(self.unlinked) if segment.lead_ns is not None else ():
+            if other.lead_ns is not None or other.end_ns <= segment.end_ns:
                 break
             later += 1
-        self.unlinked.insert(len(self.unlinked) - later, stretch)
+        self.unlinked.insert(len(self.unlinked) - later, segment)
 
     def link_next(self) -> tuple[Segment, tuple[Hashable, ...]]:
-        """Link the oldest unlinked stretch. Returns it with the keys under which to look for its peers."""
-        stretch, before = self.unlinked.popleft(), self.head
-        self.head, call = stretch, stretch.call
-        if stretch.opens:
+        """Links the oldest unlinked segment. Returns it with the keys under which to look for its peers."""
+        segment, before = self.unlinked.popleft(), self.head
+        self.head, call = segment, segment.call
+        if segment.follows_gap:
             before = None
             self._unwaited.clear()
         start, is_message = call.start, call.start.operation in POINT_TO_POINT
-        if not stretch.is_wait:
-            call.lane = self.lane(call)
-            self.steps.note(call.lane, start.nbytes, is_message, stretch.backward, stretch.end_ns)
-        left, self._position = self._position, (call.lane, start.tag, start.sequence, stretch.is_wait)
-        stretch.step, stretch.flush = self.steps.count, self.steps.flushes
+        if not segment.ends_in_wait:
+            call.kind_id = self.kind_id(call)
+            self.steps.note(call.kind_id, start.nbytes, is_message, segment.backward, segment.end_ns)
+        origin = self._position
+        self._position = (call.kind_id, start.tag, start.sequence, segment.ends_in_wait)
+        segment.step, segment.flush = self.steps.count, self.steps.flushes
         if before is None:
-            stretch.begin_ns = stretch.ready_ns = stretch.end_ns
-            return stretch, ()
+            segment.begin_ns = segment.wait.ready_ns = segment.end_ns
+            return segment, ()
 
-        stretch.end_ns = max(stretch.end_ns, before.end_ns)
-        stretch.begin_ns = stretch.ready_ns = before.end_ns
-        stretch.previous = before
-        is_timed = stretch.is_exact and not (call.start.flags | before.call.start.flags) & UNTIMED
-        stretch.comparable = is_timed
-        if awaited := self._awaited(before, stretch):
-            self._resume(stretch, before, awaited)
+        segment.end_ns = max(segment.end_ns, before.end_ns)
+        segment.begin_ns = segment.wait.ready_ns = before.end_ns
+        segment.wait.previous = before
+        is_timed = segment.is_exact and not (call.start.flags | before.call.start.flags) & UNTIMED
+        segment.comparable = is_timed
+        if awaited := self._awaited(before, segment):
+            self._link_wait(segment, before, awaited)
             if before.lead_ns is None:  # the host does not wait with its device
-                self.samples.note_wait(before.end_ns, stretch.begin_ns)
+                self.samples.note_wait(before.end_ns, segment.begin_ns)
         # Without the device's times, queued work may have hidden a pause.
-        stretch.paused_ns = self.pauses.total_ns(*stretch.on_host) if is_timed else 0
-        if not stretch.is_exact:  # it would make its peers look slow
-            return stretch, ()
+        segment.paused_ns = self.pauses.total_ns(*segment.on_host) if is_timed else 0
+        if not segment.is_exact:  # it would make its peers look slow
+            return segment, ()
 
         # Peers run the same program in other groups, or at least go between the same two collectives.
-        key = (self._role, self.stage, left, self._position)
+        key = (self._program_hash, self.stage, origin, self._position)
         if is_message or before.call.start.operation in POINT_TO_POINT:
-            return stretch, (key,)
-        return stretch, (
-            key,
-            tuple((s.call.group.key, s.call.start.sequence, s.is_wait) for s in (before, stretch)),
-        )
+            return segment, (key,)
+        between = tuple((s.call.group.key, s.call.start.sequence, s.ends_in_wait) for s in (before, segment))
+        return segment, (key, between)
 
-    def _awaited(self, before: Segment, stretch: Segment) -> list[RankCall]:
-        """The calls that the rank waited for between the two."""
+    def _awaited(self, before: Segment, segment: Segment) -> list[RankCall]:
+        """Returns the calls that the rank waited for between the two segments, with a WAIT or without."""
         awaited: list[RankCall] = []
         call = before.call
-        if call.start.flags & UNSEEN_WAIT:
+        if call.start.flags & events.UNSEEN_WAIT:
             calls, self._in_flight = [*self._in_flight[-MAX_UNWAITED:], call], []
             for call in calls:
-                is_over = call.over and (call.end_ns or 0) <= stretch.end_ns
+                is_over = call.has_ended and (call.end_ns or 0) <= segment.end_ns
                 (awaited if is_over else self._in_flight).append(call)
             return awaited
         if before.lead_ns is not None:
-            awaited += self._side_calls.awaited(before, stretch)
-        if before.is_wait:
-            self._waits_in_sight.add(self._habit(call))
-        if call.start.flags & SIDE_STREAM:
-            pass
-        elif before.is_wait or call.start.flags & BLOCKING:
+            awaited += self._side_calls.awaited(before, segment)
+        if before.ends_in_wait:
+            self._explicit_waits.add(_wait_pattern(call))
+        if call.start.flags & events.SIDE_STREAM:
+            pass  # `_side_calls` has taken it
+        elif before.ends_in_wait or call.start.flags & events.BLOCKING:
             awaited.append(call)
         elif call.start.operation not in POINT_TO_POINT:
             self._unwaited.append(call)
@@ -132,146 +127,163 @@ class Timeline:
         # and for other calls at once.
         while self._unwaited:
             call = self._unwaited[0]
-            if call.start.backward == stretch.backward != NO_BACKWARD:
+            if call.start.backward == segment.backward != NO_BACKWARD:
                 break
             self._unwaited.popleft()
-            if not call.waited_for and self._habit(call) not in self._waits_in_sight:
+            if not call.waited_for and _wait_pattern(call) not in self._explicit_waits:
                 done_ns = _done_ns(call, _matched(call))
-                if done_ns is None or done_ns <= stretch.end_ns:
+                if done_ns is None or done_ns <= segment.end_ns:
                     awaited.append(call)
 
-        # A device waits for the messages of one batch at once, and for the calls of one replay.
-        awaited, self._together = self._together + awaited, []
-        is_at_once = before.is_wait and stretch.is_wait and stretch.end_ns - before.end_ns < BLOCKED_NS
-        if (is_at_once and stretch.lead_ns is not None) or before.call in stretch.call.replayed_with:
-            awaited, self._together = [], awaited
+        # A device waits for the messages of one batch at once, and for the calls of one graph's replay.
+        awaited, self._batched = self._batched + awaited, []
+        are_waits = segment.lead_ns is not None and before.ends_in_wait and segment.ends_in_wait
+        is_batch = are_waits and segment.end_ns - before.end_ns < BLOCKED_NS
+        if is_batch or before.call in segment.call.replayed_with:
+            awaited, self._batched = [], awaited
         return awaited
 
-    def _resume(self, stretch: Segment, before: Segment, awaited: list[RankCall]) -> None:
-        """Move the stretch's beginning to the end of the wait, and link it to the rank that ended that."""
-        releasers, needs = [], []
+    def _link_wait(self, segment: Segment, before: Segment, awaited: list[RankCall]) -> None:
+        """Moves the segment's beginning to the end of the wait, and links it to the rank that came last."""
+        wait, last_arrivals, dependencies = segment.wait, [], []
         for call in awaited:
             done_ns = _done_ns(call, collective := _matched(call))
-            if collective is not None and (done_ns is None or done_ns > stretch.end_ns):
-                # We do not know when the wait ended; but the rank has gone on, so it was after all had come.
-                stretch.comparable = False
-                done_ns = collective.last_arrival_before(stretch.end_ns).start_ns
-            if done_ns is None or done_ns > stretch.end_ns:
-                stretch.comparable = False
+            if collective is not None and (done_ns is None or done_ns > segment.end_ns):
+                # The wait's end is unknown. But the rank has gone on, so all members had arrived by then.
+                segment.comparable = False
+                done_ns = collective.last_arrival_before(segment.end_ns).start_ns
+            if done_ns is None or done_ns > segment.end_ns:
+                segment.comparable = False
                 if collective is None:
-                    stretch.link = Link.BLIND
+                    wait.blocker = Blocker.UNKNOWN
             elif collective is None:
                 if done_ns > before.end_ns:
-                    stretch.link = Link.BLIND
-                    stretch.begin_ns = max(stretch.begin_ns, done_ns)
-                    stretch.ready_ns = max(stretch.ready_ns, done_ns)
+                    wait.blocker = Blocker.UNKNOWN
+                    segment.begin_ns = max(segment.begin_ns, done_ns)
+                    wait.ready_ns = max(wait.ready_ns, done_ns)
             else:
-                if self.samples.hindered_share and before.lead_ns is None:
-                    done_ns -= self._hindered_ns(collective, done_ns, before)
-                stretch.begin_ns = max(stretch.begin_ns, done_ns)
+                if self.samples.contention_share and before.lead_ns is None:
+                    done_ns -= self._contention_ns(collective, done_ns, before)
+                segment.begin_ns = max(segment.begin_ns, done_ns)
                 if call.start.flags & REPLAY and collective.last_launched().last_arrival.start_ns <= done_ns:
                     collective = collective.last_launched()
                 if not collective.has_known_last:
-                    stretch.link = Link.BLIND
-                releasers.append(releaser := collective.last_arrival_before(done_ns))
-                needs.append(_need(stretch, before, collective, releaser, done_ns))
-        stretch.needs = needs
-        if stretch.link is Link.BLIND or not releasers:
+                    wait.blocker = Blocker.UNKNOWN
+                last_arrivals.append(last := collective.last_arrival_before(done_ns))
+                dependencies.append(_dependency(wait, before, collective, last, done_ns))
+        wait.dependencies = dependencies
+        if wait.blocker is Blocker.UNKNOWN or not last_arrivals:
             return
 
-        releaser = max(releasers, key=_START)
+        last = max(last_arrivals, key=_START)
         if before.lead_ns is not None and before.call.start.operation in POINT_TO_POINT:
             # The messages of a batch end together, so each seems to take until the last partner has come.
-            stretch.needs = [
-                need._replace(transfer_ns=min(need.transfer_ns, stretch.begin_ns - releaser.start_ns))
-                for need in needs
+            wait.dependencies = [
+                each._replace(transfer_ns=min(each.transfer_ns, segment.begin_ns - last.start_ns))
+                for each in dependencies
             ]
-        # Without sizes, a larger transfer would pass for a slower one. A replay is mostly computing.
-        has_transfer = stretch.comparable and not releaser.start.flags & REPLAY
-        if has_transfer and releaser.collective is not None and releaser.collective.nbytes:
-            self._time_transfers(stretch, releaser.collective, max(stretch.ready_ns, releaser.start_ns))
-        self.waited_ns += 0 if self.is_excerpted else max(0, releaser.start_ns - before.end_ns)
-        if releaser.start_ns < before.end_ns and stretch.begin_ns - before.end_ns < BLOCKED_NS:
+        # Without sizes, a larger transfer would pass for a slower one. A graph's replay is mostly computing.
+        has_transfer = segment.comparable and not last.start.flags & REPLAY
+        if has_transfer and last.collective is not None and last.collective.nbytes:
+            self._time_transfers(segment, last.collective, max(wait.ready_ns, last.start_ns))
+        self.waited_ns += 0 if self.is_downsampled else max(0, last.start_ns - before.end_ns)
+        if last.start_ns < before.end_ns and segment.begin_ns - before.end_ns < BLOCKED_NS:
             return
-        arrival = self._arrival_of(releaser)
+        arrival = self._arrival_of(last)
         # Paths must lead back in time, whatever the clocks' errors.
-        if arrival is not None and arrival.end_ns < stretch.end_ns:
-            stretch.previous, stretch.link = arrival, Link.RELEASED
+        if arrival is not None and arrival.end_ns < segment.end_ns:
+            wait.previous, wait.blocker = arrival, Blocker.LAST_ARRIVAL
         else:
-            stretch.link = Link.BLIND
+            wait.blocker = Blocker.UNKNOWN
 
-    def _hindered_ns(self, collective: Collective, done_ns: int, before: Segment) -> int:
-        """By how much the rank may have left late for want of a core or the GIL. That is its own time."""
+    def _contention_ns(self, collective: Collective, done_ns: int, before: Segment) -> int:
+        """Returns how late the rank may have left for lack of a core or the GIL. That is its own time."""
         if not collective.synchronises or collective.first_end_ns is None:
             return 0
         late_ns = done_ns - max(collective.first_end_ns, before.end_ns)
-        return int(max(0, min(late_ns, self.samples.hindered_share * (done_ns - before.begin_ns))))
+        return int(max(0, min(late_ns, self.samples.contention_share * (done_ns - before.begin_ns))))
 
-    def _time_transfers(self, stretch: Segment, collective: Collective, all_there_ns: int) -> None:
-        """Those that are waited for together queue behind each other, so they are timed as one."""
+    def _time_transfers(self, segment: Segment, collective: Collective, arrived_ns: int) -> None:
+        """Notes a slowdown. Transfers that are awaited together queue up, so they are timed as one."""
         busy_ns, nbytes, until_ns = 0, 0, 0
-        for source, transfer_ns, done_ns in stretch.needs:
+        for source, transfer_ns, done_ns in segment.wait.dependencies:
             busy_ns += max(0, min(transfer_ns, done_ns - until_ns))
             nbytes += source.nbytes if isinstance(source, Collective) else source.start.nbytes
             until_ns = max(until_ns, done_ns)
         call = collective.calls[self.rank]
-        usual_ns = self._transfers.usual_if_slow(call, nbytes, busy_ns)
+        usual_ns = self._transfer_times.usual_if_slow(call, nbytes, busy_ns)
         if usual_ns is not None and busy_ns > usual_ns:
-            stretch.slowdown = Slowdown(
-                max(0, min(busy_ns - usual_ns, stretch.begin_ns - all_there_ns)),
-                busy_ns,
-                usual_ns,
-                nbytes,
-                collective.operation,
-                call.group.key,
-                call.group.label,
-                collective.members,
+            excess_ns = max(0, min(busy_ns - usual_ns, segment.begin_ns - arrived_ns))
+            segment.wait.slowdown = Slowdown(
+                excess_ns, busy_ns, usual_ns, nbytes, collective.operation, call.group, collective.members
             )
 
-    def lane(self, call: RankCall) -> int:
+    def kind_id(self, call: RankCall) -> int:
         """Numbers the kinds of call in the order of their first use, so that like programs agree."""
         key = (call.group.key, call.start.operation, call.start.peer)
-        if key not in self._lanes and len(self._lanes) < MAX_LANES:
-            self._lanes[key] = len(self._lanes)
-            self._role = hash((self._role, call.start.operation, len(call.group.ranks or ())))
-        return self._lanes.get(key, MAX_LANES)
+        if key not in self._kind_ids and len(self._kind_ids) < MAX_CALL_KINDS:
+            self._kind_ids[key] = len(self._kind_ids)
+            self._program_hash = hash((self._program_hash, call.start.operation, len(call.group.ranks or ())))
+        return self._kind_ids.get(key, MAX_CALL_KINDS)
 
-    def _habit(self, call: RankCall) -> tuple[int, bool]:
-        """Calls that are waited for alike. DDP's buckets share their lane with the user's own all-reduces."""
-        return call.lane, call.start.backward != NO_BACKWARD
+
+def relink_implicit_wait(peers: list[Segment], timelines: Mapping[int, Timeline]) -> None:
+    """Peers that begin apart and end together have waited for each other in a way that we cannot see.
+
+    All then begin with the last of them, so that the wait is nobody's work and the path leads to that rank.
+    """
+    if len(peers) < 2 or not all(peer.comparable and peer.peer_sets for peer in peers):
+        return
+    last = max(peers, key=lambda peer: peer.begin_ns)
+    apart_ns = last.begin_ns - min(peer.begin_ns for peer in peers)
+    ends = [peer.end_ns for peer in peers]
+    if apart_ns < max(MIN_APART_NS, TOGETHER_RATIO * (max(ends) - min(ends))) or min(ends) <= last.begin_ns:
+        return
+    together = tuple(peers)
+    blocker = Blocker.UNKNOWN if last.wait.blocker is Blocker.UNKNOWN else Blocker.LAST_ARRIVAL
+    for peer in together:
+        peer.wait.shared_with = together
+        if peer is not last:
+            peer.begin_ns, peer.wait.previous, peer.wait.blocker = last.begin_ns, last.wait.previous, blocker
+            peer.paused_ns = timelines[peer.rank].pauses.total_ns(*peer.on_host)
+
+
+def _wait_pattern(call: RankCall) -> tuple[int, bool]:
+    """Returns a key for calls that are awaited alike. It tells DDP's buckets from the user's all-reduces."""
+    return call.kind_id, call.start.backward != NO_BACKWARD
 
 
 def _done_ns(call: RankCall, collective: Collective | None) -> int | None:
-    """When the call really ended on this rank."""
+    """Estimates when the call really ended on this rank, since its timestamp may be missing or late."""
     if collective is None:
         return call.end_ns
     if call.start.flags & UNTIMED:
         return collective.last_arrival.start_ns
-    if call.end_ns is None and call.start.flags & DEVICE:
+    if call.end_ns is None and call.start.flags & events.DEVICE:
         # The transfer then passes for work, but on all members alike.
         done_ns = (collective.synchronises and collective.first_end_ns) or collective.last_arrival.start_ns
-        return min(done_ns, call.over_ns or done_ns)
+        return min(done_ns, call.ended_by_ns or done_ns)
     if call.end_ns is None:
         return collective.first_end_ns if collective.synchronises else None
-    if call.held_since_ns is None:
+    if call.delayed_since_ns is None:
         return call.end_ns
     # Otherwise a pause that begins as the call ends would pass for transfer time.
     arrived_ns = collective.last_arrival_before(call.end_ns).start_ns
-    return min(call.end_ns, max(call.held_since_ns, arrived_ns, collective.first_end_ns or 0))
+    return min(call.end_ns, max(call.delayed_since_ns, arrived_ns, collective.first_end_ns or 0))
 
 
-def _need(
-    stretch: Segment, before: Segment, collective: Collective, releaser: RankCall, done_ns: int
+def _dependency(
+    wait: Wait, before: Segment, collective: Collective, last: RankCall, done_ns: int
 ) -> Dependency:
-    source = collective if releaser is collective.last_arrival else releaser
+    source = collective if last is collective.last_arrival else last
     first_end_ns = collective.first_end_ns if collective.synchronises else None
     was_over = first_end_ns is not None and first_end_ns < before.end_ns
-    could_have_been_over = before.is_wait and done_ns > before.end_ns > releaser.start_ns
+    could_have_been_over = before.ends_in_wait and done_ns > before.end_ns > last.start_ns
     if could_have_been_over and (was_over or done_ns - before.end_ns < BLOCKED_NS):
         # The wait did not block, so its end says nothing of how long the transfer took.
-        stretch.ready_ns = max(stretch.ready_ns, done_ns)
-        done_ns = min(done_ns, first_end_ns or releaser.start_ns)
-    return Dependency(source, done_ns - releaser.start_ns, done_ns)
+        wait.ready_ns = max(wait.ready_ns, done_ns)
+        done_ns = min(done_ns, first_end_ns or last.start_ns)
+    return Dependency(source, done_ns - last.start_ns, done_ns)
 
 
 def _matched(call: RankCall) -> Collective | None:

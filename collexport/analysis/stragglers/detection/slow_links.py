@@ -1,11 +1,11 @@
-"""Which transfers have become slow, and whose link that must be."""
+"""Works out from the slow transfers whose network link is to blame."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket
-from collexport.analysis.stragglers.graph.segment import Slowdown
+from collexport.analysis.stragglers.graph.transfer_times import Slowdown
 from collexport.protocol.events import SECOND_NS
 
 # A channel with less than this share of the worst one's excess may be chance.
@@ -14,17 +14,17 @@ MIN_CHANNEL_SHARE = 0.1
 MAX_RANKS_BEHIND = 2
 
 
-def worst(episodes: Sequence[DelayBucket]) -> Slowdown:
-    return _channels(episodes)[0]
+def worst(buckets: Sequence[DelayBucket]) -> Slowdown:
+    return _channels(buckets)[0]
 
 
-def describe(episodes: Sequence[DelayBucket]) -> tuple[tuple[int, ...], dict[str, Any]]:
-    """The ranks behind the slow link if they can be told, and the evidence."""
-    channels = _channels(episodes)
+def describe(buckets: Sequence[DelayBucket]) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """Returns the ranks behind the slow link, if they can be told, and the finding's evidence."""
+    channels = _channels(buckets)
     common = set(channels[0].members).intersection(*(channel.members for channel in channels[1:]))
     evidence = {
         "operation": channels[0].operation.name,
-        "group": channels[0].group_label,
+        "group": channels[0].group.label,
         "bytes": channels[0].nbytes,
         "transfer_seconds": round(channels[0].transfer_ns / SECOND_NS, 6),
         "usual_transfer_seconds": round(channels[0].usual_ns / SECOND_NS, 6),
@@ -33,11 +33,11 @@ def describe(episodes: Sequence[DelayBucket]) -> tuple[tuple[int, ...], dict[str
     return tuple(sorted(common)) if len(common) <= MAX_RANKS_BEHIND else (), evidence
 
 
-def _channels(episodes: Sequence[DelayBucket]) -> list[Slowdown]:
-    """A recent transfer of each, the worst channel first."""
+def _channels(buckets: Sequence[DelayBucket]) -> list[Slowdown]:
+    """Returns a recent transfer of each slow channel, the worst channel first."""
     excess_ns, latest = Counter[object](), {}
-    for episode in episodes:
-        for key, channel in episode.channels.items():
+    for bucket in buckets:
+        for key, channel in bucket.channels.items():
             excess_ns[key] += channel.excess_ns
             latest[key] = channel.latest
     ranked = excess_ns.most_common()

@@ -1,39 +1,54 @@
-"""How long one rank's transfers usually take, from the last member's arrival to the end."""
+"""Notices when a rank's transfers become slower than they were. A transfer begins with the last arrival."""
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from statistics import median_high, median_low
+from typing import NamedTuple
 
 from collexport.analysis.stragglers.graph.matching import RankCall
-from collexport.protocol.events import SECOND_NS
+from collexport.protocol.events import SECOND_NS, Group, Operation
 
 # Transfers vary by less than this from one minute to the next on a link that is fine.
 SLOW_RATIO = 2
 # Where they have hardly varied in this many blocks, a smaller change is enough.
 STEADY_SLOW_RATIO = 1.4
 STEADY_BLOCKS = 8
-# Small transfers feel a slow link less. They count from this on, while large ones have lately proved it.
+# A slow link affects small transfers less. This ratio is enough while others on it are clearly slow.
 ALSO_SLOW_RATIO = 1.2
-PROOF_NS = 5 * SECOND_NS
+SLOW_LINK_NS = 5 * SECOND_NS
 # The usual time is the median of the latest blocks that were not slow. A block has this many
 # transfers, and lasts this long.
-BLOCK = 3
+BLOCK_SIZE = 3
 BLOCK_NS = SECOND_NS // 2
 KEPT_BLOCKS = 64
 MAX_CHANNELS = 256
 SIZES_PER_DOUBLING = 4
 
 
+class Slowdown(NamedTuple):
+    """A transfer that took longer than it used to."""
+
+    excess_ns: int  # by how much that lengthened the wait
+    transfer_ns: int
+    usual_ns: int
+    nbytes: int
+    operation: Operation
+    group: Group
+    members: Sequence[int]
+
+
 @dataclass(slots=True)
 class _Channel:
+    """The transfers of one group, peer, operation and size."""
+
     block_began_ns: int
-    block: deque[int] = field(default_factory=lambda: deque(maxlen=4 * BLOCK))
+    block: deque[int] = field(default_factory=lambda: deque(maxlen=4 * BLOCK_SIZE))
     blocks: deque[int] = field(default_factory=lambda: deque(maxlen=KEPT_BLOCKS))
     usual_ns: int | None = None
     is_slow: bool = False
-    is_proof: bool = False  # slow beyond doubt
+    is_clearly_slow: bool = False
 
 
 def _slow_ratio(channel: _Channel) -> float:
@@ -43,12 +58,12 @@ def _slow_ratio(channel: _Channel) -> float:
     return min(SLOW_RATIO, max(STEADY_SLOW_RATIO, spread))
 
 
-class Transfers:
+class TransferTimes:
     def __init__(self) -> None:
         self._channels: OrderedDict[tuple[Hashable, ...], _Channel] = OrderedDict()
 
     def usual_if_slow(self, call: RankCall, nbytes: int, transfer_ns: int) -> int | None:
-        """Note a transfer. If those like it have become slow, return what they used to take."""
+        """Notes a transfer. If those like it have become slow, returns what they used to take."""
         size = int(SIZES_PER_DOUBLING * math.log2(nbytes + 1))
         key = (call.group.key, call.start.peer, call.start.operation, size)
         channel = self._channels.get(key) or self._channels.setdefault(key, _Channel(call.start_ns))
@@ -57,12 +72,14 @@ class Transfers:
             self._channels.popitem(last=False)
 
         channel.block.append(transfer_ns)
-        if len(channel.block) >= BLOCK and call.start_ns - channel.block_began_ns >= BLOCK_NS:
+        if len(channel.block) >= BLOCK_SIZE and call.start_ns - channel.block_began_ns >= BLOCK_NS:
             typical_ns = median_low(channel.block)
             # Clocks are compared here, so their error could pass for a change.
             ratio = (typical_ns - 2 * call.uncertainty_ns) / (channel.usual_ns or math.inf)
-            channel.is_proof = ratio > _slow_ratio(channel)
-            channel.is_slow = channel.is_proof or (ratio > ALSO_SLOW_RATIO and self._has_proof(call))
+            channel.is_clearly_slow = ratio > _slow_ratio(channel)
+            channel.is_slow = channel.is_clearly_slow or (
+                ratio > ALSO_SLOW_RATIO and self._is_link_slow(call)
+            )
             if not channel.is_slow:
                 channel.blocks.append(typical_ns)
                 channel.usual_ns = median_high(channel.blocks)
@@ -70,11 +87,11 @@ class Transfers:
             channel.block_began_ns = call.start_ns
         return channel.usual_ns if channel.is_slow else None
 
-    def _has_proof(self, call: RankCall) -> bool:
-        """Whether other transfers over the same links are slow."""
+    def _is_link_slow(self, call: RankCall) -> bool:
+        """Returns whether other transfers over the same links are slow."""
         links = (call.group.key, call.start.peer)
         return any(
-            channel.is_proof and call.start_ns - channel.block_began_ns < PROOF_NS
+            channel.is_clearly_slow and call.start_ns - channel.block_began_ns < SLOW_LINK_NS
             for key, channel in self._channels.items()
             if key[:2] == links
         )

@@ -1,4 +1,4 @@
-"""What a rank did with a stretch of its time, from its samples."""
+"""Keeps the samples of a rank's training thread, and sums them up into a profile of any period."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -6,27 +6,27 @@ from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from typing import Literal, TypeVar
 
-from collexport.analysis.stragglers.graph.gc_pauses import Pauses
+from collexport.analysis.stragglers.graph.gc_pauses import GcPauses
 from collexport.protocol.events import SAMPLE_NS, Activity, Batch, Sample
 
 MAX_SAMPLES = 20_000
 MAX_LINES = 48
-# Samples must cover this much of a stretch to describe it.
+# Samples must cover this much of a segment to describe it.
 MIN_COVERAGE = 0.7
 _BEGIN, _END = attrgetter("begin_ns"), attrgetter("end_ns")
 
 K = TypeVar("K")
-ThreadState = Literal["cpu", "run_queue", "gil", "asleep", "device"]  # the last: its GPU had work
+ThreadState = Literal["cpu", "run_queue", "gil", "asleep", "device"]  # "device": its GPU had work
 
 
 @dataclass(slots=True)
 class Profile:
-    """Nanoseconds outside GC pauses, divided up in three ways."""
+    """The nanoseconds of a period outside GC pauses, by thread state, by line and by holder of the GIL."""
 
     states: Counter[ThreadState] = field(default_factory=Counter)
     places: Counter[tuple[Activity | None, str | None]] = field(default_factory=Counter)
-    holders: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # of the GIL: thread and line
-    doubtful_sleep_ns: int = 0  # the part of `asleep` in which it may have waited for helpers without a core
+    gil_holders: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # by thread and line
+    ambiguous_sleep_ns: int = 0  # the part of "asleep" that may be a wait for native threads without a core
 
     @property
     def total_ns(self) -> int:
@@ -34,21 +34,19 @@ class Profile:
 
     def add(self, other: "Profile", weight: float = 1.0) -> None:
         _add(self.states, other.states, weight)
-        _add(self.holders, other.holders, weight)
-        self.doubtful_sleep_ns += int(weight * other.doubtful_sleep_ns)
+        _add(self.gil_holders, other.gil_holders, weight)
+        self.ambiguous_sleep_ns += int(weight * other.ambiguous_sleep_ns)
         for (activity, where), time_ns in other.places.items():
             has_room = (activity, where) in self.places or len(self.places) < MAX_LINES
             self.places[activity, where if has_room else None] += int(weight * time_ns)
 
 
-class Samples:
-    """One rank's, on the hub's clock."""
-
-    def __init__(self, pauses: Pauses) -> None:
-        self.hindered_share = 0.0  # of its latest time, spent waiting for a core or for the GIL
-        self.stalled_share = 0.0  # the same, without the waits of its native helpers
-        self.lacks_gil = False  # more than it lacks a core
-        self.crowding = 0.0  # of the time in which it could have run, spent waiting for a core
+class ThreadSamples:
+    def __init__(self, pauses: GcPauses) -> None:
+        self.contention_share = 0.0  # the share of the latest batch spent waiting for a core or the GIL
+        self.own_contention_share = 0.0  # the same share, without the waits of native helper threads
+        self.lacks_gil = False  # it waits more for the GIL than for a core
+        self.run_queue_share = 0.0  # the share of its runnable time in which it had no core
         self._helpers_starve = False  # on average, more than one native thread is waiting for a core
         self._run_queue_ns = 0
         self._pauses = pauses
@@ -67,10 +65,10 @@ class Samples:
             length_ns = max(1, new[-1].end_ns - new[0].begin_ns)
             queued_ns, gil_ns = sum(s.run_queue_ns for s in new), sum(s.gil_ns for s in new)
             own_ns = min(queued_ns, max(0, batch.run_queue_ns - self._run_queue_ns))
-            self.hindered_share = (queued_ns + gil_ns) / length_ns
-            self.stalled_share = (own_ns + gil_ns) / length_ns
+            self.contention_share = (queued_ns + gil_ns) / length_ns
+            self.own_contention_share = (own_ns + gil_ns) / length_ns
             self.lacks_gil = gil_ns > own_ns
-            self.crowding = queued_ns / max(1, queued_ns + gil_ns + sum(s.cpu_ns for s in new))
+            self.run_queue_share = queued_ns / max(1, queued_ns + gil_ns + sum(s.cpu_ns for s in new))
             self._helpers_starve = (batch.native_run_queue_ns or 0) > length_ns
             self._run_queue_ns = batch.run_queue_ns
         self._samples += new
@@ -84,21 +82,19 @@ class Samples:
         del self._samples[: bisect_right(self._samples, before_ns, key=_END)]
         del self._waits[: bisect_right(self._waits, before_ns, key=itemgetter(1))]
 
-    def hindered_ns(self, begin_ns: int, end_ns: int) -> int:
-        """For how much of this period the rank waited for a core or for the GIL."""
-        first = bisect_right(self._samples, begin_ns, key=_END)
+    def contention_ns(self, begin_ns: int, end_ns: int) -> int:
+        """Returns for how much of this period the rank waited for a core or for the GIL."""
         return sum(
             (min(end_ns, s.end_ns) - max(begin_ns, s.begin_ns))
             * min(s.run_queue_ns + s.gil_ns, s.end_ns - s.begin_ns)
             // max(1, s.end_ns - s.begin_ns)
-            for s in self._samples[first : bisect_left(self._samples, end_ns, key=_BEGIN)]
+            for s in self._overlapping(begin_ns, end_ns)
         )
 
     def profile(self, begin_ns: int, end_ns: int) -> Profile | None:
-        """Of a period of the rank's own work. None if the samples are too few."""
+        """Returns the profile of a period of the rank's own work, or None if the samples are too few."""
         profile, covered_ns, length_ns = Profile(), 0, end_ns - begin_ns
-        first = bisect_right(self._samples, begin_ns, key=_END)
-        for sample in self._samples[first : bisect_left(self._samples, end_ns, key=_BEGIN)]:
+        for sample in self._overlapping(begin_ns, end_ns):
             if sample.dense or 2 * (sample.end_ns - sample.begin_ns) < length_ns:
                 overlap = (max(begin_ns, sample.begin_ns), min(end_ns, sample.end_ns))
                 covered_ns += overlap[1] - overlap[0]
@@ -106,23 +102,22 @@ class Samples:
                 # A stack shows one moment, so it stands for its whole period if that moment is in ours.
                 if sample.end_ns <= end_ns:
                     period_ns = self._unpaused_ns(sample.begin_ns, sample.end_ns)
-                    period_ns = min(period_ns, length_ns + 2 * SAMPLE_NS)
-                    profile.places[sample.activity, sample.where] += int(
-                        (1 - sample.device_share) * period_ns
-                    )
+                    host_ns = (1 - sample.device_share) * min(period_ns, length_ns + 2 * SAMPLE_NS)
+                    profile.places[sample.activity, sample.where] += int(host_ns)
         return profile if covered_ns >= MIN_COVERAGE * length_ns > 0 else None
 
+    def _overlapping(self, begin_ns: int, end_ns: int) -> list[Sample]:
+        first = bisect_right(self._samples, begin_ns, key=_END)
+        return self._samples[first : bisect_left(self._samples, end_ns, key=_BEGIN)]
+
     def _count(self, profile: Profile, sample: Sample, begin_ns: int, end_ns: int) -> None:
-        """A waiting thread sleeps, so all else that the sample has counted belongs to its own work."""
+        """Adds a sample's states. A thread sleeps while it waits, so all other states are its own work."""
         first = bisect_right(self._waits, sample.begin_ns, key=itemgetter(1))
         waits = self._waits[first : bisect_left(self._waits, sample.end_ns, key=itemgetter(0))]
         waited_ns = sum(min(end, sample.end_ns) - max(begin, sample.begin_ns) for begin, end in waits)
         unpaused_ns = self._unpaused_ns(sample.begin_ns, sample.end_ns)
-        states: dict[ThreadState, int] = {
-            "cpu": sample.cpu_ns,
-            "gil": sample.gil_ns,
-            "run_queue": sample.run_queue_ns,
-        }
+        states: dict[ThreadState, int]
+        states = {"cpu": sample.cpu_ns, "gil": sample.gil_ns, "run_queue": sample.run_queue_ns}
         # A pause was counted as running, or, if another thread collected, as waiting for the GIL.
         paused_ns = sample.end_ns - sample.begin_ns - unpaused_ns
         for state, time_ns in states.items():
@@ -136,9 +131,9 @@ class Samples:
         share = (1 - sample.device_share) * own_ns / max(1, sum(states.values()))
         _add(profile.states, states, share)
         if self._helpers_starve:
-            profile.doubtful_sleep_ns += int(share * states["asleep"])
+            profile.ambiguous_sleep_ns += int(share * states["asleep"])
         if sample.holder is not None:
-            profile.holders[sample.holder, sample.holder_where] += int(share * states["gil"])
+            profile.gil_holders[sample.holder, sample.holder_where] += int(share * states["gil"])
 
     def _unpaused_ns(self, begin_ns: int, end_ns: int) -> int:
         return end_ns - begin_ns - self._pauses.total_ns(begin_ns, end_ns)
