@@ -123,7 +123,7 @@ class Analyzer:
         self._record(tick)
         return Snapshot(
             report=report,
-            collectives=collectives + stragglers.rest() if self._had_ended else collectives,
+            collectives=collectives + stragglers.flush() if self._had_ended else collectives,
             counters=self._counters,
             caused_delay_ns=stragglers.caused_delay_ns,
             waited_ns=stragglers.waited_ns(),
@@ -131,7 +131,7 @@ class Analyzer:
             cost_history=self._cost_history,
             downsampling_note=self._downsampling_note,
             wants_stacks=stuck.wants_stacks,
-            densely_sampled=stragglers.watched,
+            densely_sampled=stragglers.densely_sampled,
         )
 
     def _downsample(self, each: AnalysisInput) -> list[AnalysisInput]:
@@ -159,7 +159,7 @@ class Analyzer:
             case Note(text):
                 self.notes += (text,)
             case SampledEvents():
-                self._stragglers.read(each)
+                self._stragglers.add_sampled(each)
                 self._downsampling_note = _about(each, self.job.world_size)
             case TimeSkipped(until_ns, is_last):
                 self._stragglers.skip(until_ns)

@@ -21,7 +21,7 @@ def pace_of(
     chronicle: CostHistory | None,
 ) -> detector.StragglerVerdict:
     """The job's window must hold all rounds. The batches of one round end at the same time."""
-    judged, inquired_ns = detector.StragglerDetector(job, Counters().label, in_hindsight=True), 0
+    judged, inquired_ns = detector.StragglerDetector(job, Counters().label, is_offline=True), 0
     if chronicle is not None:
         chronicle.column_ns = int(job.window_seconds * SECOND_NS / COLUMNS) + 1
     for batches in rounds:
@@ -30,7 +30,7 @@ def pace_of(
         collectives = judged.advance(until_ns := batches[0].until_ns)
         if chronicle is not None:
             chronicle.note_pace(judged, collectives, until_ns)
-        if until_ns - inquired_ns > job.window_seconds * SECOND_NS / INQUIRIES and judged.inquire():
+        if until_ns - inquired_ns > job.window_seconds * SECOND_NS / INQUIRIES and judged.update_suspects():
             inquired_ns = until_ns
     return judged.verdict(now, len(judged.ranks))
 

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from collexport.analysis.inputs import AnalysisInput, BatchReceived, TimeSkipped
-from collexport.analysis.stragglers.focus import Focus
+from collexport.analysis.stragglers.detector import Focus
 from collexport.protocol.events import SECOND_NS
 from collexport.protocol.time_sampling import TimeSlices
 

@@ -24,7 +24,7 @@ from collexport.analysis.downsampling.event_buffer import (
 )
 from collexport.analysis.downsampling.event_store import Store
 from collexport.analysis.inputs import EventRange
-from collexport.analysis.stragglers.focus import Focus
+from collexport.analysis.stragglers.detector import Focus
 from collexport.analysis.stragglers.graph.timeline import BLOCKED_NS
 from collexport.protocol.events import (
     BLOCKING,
@@ -61,7 +61,10 @@ def followed(store: Store, world_size: int, focus: Focus) -> list[int]:
                 break
     if len(ranks) > MAX_SHARE * world_size:
         return [*ranks | dict.fromkeys(streams)]
-    return [*ranks | dict.fromkeys(rank for rank in (*suspects, *sorted(focus.watched)) if rank in streams)]
+    return [
+        *ranks
+        | dict.fromkeys(rank for rank in (*suspects, *sorted(focus.densely_sampled)) if rank in streams)
+    ]
 
 
 def _as_slow(store: Store, focus: Focus) -> list[int]:

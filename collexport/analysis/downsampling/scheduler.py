@@ -4,7 +4,7 @@ from collexport.analysis.downsampling import path_sampler
 from collexport.analysis.downsampling.event_store import Store
 from collexport.analysis.downsampling.path_sampler import Trail
 from collexport.analysis.inputs import EventRange, SampledEvents, TimeSkipped
-from collexport.analysis.stragglers.focus import Focus
+from collexport.analysis.stragglers.detector import Focus
 from collexport.protocol.events import SECOND_NS
 from collexport.protocol.time_sampling import TimeSlices
 
@@ -40,7 +40,7 @@ class Excerpts:
         followed = path_sampler.followed(self.store, self._world_size, focus)
         if until_ns <= since_ns:  # the next slice may be minutes away, and the report must tell of it now
             return self._excerpt(followed, [])
-        earliest_ns = max(self._slice_began_ns, focus.settled_ns, since_ns - focus.patience_ns)
+        earliest_ns = max(self._slice_began_ns, focus.finalized_ns, since_ns - focus.timeout_ns)
         runs = self._trail.runs(followed, since_ns, until_ns, earliest_ns)
         self.until_ns = until_ns
         self._recent_events = self._recent_events / 2 + sum(len(run.events) for run in runs)
@@ -53,7 +53,7 @@ class Excerpts:
     def skip(self, whole_until_ns: int, focus: Focus, is_spent: bool) -> TimeSkipped | None:
         """Past what the ranks have not sent, what the store has had to drop, or what there is no time for."""
         # Not in the middle of a long delay, or those would be missed more often than their share.
-        length_ns = min(self.until_ns, focus.settled_ns or self.until_ns) - self._slice_began_ns
+        length_ns = min(self.until_ns, focus.finalized_ns or self.until_ns) - self._slice_began_ns
         is_behind = is_spent and whole_until_ns - self.until_ns > MAX_LAG_NS and length_ns >= focus.slice_ns
         until_ns = (
             whole_until_ns if is_behind or self.store.dropped_until_ns > self.until_ns else self.until_ns

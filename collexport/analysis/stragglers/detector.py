@@ -26,7 +26,7 @@ from collexport.analysis.stragglers.graph.steps import STEPS_IN_WINDOW
 from collexport.protocol.events import SECOND_NS, Batch, JobInfo
 from collexport.report import Cause, Finding, State
 
-# There is no verdict until the job has been watched for this long, or for a quarter of a window.
+# There is no verdict until the job has been observed for this long, or for a quarter of a window.
 WARM_UP_NS = 3 * SECOND_NS
 # A job is called healthy only if this much of its critical path could be compared between ranks.
 MIN_COMPARED_SHARE = 0.5
@@ -43,9 +43,9 @@ class Focus(NamedTuple):
     """What the detector needs from downsampling, when it cannot be given all events."""
 
     suspects: Sequence[int]  # the worst first
-    watched: Collection[int]  # the ranks whose threads are sampled densely
-    settled_ns: int  # all that ended before this time is finalized
-    patience_ns: int  # the critical path may take this long to be finalized
+    densely_sampled: Collection[int]  # the ranks whose threads are sampled often
+    finalized_ns: int  # all that ended before this time has been analysed
+    timeout_ns: int  # the critical path may take this long to be finalized
     slice_ns: int  # the detector needs this long without a gap
 
 
@@ -58,18 +58,18 @@ class StragglerVerdict:
 
 
 class StragglerDetector:
-    def __init__(self, job: JobInfo, label: Callable[[str], str], in_hindsight: bool = False) -> None:
-        """`label` gives the name under which a group is reported."""
+    def __init__(self, job: JobInfo, label: Callable[[str], str], is_offline: bool = False) -> None:
+        """`label` gives the reported name of a process group. `is_offline` is for a job that is over."""
         self._label = label
-        self.job = job
-        self._is_offline = in_hindsight
+        self._job = job
+        self._is_offline = is_offline
         self.ranks: dict[int, RankIngest] = {}
         self.caused_delay_ns: Counter[tuple[int, str]] = Counter()  # by rank and cause
-        self.watched: set[int] = set()  # the ranks that should be sampled densely
+        self.densely_sampled: set[int] = set()  # the ranks whose threads should be sampled often
         self._suspects: list[int] = []
         self._matcher = Matcher(job.world_size)
         first_timeout_ns = int(min(LONG_STEP_SECONDS, job.window_seconds / 3) * SECOND_NS)
-        self._path = CriticalPath(first_timeout_ns if in_hindsight else 0)
+        self._path = CriticalPath(first_timeout_ns if is_offline else 0)
         self._history = DelayHistory()
         self._expected_waits = ExpectedWaits()
         self._stages = StageComparison()
@@ -82,11 +82,11 @@ class StragglerDetector:
         self._began_ns: int | None = None
         self._until_ns = 0
         self._is_resuming = False  # true from a skip until the next part of the path
-        self._drops_ns: dict[int, int] = {}  # when each rank last said that it had dropped events
+        self._drops_ns: dict[int, int] = {}  # when each rank last reported dropped events
 
     @property
     def window_ns(self) -> int:
-        return max(int(self.job.window_seconds * SECOND_NS), STEPS_IN_WINDOW * self._path.step_ns)
+        return max(int(self._job.window_seconds * SECOND_NS), STEPS_IN_WINDOW * self._path.step_ns)
 
     def waited_ns(self) -> dict[int, int]:
         """Returns how long each rank has waited for others to arrive."""
@@ -101,7 +101,8 @@ class StragglerDetector:
             self._drops_ns[rank] = dropped_at_ns
         self._history.note_scheduling(batch, batch.until_ns + offset_ns)
 
-    def read(self, sampled: SampledEvents) -> None:
+    def add_sampled(self, sampled: SampledEvents) -> None:
+        """Takes the events that downsampling has chosen. Meanwhile, `add` gets only summaries."""
         self._path.followed = [rank for rank in sampled.followed if rank in self.ranks]
         for rank, continues, events in sampled.runs:
             if rank in self.ranks:
@@ -119,7 +120,7 @@ class StragglerDetector:
     def focus(self) -> Focus:
         path = self._path
         slice_ns = path.timeout_ns * (PIPELINE_SLICES if path.pipelines.stages else 1)
-        return Focus(self._suspects, self.watched, path.finalized_ns or 0, path.timeout_ns, slice_ns)
+        return Focus(self._suspects, self.densely_sampled, path.finalized_ns or 0, path.timeout_ns, slice_ns)
 
     def advance(self, until_ns: int) -> list[Collective]:
         """Analyses up to a time before which nothing more will come. Returns the collectives now done."""
@@ -141,7 +142,7 @@ class StragglerDetector:
                 analysed.append(collective)
         return analysed
 
-    def rest(self) -> list[Collective]:
+    def flush(self) -> list[Collective]:
         """Returns the collectives that remain when the job has ended."""
         rest, self._completed = self._completed, deque(maxlen=MAX_UNEXPORTED)
         return [collective for collective in rest if collective.plausible]
@@ -158,7 +159,7 @@ class StragglerDetector:
         findings = self._debouncer.update(candidates, MessageContext(latest, rates, late), now)
         lost_fraction = round(min(1.0, rules.lost_fraction(candidates)), 4)
 
-        self._update_suspects(stats)
+        self._choose_suspects(stats)
         not_gc = (c for c in candidates if c.diagnosis.cause != "gc")
         self._causes = {rank: c.diagnosis.cause for c in not_gc for rank in c.involved}
         if findings:
@@ -168,10 +169,10 @@ class StragglerDetector:
             state, summary = "unknown", reason
         return StragglerVerdict((), state, summary, lost_fraction)
 
-    def inquire(self) -> bool:
+    def update_suspects(self) -> bool:
         """Chooses the suspects, as each verdict does. Returns False if it is too early for that."""
         if (stats := self._window_stats()) is not None:
-            self._update_suspects(stats)
+            self._choose_suspects(stats)
         return stats is not None
 
     def _shift(self, by_ns: int) -> None:
@@ -182,16 +183,16 @@ class StragglerDetector:
         for what_if in self._what_ifs.values():
             what_if.shift(by_ns)
 
-    def _update_suspects(self, stats: WindowStats) -> None:
-        self._suspects, self.watched, scenarios = choose_suspects(stats)
+    def _choose_suspects(self, stats: WindowStats) -> None:
+        self._suspects, self.densely_sampled, scenarios = choose_suspects(stats)
         self._what_ifs = {s: self._what_ifs.get(s) or WhatIf(s) for s in scenarios}
 
     def _window_stats(self) -> WindowStats | None:
         window, finalized_ns = self._window(), self._path.finalized_ns
         if window is None or finalized_ns is None:
             return None
-        everybody = {*((rank,) for rank in self.ranks), *self._path.pipelines.ranks_by_stage().values()}
-        return WindowStats(self._history, sorted(everybody), self._what_ifs, window, finalized_ns)
+        origins = {*((rank,) for rank in self.ranks), *self._path.pipelines.ranks_by_stage().values()}
+        return WindowStats(self._history, sorted(origins), self._what_ifs, window, finalized_ns)
 
     def _analyse(self, part: FinalizedPath, since_ns: int | None) -> None:
         """Compares the part's segments, attributes and records its delays, and simulates each what-if."""
@@ -243,15 +244,15 @@ class StragglerDetector:
         length_ns, finalized_ns = self.window_ns, self._path.finalized_ns
         if self._began_ns is None or finalized_ns is None:
             return None
-        since_ns, min_fraction = self._until_ns - length_ns, self.job.min_lost_fraction
+        since_ns, min_fraction = self._until_ns - length_ns, self._job.min_lost_fraction
         observed_ns = finalized_ns - max(self._began_ns, since_ns)
         if observed_ns < min(WARM_UP_NS, length_ns // 4):
             return None
         return Window(self._until_ns, length_ns, since_ns, observed_ns, min_fraction, self._is_offline)
 
     def _state(self, window: Window | None, lost_fraction: float, reporting: int) -> tuple[State, str]:
-        """With no finding, a job is healthy only if a straggler would have shown."""
-        size, finalized_ns = self.job.world_size, self._path.finalized_ns
+        """Returns the state of a job with no finding. It is healthy only if a straggler would have shown."""
+        size, finalized_ns = self._job.world_size, self._path.finalized_ns
         idle_ns = 0 if finalized_ns is None else self._until_ns - finalized_ns
         if self._has_drops(self._until_ns - self.window_ns):
             remedy = "raise COLLEXPORT_QUEUE_SIZE"
@@ -268,7 +269,7 @@ class StragglerDetector:
             limit = "a slow GPU inside a CUDA graph could go unseen: set COLLEXPORT_TIMING=device"
             return "unknown", f"no straggler was seen, but {limit}"
         if self._history.compared_share() >= MIN_COMPARED_SHARE:
-            # That replicas agree says nothing of their stage.
+            # Replicas that are equally fast may still form a slow stage.
             if self._path.pipelines.stages and self._stages.compared_ns < WARM_UP_NS:
                 state: State = "starting" if window.is_young else "unknown"
                 return state, "the pipeline's stages have not been compared for long enough"

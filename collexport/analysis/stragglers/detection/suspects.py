@@ -18,12 +18,12 @@ MAX_SUSPECTS = 4
 # A suspect has at least this share of the worst one's loss.
 MIN_SUSPECT_SHARE = 0.15
 # Of a group of tied ranks, this many are sampled.
-MAX_WATCHED_MEMBERS = 2
+MAX_SAMPLED_MEMBERS = 2
 
 
 class Suspects(NamedTuple):
     ranks: list[int]  # the worst first, and no pipeline stages
-    watched: set[int]  # the ranks to sample densely: suspects, and fast peers as their baseline
+    densely_sampled: set[int]  # the suspects, and fast peers as their baseline
     scenarios: set[ScenarioOrRanks]
 
 
@@ -33,17 +33,17 @@ def choose_suspects(job: WindowStats) -> Suspects:
         ranks = ranks_of(group)
         chosen.ranks.extend(culprit[0] for culprit in group if len(culprit) == 1)
         chosen.scenarios.update((frozenset(ranks), Scenario.FAST_RANKS))
-        chosen.watched.update(ranks[:MAX_WATCHED_MEMBERS])
+        chosen.densely_sampled.update(ranks[:MAX_SAMPLED_MEMBERS])
         worst = max(job.buckets(group[:1], window), key=lambda bucket: bucket.lost_ns, default=None)
         if worst is not None and worst.baseline_rank is not None:
-            chosen.watched.add(worst.baseline_rank)
+            chosen.densely_sampled.add(worst.baseline_rank)
         if worst is not None and worst.stage_ns:
             chosen.scenarios.add(Scenario.BALANCED_STAGES)
     for span in (window, window.last(RECENT_SPAN)):
         buckets = span.within(job.history.transfers)
         if sum(bucket.other_ns for bucket in buckets) > _suspicious_ns(span):
             chosen.scenarios.add(Scenario.USUAL_LINKS)
-            chosen.watched.update(slow_links.worst(buckets).members[:MAX_SUSPECTS])
+            chosen.densely_sampled.update(slow_links.worst(buckets).members[:MAX_SUSPECTS])
     return chosen
 
 

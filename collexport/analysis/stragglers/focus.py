@@ -1,1 +1,0 @@
-from collexport.analysis.stragglers.detector import Focus as Focus
