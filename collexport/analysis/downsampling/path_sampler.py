@@ -25,7 +25,7 @@ from collexport.analysis.downsampling.event_buffer import (
 from collexport.analysis.downsampling.event_store import Store
 from collexport.analysis.inputs import EventRange
 from collexport.analysis.stragglers.detector import Focus
-from collexport.analysis.stragglers.graph.timeline import BLOCKED_NS
+from collexport.analysis.stragglers.graph.awaited_calls import BLOCKED_NS
 from collexport.protocol.events import (
     BLOCKING,
     END,

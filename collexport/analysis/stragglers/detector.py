@@ -1,4 +1,4 @@
-"""The entry to this package: it takes batches, and reports stragglers or why none could be seen."""
+"""Takes the ranks' batches, and reports stragglers or why none could be seen."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
@@ -40,7 +40,7 @@ PIPELINE_SLICES = 3
 
 
 class Focus(NamedTuple):
-    """What the detector needs from downsampling, when it cannot be given all events."""
+    """Describes what the detector needs from downsampling, when it cannot be given all events."""
 
     suspects: Sequence[int]  # the worst first
     densely_sampled: Collection[int]  # the ranks whose threads are sampled often
@@ -282,7 +282,7 @@ class StragglerDetector:
 
 def _is_fixed(delay: AttributedDelay, scenario: ScenarioOrRanks) -> bool:
     if isinstance(scenario, frozenset):
-        return scenario.issuperset(delay.culprit)
+        return scenario.issuperset(delay.origin)
     if scenario is Scenario.BALANCED_STAGES:
         return delay.of_stage
     return scenario in (Scenario.EQUAL_RANKS, Scenario.FAST_RANKS)

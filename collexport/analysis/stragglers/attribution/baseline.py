@@ -15,7 +15,7 @@ MAX_SAMPLED_RANKS = 16
 
 
 class PeerSet:
-    """The sorted lengths, ends and pauses of segments that are each other's peers."""
+    """Holds the sorted lengths, ends and pauses of segments that are each other's peers."""
 
     def __init__(self, members: list[Segment]) -> None:
         self.members = members

@@ -14,20 +14,20 @@ from collexport.protocol.events import Pause
 
 # A pause counts only if it is this many times the peers': ranks that collect together never take
 # quite equally long, and that is no reason to change anything.
-TOGETHER_RATIO = 2
+MIN_PAUSE_RATIO = 2
 # Peers share a delay if they are as slow to within this share of it, or within a few times the
 # scatter among the fast ones. Which of them was last is then chance, and fixing one would gain nothing.
 TIE_SHARE = 0.1
 TIE_SCATTERS = 3
 
-Culprit = tuple[int, ...]  # one rank, or all of a pipeline stage
+DelayOrigin = tuple[int, ...]  # where a delay comes from: one rank, or all ranks of a pipeline stage
 
 
 @dataclass(slots=True)
 class AttributedDelay:
-    """The time by which one segment on the critical path held the job up."""
+    """Describes the time by which one segment on the critical path held the job up."""
 
-    culprit: Culprit
+    origin: DelayOrigin
     segment: Segment
     gc_ns: int = 0
     other_ns: int = 0
@@ -44,7 +44,7 @@ class DelayAttribution:
     """Finds the delays in one finalized part of the job, whose segments have been compared."""
 
     def __init__(
-        self, segments: Sequence[Segment], peers: PeerComparison, stages: Mapping[Stage, Culprit]
+        self, segments: Sequence[Segment], peers: PeerComparison, stages: Mapping[Stage, DelayOrigin]
     ) -> None:
         self.compared_ns = self.uncompared_ns = 0
         self.missed_ns = 0  # the job's time in which the ranks could not be compared
@@ -96,7 +96,7 @@ class DelayAttribution:
         host_ns = baseline.excess_ns - max(0, device_ns) if fast else baseline.excess_ns
         gc_ns = max(0, min(total_ns, host_ns, segment.paused_ns - baseline.usual_paused_ns))
         other_ns = total_ns - gc_ns
-        if segment.paused_ns < TOGETHER_RATIO * baseline.usual_paused_ns:
+        if segment.paused_ns < MIN_PAUSE_RATIO * baseline.usual_paused_ns:
             gc_ns = 0
         usual = self._profile(fast[0]) if fast and other_ns else None
         lowest = min(member.rank for member in tied) if len(tied) > 1 else None
@@ -113,15 +113,15 @@ class DelayAttribution:
 
     def _stage_delay(self, segment: Segment, peer_set: PeerSet | None) -> AttributedDelay:
         stage, excess_ns = self._timelines[segment.rank].stage, segment.balance.excess_ns
-        culprit = self._stages[stage] if stage is not None else (segment.rank,)
-        delay = AttributedDelay(culprit, segment, other_ns=excess_ns, of_stage=True, sole_ns=excess_ns)
+        origin = self._stages[stage] if stage is not None else (segment.rank,)
+        delay = AttributedDelay(origin, segment, other_ns=excess_ns, of_stage=True, sole_ns=excess_ns)
         delay.baseline_rank = next(
             (r for r in self._baseline_ranks if self._timelines[r].stage != stage), None
         )
         if delay.baseline_rank is not None:
             # Only the stage's first ranks are sampled.
             sampled = min(peer_set.members if peer_set else [segment], key=lambda member: member.rank)
-            sampled = sampled if sampled.rank in culprit else segment
+            sampled = sampled if sampled.rank in origin else segment
             usual_ns = segment.fixed_ns - segment.baseline.usual_paused_ns
             self._add_profiles(delay, sampled, self._rank_profile(delay.baseline_rank), usual_ns)
         return delay

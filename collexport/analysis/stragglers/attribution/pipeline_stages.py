@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
 
 
 class _Target(NamedTuple):
-    """How to change a stage's segments. The longest are cut first, so a rare stall is cut and not all."""
+    """Describes how to balance a stage. Its longest segments are cut first, as they may be rare stalls."""
 
     balanced_cap_ns: float  # the longest segment if the stage were no busier than the mean
     fixed_cap_ns: float  # the longest segment if it were no busier than the median of the others
@@ -33,7 +33,7 @@ class _Target(NamedTuple):
 
 
 class _Pipeline:
-    """The busy times of one pipeline's stages. One replica, with typical lengths, represents all."""
+    """Holds the busy times of one pipeline's stages. One replica, with typical lengths, represents all."""
 
     def __init__(self, size: int) -> None:
         self._busy_ns = [0] * size

@@ -19,13 +19,13 @@ from collexport.analysis.stragglers.graph.thread_samples import ThreadSamples
 CONTENDED_SHARE = 0.2
 # Now and then such a rank gets a core at once. So the fastest of this many transfers shows the link's time.
 KEPT_TRANSFERS = 32
-# A simulation that has covered less than this share of an excess says too little about it.
+# A simulation that has covered less than this share of an excess cannot be extrapolated to it.
 MIN_SIMULATED_SHARE = 0.25
 
 
 class Scenario(Enum):
     EQUAL_RANKS = auto()  # all ranks are equally fast
-    FAST_RANKS = auto()  # all are as fast as the faster half, which differs where half of them are culprits
+    FAST_RANKS = auto()  # all are as fast as the faster half, which differs if half of them are slow
     BALANCED_STAGES = auto()  # all pipeline stages are equally busy
     USUAL_LINKS = auto()  # transfers are as fast as they used to be
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
-from collexport.analysis.stragglers.attribution.delays import AttributedDelay, Culprit
+from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayOrigin
 from collexport.analysis.stragglers.graph.segment import Segment
 from collexport.analysis.stragglers.graph.thread_samples import Profile
 from collexport.analysis.stragglers.graph.transfer_times import Slowdown
@@ -25,7 +25,7 @@ MAX_CHANNELS = 64
 
 @dataclass
 class PauseTotals:
-    """The GC pauses behind a bucket's delays."""
+    """Sums up the GC pauses behind a bucket's delays."""
 
     counts: Counter[int] = field(default_factory=Counter)  # by generation
     pause_ns: Counter[int] = field(default_factory=Counter)  # by generation
@@ -34,7 +34,7 @@ class PauseTotals:
 
 @dataclass
 class SlowChannel:
-    """The slow transfers of one group, or between two ranks."""
+    """Sums up the slow transfers of one group, or between two ranks."""
 
     latest: Slowdown
     excess_ns: int = 0
@@ -42,7 +42,7 @@ class SlowChannel:
 
 @dataclass
 class DelayBucket:
-    """What one culprit cost the job in about a second, or in one step if that is longer."""
+    """Holds what one origin cost the job in about a second, or in one step if that is longer."""
 
     first_ns: int
     last_ns: int
@@ -60,7 +60,7 @@ class DelayBucket:
     tied_ns: dict[int, int] = field(default_factory=dict)  # by the lowest of the ranks that shared it
     baseline_rank: int | None = None
     runner_up: int | None = None
-    profiles: tuple[Profile, Profile] | None = None  # the culprit's, and the usual one
+    profiles: tuple[Profile, Profile] | None = None  # the origin's, and the usual one
 
     @property
     def lost_ns(self) -> int:
@@ -68,7 +68,7 @@ class DelayBucket:
 
     @property
     def line(self) -> str | None:
-        """Returns where the culprit was seen most while it was late."""
+        """Returns the line at which the origin was seen most while it was late."""
         places = self.profiles[0].places - self.profiles[1].places if self.profiles else Counter()
         return next((where for (_, where), _ in places.most_common(1)), None)
 
@@ -83,7 +83,7 @@ class DelayBucket:
 
 
 def profiles(buckets: Iterable[DelayBucket]) -> tuple[Profile, Profile]:
-    """Returns the sum of the culprit's profiles, and that of the usual ones."""
+    """Returns the sum of the origin's profiles, and that of the usual ones."""
     own, usual = Profile(), Profile()
     for bucket in buckets:
         if bucket.profiles is not None:
@@ -94,7 +94,7 @@ def profiles(buckets: Iterable[DelayBucket]) -> tuple[Profile, Profile]:
 
 class DelayHistory:
     def __init__(self) -> None:
-        self.buckets: defaultdict[Culprit, deque[DelayBucket]] = defaultdict(deque)
+        self.buckets: defaultdict[DelayOrigin, deque[DelayBucket]] = defaultdict(deque)
         self.transfers: deque[DelayBucket] = deque()
         self._coverage: deque[tuple[int, int, int]] = deque()  # when, compared time and uncompared time
         self._gaps: deque[tuple[int, int]] = deque()  # when, and the time that dropped events hid
@@ -103,8 +103,8 @@ class DelayHistory:
         self._first_step_ns: int | None = None
 
     def add(self, delay: AttributedDelay, window_ns: int) -> None:
-        """Adds a delay to its culprit's latest bucket. Delays must come in the order of time."""
-        bucket = self._bucket_for(self.buckets[delay.culprit], delay.segment, window_ns)
+        """Adds a delay to its origin's latest bucket. Delays must come in the order of time."""
+        bucket = self._bucket_for(self.buckets[delay.origin], delay.segment, window_ns)
         bucket.gc_ns += delay.gc_ns
         bucket.other_ns += delay.other_ns
         bucket.stage_ns += delay.other_ns * delay.of_stage

@@ -1,4 +1,4 @@
-"""Sums up a culprit's delays over a window: how much repeats, since when, and whether it goes on."""
+"""Sums up an origin's delays over a window: how much repeats, since when, and whether it goes on."""
 
 import heapq
 from collections import Counter
@@ -9,10 +9,10 @@ from operator import itemgetter
 
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket
 
-# How many buckets make a repetition. A pause is direct evidence, so it needs fewer.
+# This many buckets make a repetition. A pause is direct evidence, so it needs fewer.
 GC_REPEATS = 3
 OTHER_REPEATS = 4
-# As few are enough for delays whose sizes and gaps differ by no more than this factor.
+# `GC_REPEATS` is also enough for delays whose sizes and gaps differ by no more than this factor.
 REGULAR_RATIO = 1.3
 # A pipeline's delay is steady if it adds up to this share of what it would with that size in every step.
 STEADY_SHARE = 0.85
@@ -20,7 +20,7 @@ STEADY_SHARE = 0.85
 REMEMBERED_WINDOWS = 3
 # No bucket counts for more than this many times the largest that repeats, so a one-off counts for little.
 OUTLIER_RATIO = 2
-# The buckets by which we tell since when a fault has lasted hold at least this share of its loss.
+# The buckets that show how long a fault has lasted hold at least this share of its loss.
 MIN_NOTABLE_SHARE = 0.2
 # A delay is over when it is overdue by this factor, but within these shares of the window.
 OVERDUE_RATIO = 1.5
@@ -33,7 +33,7 @@ ONSET_RATIO = 1.1
 
 @dataclass(frozen=True)
 class Window:
-    """The period that a verdict is about."""
+    """Describes the period that a verdict is about."""
 
     end_ns: int
     length_ns: int
@@ -56,7 +56,7 @@ class Window:
 
 
 class DelayComponent:
-    """Either the GC delays of a culprit, or its other delays.
+    """Describes either the GC delays of an origin, or its other delays.
 
     `raw_ns` is their sum in the window, and `repeated_ns` that sum with outliers capped. `delay_ns` is the
     size of one delay. `notable` has the buckets that are large enough to show when the fault was there.
@@ -79,7 +79,7 @@ class DelayComponent:
                 break
         self.notable = _notable(known, typical_ns)
         self.lasted_ns = self.notable[-1].last_ns - self.notable[0].first_ns if self.notable else 0
-        if is_regular:  # the last has its quiet time to come
+        if is_regular:  # the last delay, too, will be followed by a quiet time
             self.lasted_ns += min((b.first_ns - a.last_ns for a, b in pairwise(self.notable)), default=0)
         warm_up = sum(bucket.is_warm_up for bucket in self.notable)
         latest = self.notable[-OTHER_REPEATS:]
@@ -136,7 +136,7 @@ class DelayStats:
 
 
 def pooled(histories: Iterable[Sequence[DelayBucket]], window: Window) -> DelayStats:
-    """Treats several culprits as one, so that a slow start that they share is not taken for a repetition."""
+    """Treats several origins as one, so that a slow start that they share is not taken for a repetition."""
     merged: list[DelayBucket] = []
     for bucket in sorted((b for history in histories for b in history), key=lambda b: b.first_ns):
         if not merged or (bucket.first_ns > merged[-1].last_ns and bucket.step != merged[-1].step):

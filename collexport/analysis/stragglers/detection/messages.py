@@ -85,7 +85,7 @@ _CHECK_LINKS = (
 
 @dataclass(frozen=True)
 class MessageContext:
-    """What the messages need to know about the ranks. Each mapping is by rank."""
+    """Holds what the messages need to know about the ranks. Each mapping is by rank."""
 
     latest: Mapping[int, Batch]
     gc_rates: Mapping[int, GcRate]

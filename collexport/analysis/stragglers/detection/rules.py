@@ -6,7 +6,7 @@ from functools import cached_property
 from operator import attrgetter
 from statistics import mean, median_low
 
-from collexport.analysis.stragglers.attribution.delays import Culprit
+from collexport.analysis.stragglers.attribution.delays import DelayOrigin
 from collexport.analysis.stragglers.attribution.pipeline_stages import MIN_PERIOD_NS
 from collexport.analysis.stragglers.attribution.root_cause import CONTENTION, Diagnosis, diagnose
 from collexport.analysis.stragglers.attribution.what_if import Scenario
@@ -25,7 +25,7 @@ MIN_SOLE_SHARE = 0.25
 SHADOW_RATIO = 2
 # Losses do not rotate if one rank has more than this share of them.
 MAX_ROTATING_SHARE = STAND_OUT_RATIO / (STAND_OUT_RATIO + 1)
-# Nor among fewer ranks than this, counting those with at least this share of the worst one's losses.
+# They rotate among at least this many ranks, each with at least this share of the worst one's losses.
 MIN_ROTATING_RANKS = 3
 MIN_INVOLVEMENT = 0.1
 # An active finding need reach only this share of each threshold, so that it does not flap.
@@ -34,12 +34,12 @@ HYSTERESIS = 0.7
 # if it is spread over this share of the window.
 GC_MIN_SPAN = 1 / 6
 OTHER_MIN_SPAN = 1 / 2
-# Less will do for the causes that a noisy machine cannot mimic.
+# A smaller share is enough for the causes that a noisy machine cannot mimic.
 MIN_SPANS: dict[Cause, float] = {
     "gc": GC_MIN_SPAN,
     **dict.fromkeys(("data_loading", "checkpoint", "compiling", "gil_contention", "blocked"), 1 / 3),
 }
-# And it must have gone on for this share of the window.
+# A loss must also have gone on for this share of the window.
 GC_LASTING_SPAN = 1 / 15
 OTHER_LASTING_SPAN = 1 / 8
 # A rank without a core or the GIL does not explain transfers that have slowed by this many times its excess.
@@ -54,7 +54,7 @@ FindingKey = tuple[Kind, tuple[int, ...], Cause]
 
 @dataclass(frozen=True)
 class Candidate:
-    """A loss that is worth a finding, before it is confirmed and put into words."""
+    """Describes a loss that is worth a finding, before it is confirmed and put into words."""
 
     kind: Kind
     ranks: tuple[int, ...]
@@ -129,7 +129,7 @@ class StragglerRules:
         return max(fractions)
 
     def why_unknown(self, candidates: Sequence[Candidate]) -> str | None:
-        """Returns why a job with no finding is not healthy either, if it loses much time again and again."""
+        """Returns why a job with no finding is not healthy either, if it keeps losing much time."""
         window = self._job.window
         stats = self._job.stats(list(self._job.histories), window)
         excess_ns = stats.repeated_ns - self._job.jitter_ns(window)
@@ -143,15 +143,15 @@ class StragglerRules:
         return None
 
     def _baseline_if_outlier(
-        self, group: list[Culprit], stats: DelayStats
+        self, group: list[DelayOrigin], stats: DelayStats
     ) -> tuple[DelayStats, int, int] | None:
         """If the group stands out, returns its stats since the onset and the usual GC and other losses."""
         stats = stats.since_onset(self._job.finalized_ns)
-        peers = [c for c in self._job.histories if len(c) == len(group[0]) and c not in group]
+        peers = [o for o in self._job.histories if len(o) == len(group[0]) and o not in group]
         others = [self._job.stats([peer], stats.window) for peer in peers]
         gc_ns = len(group) * median_low([other.gc.raw_ns for other in others] or [0])
         other_ns = len(group) * median_low([other.other.repeated_ns for other in others] or [0])
-        # Judged on the part that costs more, since noise in the other would hide it.
+        # Only the component that costs more is judged, since noise in the other would hide it.
         is_gc = stats.gc.repeated_ns - gc_ns >= stats.other.repeated_ns - other_ns
         part, usual_ns = (attrgetter("gc"), gc_ns) if is_gc else (attrgetter("other"), other_ns)
         is_active = self._active_cause("straggler", ranks_of(group)) is not None
@@ -163,20 +163,20 @@ class StragglerRules:
             windows.add(self._job.window)
         for window in windows:
             own, of_peers, of_stage = (
-                [part(self._job.stats([culprit], window)) for culprit in some]
+                [part(self._job.stats([origin], window)) for origin in some]
                 for some in (group, peers, self._job.stage_peers(group))
             )
             if not is_significant(own, of_peers, of_stage, is_active):
                 return None
         return stats, gc_ns, other_ns
 
-    def _rotating(self, rest: list[Culprit]) -> Iterator[Candidate]:
+    def _rotating(self, rest: list[DelayOrigin]) -> Iterator[Candidate]:
         """Yields a candidate if the ranks that are no stragglers lose much time together, each in turn."""
         stats = self._job.stats(rest, self._job.window).since_onset(self._job.finalized_ns)
         if found := self._candidate("rotating", rest, stats, 0, self._job.jitter_ns(stats.window)):
-            parts = [self._job.stats([culprit], stats.window) for culprit in rest]
+            parts = [self._job.stats([origin], stats.window) for origin in rest]
             shares = [(part.gc if found.diagnosis.cause == "gc" else part.other).raw_ns for part in parts]
-            involved = [c for c, ns in zip(rest, shares, strict=True) if ns >= MIN_INVOLVEMENT * max(shares)]
+            involved = [o for o, ns in zip(rest, shares, strict=True) if ns >= MIN_INVOLVEMENT * max(shares)]
             is_spread = max(shares) <= MAX_ROTATING_SHARE * sum(shares)
             if is_spread and len(involved) >= min(MIN_ROTATING_RANKS, len(rest)):
                 yield replace(found, involved=ranks_of(involved))
@@ -211,7 +211,12 @@ class StragglerRules:
         return 0 if native_ns > STARVED_TRANSFER_SHARE * excess_ns else excess_ns - waits_ns
 
     def _candidate(
-        self, kind: Kind, group: list[Culprit], stats: DelayStats, usual_gc_ns: float, usual_other_ns: float
+        self,
+        kind: Kind,
+        group: list[DelayOrigin],
+        stats: DelayStats,
+        usual_gc_ns: float,
+        usual_other_ns: float,
     ) -> Candidate | None:
         """Names the cause and estimates the cost, if the loss is worth a finding."""
         window, involved = stats.window, ranks_of(group)

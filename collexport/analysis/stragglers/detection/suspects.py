@@ -4,7 +4,7 @@ from itertools import repeat
 from statistics import median
 from typing import NamedTuple
 
-from collexport.analysis.stragglers.attribution.delays import Culprit
+from collexport.analysis.stragglers.attribution.delays import DelayOrigin
 from collexport.analysis.stragglers.attribution.what_if import Scenario, ScenarioOrRanks
 from collexport.analysis.stragglers.detection import slow_links
 from collexport.analysis.stragglers.detection.delay_stats import Window
@@ -31,7 +31,7 @@ def choose_suspects(job: WindowStats) -> Suspects:
     chosen, window = Suspects([], set(), {Scenario.EQUAL_RANKS}), job.window
     for group in _suspicious_groups(job):
         ranks = ranks_of(group)
-        chosen.ranks.extend(culprit[0] for culprit in group if len(culprit) == 1)
+        chosen.ranks.extend(origin[0] for origin in group if len(origin) == 1)
         chosen.scenarios.update((frozenset(ranks), Scenario.FAST_RANKS))
         chosen.densely_sampled.update(ranks[:MAX_SAMPLED_MEMBERS])
         worst = max(job.buckets(group[:1], window), key=lambda bucket: bucket.lost_ns, default=None)
@@ -47,11 +47,11 @@ def choose_suspects(job: WindowStats) -> Suspects:
     return chosen
 
 
-def _suspicious_groups(job: WindowStats) -> list[list[Culprit]]:
+def _suspicious_groups(job: WindowStats) -> list[list[DelayOrigin]]:
     jitter = job.jitter_ns(job.window) / job.window.observed_ns
-    found: list[list[Culprit]] = []
+    found: list[list[DelayOrigin]] = []
     for span in (job.window, job.window.last(RECENT_SPAN)):
-        own_ns = {c: sum(b.lost_ns for b in span.within(own)) for c, own in job.histories.items() if own}
+        own_ns = {o: sum(b.lost_ns for b in span.within(own)) for o, own in job.histories.items() if own}
         lost_ns = [sum(map(own_ns.get, group, repeat(0))) for group in job.groups]
         worst_ns = max(lost_ns, default=0)
         unusual_ns = max(worst_ns - median(lost_ns or [0]), sum(lost_ns) - jitter * span.observed_ns)

@@ -24,7 +24,7 @@ MAX_EXAMPLE_RANKS = 16
 
 
 class FinalizedPath(NamedTuple):
-    """A piece of the job that no later event can change."""
+    """Holds a part of the job that no later event can change."""
 
     timelines: dict[int, Timeline]  # of the ranks that the path holds up
     segments: list[Segment]  # all segments of those ranks, in the order of their ends
@@ -32,7 +32,7 @@ class FinalizedPath(NamedTuple):
 
 
 class CriticalPath:
-    """Where all ranks' paths meet, all before is final. Each such part is yielded once and then freed."""
+    """Everything before the point where all ranks' paths meet is final. It is yielded once, then freed."""
 
     def __init__(self, first_timeout_ns: int = 0) -> None:
         """`first_timeout_ns` applies at the start of a job, while the length of a step is not known."""

@@ -1,61 +1,11 @@
-"""Corrects segments for what overlaps on a GPU: side streams with the main stream, and both with the host."""
+"""Corrects segments for what overlaps on a GPU: a side stream's calls with work, and work with GC pauses."""
 
 from collections.abc import Hashable, Iterable, Iterator
 
-from collexport.analysis.stragglers.graph.matching import RankCall
 from collexport.analysis.stragglers.graph.segment import Segment
-from collexport.protocol.events import MAX_POLL_GAP_NS, MILLISECOND_NS, NO_BACKWARD, POLLED, SIDE_STREAM
+from collexport.protocol.events import NO_BACKWARD, SIDE_STREAM
 
-# A side stream that gets to a call this much sooner than the main one has run ahead of it.
-AHEAD_NS = MILLISECOND_NS
-# A device that goes on this soon after a call has ended was waiting for that.
-RESUMED_NS = 2 * MILLISECOND_NS
-MAX_OPEN_CALLS = 1024
 MAX_PLACES = 65_536
-
-
-class SideStreamCalls:
-    """One rank's calls on side streams, as FSDP2 makes them. The main stream's waits for them are unseen."""
-
-    def __init__(self) -> None:
-        self._open: list[RankCall] = []
-
-    def awaited(self, before: Segment, segment: Segment) -> list[RankCall]:
-        """Infers which of these calls the main stream waited for between the two segments."""
-        if before.call.start.flags & SIDE_STREAM and not before.ends_in_wait:
-            self._open.append(before.call)
-        calls, self._open, awaited = self._open[-MAX_OPEN_CALLS:], [], []
-        for call in calls:
-            if call.end_ns is None or call.end_ns > segment.end_ns + _poll_error_ns(call, before):
-                if call.end_ns is not None or not call.has_ended:
-                    self._open.append(call)
-                continue
-            is_latest, overlaps = call is before.call and before.ends_in_wait, call.end_ns > before.end_ns
-            # The wait came before the work if the host issued the call no sooner than it was needed, or
-            # if the call's backward pass is over, since FSDP2 then waits for it as DDP does.
-            is_on_demand = is_latest and before.end_ns - call.start_ns > AHEAD_NS
-            is_after_backward = overlaps and call.start.backward not in (NO_BACKWARD, segment.backward)
-            came_first = is_on_demand or is_after_backward
-            has_resumed = overlaps and call.end_ns > segment.end_ns - RESUMED_NS
-            if call.end_ns > segment.end_ns or (has_resumed and not came_first):  # the work came first
-                awaited.append(call)
-                segment.wait.masked_since_ns, segment.end_ns = before.end_ns, max(segment.end_ns, call.end_ns)
-            elif came_first or (is_latest and _is_needed_and_late(call, before.end_ns)):
-                awaited.append(call)  # or the wait would pass for work, and hide the rank that was late
-        return awaited
-
-
-def _poll_error_ns(call: RankCall, before: Segment) -> int:
-    """Returns how far late polls may put the end of a long wait behind the segment that it has ended."""
-    if not call.start.flags & POLLED or call.collective is None:
-        return 0
-    return MAX_POLL_GAP_NS if call.collective.last_arrival.start_ns - before.end_ns > MAX_POLL_GAP_NS else 0
-
-
-def _is_needed_and_late(call: RankCall, time_ns: int) -> bool:
-    """Outside a backward pass, a call fetches what is needed next. It is late if a member came later."""
-    collective = call.collective if call.start.backward == NO_BACKWARD else None
-    return collective is not None and collective.last_arrival.start_ns - time_ns > AHEAD_NS
 
 
 class MaskedWork:

@@ -16,7 +16,7 @@ _OPERATIONS, _SEND = {int(operation): operation for operation in Operation}, Ope
 
 @dataclass(eq=False, slots=True)
 class RankCall:
-    """One rank's part in a collective, on the hub's clock."""
+    """Describes one rank's part in a collective, on the hub's clock."""
 
     rank: int
     start: Event
@@ -33,9 +33,34 @@ class RankCall:
     collective: "Collective | None" = None
     replayed_with: Sequence["RankCall"] = ()  # the rank's calls in the same replay of a CUDA graph
 
+    @property
+    def matched(self) -> "Collective | None":
+        """Returns the call's collective, if that has all its members and they fit together."""
+        collective = self.collective
+        return collective if collective is not None and collective.complete and collective.plausible else None
+
+    def done_ns(self) -> int | None:
+        """Estimates when the call really ended on this rank, since its timestamp may be missing or late."""
+        if (collective := self.matched) is None:
+            return self.end_ns
+        last_ns = collective.last_arrival.start_ns
+        if self.start.flags & events.UNTIMED:
+            return last_ns
+        if self.end_ns is None and self.start.flags & events.DEVICE:
+            # The transfer then passes for work, but on all members alike.
+            done_ns = (collective.synchronises and collective.first_end_ns) or last_ns
+            return min(done_ns, self.ended_by_ns or done_ns)
+        if self.end_ns is None:
+            return collective.first_end_ns if collective.synchronises else None
+        if self.delayed_since_ns is None:
+            return self.end_ns
+        # Otherwise a pause that begins as the call ends would pass for transfer time.
+        arrived_ns = collective.last_arrival_before(self.end_ns).start_ns
+        return min(self.end_ns, max(self.delayed_since_ns, arrived_ns, collective.first_end_ns or 0))
+
 
 class Collective:
-    """The calls of all members, or of a message's two ranks. Until `complete`, only `calls` is valid."""
+    """Holds the calls of all members, or of a message's two ends. Until `complete`, only `calls` counts."""
 
     # These three are filled in if a late arrival at this collective lies on the critical path.
     delay_ns = 0

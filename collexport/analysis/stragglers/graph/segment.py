@@ -1,6 +1,6 @@
 """The unit of the analysis: a segment is a rank's own work, from the end of one wait to its next call.
 
-Each step of the analysis adds a record of its own: `SegmentEnd`, `Wait`, `Baseline` and `StageBalance`.
+Each step of the analysis adds its own record: `SegmentEnd`, `PrecedingWait`, `Baseline`, `StageBalance`.
 """
 
 from collections.abc import Sequence
@@ -27,8 +27,8 @@ class Dependency(NamedTuple):
 
 
 @dataclass(slots=True)
-class Wait:
-    """What the rank waited for before a segment. `Timeline` fills it in when it links the segment."""
+class PrecedingWait:
+    """Holds what the rank waited for before a segment. `Timeline` fills it in when it links the segment."""
 
     previous: "Segment | None" = None  # where a path that is walked back in time goes next
     blocker: Blocker = Blocker.NONE
@@ -40,7 +40,7 @@ class Wait:
 
 
 class Baseline(NamedTuple):
-    """What `PeerComparison` finds when it compares a finalized segment with its peers."""
+    """Holds what `PeerComparison` finds when it compares a finalized segment with its peers."""
 
     has_peers: bool = False
     usual_paused_ns: int = 0  # how long the peers spent in GC pauses
@@ -52,7 +52,7 @@ class Baseline(NamedTuple):
 
 
 class StageBalance(NamedTuple):
-    """What `StageComparison` finds when it compares a segment's pipeline stage with the other stages."""
+    """Holds what `StageComparison` finds when it compares a segment's pipeline stage with the others."""
 
     excess_ns: int = 0  # the segment's part in its stage's excess over the mean of all stages
     change_ns: int = 0  # how much longer or shorter it would be if the stages were equally busy
@@ -61,7 +61,7 @@ class StageBalance(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class SegmentEnd:
-    """What `RankIngest` knows from one event: the rank has issued a call, or begun to wait for one."""
+    """Holds what `RankIngest` knows from one event: the rank has issued a call, or begun to wait for one."""
 
     rank: int
     call: RankCall
@@ -83,7 +83,7 @@ class Segment(SegmentEnd):
     flush: int = 0  # how often the rank's pipeline had drained
     comparable: bool = False  # whether its length is known well enough for a comparison
     peer_sets: Sequence[list["Segment"]] = ()  # the same work on all ranks; `CriticalPath` collects these
-    wait: Wait = field(default_factory=Wait)
+    wait: PrecedingWait = field(default_factory=PrecedingWait)
     baseline: Baseline = Baseline()  # noqa: RUF009
     balance: StageBalance = StageBalance()  # noqa: RUF009
 
@@ -103,7 +103,7 @@ class Segment(SegmentEnd):
 
     @property
     def is_compared(self) -> bool:
-        """If it was compared with neither peers nor stages, any excess but a GC pause goes unseen."""
+        """Returns whether it was compared with peers or stages. If not, only GC pauses can be seen in it."""
         return self.baseline.has_peers or self.balance.fixed_ns is not None
 
     @property

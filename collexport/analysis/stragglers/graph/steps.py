@@ -10,7 +10,7 @@ from collexport.protocol.events import NO_BACKWARD, SECOND_NS
 
 STEPS_IN_WINDOW = 5
 MAX_SERIES = 256
-# Calls that carry less of the traffic do not mark steps: the gather before each checkpoint, say.
+# Calls that carry less of the traffic do not mark steps: for example, the gather before each checkpoint.
 MIN_TRAFFIC_SHARE = 0.05
 # The first steps of a job are all taken for one, since they are often slow for reasons that pass.
 MIN_RECURRENCES = 3
@@ -22,7 +22,7 @@ MESSAGES_IN_STEP = 8
 
 @dataclass(eq=False, slots=True)
 class _Series:
-    """The latest times at which something recurred, such as calls of one kind and size."""
+    """Holds the latest times at which something recurred, such as calls of one kind and size."""
 
     traffic: int = 0
     messages_before: int = 0  # the rank's count of messages at the latest of those times

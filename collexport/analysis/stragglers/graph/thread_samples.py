@@ -21,7 +21,7 @@ ThreadState = Literal["cpu", "run_queue", "gil", "asleep", "device"]  # "device"
 
 @dataclass(slots=True)
 class Profile:
-    """The nanoseconds of a period outside GC pauses, by thread state, by line and by holder of the GIL."""
+    """Splits a period's time outside GC pauses by thread state, by line and by holder of the GIL."""
 
     states: Counter[ThreadState] = field(default_factory=Counter)
     places: Counter[tuple[Activity | None, str | None]] = field(default_factory=Counter)

@@ -4,29 +4,25 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from operator import attrgetter
 
+from collexport.analysis.stragglers.graph.awaited_calls import BLOCKED_NS, AwaitedCalls
 from collexport.analysis.stragglers.graph.gc_pauses import GcPauses
-from collexport.analysis.stragglers.graph.gpu_overlap import SideStreamCalls
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
 from collexport.analysis.stragglers.graph.pipelines import Stage
-from collexport.analysis.stragglers.graph.segment import Blocker, Dependency, Segment, Wait
+from collexport.analysis.stragglers.graph.segment import Blocker, Dependency, PrecedingWait, Segment
 from collexport.analysis.stragglers.graph.steps import StepCounter
 from collexport.analysis.stragglers.graph.thread_samples import ThreadSamples
 from collexport.analysis.stragglers.graph.transfer_times import Slowdown, TransferTimes
-from collexport.protocol import events
-from collexport.protocol.events import MILLISECOND_NS, NO_BACKWARD, POINT_TO_POINT, REPLAY, UNTIMED
+from collexport.protocol.events import MILLISECOND_NS, POINT_TO_POINT, REPLAY, UNTIMED
 
-# A `wait()` that returns sooner than this, with everybody there already, did not block.
-BLOCKED_NS = MILLISECOND_NS
 # Peers were in an implicit wait if they began this far apart, and ended this many times closer together.
 MIN_APART_NS = 5 * MILLISECOND_NS
 TOGETHER_RATIO = 4
-MAX_UNWAITED = 1024
 MAX_CALL_KINDS = 4096
 _START = attrgetter("start_ns")
 
 
 class Timeline:
-    """One rank's segments. `arrival_of` finds the segment, on any rank, that ended by issuing a call."""
+    """Holds one rank's segments. `arrival_of` finds the segment, on any rank, that issued a call."""
 
     def __init__(self, rank: int, arrival_of: Callable[[RankCall], Segment | None]) -> None:
         self.rank = rank
@@ -40,11 +36,7 @@ class Timeline:
         self.is_downsampled = False  # if so, the batch summaries supply `waited_ns`
         self._arrival_of = arrival_of
         self._transfer_times = TransferTimes()
-        self._unwaited: deque[RankCall] = deque(maxlen=MAX_UNWAITED)  # asynchronous calls with no WAIT yet
-        self._in_flight: list[RankCall] = []  # calls that never get a WAIT, and may still run
-        self._side_calls = SideStreamCalls()
-        self._batched: list[RankCall] = []  # the calls so far of a wait for several
-        self._explicit_waits: set[tuple[int, bool]] = set()  # the patterns of calls that have had a WAIT
+        self._awaited = AwaitedCalls()
         self._kind_ids: dict[Hashable, int] = {}
         self._program_hash = 0  # equal on ranks that make the same kinds of call in the same order
         self._position: Hashable = None  # where in the program the head ends
@@ -52,7 +44,7 @@ class Timeline:
     def learn_from(self, other: "Timeline") -> None:
         """Copies which calls get a WAIT from a rank with the same program. A few segments do not show it."""
         if other._program_hash == self._program_hash:
-            self._explicit_waits |= other._explicit_waits
+            self._awaited.explicit_kinds |= other._awaited.explicit_kinds
 
     def add(self, segment: Segment) -> None:
         """Queues a segment in the order of time. A device's events come a little later than the host's."""
@@ -69,12 +61,12 @@ class Timeline:
         self.head, call = segment, segment.call
         if segment.follows_gap:
             before = None
-            self._unwaited.clear()
+            self._awaited.interrupt()
         start, is_message = call.start, call.start.operation in POINT_TO_POINT
         if not segment.ends_in_wait:
             call.kind_id = self.kind_id(call)
             self.steps.note(call.kind_id, start.nbytes, is_message, segment.backward, segment.end_ns)
-        origin = self._position
+        previous_position = self._position
         self._position = (call.kind_id, start.tag, start.sequence, segment.ends_in_wait)
         segment.step, segment.flush = self.steps.count, self.steps.flushes
         if before is None:
@@ -86,7 +78,7 @@ class Timeline:
         segment.wait.previous = before
         is_timed = segment.is_exact and not (call.start.flags | before.call.start.flags) & UNTIMED
         segment.comparable = is_timed
-        if awaited := self._awaited(before, segment):
+        if awaited := self._awaited.between(before, segment):
             self._link_wait(segment, before, awaited)
             if before.lead_ns is None:  # the host does not wait with its device
                 self.samples.note_wait(before.end_ns, segment.begin_ns)
@@ -96,58 +88,17 @@ class Timeline:
             return segment, ()
 
         # Peers run the same program in other groups, or at least go between the same two collectives.
-        key = (self._program_hash, self.stage, origin, self._position)
+        key = (self._program_hash, self.stage, previous_position, self._position)
         if is_message or before.call.start.operation in POINT_TO_POINT:
             return segment, (key,)
         between = tuple((s.call.group.key, s.call.start.sequence, s.ends_in_wait) for s in (before, segment))
         return segment, (key, between)
 
-    def _awaited(self, before: Segment, segment: Segment) -> list[RankCall]:
-        """Returns the calls that the rank waited for between the two segments, with a WAIT or without."""
-        awaited: list[RankCall] = []
-        call = before.call
-        if call.start.flags & events.UNSEEN_WAIT:
-            calls, self._in_flight = [*self._in_flight[-MAX_UNWAITED:], call], []
-            for call in calls:
-                is_over = call.has_ended and (call.end_ns or 0) <= segment.end_ns
-                (awaited if is_over else self._in_flight).append(call)
-            return awaited
-        if before.lead_ns is not None:
-            awaited += self._side_calls.awaited(before, segment)
-        if before.ends_in_wait:
-            self._explicit_waits.add(_wait_pattern(call))
-        if call.start.flags & events.SIDE_STREAM:
-            pass  # `_side_calls` has taken it
-        elif before.ends_in_wait or call.start.flags & events.BLOCKING:
-            awaited.append(call)
-        elif call.start.operation not in POINT_TO_POINT:
-            self._unwaited.append(call)
-
-        # DDP waits in C++, where we cannot see it: for its buckets when the backward pass is over,
-        # and for other calls at once.
-        while self._unwaited:
-            call = self._unwaited[0]
-            if call.start.backward == segment.backward != NO_BACKWARD:
-                break
-            self._unwaited.popleft()
-            if not call.waited_for and _wait_pattern(call) not in self._explicit_waits:
-                done_ns = _done_ns(call, _matched(call))
-                if done_ns is None or done_ns <= segment.end_ns:
-                    awaited.append(call)
-
-        # A device waits for the messages of one batch at once, and for the calls of one graph's replay.
-        awaited, self._batched = self._batched + awaited, []
-        are_waits = segment.lead_ns is not None and before.ends_in_wait and segment.ends_in_wait
-        is_batch = are_waits and segment.end_ns - before.end_ns < BLOCKED_NS
-        if is_batch or before.call in segment.call.replayed_with:
-            awaited, self._batched = [], awaited
-        return awaited
-
     def _link_wait(self, segment: Segment, before: Segment, awaited: list[RankCall]) -> None:
         """Moves the segment's beginning to the end of the wait, and links it to the rank that came last."""
         wait, last_arrivals, dependencies = segment.wait, [], []
         for call in awaited:
-            done_ns = _done_ns(call, collective := _matched(call))
+            collective, done_ns = call.matched, call.done_ns()
             if collective is not None and (done_ns is None or done_ns > segment.end_ns):
                 # The wait's end is unknown. But the rank has gone on, so all members had arrived by then.
                 segment.comparable = False
@@ -248,44 +199,15 @@ def relink_implicit_wait(peers: list[Segment], timelines: Mapping[int, Timeline]
             peer.paused_ns = timelines[peer.rank].pauses.total_ns(*peer.on_host)
 
 
-def _wait_pattern(call: RankCall) -> tuple[int, bool]:
-    """Returns a key for calls that are awaited alike. It tells DDP's buckets from the user's all-reduces."""
-    return call.kind_id, call.start.backward != NO_BACKWARD
-
-
-def _done_ns(call: RankCall, collective: Collective | None) -> int | None:
-    """Estimates when the call really ended on this rank, since its timestamp may be missing or late."""
-    if collective is None:
-        return call.end_ns
-    if call.start.flags & UNTIMED:
-        return collective.last_arrival.start_ns
-    if call.end_ns is None and call.start.flags & events.DEVICE:
-        # The transfer then passes for work, but on all members alike.
-        done_ns = (collective.synchronises and collective.first_end_ns) or collective.last_arrival.start_ns
-        return min(done_ns, call.ended_by_ns or done_ns)
-    if call.end_ns is None:
-        return collective.first_end_ns if collective.synchronises else None
-    if call.delayed_since_ns is None:
-        return call.end_ns
-    # Otherwise a pause that begins as the call ends would pass for transfer time.
-    arrived_ns = collective.last_arrival_before(call.end_ns).start_ns
-    return min(call.end_ns, max(call.delayed_since_ns, arrived_ns, collective.first_end_ns or 0))
-
-
 def _dependency(
-    wait: Wait, before: Segment, collective: Collective, last: RankCall, done_ns: int
+    wait: PrecedingWait, before: Segment, collective: Collective, last: RankCall, done_ns: int
 ) -> Dependency:
     source = collective if last is collective.last_arrival else last
     first_end_ns = collective.first_end_ns if collective.synchronises else None
     was_over = first_end_ns is not None and first_end_ns < before.end_ns
     could_have_been_over = before.ends_in_wait and done_ns > before.end_ns > last.start_ns
     if could_have_been_over and (was_over or done_ns - before.end_ns < BLOCKED_NS):
-        # The wait did not block, so its end says nothing of how long the transfer took.
+        # The wait did not block, so its end does not show how long the transfer took.
         wait.ready_ns = max(wait.ready_ns, done_ns)
         done_ns = min(done_ns, first_end_ns or last.start_ns)
     return Dependency(source, done_ns - last.start_ns, done_ns)
-
-
-def _matched(call: RankCall) -> Collective | None:
-    collective = call.collective
-    return collective if collective is not None and collective.complete and collective.plausible else None

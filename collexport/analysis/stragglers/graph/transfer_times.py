@@ -28,7 +28,7 @@ SIZES_PER_DOUBLING = 4
 
 
 class Slowdown(NamedTuple):
-    """A transfer that took longer than it used to."""
+    """Describes a transfer that took longer than it used to."""
 
     excess_ns: int  # by how much that lengthened the wait
     transfer_ns: int
@@ -41,7 +41,7 @@ class Slowdown(NamedTuple):
 
 @dataclass(slots=True)
 class _Channel:
-    """The transfers of one group, peer, operation and size."""
+    """Holds the latest transfers of one group, peer, operation and size."""
 
     block_began_ns: int
     block: deque[int] = field(default_factory=lambda: deque(maxlen=4 * BLOCK_SIZE))
