@@ -1,4 +1,4 @@
-"""Pipelines, and waits that we do not see, on simulated timelines."""
+"""Checks the verdicts on simulated pipelines, and on jobs with implicit waits."""
 
 import pytest
 
@@ -50,11 +50,13 @@ def test_one_slow_replica_is_named_without_the_rest_of_its_stage():
     }
 
 
-@pytest.mark.parametrize("loser", [2, 3])
-def test_dropped_events_neither_hide_a_slow_stage_nor_make_one_of_a_slow_replica(loser):
+@pytest.mark.parametrize("dropping_rank", [2, 3])
+def test_dropped_events_neither_hide_a_slow_stage_nor_make_one_of_a_slow_replica(dropping_rank):
     def watch(fault):
         program = pipelined(fault, 30, scale=7, microbatches=4)
-        return Watched(program, size=8, keep=lambda rank, event: rank != loser or event.call % 60 < 55)
+        return Watched(
+            program, size=8, keep=lambda rank, event: rank != dropping_rank or event.call % 60 < 55
+        )
 
     stage = watch(slows(2, 2, 3))
     assert stage.ever_found() == {("straggler", (2, 3), "blocked")}
@@ -62,7 +64,7 @@ def test_dropped_events_neither_hide_a_slow_stage_nor_make_one_of_a_slow_replica
     assert watch(slows(2, 2)).ever_found() == {("straggler", (2,), "blocked")}
 
 
-def test_a_light_stage_does_not_get_one_of_the_others_accused():
+def test_a_light_stage_does_not_get_one_of_the_others_blamed():
     job = Watched(pipelined(nothing, scale=5, load=lambda stage: 0.2 if stage == 0 else 1))
     assert job.ever_found() == set()
 
@@ -73,10 +75,10 @@ def test_a_stall_that_a_bubble_hides_is_no_finding():
 
 @pytest.mark.parametrize("fault", [spends("blocked", 0.6, 0, every=4), collects(2, 0.7, every=4)])
 def test_a_stage_without_replicas_that_stalls_now_and_then(fault):
-    slow, cured = Watched(pipelined(fault, scale=5)), Watched(pipelined(nothing, 10, scale=5))
+    slow, fixed = Watched(pipelined(fault, scale=5)), Watched(pipelined(nothing, 10, scale=5))
     (finding,) = slow.last.findings
     assert len(slow.ever_found()) == 1
-    assert finding.lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.04)
+    assert finding.lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.04)
 
 
 def test_a_whole_stage_that_collects_in_step_is_named():
@@ -84,7 +86,7 @@ def test_a_whole_stage_that_collects_in_step_is_named():
     assert job.ever_found() == {("straggler", (2, 3), "gc")}
 
 
-def test_a_wait_that_we_do_not_see_is_charged_to_the_rank_that_it_was_for():
+def test_a_wait_that_we_do_not_see_is_attributed_to_the_rank_that_it_was_for():
     def program(fault):
         @steps(30)
         def step(rank, number):

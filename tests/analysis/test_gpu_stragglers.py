@@ -1,4 +1,4 @@
-"""Verdicts on simulated jobs whose hosts queue work for a GPU."""
+"""Checks the verdicts on simulated jobs whose hosts queue work for a GPU."""
 
 import pytest
 
@@ -30,14 +30,14 @@ def test_a_slow_gpu_is_compute_on_the_device_and_its_twin_is_healthy(shape, kind
 @each_way
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("ahead", [0, 1])
-def test_a_pause_costs_the_time_for_which_the_gpu_ran_dry(shape, kind, ahead):
+def test_a_pause_costs_the_time_for_which_the_gpu_was_idle(shape, kind, ahead):
     check(shape, collects(seconds=0.3), "gc", ahead, kind=kind)
 
 
 @each_way
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_pause_that_queued_work_hides_accuses_nobody(shape, kind, size):
+def test_a_pause_that_queued_work_hides_blames_nobody(shape, kind, size):
     fault = during(lambda seconds: seconds > 10, collects(1, seconds=0.25, every=3))
     job = watched(shape(fault, ahead=8), kind, size=size)
     assert job.ever_found() == set()

@@ -1,4 +1,4 @@
-"""The cost of a finding, against what the same simulated job gains without the fault."""
+"""Checks the cost of a finding against what the same simulated job gains without the fault."""
 
 from itertools import cycle
 
@@ -13,10 +13,10 @@ from tests.simulation.watching import Watched
 
 
 def test_a_second_slowest_rank_limits_the_gain():
-    slow, cured = Watched(ddp(both(sleeps(0.1, 1), sleeps(0.06, 2)))), Watched(ddp(sleeps(0.06, 2)))
+    slow, fixed = Watched(ddp(both(sleeps(0.1, 1), sleeps(0.06, 2)))), Watched(ddp(sleeps(0.06, 2)))
     (finding,) = slow.last.findings
     assert finding.ranks == (1,)
-    assert finding.lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
+    assert finding.lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
     assert slow.last.lost_fraction == pytest.approx(Watched(ddp(nothing, 10)).gain_over(slow), abs=0.02)
     assert "would be next" in finding.evidence["details"][-1]
 
@@ -26,13 +26,13 @@ def test_the_rank_that_is_nearly_as_slow_is_shown():
     assert finding.evidence["details"][-1].endswith("but rank 2 would be next.")
 
 
-def test_a_straggler_is_not_billed_for_the_pauses_that_all_ranks_have():
+def test_a_straggler_is_not_blamed_for_the_pauses_that_all_ranks_have():
     def in_turn(rank, step):
         collects(step // 3 % 4, 0.3, every=3)(rank, step)
 
-    slow, cured = Watched(ddp(both(in_turn, sleeps(0.05, 2)))), Watched(ddp(in_turn))
+    slow, fixed = Watched(ddp(both(in_turn, sleeps(0.05, 2)))), Watched(ddp(in_turn))
     (finding,) = (finding for finding in slow.last.findings if finding.ranks)
-    assert finding.lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.05)
+    assert finding.lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.05)
 
 
 def test_a_fault_that_moves_to_another_rank_is_not_counted_twice():
@@ -40,20 +40,20 @@ def test_a_fault_that_moves_to_another_rank_is_not_counted_twice():
     assert max(report.lost_fraction for report in job.reports) < 0.55
 
 
-@pytest.mark.parametrize("unsure_seconds", [1, 1.5, 2, 2.5])
-def test_a_clock_that_is_unsure_at_first_does_not_lower_the_cost(unsure_seconds):
-    """As that of a GPU is."""
+@pytest.mark.parametrize("uncertain_seconds", [1, 1.5, 2, 2.5])
+def test_a_clock_that_is_uncertain_at_first_does_not_lower_the_cost(uncertain_seconds):
+    """A GPU's clock is uncertain in this way."""
     program = ddp(sleeps(0.05, 1), 10)
-    job = Watched(program, window=15, uncertainty=lambda seconds: 0.02 * (seconds <= unsure_seconds))
+    job = Watched(program, window=15, uncertainty=lambda seconds: 0.02 * (seconds <= uncertain_seconds))
     costs = [finding.lost_fraction for report in job.reports for finding in report.findings]
     assert min(costs) == pytest.approx(Watched(ddp(nothing, 10)).gain_over(job), abs=0.03)
 
 
-def test_a_rank_that_is_less_late_than_the_clocks_can_tell_is_not_charged():
+def test_a_rank_that_is_less_late_than_the_clocks_can_tell_is_not_blamed():
     assert Watched(ddp(sleeps(0.05, 1), 10), window=15, uncertainty=lambda _: 0.03).ever_found() == set()
 
 
-def test_two_culprits_in_different_groups_that_hide_each_other():
+def test_two_stragglers_in_different_groups_that_hide_each_other():
     @steps(30)
     def program(rank, step):
         rank.work(0.04)
@@ -69,7 +69,7 @@ def test_two_culprits_in_different_groups_that_hide_each_other():
     assert job.last.lost_fraction == pytest.approx(0.38, abs=0.04)
 
 
-def test_each_of_two_culprits_costs_what_its_own_cure_gains():
+def test_each_of_two_stragglers_costs_what_its_own_fix_gains():
     faults = {(1,): spends("data_loading", 0.08, 1), (3,): collects(3, 0.3, every=4)}
     slow = Watched(ddp(both(*faults.values())))
     assert {finding.ranks for finding in slow.last.findings} == faults.keys()
@@ -89,30 +89,30 @@ def test_a_transfer_that_hides_behind_the_fault_limits_the_gain():
 
         return Watched(program, transfer=lambda members, seconds: 0.1)
 
-    slow, cured = overlapped(sleeps(0.15, 1)), overlapped(nothing)
-    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
+    slow, fixed = overlapped(sleeps(0.15, 1)), overlapped(nothing)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.03)
 
 
 def test_the_ranks_of_a_slow_node_are_one_finding():
-    slow, cured = (Watched(ddp(f, 25), size=32, noise=0.05) for f in (sleeps(0.02, *range(8, 16)), nothing))
+    slow, fixed = (Watched(ddp(f, 25), size=32, noise=0.05) for f in (sleeps(0.02, *range(8, 16)), nothing))
     assert slow.ever_found() == {("straggler", tuple(range(8, 16)), "blocked")}
-    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.03)
 
 
-@pytest.mark.parametrize(("cause", "loser"), [("blocked", 1), ("blocked", 2), ("gc", 1), ("gc", 2)])
-def test_a_fault_goes_on_costing_while_events_are_dropped(cause, loser):
+@pytest.mark.parametrize(("cause", "dropping_rank"), [("blocked", 1), ("blocked", 2), ("gc", 1), ("gc", 2)])
+def test_a_fault_goes_on_costing_while_events_are_dropped(cause, dropping_rank):
     slow = Watched(
-        ddp(spends(cause, 0.1, 1), 20), keep=lambda rank, event: rank != loser or event.call % 20 > 3
+        ddp(spends(cause, 0.1, 1), 20), keep=lambda rank, event: rank != dropping_rank or event.call % 20 > 3
     )
     assert slow.last.findings[0].lost_fraction == pytest.approx(0.5, abs=0.04)
 
 
 @pytest.mark.parametrize("cause", ["cpu_starved", "gil_contention"])
-def test_a_bubble_hides_a_part_of_a_hindrance_too(cause):
-    slow, cured = (
+def test_a_bubble_hides_a_part_of_contention_too(cause):
+    slow, fixed = (
         Watched(pipelined(f, 20, 5, microbatches=4), size=8) for f in (spends(cause, 0.25, 7), nothing)
     )
-    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
 def starving(own_seconds, late_seconds, cause="cpu_starved"):
@@ -131,14 +131,14 @@ def starving(own_seconds, late_seconds, cause="cpu_starved"):
 
 
 @pytest.mark.parametrize("waking_seconds", [0, 0.03])
-def test_a_starved_rank_is_billed_for_waking_late_but_not_for_the_link(waking_seconds):
+def test_a_starved_rank_is_blamed_for_waking_late_but_not_for_the_link(waking_seconds):
     slow = Watched(starving(0.15, waking_seconds), transfer=lambda members, age: 0.05 + waking_seconds)
-    cured = Watched(starving(0, 0), transfer=lambda members, age: 0.05)
-    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.03)
+    fixed = Watched(starving(0, 0), transfer=lambda members, age: 0.05)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.03)
 
 
 @pytest.mark.parametrize("since", [0, 10])
-def test_a_starved_rank_is_billed_for_what_its_transfers_take_beyond_the_link(since):
+def test_a_starved_rank_is_blamed_for_what_its_transfers_take_beyond_the_link(since):
     """Its thread sleeps meanwhile, so no sample shows that gloo's threads wait for the core."""
     delays = cycle([0, 0.08, 0.08, 0.08])
 
@@ -148,32 +148,32 @@ def test_a_starved_rank_is_billed_for_what_its_transfers_take_beyond_the_link(si
     fault = during(lambda age: age >= since, spends("cpu_starved", 0.3, 1))
     slow = Watched(ddp(fault, since + 25), transfer=transfer)
     steady = Watched(ddp(spends("cpu_starved", 0.3, 1), 25), transfer=lambda _, age: transfer(_, age + since))
-    cured = Watched(ddp(nothing, 10), transfer=lambda members, age: 0.02)
-    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(steady), abs=0.03)
+    fixed = Watched(ddp(nothing, 10), transfer=lambda members, age: 0.02)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(steady), abs=0.03)
 
 
 @pytest.mark.parametrize("delays", [[0], [0, 0.06]])
-def test_a_rank_that_lacks_the_gil_is_billed_only_for_transfers_that_it_made_longer(delays):
+def test_a_rank_that_lacks_the_gil_is_blamed_only_for_transfers_that_it_made_longer(delays):
     more = cycle(delays)
     slow = Watched(starving(0.1, 0.12, "gil_contention"), transfer=lambda members, age: 0.12 + next(more))
-    cured = Watched(starving(0, 0), transfer=lambda members, age: 0.12)
-    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
+    fixed = Watched(starving(0, 0), transfer=lambda members, age: 0.12)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
 def test_a_stage_that_has_just_become_slow_costs_its_whole_loss():
     fault = sleeps(0.25, 2)
     late = Watched(pipelined(during(lambda age: age > 8, fault), 21, microbatches=4))
-    slow, cured = (Watched(pipelined(f, 20, microbatches=4)) for f in (fault, nothing))
-    assert late.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
+    slow, fixed = (Watched(pipelined(f, 20, microbatches=4)) for f in (fault, nothing))
+    assert late.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
-def test_too_many_threads_are_not_billed_for_transfers_that_take_their_usual_time():
+def test_too_many_threads_are_not_blamed_for_transfers_that_take_their_usual_time():
     """The sampler takes gloo's threads for helpers too."""
-    slow, cured = (
+    slow, fixed = (
         Watched(program, transfer=lambda members, age: 0.08, of_helpers=0.8)
         for program in (starving(0.06, 0.08), starving(0, 0))
     )
-    assert slow.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.02)
+    assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
 def test_uneven_work_costs_what_evening_it_out_gains():

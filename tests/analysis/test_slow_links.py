@@ -1,4 +1,4 @@
-"""Links that become slow, on simulated timelines."""
+"""Checks the verdicts on simulated jobs whose links become slow."""
 
 import itertools
 
@@ -15,12 +15,12 @@ def slow_link(rank, until=1e9, seconds=0.04):
 
 
 @pytest.mark.parametrize("shape", SHAPES[:4])
-def test_a_slow_link_that_all_share_accuses_nobody(shape):
+def test_a_slow_link_that_all_share_blames_nobody(shape):
     job = Watched(shape(nothing, 30), transfer=slow_link(2))
     assert job.ever_found() == {("slow_transfer", (), "unknown")}
     assert job.seconds_with_finding()[0] < 25
-    slow, cured = (Watched(shape(nothing, 5), transfer=lambda *_, s=s: s) for s in (0.04, 0.002))
-    assert job.last.findings[0].lost_fraction == pytest.approx(cured.gain_over(slow), abs=0.04)
+    slow, fixed = (Watched(shape(nothing, 5), transfer=lambda *_, s=s: s) for s in (0.04, 0.002))
+    assert job.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.04)
 
 
 @pytest.mark.parametrize("shape", [tensor_and_data_parallel, pipelined])
@@ -40,7 +40,7 @@ def test_a_steady_link_that_slows_by_less_than_half_is_found():
     assert job.ever_found() == {("slow_transfer", (), "unknown")}
 
 
-def test_a_slow_link_is_not_billed_to_a_rank_that_lacks_the_gil():
+def test_a_slow_link_is_not_attributed_to_a_rank_that_lacks_the_gil():
     job = Watched(ddp(spends("gil_contention", 0.03, 1), 60), transfer=slow_link(2, seconds=0.1))
     assert [(f.kind, f.ranks) for f in job.last.findings] == [("slow_transfer", ()), ("straggler", (1,))]
 

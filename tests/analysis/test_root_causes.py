@@ -1,4 +1,4 @@
-"""Why a rank is slow, on simulated timelines."""
+"""Checks the cause that is named for a slow rank in simulated jobs."""
 
 import pytest
 
@@ -114,7 +114,7 @@ def test_a_regular_delay_is_reported_after_its_third_time():
     assert job.seconds_with_finding()[0] < 37  # the first is at 20.4 s, and the fourth at 39 s
 
 
-def test_warm_up_an_evaluation_and_a_checkpoint_on_one_rank_are_not():
+def test_warm_up_an_evaluation_and_a_checkpoint_on_one_rank_are_no_finding():
     def fault(rank, step):
         sleeps(0.5 * (step < 10) + 3 * (step in (80, 160)), 0)(rank, step)
 

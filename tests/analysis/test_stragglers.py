@@ -1,4 +1,4 @@
-"""Incidents on simulated timelines, each with its right answer."""
+"""Checks which ranks are named as stragglers in simulated jobs, and when none is."""
 
 import gc
 
@@ -107,7 +107,7 @@ def test_small_pauses_on_a_slow_rank_are_not_the_cause():
     assert Watched(ddp(fault)).ever_found() == {("straggler", (2,), "blocked")}
 
 
-def test_two_culprits_are_both_named_with_the_worse_first():
+def test_two_stragglers_are_both_named_with_the_worse_first():
     def fault(rank, step):
         collects(culprit=1, seconds=0.3, every=4)(rank, step)
         sleeps(0.1 * (step % 4 == 2), 3)(rank, step)
@@ -180,7 +180,7 @@ def test_uneven_work_rotates_and_is_not_put_down_to_gc():
 
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("size", [4, 16])
-def test_where_pauses_fall_at_random_no_rank_is_accused_of_bad_luck(size, seed):
+def test_where_pauses_fall_at_random_no_rank_is_blamed_by_chance(size, seed):
     job = Watched(
         ddp(lambda rank, step: rank.random.random() < 0.5 / size and rank.collect(0.3)), size, seed=seed
     )
@@ -201,7 +201,7 @@ def test_a_slow_start_and_one_checkpoint_are_no_finding(shape, what, when):
     assert Watched(shape(fault)).ever_found() == set()
 
 
-def test_a_checkpoint_of_many_collectives_is_one_episode():
+def test_a_checkpoint_of_many_collectives_is_one_delay():
     @steps(50)
     def program(rank, step):
         yield from rank.ddp_backward(0.1)
@@ -215,9 +215,9 @@ def test_a_checkpoint_of_many_collectives_is_one_episode():
 @pytest.mark.parametrize("window", [4, 10, 60])
 def test_the_finding_clears_within_one_window_and_stays_away(window):
     job = Watched(ddp(collects(seconds=0.5, every=1, until=30), seconds=110), window=window)
-    standing = job.seconds_with_finding()
-    assert 30 <= standing[-1] < 30 + window
-    assert len(standing) == 1 + 2 * (standing[-1] - standing[0])
+    active = job.seconds_with_finding()
+    assert 30 <= active[-1] < 30 + window
+    assert len(active) == 1 + 2 * (active[-1] - active[0])
     assert job.last.state == "healthy"
 
 
@@ -255,7 +255,7 @@ def test_a_job_of_one_rank_is_healthy():
     assert Watched(ddp(collects(culprit=0)), size=1).last.state == "healthy"
 
 
-def test_with_a_rank_unheard_nobody_is_accused_and_the_job_is_not_healthy():
+def test_with_a_rank_that_does_not_report_nobody_is_blamed_and_the_job_is_not_healthy():
     def fault(rank, step):
         sleeps(0.3, 3)(rank, step)
         collects(culprit=0, seconds=0.2, every=1)(rank, step)
@@ -275,7 +275,7 @@ def test_a_job_with_dropped_events_is_not_healthy():
     assert "COLLEXPORT_QUEUE_SIZE" in job.last.summary
 
 
-def test_ranks_that_count_from_different_points_accuse_nobody():
+def test_ranks_that_count_from_different_points_blame_nobody():
     shared = ddp(nothing)
 
     def program(rank):
@@ -303,13 +303,13 @@ def on_a_gpu(fault):
     return program
 
 
-def test_a_host_that_only_trails_its_peers_on_a_gpu_is_neither_accused_nor_called_healthy():
+def test_a_host_that_only_trails_its_peers_on_a_gpu_is_neither_blamed_nor_called_healthy():
     job = Watched(on_a_gpu(sleeps(0.004, 1)))
     assert job.ever_found() == set()
     assert job.last.state == "unknown"
 
 
-def test_a_pause_that_queued_work_may_have_hidden_accuses_nobody():
+def test_a_pause_that_queued_work_may_have_hidden_blames_nobody():
     job = Watched(on_a_gpu(collects()))
     assert (job.ever_found(), job.last.state) == (set(), "unknown")
 
@@ -340,11 +340,15 @@ def test_memory_is_flat():
     seed=st.integers(0, 1000),
     gap=st.tuples(st.integers(0, 7), st.integers(3, 40), st.booleans()),
 )
-def test_whatever_is_dropped_no_innocent_rank_is_accused(shape, size, seed, gap):
-    loser, period, starts_only = gap
+def test_whatever_is_dropped_no_healthy_rank_is_blamed(shape, size, seed, gap):
+    dropping_rank, period, starts_only = gap
 
     def keep(rank, event):
-        return rank != loser % size or bool(event.call % period) or (starts_only and event.phase != START)
+        return (
+            rank != dropping_rank % size
+            or bool(event.call % period)
+            or (starts_only and event.phase != START)
+        )
 
     job = Watched(shape(collects(seed % size), seconds=20), size=size, seed=seed, noise=0.05, keep=keep)
     assert {ranks for _, ranks, _ in job.ever_found()} <= {(seed % size,)}
