@@ -21,7 +21,7 @@ def find_stragglers(
     cost_history: CostHistory | None,
 ) -> StragglerVerdict:
     """Finds the stragglers. The job's window must hold all rounds, whose batches each end at one time."""
-    detector, chosen_ns = StragglerDetector(job, Counters().label, in_hindsight=True), 0
+    detector, chosen_ns = StragglerDetector(job, Counters().label, is_offline=True), 0
     if cost_history is not None:
         cost_history.column_ns = int(job.window_seconds * SECOND_NS / COLUMNS) + 1
     for batches in rounds:
@@ -30,7 +30,10 @@ def find_stragglers(
         collectives = detector.advance(until_ns := batches[0].until_ns)
         if cost_history is not None:
             cost_history.add_delays(detector, collectives, until_ns)
-        if until_ns - chosen_ns > job.window_seconds * SECOND_NS / SUSPECT_CHOICES and detector.inquire():
+        if (
+            until_ns - chosen_ns > job.window_seconds * SECOND_NS / SUSPECT_CHOICES
+            and detector.update_suspects()
+        ):
             chosen_ns = until_ns
     return detector.verdict(now, len(detector.ranks))
 

@@ -22,8 +22,8 @@ from collexport.analysis.downsampling.event_buffer import (
 )
 from collexport.analysis.downsampling.event_store import EventStore
 from collexport.analysis.inputs import EventRange
-from collexport.analysis.stragglers.focus import Focus
-from collexport.analysis.stragglers.graph.timeline import BLOCKED_NS
+from collexport.analysis.stragglers.detector import Focus
+from collexport.analysis.stragglers.graph.awaited_calls import BLOCKED_NS
 from collexport.protocol.events import (
     BLOCKING,
     END,
@@ -64,7 +64,10 @@ def followed_ranks(store: EventStore, world_size: int, focus: Focus) -> list[int
                 break
     if len(ranks) > MAX_SHARE * world_size:
         return [*ranks | dict.fromkeys(buffers)]
-    return [*ranks | dict.fromkeys(rank for rank in (*suspects, *sorted(focus.watched)) if rank in buffers)]
+    return [
+        *ranks
+        | dict.fromkeys(rank for rank in (*suspects, *sorted(focus.densely_sampled)) if rank in buffers)
+    ]
 
 
 def _similarly_slow(store: EventStore, focus: Focus) -> list[int]:

@@ -3,7 +3,7 @@
 from collexport.analysis.downsampling.event_store import EventStore
 from collexport.analysis.downsampling.path_sampler import PathSampler, followed_ranks
 from collexport.analysis.inputs import EventRange, SampledEvents, TimeSkipped
-from collexport.analysis.stragglers.focus import Focus
+from collexport.analysis.stragglers.detector import Focus
 from collexport.protocol.events import SECOND_NS
 from collexport.protocol.time_sampling import TimeSlices
 
@@ -41,7 +41,7 @@ class SampleScheduler:
         followed = followed_ranks(self.store, self._world_size, focus)
         if until_ns <= since_ns:  # the next slice may be minutes away, and the report must say so now
             return self._sampled_events(followed, [])
-        earliest_ns = max(self._slice_began_ns, focus.settled_ns, since_ns - focus.patience_ns)
+        earliest_ns = max(self._slice_began_ns, focus.finalized_ns, since_ns - focus.timeout_ns)
         ranges = self._sampler.ranges(followed, since_ns, until_ns, earliest_ns)
         self.until_ns = until_ns
         self._recent_events = self._recent_events / 2 + sum(len(each.events) for each in ranges)
@@ -54,7 +54,7 @@ class SampleScheduler:
     def skip(self, watermark_ns: int, focus: Focus, is_spent: bool) -> TimeSkipped | None:
         """Skips the time that the ranks have not sent, that the store has dropped, or that lags too far."""
         # It never skips in the middle of a long delay, or those would be missed more often than others.
-        length_ns = min(self.until_ns, focus.settled_ns or self.until_ns) - self._slice_began_ns
+        length_ns = min(self.until_ns, focus.finalized_ns or self.until_ns) - self._slice_began_ns
         is_behind = is_spent and watermark_ns - self.until_ns > MAX_LAG_NS and length_ns >= focus.slice_ns
         must_skip = is_behind or self.store.dropped_until_ns > self.until_ns
         until_ns = watermark_ns if must_skip else self.until_ns
