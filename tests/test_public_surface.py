@@ -1,4 +1,7 @@
-"""What users may rely on. Names are added here as they are released, and none is ever taken out."""
+"""What users may rely on.
+
+A documented name changes only where users gain, and CHANGELOG.md then gives the upgrade step.
+"""
 
 import argparse
 import dataclasses
