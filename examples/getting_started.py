@@ -1,6 +1,6 @@
 """The job of docs/getting-started.md: data-parallel training in which rank 2 reads from a slow disk.
 
-torchrun --standalone --nproc-per-node 4 examples/getting_started.py [--workers 2]
+torchrun --nproc-per-node 4 examples/getting_started.py [--workers 2]
 """
 
 import argparse
