@@ -1,6 +1,6 @@
-"""What users may rely on.
+"""Pins the names that users may rely on, and checks the docs against them.
 
-A documented name changes only where users gain, and CHANGELOG.md then gives the upgrade step.
+A documented name changes only where users gain, with its upgrade step in CHANGELOG.md.
 """
 
 import argparse
@@ -165,3 +165,24 @@ def test_the_reference_has_all_of_it():
     expected |= {flag for flags in COMMANDS.values() for flag in flags.split() if flag.startswith("-")}
     assert expected - words == set()
     assert {word for word in words if word.startswith("collexport_")} == set(METRICS)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """Returns the anchors that GitHub makes from the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
