@@ -1,13 +1,12 @@
-"""Asks a hub what it knows."""
+"""The command line's HTTP client for a hub."""
 
-import http.client
+import functools
 import json
-import urllib.error
-import urllib.request
-from collections.abc import Callable
+import ssl
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
-from urllib.parse import urlencode
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -16,33 +15,69 @@ from collexport.export.heat_map import HeatMap
 from collexport.export.job_list import Entry
 from collexport.report import Report, parse_report
 
+if TYPE_CHECKING:
+    import httpx
+
 TIMEOUT_SECONDS = 10.0
+MAX_REDIRECTS = 10
 
 T = TypeVar("T")
 
+# We trust the system's certificate authorities and SSL_CERT_FILE, where httpx would take certifi's.
+_tls_context = functools.cache(ssl.create_default_context)
+
 
 class Locked(CommandError):
-    """The hub is there, and wants its read token."""
+    """The hub wants its read token, or has refused the one that it got."""
 
 
 class NoAnswer(CommandError):
-    """Nothing listens there, or it says nothing in time."""
+    """Nothing listens at the hub's URL, or it does not answer in time."""
 
 
 @dataclass(frozen=True)
 class Extras:
-    """What the hub's page shows beside the report."""
+    """The data that the hub's page shows beside the report."""
 
     heat: HeatMap | None = None
     warning: str | None = None  # why the report is stale
 
 
-def direct_opener() -> urllib.request.OpenerDirector:
-    """Proxy variables are meant for the way out of a cluster, and a hub is inside."""
-    return urllib.request.build_opener(urllib.request.ProxyHandler({}))
+@contextmanager
+def request(
+    method: str, url: str, query: Mapping[str, str], token: str | None, seconds: float
+) -> Iterator["httpx.Response"]:
+    """Yields the response with its body unread. Raises OSError for no answer, ValueError for a bad one."""
+    import httpx  # It is slow to import, and most commands ask no hub.
+
+    headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    try:
+        # Proxy variables are meant for the way out of a cluster, and a hub is inside.
+        with httpx.Client(verify=_tls_context(), trust_env=False, timeout=seconds) as client:
+            first = client.build_request(method, url, params=query, headers=headers)
+            response, history = client.send(first, stream=True), list[httpx.Response]()
+            while (redirect := response.next_request) and len(history) < MAX_REDIRECTS:
+                response.close()
+                history.append(response)
+                redirect.headers.pop("Authorization", None)  # httpx would keep it on the same origin
+                response = client.send(redirect, stream=True)
+            response.history = history
+            yield response
+    except (httpx.NetworkError, httpx.TimeoutException, httpx.InvalidURL) as error:
+        raise ConnectionError(error) from None
+    except httpx.HTTPError as error:
+        # httpx has one class for a connection that was closed unanswered and for an answer that is not HTTP.
+        raise (ConnectionError if "disconnected" in str(error) else ValueError)(error) from None
+
+
+def read_json(response: "httpx.Response") -> Any:
+    """The body is never decompressed, since a small one could then fill the memory."""
+    return json.loads(b"".join(response.iter_raw()))
 
 
 class HubReader:
+    """Reads a hub's reports. Each failure is a CommandError."""
+
     def __init__(self, url: str, token: str | None, seconds: float = TIMEOUT_SECONDS) -> None:
         self.base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/status")
         if not self.base.startswith(("http://", "https://")):
@@ -57,7 +92,7 @@ class HubReader:
         return self._get("jobs", None, lambda data: TypeAdapter(list[Entry]).validate_python(data["jobs"]))
 
     def extras(self, run_id: str) -> Extras:
-        """None from a hub of another release, since the route is no public one."""
+        """The result is empty for a hub of another release, since the route is not public."""
         try:
             return self._get("page.json", run_id, TypeAdapter(Extras).validate_python)
         except NoAnswer:
@@ -66,43 +101,35 @@ class HubReader:
             return Extras()
 
     def _get(self, route: str, job: str | None, parse: Callable[[Any], T]) -> T:
-        base, opener = self.base, direct_opener()
-        foreign = CommandError(
-            f"what answers at {base} is no collexport hub. The job's log has the hub's URL."
-        )
+        url, query = f"{self.base}/{route}", {"job": job} if job else {}
         try:
-            request = urllib.request.Request(
-                f"{base}/{route}" + (f"?{urlencode({'job': job})}" if job else "")
-            )
-            if self._token is not None:  # whoever a redirect names does not get it
-                request.add_unredirected_header("Authorization", f"Bearer {self._token}")
-            try:
-                with opener.open(request, timeout=self._seconds) as response:
-                    return parse(json.load(response))
-            except urllib.error.HTTPError as error:
-                if error.code == 401:
-                    raise Locked(
-                        self._refusal(None if error.url == request.full_url else error.url)
-                    ) from None
-                if error.code == 409 or (error.code == 404 and job):
-                    raise CommandError(f"{json.load(error)['detail']} (with --job).") from None
-                if error.code == 421:
-                    raise CommandError(f"{json.load(error)['detail']}.") from None
-                if error.code in (502, 503, 504):  # from a proxy in front of it
-                    raise
-                raise foreign from None
-        except (OSError, http.client.InvalidURL) as error:
+            with request("GET", url, query, self._token, self._seconds) as response:
+                status = response.status_code
+                if response.is_success:
+                    return parse(read_json(response))
+                if status == 401:
+                    raise Locked(self._why_unauthorized(response))
+                if status == 409 or (status == 404 and job):
+                    raise CommandError(f"{read_json(response)['detail']} (with --job).")
+                if status == 421:
+                    raise CommandError(f"{read_json(response)['detail']}.")
+                if status in (502, 503, 504):  # from a proxy in front of the hub
+                    raise ConnectionError(response.reason_phrase)
+        except OSError as error:
             raise NoAnswer(
-                f"no hub answers at {base} ({getattr(error, 'reason', error)}). Run this on rank 0's node "
+                f"no hub answers at {self.base} ({error}). Run this on rank 0's node "
                 "while a job with collexport.enable() is running, or give the hub's URL."
             ) from None
-        except (http.client.HTTPException, LookupError, TypeError, ValueError):
-            raise foreign from None
+        except (LookupError, TypeError, ValueError):
+            pass
+        raise CommandError(
+            f"what answers at {self.base} is no collexport hub. The job's log has the hub's URL."
+        )
 
-    def _refusal(self, redirected_to: str | None) -> str:
-        if redirected_to is not None:
+    def _why_unauthorized(self, response: "httpx.Response") -> str:
+        if response.history:
             return (
-                f"{self.base} redirects to {redirected_to}, which wants a token. "
+                f"{self.base} redirects to {response.url}, which wants a token. "
                 "COLLEXPORT_READ_TOKEN follows no redirect, so give that hub's URL."
             )
         problem = "wants a token from readers" if self._token is None else "has refused the token"

@@ -4,19 +4,16 @@ Each rank names its hub through a pipe. We follow the hub of each rank 0, which 
 and not to a rank: so they are printed once, wherever the job's own output goes.
 """
 
-import http.client
 import json
 import os
 import threading
 import time
-import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlencode
 
 from collexport.cli.exit_codes import say
-from collexport.cli.hub_client import direct_opener
+from collexport.cli.hub_client import read_json, request
 from collexport.export import text
 from collexport.protocol.wire import FOLLOW_PATH, FollowResponse, HubAddress
 from collexport.report import ENDED_STATES, Report, parse_report
@@ -80,7 +77,6 @@ class _Follower(threading.Thread):
         self._sighting = sighting
         self._command_over = command_over
         self._logged = ""
-        self._opener = direct_opener()
 
     def run(self) -> None:
         unsettled_at = time.monotonic()
@@ -91,8 +87,8 @@ class _Follower(threading.Thread):
                     unsettled_at = time.monotonic()
                 elif is_last_call or time.monotonic() - unsettled_at > AFTERWORD_SECONDS:
                     return
-            except (OSError, http.client.HTTPException, LookupError, TypeError, ValueError) as error:
-                self.problem = str(getattr(error, "reason", error))
+            except (OSError, LookupError, TypeError, ValueError) as error:
+                self.problem = str(error)
                 if is_last_call or (self.report and self.report.state in ENDED_STATES):
                     return
             time.sleep(POLL_SECONDS)
@@ -100,11 +96,11 @@ class _Follower(threading.Thread):
     def _ask(self) -> bool:
         """Whether the run is over, and the hub has done all that it had to."""
         hub = self._sighting
-        url = f"{hub.url}{FOLLOW_PATH}?{urlencode({'member': hub.member, 'logged': self._logged})}"
-        request = urllib.request.Request(url, b"")
-        request.add_unredirected_header("Authorization", f"Bearer {hub.token}")
-        with self._opener.open(request, timeout=FINISH_SECONDS) as response:
-            bulletin = FollowResponse(**json.load(response))
+        query = {"member": hub.member, "logged": self._logged}
+        with request("POST", hub.url + FOLLOW_PATH, query, hub.token, FINISH_SECONDS) as response:
+            if not response.is_success:
+                raise ConnectionError(response.reason_phrase)
+            bulletin = FollowResponse(**read_json(response))
         for self._logged, _, message in bulletin.messages:
             say(message)
         self.report = parse_report(bulletin.report)

@@ -9,6 +9,7 @@ import re
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -20,7 +21,7 @@ import pytest
 from rich.console import Console
 
 from collexport.cli import watch
-from collexport.cli.hub_client import HubReader
+from collexport.cli.hub_client import HubReader, NoAnswer
 from collexport.export.terminal import Screen
 from collexport.recording.recorder import Archive
 from tests.analysing import command
@@ -28,6 +29,8 @@ from tests.harness import PATIENCE_SECONDS, clean_environment, free_port, wait_f
 from tests.hub.feeding import leaving
 from tests.page.simulated_hub import NASTY, NASTY_AS_TEXT, hangs, training, with_nasty_names
 from tests.simulation.faults import collects, during
+
+REDIRECT = b"HTTP/1.0 302 Found\r\nLocation: /other\r\n\r\n"
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +72,24 @@ def stranger(location=None):
             self.send_response_only(302 if location else 401)
             self.send_header("Location", location or "")
             self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", shown
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def raw_server(*answers):
+    """A server that gives each request the next of these answers, byte for byte, and notes its token."""
+    shown, pending = [], list(answers)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            shown.append(self.headers["Authorization"])
+            self.wfile.write(pending.pop(0))
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -223,6 +244,41 @@ def test_the_token_follows_no_redirect(monkeypatch):
         code, _, (error,) = command("status", url)
     assert (code, shown, shown_there) == (2, ["Bearer secret"], [None])
     assert f"redirects to {elsewhere}" in error
+
+
+def test_the_token_follows_no_redirect_on_the_same_server(monkeypatch):
+    monkeypatch.setenv("COLLEXPORT_READ_TOKEN", "secret")
+    with raw_server(REDIRECT, b"HTTP/1.0 401 Unauthorized\r\n\r\n") as (url, shown):
+        code, _, (error,) = command("status", url)
+    assert (code, shown, f"redirects to {url}/other" in error) == (2, ["Bearer secret", None], True)
+
+
+@pytest.mark.parametrize(
+    ("answers", "words"),
+    [
+        ([b""], "no hub answers"),
+        ([b"HTTP/1.0 502 Bad Gateway\r\n\r\n"], "(Bad Gateway)"),
+        ([b"SSH-2.0-OpenSSH\r\n\r\n"], "is no collexport hub"),
+        ([REDIRECT] * 11, "is no collexport hub"),
+    ],
+)
+def test_a_bad_answer_gives_one_line(answers, words):
+    with raw_server(*answers) as (url, _):
+        code, _, (error,) = command("status", url)
+    assert (code, words in error) == (2, True), error
+
+
+def test_a_silent_hub_times_out():
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(NoAnswer, match="timed out"):
+        HubReader(f"127.0.0.1:{silent.getsockname()[1]}", None, seconds=0.1).report(None)
+
+
+def test_proxy_variables_are_ignored(monkeypatch):
+    with stranger() as (proxy, shown_to_proxy), stranger() as (url, shown):
+        for name in ("http_proxy", "all_proxy", "no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "" if name.lower() == "no_proxy" else proxy)
+        command("status", url)
+    assert (shown, shown_to_proxy) == ([None], [])
 
 
 def test_the_token_goes_to_the_hub_of_our_own_run_and_not_to_that_of_a_copy(

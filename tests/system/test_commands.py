@@ -92,3 +92,14 @@ def test_importing_starts_nothing_and_the_hub_needs_no_torch():
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", source], check=True)
+
+
+def test_a_command_that_asks_no_hub_does_not_import_httpx():
+    source = """if True:
+        import sys
+        from collexport.cli.main import main
+        assert main(["run", "--", "true"]) == 0
+        assert "httpx" not in sys.modules
+    """
+    environment = clean_environment() | {"COLLEXPORT_CAPTURE": "python"}
+    subprocess.run([sys.executable, "-c", source], env=environment, check=True)
