@@ -1,1 +1,1 @@
-"""The `collexport` command: one file per subcommand."""
+"""The `collexport` command: one file for each subcommand, and the parts that they use."""

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from collexport.analysis.cost_history import CostHistory
-from collexport.cli import progress, report_output
-from collexport.cli.exit_codes import CommandError, settings
+from collexport.cli import options
+from collexport.cli.output import CommandError, print_report, progress_display
 from collexport.export.page.document import saved_page
 from collexport.file_input import Progress, UnreadableInput
 from collexport.importers import event_table, playback
@@ -33,22 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a run's folder, a folder or prefix of dumps, or a CSV file (default: the newest run)",
     )
-    report_output.add_arguments(parser)
+    options.add_report_options(parser)
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one web page")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    chosen, thresholds = settings(), gc.get_threshold()
-    path = arguments.path or _recordings(chosen)
-    chronicle = None
+    settings, thresholds = options.load_settings(), gc.get_threshold()
+    path = arguments.path or _recording_folder(settings)
+    history = None if arguments.html is None else CostHistory(is_whole=True)
     if arguments.html is not None:
         _check_target(arguments.html, path)
-        chronicle = CostHistory(is_whole=True)
     gc.set_threshold(GC_THRESHOLD)
-    atexit.register(gc.freeze)  # or Python would go through it once more as it exits
+    atexit.register(gc.freeze)  # Otherwise Python would go through the input once more as it exits.
     try:
-        with progress.shown() as show:
-            report = _analyse(path, arguments.job, chosen, show, chronicle)
+        with progress_display() as progress:
+            report = _analyze(path, arguments.job, settings, progress, history)
     except UnreadableInput as error:
         raise CommandError(error) from None
     except OSError as error:
@@ -58,16 +57,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"{path} is too large for this machine's memory. Give a part of it.") from None
     finally:
         gc.set_threshold(*thresholds)
-    if chronicle is not None:
+    if history is not None:
         try:
-            arguments.html.write_text(saved_page(report, chronicle), encoding="utf-8")
+            arguments.html.write_text(saved_page(report, history), encoding="utf-8")
         except OSError as error:
             raise _unwritable(arguments.html, error.strerror) from None
-    return report_output.show(report, arguments)
+    return print_report(report, arguments)
 
 
 def _check_target(target: Path, source: Path) -> None:
-    """Before the analysis, which may take minutes."""
+    """Refuses a file that cannot be written. This comes before the analysis, which may take minutes."""
     if os.path.isdir(target):
         raise _unwritable(target, "it is a folder")
     if not os.path.isdir(target.parent):
@@ -82,59 +81,58 @@ def _unwritable(target: Path, reason: str | None) -> CommandError:
     return CommandError(f"cannot write {target} ({reason}). Give --html another file.")
 
 
-def _recordings(chosen: Settings) -> Path:
-    if chosen.recording_dir is None:
+def _recording_folder(settings: Settings) -> Path:
+    if settings.recording_dir is None:
         raise CommandError("COLLEXPORT_RECORDING_DIR is empty, so nothing is recorded. Give a PATH.")
-    if not any(map(is_run, (root := Path(chosen.recording_dir)).glob("*"))):
+    if not any(map(is_run, (root := Path(settings.recording_dir)).glob("*"))):
         raise CommandError(
             f"no run has been recorded in {root}. Give a PATH, or set COLLEXPORT_RECORDING_DIR."
         )
     return root
 
 
-def _analyse(
-    path: Path, job: str | None, chosen: Settings, show: Progress, chronicle: CostHistory | None
+def _analyze(
+    path: Path, job: str | None, settings: Settings, progress: Progress, history: CostHistory | None
 ) -> Report:
-    if is_run(path):
-        return replay(Run(path), show, chronicle)
-    if path.is_file() and is_run(path.parent) and Run(path.parent).holds(path):
-        return replay(Run(path.parent), show, chronicle)
+    folder = path.parent if path.is_file() and is_run(path.parent) and Run(path.parent).holds(path) else path
+    if is_run(folder):
+        return replay(Run(folder), progress, history)
     if dumps := files.find(path):
-        trace = merge.read(dumps, show)
+        trace = merge.read(dumps, progress)
     elif path.is_dir():
-        return _newest(path, job, show, chronicle)
+        return _replay_newest(path, job, progress, history)
     else:
-        trace = event_table.read(path, show)
-    return playback.report(trace, chosen.min_lost_fraction, show, chronicle)
+        trace = event_table.read(path, progress)
+    return playback.report(trace, settings.min_lost_fraction, progress, history)
 
 
-def _newest(root: Path, job: str | None, show: Progress, chronicle: CostHistory | None) -> Report:
-    everything = runs_in(root)
-    unreadable = sorted(set(filter(is_run, root.iterdir())) - {run.folder for run in everything})
-    # Their names begin with the time.
-    if unreadable and all(job is None and run.folder < unreadable[-1] for run in everything):
-        Run(unreadable[-1])  # which says what is wrong with it
-    if not everything:
+def _replay_newest(root: Path, job: str | None, progress: Progress, history: CostHistory | None) -> Report:
+    all_runs = runs_in(root)
+    unreadable = sorted(set(filter(is_run, root.iterdir())) - {run.folder for run in all_runs})
+    # A folder's name begins with the run's start time, so the newest one sorts last.
+    if unreadable and all(job is None and run.folder < unreadable[-1] for run in all_runs):
+        Run(unreadable[-1])  # This raises the error that explains why it is unreadable.
+    if not all_runs:
         raise UnreadableInput(
             f"{root} holds no recording and no Flight Recorder dump with a rank in its name. "
             "For an event table, give the file itself."
         )
-    if not (runs := [run for run in everything if run.is_called(job)]):
-        names = ", ".join(dict.fromkeys(run.manifest.job.name for run in everything))
+    if not (runs := [run for run in all_runs if run.is_called(job)]):
+        names = ", ".join(dict.fromkeys(run.manifest.job.name for run in all_runs))
         raise UnreadableInput(f"no run in {root} is called {job!r}. There are: {names}.")
 
-    newest, report = runs[-1], replay(runs[-1], show, chronicle)
+    newest, report = runs[-1], replay(runs[-1], progress, history)
     notes = [f"This is the newest run: {newest.folder}"]
     notes += [f"{folder} cannot be read, and was passed over." for folder in unreadable[-1:]]
-    before = everything[: everything.index(newest)]
+    before = all_runs[: all_runs.index(newest)]
     attempts = [run for run in reversed(before) if run.manifest.job.name == newest.manifest.job.name]
     if failed := list(itertools.takewhile(lambda run: run.has_failed, attempts)):
-        notes.append(_mention(failed))
+        notes.append(_failed_attempts_note(failed))
     return replace(report, notes=(*report.notes, *notes))
 
 
-def _mention(failed: list[Run]) -> str:
-    """`failed` has the latest first."""
+def _failed_attempts_note(failed: list[Run]) -> str:
+    """Returns a note on the attempts that have failed, which are given with the latest first."""
     run = failed[0]
     which = (
         "An earlier attempt failed" if len(failed) == 1 else f"{len(failed)} earlier attempts failed, last"

@@ -5,12 +5,12 @@ import threading
 import time
 from pathlib import Path
 
-from collexport.cli.exit_codes import CommandError, say
+from collexport.cli.output import CommandError, print_message
 from collexport.native import builds, compiler
 from collexport.native.compiler import BuildError
 from collexport.settings import load
 
-NEWS_SECONDS = 10
+PROGRESS_SECONDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def on_first_use() -> None:
-    """A job goes on without it."""
+def build_if_missing() -> None:
+    """Builds native capture before a job starts. If that fails, the job captures in Python."""
     settings = load({}, warn=lambda problem: None)
     if settings.capture == "python" or builds.find():
         return
@@ -42,18 +42,18 @@ def on_first_use() -> None:
             raise BuildError("its latest build has failed. `collexport build` tries again.")
         _build(builds.cache_folder())
     except (BuildError, OSError) as error:
-        say(f"capture is in Python, which costs more for each call: {error}")
+        print_message(f"capture is in Python, which costs more for each call: {error}")
 
 
 def _build(folder: Path) -> Path:
     def show_progress(began: float) -> None:
-        while not done.wait(NEWS_SECONDS):
-            say(f"still compiling, after {time.monotonic() - began:.0f} s")
+        while not done.wait(PROGRESS_SECONDS):
+            print_message(f"still compiling, after {time.monotonic() - began:.0f} s")
 
     if (library := folder / builds.file_name()).exists():
         return library
     compiler.find_compiler()
-    say("compiling native capture for this torch. That takes about half a minute, once.")
+    print_message("compiling native capture for this torch. That takes about half a minute, once.")
     done = threading.Event()
     threading.Thread(target=show_progress, args=[time.monotonic()], daemon=True).start()
     try:

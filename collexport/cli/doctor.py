@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import math
 import os
+from contextlib import suppress
 from functools import partial
 
-from collexport.cli import report_output
-from collexport.cli.exit_codes import COULD_NOT_TELL, FINDING, NO_FINDING, CommandError, say, settings
+from collexport.cli import options
+from collexport.cli.output import FINDING, INCONCLUSIVE, NO_FINDING, CommandError, print_message
 from collexport.doctor import node
 from collexport.doctor.launch import Launch, launch_of
 from collexport.doctor.report import Checkup
@@ -27,16 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--group",
-        type=_ranks,
+        type=_parse_ranks,
         action="append",
         default=[],
         metavar="RANKS",
         help="under a launcher, also check an all-reduce among these, such as 0,2 or 4-7; may be repeated",
     )
     parser.add_argument(
-        "--timeout", type=_seconds, default=20, metavar="SECONDS", help="the limit for each step"
+        "--timeout", type=_parse_timeout, default=20, metavar="SECONDS", help="the limit for each step"
     )
-    report_output.add_fail_on(parser)
+    options.add_fail_on(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -48,20 +48,20 @@ def run(arguments: argparse.Namespace) -> int:
             if line:
                 print(line)
             if remark:
-                say(remark)
+                print_message(remark)
         return NO_FINDING
     try:
         launch = launch_of(os.environ)
     except ValueError as error:
         raise CommandError(error) from None
     if launch is not None:
-        _examine_links(launch, host, arguments)
+        _check_links(launch, host, arguments)
     if arguments.group:
         raise CommandError("--group needs ranks. Run `torchrun … -m collexport doctor --group …`.")
-    return _show(node.examine(host, settings().node_name, backends), arguments)
+    return _print_result(node.examine(host, options.load_settings().node_name, backends), arguments)
 
 
-def _examine_links(launch: Launch, host: Host, arguments: argparse.Namespace) -> None:
+def _check_links(launch: Launch, host: Host, arguments: argparse.Namespace) -> None:
     if (highest := max(map(max, arguments.group), default=0)) >= launch.size:
         raise CommandError(f"--group names rank {highest}, and the launch has ranks 0 to {launch.size - 1}.")
     try:
@@ -71,18 +71,20 @@ def _examine_links(launch: Launch, host: Host, arguments: argparse.Namespace) ->
             f"the links cannot be checked ({error}). Run doctor with the job's Python."
         ) from None
     examination = Examination(launch, arguments.backend, arguments.timeout)
-    code = examination.run(host, settings(), arguments.group, partial(_show, arguments=arguments))
-    os._exit(code)  # a step may still hang on its thread, and the backend's destructor would wait for it
+    code = examination.run(
+        host, options.load_settings(), arguments.group, partial(_print_result, arguments=arguments)
+    )
+    os._exit(code)  # A step may still hang on its thread, and the backend's destructor would wait for it.
 
 
-def _show(checkup: Checkup, arguments: argparse.Namespace) -> int:
+def _print_result(checkup: Checkup, arguments: argparse.Namespace) -> int:
     print(json.dumps(checkup.to_dict(), indent=2) if arguments.json else checkup.as_text(), flush=True)
     if any(finding.kind in arguments.fail_on for finding in checkup.findings):
         return FINDING
-    return COULD_NOT_TELL if checkup.doubt else NO_FINDING
+    return INCONCLUSIVE if checkup.doubt else NO_FINDING
 
 
-def _ranks(text: str) -> list[int]:
+def _parse_ranks(text: str) -> list[int]:
     ranks: set[int] = set()
     for part in text.split(","):
         first, dash, last = part.strip().partition("-")
@@ -93,11 +95,8 @@ def _ranks(text: str) -> list[int]:
     return sorted(ranks)
 
 
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= MAX_TIMEOUT_SECONDS:
-        raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds up to {MAX_TIMEOUT_SECONDS}")
-    return seconds
+def _parse_timeout(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (seconds := float(text)) <= MAX_TIMEOUT_SECONDS:
+            return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds up to {MAX_TIMEOUT_SECONDS}")

@@ -3,14 +3,15 @@
 import functools
 import json
 import ssl
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlencode
 
 from pydantic import TypeAdapter
 
-from collexport.cli.exit_codes import CommandError
+from collexport.cli.output import CommandError
 from collexport.export.heat_map import HeatMap
 from collexport.export.job_list import Entry
 from collexport.report import Report, parse_report
@@ -27,42 +28,34 @@ T = TypeVar("T")
 _tls_context = functools.cache(ssl.create_default_context)
 
 
-class Locked(CommandError):
+class Unauthorized(CommandError):
     """The hub wants its read token, or has refused the one that it got."""
 
 
-class NoAnswer(CommandError):
+class HubUnreachable(CommandError):
     """Nothing listens at the hub's URL, or it does not answer in time."""
 
 
 @dataclass(frozen=True)
-class Extras:
+class PageData:
     """The data that the hub's page shows beside the report."""
 
     heat: HeatMap | None = None
-    warning: str | None = None  # why the report is stale
+    warning: str | None = None  # This explains why the report is stale.
 
 
 @contextmanager
-def request(
-    method: str, url: str, query: Mapping[str, str], token: str | None, seconds: float
-) -> Iterator["httpx.Response"]:
+def request(method: str, url: str, token: str | None, seconds: float) -> Iterator["httpx.Response"]:
     """Yields the response with its body unread. Raises OSError for no answer, ValueError for a bad one."""
     import httpx  # It is slow to import, and most commands ask no hub.
 
     headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    # Plain HTTP needs no certificates, and loading them is slow and can fail.
+    verify = not url.startswith("http://") and _tls_context()
     try:
         # Proxy variables are meant for the way out of a cluster, and a hub is inside.
-        with httpx.Client(verify=_tls_context(), trust_env=False, timeout=seconds) as client:
-            first = client.build_request(method, url, params=query, headers=headers)
-            response, history = client.send(first, stream=True), list[httpx.Response]()
-            while (redirect := response.next_request) and len(history) < MAX_REDIRECTS:
-                response.close()
-                history.append(response)
-                redirect.headers.pop("Authorization", None)  # httpx would keep it on the same origin
-                response = client.send(redirect, stream=True)
-            response.history = history
-            yield response
+        with httpx.stream(method, url, headers=headers, timeout=seconds, verify=verify, trust_env=False) as r:
+            yield r
     except (httpx.NetworkError, httpx.TimeoutException, httpx.InvalidURL) as error:
         raise ConnectionError(error) from None
     except httpx.HTTPError as error:
@@ -71,11 +64,11 @@ def request(
 
 
 def read_json(response: "httpx.Response") -> Any:
-    """The body is never decompressed, since a small one could then fill the memory."""
+    """Parses the body. It is never decompressed, since a small body could then fill the memory."""
     return json.loads(b"".join(response.iter_raw()))
 
 
-class HubReader:
+class HubClient:
     """Reads a hub's reports. Each failure is a CommandError."""
 
     def __init__(self, url: str, token: str | None, seconds: float = TIMEOUT_SECONDS) -> None:
@@ -91,32 +84,37 @@ class HubReader:
     def jobs(self) -> list[Entry]:
         return self._get("jobs", None, lambda data: TypeAdapter(list[Entry]).validate_python(data["jobs"]))
 
-    def extras(self, run_id: str) -> Extras:
-        """The result is empty for a hub of another release, since the route is not public."""
+    def page_data(self, run_id: str) -> PageData:
+        """Returns the page's data, which is empty for a hub of another release: the route is not public."""
         try:
-            return self._get("page.json", run_id, TypeAdapter(Extras).validate_python)
-        except NoAnswer:
+            return self._get("page.json", run_id, TypeAdapter(PageData).validate_python)
+        except HubUnreachable:
             raise
         except CommandError:
-            return Extras()
+            return PageData()
 
     def _get(self, route: str, job: str | None, parse: Callable[[Any], T]) -> T:
-        url, query = f"{self.base}/{route}", {"job": job} if job else {}
+        url = f"{self.base}/{route}" + (f"?{urlencode({'job': job})}" if job else "")
         try:
-            with request("GET", url, query, self._token, self._seconds) as response:
-                status = response.status_code
-                if response.is_success:
-                    return parse(read_json(response))
-                if status == 401:
-                    raise Locked(self._why_unauthorized(response))
-                if status == 409 or (status == 404 and job):
-                    raise CommandError(f"{read_json(response)['detail']} (with --job).")
-                if status == 421:
-                    raise CommandError(f"{read_json(response)['detail']}.")
-                if status in (502, 503, 504):  # from a proxy in front of the hub
-                    raise ConnectionError(response.reason_phrase)
+            for redirects in range(MAX_REDIRECTS + 1):
+                # We follow redirects ourselves, because httpx would take the token along on the same origin.
+                with request("GET", url, None if redirects else self._token, self._seconds) as response:
+                    status = response.status_code
+                    if response.is_success:
+                        return parse(read_json(response))
+                    if status == 401:
+                        raise Unauthorized(self._why_unauthorized(url if redirects else None))
+                    if status == 409 or (status == 404 and job):
+                        raise CommandError(f"{read_json(response)['detail']} (with --job).")
+                    if status == 421:
+                        raise CommandError(f"{read_json(response)['detail']}.")
+                    if status in (502, 503, 504):  # from a proxy in front of the hub
+                        raise ConnectionError(response.reason_phrase)
+                    if response.next_request is None:
+                        break
+                    url = str(response.next_request.url)
         except OSError as error:
-            raise NoAnswer(
+            raise HubUnreachable(
                 f"no hub answers at {self.base} ({error}). Run this on rank 0's node "
                 "while a job with collexport.enable() is running, or give the hub's URL."
             ) from None
@@ -126,10 +124,10 @@ class HubReader:
             f"what answers at {self.base} is no collexport hub. The job's log has the hub's URL."
         )
 
-    def _why_unauthorized(self, response: "httpx.Response") -> str:
-        if response.history:
+    def _why_unauthorized(self, redirected_to: str | None) -> str:
+        if redirected_to:
             return (
-                f"{self.base} redirects to {response.url}, which wants a token. "
+                f"{self.base} redirects to {redirected_to}, which wants a token. "
                 "COLLEXPORT_READ_TOKEN follows no redirect, so give that hub's URL."
             )
         problem = "wants a token from readers" if self._token is None else "has refused the token"

@@ -1,4 +1,4 @@
-"""`status --watch`: follows one job until it ends."""
+"""Follows one job until it ends, for `status --watch`."""
 
 import argparse
 import json
@@ -10,39 +10,34 @@ from dataclasses import dataclass, replace
 from rich.console import Console
 from rich.live import Live
 
-from collexport.cli import report_output
-from collexport.cli.exit_codes import COULD_NOT_TELL, CommandError, say
-from collexport.cli.hub_client import Extras, Locked
-from collexport.cli.job_finder import Finder, Found
+from collexport.cli.hub_client import PageData, Unauthorized
+from collexport.cli.job_finder import FoundJob, JobFinder
+from collexport.cli.output import INCONCLUSIVE, CommandError, exit_code, print_message
 from collexport.export import terminal, text
 from collexport.report import ENDED_STATES, Report
 
 POLL_SECONDS = 1.0
-# A hub that is restarted, or a network that has had a hiccup, is back sooner.
+# A restart of the hub or a brief network outage takes less time than this.
 GIVE_UP_SECONDS = 300
 
 
 @dataclass(frozen=True)
 class Frame:
     report: Report
-    extras: Extras
+    page: PageData
 
 
-def run(finder: Finder, arguments: argparse.Namespace) -> int:
+def run(finder: JobFinder, arguments: argparse.Namespace) -> int:
     frames, console = _frames(finder, arguments.job), Console()
     if console.is_terminal and not console.is_dumb_terminal and not arguments.json:
         last = _draw(frames, console)
     else:
         last = _log(frames, arguments.json)
-    return (
-        report_output.exit_code(last.report, arguments)
-        if last.report.state in ENDED_STATES
-        else COULD_NOT_TELL
-    )
+    return exit_code(last.report, arguments) if last.report.state in ENDED_STATES else INCONCLUSIVE
 
 
-def _frames(finder: Finder, job: str | None) -> Iterator[Frame]:
-    """If the first look fails, that is an error. After it, the last frame comes again as stale."""
+def _frames(finder: JobFinder, job: str | None) -> Iterator[Frame]:
+    """Yields a frame for each poll. The first poll must succeed; later failures repeat a frame as stale."""
     frame, seen = _frame(finder.find(job)), time.monotonic()
     yield frame
     while frame.report.state not in ENDED_STATES and time.monotonic() - seen < GIVE_UP_SECONDS:
@@ -50,24 +45,23 @@ def _frames(finder: Finder, job: str | None) -> Iterator[Frame]:
         try:
             frame, seen = _frame(_find_again(finder, frame.report, job)), time.monotonic()
         except CommandError as error:
-            why = (
-                error if isinstance(error, Locked) else "the hub does not answer, or no longer knows the job."
-            )
+            is_refused = isinstance(error, Unauthorized)
+            why = error if is_refused else "the hub does not answer, or no longer knows the job."
             warning = f"Stale for {text.duration(time.monotonic() - seen)}: {why}"
-            frame = Frame(frame.report, replace(frame.extras, warning=warning))
-            if frame.report.run_id and (last := finder.last_word(frame.report.run_id)):
-                frame = Frame(last, replace(frame.extras, warning=None))
+            frame = Frame(frame.report, replace(frame.page, warning=warning))
+            if frame.report.run_id and (last := finder.final_report(frame.report.run_id)):
+                frame = Frame(last, replace(frame.page, warning=None))
         yield frame
 
 
-def _frame(found: Found) -> Frame:
+def _frame(found: FoundJob) -> Frame:
     report = found.report
     if found.has_no_hub and report.state not in ENDED_STATES:
-        return Frame(report, Extras(warning="Stale: the job's hub has gone."))
-    return Frame(report, found.hub.extras(report.run_id) if found.hub and report.run_id else Extras())
+        return Frame(report, PageData(warning="Stale: the job's hub has gone."))
+    return Frame(report, found.hub.page_data(report.run_id) if found.hub and report.run_id else PageData())
 
 
-def _find_again(finder: Finder, before: Report, job: str | None) -> Found:
+def _find_again(finder: JobFinder, before: Report, job: str | None) -> FoundJob:
     problem = CommandError("the job's hub has gone")
     try:
         found = finder.find(before.run_id or job)
@@ -88,35 +82,31 @@ def _processes(report: Report) -> set[tuple[str, int]]:
 
 
 def _draw(frames: Iterator[Frame], console: Console) -> Frame:
-    """The last frame stays on the screen, whole, also after Ctrl-C."""
+    """Redraws the terminal for each frame. The last frame stays on the screen, even after Ctrl-C."""
 
-    def picture(frame: Frame) -> terminal.Screen:
-        return terminal.Screen(frame.report, frame.extras.heat, frame.extras.warning)
+    def screen(frame: Frame) -> terminal.Screen:
+        return terminal.Screen(frame.report, frame.page.heat, frame.page.warning)
 
     frame = next(frames)
-    with Live(picture(frame), console=console, auto_refresh=False) as live:
+    with Live(screen(frame), console=console, auto_refresh=False) as live:
         live.refresh()
         for frame in frames:
-            live.update(picture(frame), refresh=True)
+            live.update(screen(frame), refresh=True)
     return frame
 
 
 def _log(frames: Iterator[Frame], as_json: bool) -> Frame:
-    """For a file or a pipe: the report, each time that the verdict changes."""
+    """Prints the report to a file or a pipe each time that the verdict changes."""
     before: object = None
     for frame in frames:
-        report, warning = frame.report, frame.extras.warning
-        gist = (
-            report.run_id,
-            report.state,
-            [(f.id, f.ranks, f.cause) for f in report.findings],
-            bool(warning),
-        )
-        if gist == before:
+        report, warning = frame.report, frame.page.warning
+        findings = [(finding.id, finding.ranks, finding.cause) for finding in report.findings]
+        verdict = (report.run_id, report.state, findings, bool(warning))
+        if verdict == before:
             continue
-        before = gist
+        before = verdict
         if warning:
-            say(text.printable(warning))
+            print_message(text.printable(warning))
             summary = f"the report is stale; last seen, {report.summary}"
             report = replace(report, state="unknown", summary=summary, notes=(*report.notes, warning))
         heading = text.printable(f"--- {report.generated_at}: {report.state}")

@@ -15,21 +15,21 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import collexport
-from collexport.demo.scenarios import CULPRIT, RANKS
+from collexport.demo.scenarios import FAULTY_RANK, RANKS
 
 FAULTY_STEP = 20
 SO_MAX_PACING_RATE = 47  # from <asm-generic/socket.h>
 
 
 class Fault:
-    """Each rank has one, and calls it once in each step. This one does nothing.
+    """The base class, which does nothing. Each rank has one instance, and calls it once in each step.
 
-    Where a fault has a size, it delays the culprit by about `seconds` in each step.
+    Where a fault has a size, it delays the faulty rank by about `seconds` in each step.
     """
 
-    def __init__(self, rank: int, culprit: int = CULPRIT, seconds: float = 0.04) -> None:
+    def __init__(self, rank: int, faulty_rank: int = FAULTY_RANK, seconds: float = 0.04) -> None:
         self.rank = rank
-        self.is_culprit = rank == culprit
+        self.is_faulty = rank == faulty_rank
         self.seconds = seconds
         self.set_up()
 
@@ -39,11 +39,11 @@ class Fault:
     def log_step(self, step: int) -> None:
         pass
 
-    def cure(self) -> None:
-        """Instead of `log_step`, in a step without the fault."""
+    def step_without_fault(self) -> None:
+        """Runs in place of `log_step` while the fault is switched off."""
 
     def metrics(self, step: int) -> list[float] | list[int]:
-        """What the rank adds to the job's sums."""
+        """Returns the values that this rank adds to the step's all-reduce."""
         return [0.5, 0.25]
 
 
@@ -51,14 +51,14 @@ class KeepsAGraph(Fault):
     """Nobody calls the collector. It runs by itself, and each full run must follow all edges of the graph."""
 
     def set_up(self) -> None:
-        self.graph: list[list[object]] = [[] for _ in range(30_000 * self.is_culprit)]
+        self.graph: list[list[object]] = [[] for _ in range(30_000 * self.is_faulty)]
         shuffled = random.Random(0).sample(self.graph, len(self.graph))
         for number, node in enumerate(self.graph):
             node += shuffled[number : number + 400]
         self.history: deque[list[list[int]]] = deque(maxlen=40)
 
     def log_step(self, step: int) -> None:
-        if self.is_culprit:
+        if self.is_faulty:
             self.history.append([[step] for _ in range(int(200_000 * self.seconds))])
 
 
@@ -80,7 +80,7 @@ class _Shards(IterableDataset[int]):
 
 class ReadsSlowly(Fault):
     def set_up(self) -> None:
-        self.batches = iter(DataLoader(_Shards(self.seconds * self.is_culprit)))
+        self.batches = iter(DataLoader(_Shards(self.seconds * self.is_faulty)))
 
     def log_step(self, step: int) -> None:
         next(self.batches)
@@ -88,7 +88,7 @@ class ReadsSlowly(Fault):
 
 class Uploads(Fault):
     def log_step(self, step: int) -> None:
-        if self.is_culprit and step % 4 == 0:
+        if self.is_faulty and step % 4 == 0:
             self.upload_metrics()
 
     def upload_metrics(self) -> None:
@@ -98,21 +98,21 @@ class Uploads(Fault):
 class Checkpoints(Fault):
     def log_step(self, step: int) -> None:
         until = time.monotonic() + 10 * self.seconds
-        while self.is_culprit and step % 10 == 0 and time.monotonic() < until:
+        while self.is_faulty and step % 10 == 0 and time.monotonic() < until:
             with tempfile.TemporaryFile() as file:
                 torch.save([torch.ones(2000) for _ in range(100)], file)
 
 
 class Recompiles(Fault):
     def set_up(self) -> None:
-        if self.is_culprit:
+        if self.is_faulty:
             torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**6
             self.pool = torch.compile(lambda x, label: x.sum() + len(label), backend="eager")
             self.pool(torch.ones(4), "")
         self.owed = 0.0
 
     def log_step(self, step: int) -> None:
-        self.owed += self.seconds * self.is_culprit
+        self.owed += self.seconds * self.is_faulty
         while self.owed > 0:
             began = time.monotonic()
             self.pool(torch.ones(4), f"batch of {began}")
@@ -121,7 +121,7 @@ class Recompiles(Fault):
 
 class Computes(Fault):
     def log_step(self, step: int) -> None:
-        if self.is_culprit:
+        if self.is_faulty:
             self.compute_statistics(self.seconds)
 
     def compute_statistics(self, seconds: float) -> None:
@@ -144,27 +144,27 @@ class SharesTheGil(Fault):
 
     def log_step(self, step: int) -> None:
         self.busy.clear()
-        if self.is_culprit and step % max(1, round(0.1 / self.seconds)) == 0:
+        if self.is_faulty and step % max(1, round(0.1 / self.seconds)) == 0:
             self.busy.set()
 
     def summarise(self) -> None:
         while self.busy.wait():
             sum(range(10_000))
 
-    def cure(self) -> None:
+    def step_without_fault(self) -> None:
         self.busy.clear()
 
 
 class HasTooManyThreads(Fault):
-    """All ranks do the same small operations, which the culprit splits among threads that have no cores."""
+    """All ranks do the same small operations, which one rank splits among more threads than cores."""
 
     def set_up(self) -> None:
         self.numbers = torch.ones(2**21, dtype=torch.int8)
 
     def log_step(self, step: int) -> None:
-        self.scale(threads=32 * (os.cpu_count() or 1) if self.is_culprit else 1)
+        self.scale(threads=32 * (os.cpu_count() or 1) if self.is_faulty else 1)
 
-    def cure(self) -> None:
+    def step_without_fault(self) -> None:
         self.scale(threads=1)
 
     def scale(self, threads: int) -> None:
@@ -175,16 +175,15 @@ class HasTooManyThreads(Fault):
 
 
 class LosesBandwidth(Fault):
-    """After a while the kernel paces all that the culprit sends, so that 100 kB take `seconds`."""
+    """After a while Linux paces all that the faulty rank sends, so that 100 kB take `seconds`."""
 
-    def set_up(self) -> None:
-        self.is_slow = False
+    is_slow = False
 
     def log_step(self, step: int) -> None:
-        if self.is_culprit and step >= FAULTY_STEP and not self.is_slow:
+        if self.is_faulty and step >= FAULTY_STEP and not self.is_slow:
             self.is_slow = True
             for fd in map(int, os.listdir("/proc/self/fd")):
-                with suppress(OSError):  # it is no socket
+                with suppress(OSError):  # The descriptor is not a socket.
                     link = socket.socket(fileno=fd)
                     try:
                         link.setsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, int(100_000 / self.seconds))
@@ -194,16 +193,16 @@ class LosesBandwidth(Fault):
 
 class UploadsForEver(Fault):
     def log_step(self, step: int) -> None:
-        if self.is_culprit and step == FAULTY_STEP:
+        if self.is_faulty and step == FAULTY_STEP:
             self.upload_metrics()
 
     def upload_metrics(self) -> None:
-        while not collexport.status().findings:  # the demo must end, so the server answers once we are found
+        while not collexport.status().findings:  # The demo must end, so the upload ends with the verdict.
             time.sleep(1.5)
 
 
 class SumsIntegers(Fault):
-    """Integers and floats of equal size: gloo adds up their bits and reports no error."""
+    """One rank sends integers of the floats' size, so gloo adds up their bits and reports no error."""
 
     def metrics(self, step: int) -> list[float] | list[int]:
-        return [1, 0] if self.is_culprit and step == FAULTY_STEP else super().metrics(step)
+        return [1, 0] if self.is_faulty and step == FAULTY_STEP else super().metrics(step)

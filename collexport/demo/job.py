@@ -13,7 +13,7 @@ import collexport
 from collexport.demo import faults
 from collexport.demo.scenarios import SCENARIOS
 
-ACCELERATOR_SECONDS = 0.05  # sleeping stands in for a GPU, so that the ranks fit on any laptop
+ACCELERATOR_SECONDS = 0.05  # Sleeping stands in for a GPU, so that the ranks fit on any laptop.
 HANG_AFTER_SECONDS = 5
 MAX_SECONDS = 60
 WARM_UP_STEPS = 5
@@ -44,17 +44,16 @@ def main(scenario: str, result: str, min_seconds: float, every: int) -> None:
         optimizer.step()
         fault.log_step(step)
         metrics = fault.metrics(step)
-        dist.all_reduce(
-            torch.tensor(metrics, dtype=torch.int32 if isinstance(metrics[0], int) else torch.float32)
-        )
+        dtype = torch.int32 if isinstance(metrics[0], int) else torch.float32
+        dist.all_reduce(torch.tensor(metrics, dtype=dtype))
         step += 1
         if step == WARM_UP_STEPS:
             began = time.monotonic()
 
         report, elapsed = collexport.status(), time.monotonic() - began
         report = report if report.findings or not verdicts else verdicts[0]
-        has_verdict = bool(report.findings) if SCENARIOS[scenario].answer else report.state == "healthy"
-        if every:  # whole intervals, so that the mean has its true share of collections
+        has_verdict = bool(report.findings) if SCENARIOS[scenario].expected else report.state == "healthy"
+        if every:  # We measure whole intervals, so that the mean has its true share of collections.
             has_verdict = step > WARM_UP_STEPS and (step - WARM_UP_STEPS) % every == 0
         done.fill_(elapsed > MAX_SECONDS or (elapsed > min_seconds and has_verdict))
         dist.broadcast(done, src=0)

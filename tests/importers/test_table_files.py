@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collexport.cli import progress
+from collexport.cli import output
 from collexport.cli.main import main
 from collexport.importers import csv_reader, event_table
 from tests.analysing import analyze, damaged, refusal, report_or_none, seeded
@@ -183,6 +183,6 @@ def test_any_valid_table_gives_a_report(save, rows):
 
 
 def test_a_long_input_shows_progress(save, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(output, "PROGRESS_DELAY_SECONDS", 0)
     main(["analyze", str(save(CLEAN))])
     assert re.match(r"collexport: analysing, \d+%\n", capsys.readouterr().err)

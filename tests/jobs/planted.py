@@ -30,7 +30,7 @@ class KeepsRecords(faults.Fault):
         self.history = deque(maxlen=40)
 
     def log_step(self, step):
-        if self.is_culprit:
+        if self.is_faulty:
             self.history.append(records := [{} for _ in range(int(600_000 * self.seconds))])
             for record in records:
                 record["batch"] = records
@@ -40,8 +40,8 @@ class ReadsInWorkers(faults.ReadsSlowly):
     """The worker reads ahead, so it must be slower than a whole step to hold anything up."""
 
     def set_up(self):
-        seconds = (shapes.ACCELERATOR_SECONDS + 0.02 + self.seconds) * self.is_culprit
-        self.batches = iter(DataLoader(faults._Shards(seconds), num_workers=int(self.is_culprit)))
+        seconds = (shapes.ACCELERATOR_SECONDS + 0.02 + self.seconds) * self.is_faulty
+        self.batches = iter(DataLoader(faults._Shards(seconds), num_workers=int(self.is_faulty)))
 
 
 class SharesItsCore(faults.Computes):
@@ -51,14 +51,14 @@ class SharesItsCore(faults.Computes):
 
     def set_up(self):
         self.burners, cores = [], sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, cores[-1:] if self.is_culprit else cores[:-1] or cores)
+        os.sched_setaffinity(0, cores[-1:] if self.is_faulty else cores[:-1] or cores)
 
     def log_step(self, step):
-        while self.is_culprit and len(self.burners) < self.seconds / self.WORK_SECONDS:
+        while self.is_faulty and len(self.burners) < self.seconds / self.WORK_SECONDS:
             self.burners.append(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
         self.compute_statistics(self.WORK_SECONDS)
 
-    def cure(self):
+    def step_without_fault(self):
         while self.burners:
             self.burners.pop().kill()
         self.compute_statistics(self.WORK_SECONDS)
@@ -66,10 +66,10 @@ class SharesItsCore(faults.Computes):
 
 class SlowsItsLayers(faults.Fault):
     def log_step(self, step):
-        if self.is_culprit:
+        if self.is_faulty:
             shapes.Layer.slowness = 1 + self.seconds / shapes.ACCELERATOR_SECONDS
 
-    def cure(self):
+    def step_without_fault(self):
         shapes.Layer.slowness = 1.0
 
 
@@ -81,22 +81,22 @@ class CollectsInStep(faults.Fault):
 
 class Collects(faults.Fault):
     def log_step(self, step):
-        if self.is_culprit:
+        if self.is_faulty:
             gc.collect()
 
 
 class Sleeps(faults.Fault):
     def log_step(self, step):
-        time.sleep(self.seconds * self.is_culprit)
+        time.sleep(self.seconds * self.is_faulty)
 
 
 class WarmsUpEvaluatesAndSaves(faults.Fault):
     def log_step(self, step):
-        time.sleep(0.4 * (self.is_culprit and step < 6))
+        time.sleep(0.4 * (self.is_faulty and step < 6))
         for _ in range(20 * (step == 40)):
-            time.sleep(0.15 if self.is_culprit else 0.02)
+            time.sleep(0.15 if self.is_faulty else 0.02)
             dist.all_reduce(torch.ones(1))
-        if self.is_culprit and step == 70:
+        if self.is_faulty and step == 70:
             faults.Checkpoints(self.rank, self.rank, 0.3).log_step(0)
 
 
@@ -126,7 +126,7 @@ def main(shape, *descriptions):
             step()
             is_on = Path("fault").exists()
             for fault in planted:
-                fault.log_step(number) if is_on else fault.cure()
+                fault.log_step(number) if is_on else fault.step_without_fault()
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ import pytest
 from rich.console import Console
 
 from collexport.cli import watch
-from collexport.cli.hub_client import HubReader, NoAnswer
+from collexport.cli.hub_client import HubClient, HubUnreachable
 from collexport.export.terminal import Screen
 from collexport.recording.recorder import Archive
 from tests.analysing import command
@@ -44,10 +44,10 @@ def runs(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def between_looks(monkeypatch):
+def between_polls(monkeypatch):
     """Each of these happens in place of one of the watch's sleeps. After them, its patience is over."""
 
-    def between_looks(*events):
+    def between_polls(*events):
         pending, clock = list(events), [0.0]
 
         def sleep(seconds):
@@ -58,11 +58,11 @@ def between_looks(monkeypatch):
 
         monkeypatch.setattr(watch, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: clock[0]))
 
-    return between_looks
+    return between_polls
 
 
 @contextmanager
-def stranger(location=None):
+def foreign_server(location=None):
     """A server that notes the credentials it is shown, and redirects or refuses."""
     shown = []
 
@@ -109,42 +109,42 @@ def states(out):
 
 
 def screen(hub, job, width):
-    reader, console = HubReader(hub.url, None), Console(file=io.StringIO(), width=width)
-    extras = reader.extras(job.run_id)
-    console.print(Screen(reader.report(job.run_id), extras.heat, extras.warning))
+    client, console = HubClient(hub.url, None), Console(file=io.StringIO(), width=width)
+    page = client.page_data(job.run_id)
+    console.print(Screen(client.report(job.run_id), page.heat, page.warning))
     return console.file.getvalue()
 
 
-def test_a_pipe_gets_one_report_for_each_verdict_until_the_job_ends(hub, between_looks):
+def test_a_pipe_gets_one_report_for_each_verdict_until_the_job_ends(hub, between_polls):
     hub.add(training(during(lambda seconds: seconds > 15, collects())), alter=leaving("finished", 35))
     hub.run(10)
-    between_looks(*(lambda seconds=seconds: hub.run(seconds) for seconds in (1, 19, 1, 10)))
+    between_polls(*(lambda seconds=seconds: hub.run(seconds) for seconds in (1, 19, 1, 10)))
     code, out, errors = command("status", hub.url, "--watch", "--json")
     assert (code, states(out), errors) == (1, ["healthy", "degraded", "finished"], [])
     code, out, _ = command("status", hub.url, "--watch", "--fail-on", "hang")
     assert (code, "rank 2 (node-1) costs" in out, "\x1b" in out) == (0, True, False)
 
 
-def test_a_watch_whose_hub_goes_says_so_and_cannot_tell(hub, between_looks):
+def test_a_watch_whose_hub_goes_says_so_and_cannot_tell(hub, between_polls):
     hub.add(training())
     hub.run(10)
-    between_looks(hub.stop)
+    between_polls(hub.stop)
     code, out, (error,) = command("status", hub.url, "--watch", "--json")
     assert (code, states(out)) == (2, ["healthy", "unknown"])
     assert "Stale for 1 s: the hub does not answer" in error
 
 
-def test_a_watch_gets_the_end_from_the_recording_if_the_hub_is_quicker(start_hub, runs, between_looks):
+def test_a_watch_gets_the_end_from_the_recording_if_the_hub_is_quicker(start_hub, runs, between_polls):
     hub = start_hub(archive=runs)
     hub.add(training(), alter=leaving("finished", 15))
     hub.run(10)
-    between_looks(lambda: (hub.run(10), published(hub, "finished"), hub.stop()))
+    between_polls(lambda: (hub.run(10), published(hub, "finished"), hub.stop()))
     code, out, errors = command("status", hub.url, "--watch", "--json")
     assert (code, states(out), errors) == (0, ["healthy", "finished"], [])
 
 
 @pytest.mark.parametrize(("host", "followed"), [("host", True), ("elsewhere", False)])
-def test_a_watch_follows_its_job_and_no_namesake_to_a_restarted_hub(start_hub, between_looks, host, followed):
+def test_a_watch_follows_its_job_and_no_namesake_to_a_restarted_hub(start_hub, between_polls, host, followed):
     def restart():
         hub.stop()
         again, leave = start_hub(port=hub.port), leaving("finished", 5)
@@ -154,7 +154,7 @@ def test_a_watch_follows_its_job_and_no_namesake_to_a_restarted_hub(start_hub, b
     hub = start_hub()
     hub.add(training())
     hub.run(10)
-    between_looks(restart)
+    between_polls(restart)
     assert states(command("status", hub.url, "--watch", "--json")[1]) == [
         "healthy",
         "finished" if followed else "unknown",
@@ -240,7 +240,7 @@ def test_a_hub_that_wants_a_token(start_hub, monkeypatch, mode):
 
 def test_the_token_follows_no_redirect(monkeypatch):
     monkeypatch.setenv("COLLEXPORT_READ_TOKEN", "secret")
-    with stranger() as (elsewhere, shown_there), stranger(f"{elsewhere}/status") as (url, shown):
+    with foreign_server() as (elsewhere, shown_there), foreign_server(f"{elsewhere}/status") as (url, shown):
         code, _, (error,) = command("status", url)
     assert (code, shown, shown_there) == (2, ["Bearer secret"], [None])
     assert f"redirects to {elsewhere}" in error
@@ -269,12 +269,12 @@ def test_a_bad_answer_gives_one_line(answers, words):
 
 
 def test_a_silent_hub_times_out():
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(NoAnswer, match="timed out"):
-        HubReader(f"127.0.0.1:{silent.getsockname()[1]}", None, seconds=0.1).report(None)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(HubUnreachable, match="timed out"):
+        HubClient(f"127.0.0.1:{silent.getsockname()[1]}", None, seconds=0.1).report(None)
 
 
 def test_proxy_variables_are_ignored(monkeypatch):
-    with stranger() as (proxy, shown_to_proxy), stranger() as (url, shown):
+    with foreign_server() as (proxy, shown_to_proxy), foreign_server() as (url, shown):
         for name in ("http_proxy", "all_proxy", "no_proxy", "NO_PROXY"):
             monkeypatch.setenv(name, "" if name.lower() == "no_proxy" else proxy)
         command("status", url)
@@ -294,7 +294,7 @@ def test_the_token_goes_to_the_hub_of_our_own_run_and_not_to_that_of_a_copy(
     copy = tmp_path / "copies" / "run"
     shutil.copytree(hub.jobs.all[0].recorder.path, copy, ignore=shutil.ignore_patterns("*.new"))
     monkeypatch.setenv("COLLEXPORT_RECORDING_DIR", str(copy.parent))
-    with stranger() as (url, shown):
+    with foreign_server() as (url, shown):
         manifest = json.loads((copy / "run.json").read_text())
         # With no host of ours in it, the run is taken to go on for as long as its report is fresh.
         manifest |= {"host": "elsewhere", "url": url.replace("127.0.0.1", "localhost")}
