@@ -49,13 +49,10 @@ class ChildProcess:
             # MPI launchers and shells hand over descriptors.
             self._process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError:
-            self.__exit__()
+            self.close()
             raise
 
-    def __enter__(self) -> "ChildProcess":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._recorder is not None:
             self._recorder.kill()
             self._recorder.communicate()

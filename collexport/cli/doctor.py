@@ -71,9 +71,8 @@ def _check_links(launch: Launch, host: Host, arguments: argparse.Namespace) -> N
             f"the links cannot be checked ({error}). Run doctor with the job's Python."
         ) from None
     examination = Examination(launch, arguments.backend, arguments.timeout)
-    code = examination.run(
-        host, options.load_settings(), arguments.group, partial(_print_result, arguments=arguments)
-    )
+    print_result = partial(_print_result, arguments=arguments)
+    code = examination.run(host, options.load_settings(), arguments.group, print_result)
     os._exit(code)  # A step may still hang on its thread, and the backend's destructor would wait for it.
 
 

@@ -108,7 +108,7 @@ class HubClient:
                         raise CommandError(f"{read_json(response)['detail']} (with --job).")
                     if status == 421:
                         raise CommandError(f"{read_json(response)['detail']}.")
-                    if status in (502, 503, 504):  # from a proxy in front of the hub
+                    if status in (502, 503, 504):  # These come from a proxy in front of the hub.
                         raise ConnectionError(response.reason_phrase)
                     if response.next_request is None:
                         break

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from collexport.cli import build
@@ -57,7 +58,7 @@ def _run(command: list[str], follower: LogFollower | None) -> int:
             remedy = f"Put `{Path(sys.executable).name}` or `torchrun` before it"
         print_message(printable(f"cannot run {command[0]!r}: {error.strerror}. {remedy}."))
         return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
-    with child:
+    with closing(child):
         code = child.wait()
         if follower:
             follower.finish(is_interrupted=lambda: child.is_signalled)

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rich.console import Console
 from rich.live import Live
@@ -13,18 +13,13 @@ from rich.live import Live
 from collexport.cli.hub_client import PageData, Unauthorized
 from collexport.cli.job_finder import FoundJob, JobFinder
 from collexport.cli.output import INCONCLUSIVE, CommandError, exit_code, print_message
-from collexport.export import terminal, text
+from collexport.export import text
+from collexport.export.terminal import Screen
 from collexport.report import ENDED_STATES, Report
 
 POLL_SECONDS = 1.0
 # A restart of the hub or a brief network outage takes less time than this.
 GIVE_UP_SECONDS = 300
-
-
-@dataclass(frozen=True)
-class Frame:
-    report: Report
-    page: PageData
 
 
 def run(finder: JobFinder, arguments: argparse.Namespace) -> int:
@@ -36,7 +31,7 @@ def run(finder: JobFinder, arguments: argparse.Namespace) -> int:
     return exit_code(last.report, arguments) if last.report.state in ENDED_STATES else INCONCLUSIVE
 
 
-def _frames(finder: JobFinder, job: str | None) -> Iterator[Frame]:
+def _frames(finder: JobFinder, job: str | None) -> Iterator[Screen]:
     """Yields a frame for each poll. The first poll must succeed; later failures repeat a frame as stale."""
     frame, seen = _frame(finder.find(job)), time.monotonic()
     yield frame
@@ -48,17 +43,18 @@ def _frames(finder: JobFinder, job: str | None) -> Iterator[Frame]:
             is_refused = isinstance(error, Unauthorized)
             why = error if is_refused else "the hub does not answer, or no longer knows the job."
             warning = f"Stale for {text.duration(time.monotonic() - seen)}: {why}"
-            frame = Frame(frame.report, replace(frame.page, warning=warning))
+            frame = replace(frame, warning=warning)
             if frame.report.run_id and (last := finder.final_report(frame.report.run_id)):
-                frame = Frame(last, replace(frame.page, warning=None))
+                frame = replace(frame, report=last, warning=None)
         yield frame
 
 
-def _frame(found: FoundJob) -> Frame:
+def _frame(found: FoundJob) -> Screen:
     report = found.report
     if found.has_no_hub and report.state not in ENDED_STATES:
-        return Frame(report, PageData(warning="Stale: the job's hub has gone."))
-    return Frame(report, found.hub.page_data(report.run_id) if found.hub and report.run_id else PageData())
+        return Screen(report, None, "Stale: the job's hub has gone.")
+    page = found.hub.page_data(report.run_id) if found.hub and report.run_id else PageData()
+    return Screen(report, page.heat, page.warning)
 
 
 def _find_again(finder: JobFinder, before: Report, job: str | None) -> FoundJob:
@@ -81,25 +77,21 @@ def _processes(report: Report) -> set[tuple[str, int]]:
     return {(info.host, info.pid) for info in report.ranks}
 
 
-def _draw(frames: Iterator[Frame], console: Console) -> Frame:
+def _draw(frames: Iterator[Screen], console: Console) -> Screen:
     """Redraws the terminal for each frame. The last frame stays on the screen, even after Ctrl-C."""
-
-    def screen(frame: Frame) -> terminal.Screen:
-        return terminal.Screen(frame.report, frame.page.heat, frame.page.warning)
-
     frame = next(frames)
-    with Live(screen(frame), console=console, auto_refresh=False) as live:
+    with Live(frame, console=console, auto_refresh=False) as live:
         live.refresh()
         for frame in frames:
-            live.update(screen(frame), refresh=True)
+            live.update(frame, refresh=True)
     return frame
 
 
-def _log(frames: Iterator[Frame], as_json: bool) -> Frame:
+def _log(frames: Iterator[Screen], as_json: bool) -> Screen:
     """Prints the report to a file or a pipe each time that the verdict changes."""
     before: object = None
     for frame in frames:
-        report, warning = frame.report, frame.page.warning
+        report, warning = frame.report, frame.warning
         findings = [(finding.id, finding.ranks, finding.cause) for finding in report.findings]
         verdict = (report.run_id, report.state, findings, bool(warning))
         if verdict == before:

@@ -10,6 +10,7 @@ import select
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -20,7 +21,7 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from collexport.cli import watch
+from collexport.cli import hub_client, watch
 from collexport.cli.hub_client import HubClient, HubUnreachable
 from collexport.export.terminal import Screen
 from collexport.recording.recorder import Archive
@@ -82,7 +83,7 @@ def foreign_server(location=None):
 
 
 @contextmanager
-def raw_server(*answers):
+def raw_server(*answers, tls=None):
     """A server that gives each request the next of these answers, byte for byte, and notes its token."""
     shown, pending = [], list(answers)
 
@@ -92,9 +93,11 @@ def raw_server(*answers):
             self.wfile.write(pending.pop(0))
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", shown
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", shown
         finally:
             server.shutdown()
 
@@ -279,6 +282,33 @@ def test_proxy_variables_are_ignored(monkeypatch):
             monkeypatch.setenv(name, "" if name.lower() == "no_proxy" else proxy)
         command("status", url)
     assert (shown, shown_to_proxy) == ([None], [])
+
+
+@pytest.mark.parametrize("is_trusted", [False, True])
+def test_a_certificate_is_checked_against_ssl_cert_file(program, monkeypatch, tmp_path, is_trusted):
+    key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
+    name = "-subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
+    openssl = program("openssl", "Debian has it")
+    subprocess.run([openssl, *key.split(), *name.split()], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    if is_trusted:
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+    hub_client._tls_context.cache_clear()
+    with raw_server(b"HTTP/1.0 401 Unauthorized\r\n\r\n", tls=tls) as (url, _):
+        redirect = f"HTTP/1.0 302 Found\r\nLocation: {url}/status\r\n\r\n".encode()
+        with raw_server(redirect) as (plain_url, _):
+            _, _, (error,) = command("status", plain_url)
+    assert ("wants a token" if is_trusted else "CERTIFICATE_VERIFY_FAILED") in error
+
+
+def test_plain_http_needs_no_tls_settings(monkeypatch, tmp_path):
+    for name in ("SSL_CERT_FILE", "SSLKEYLOGFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "absent" / "file"))
+    hub_client._tls_context.cache_clear()
+    with foreign_server() as (url, _):
+        _, _, (error,) = command("status", url)
+    assert "wants a token" in error
 
 
 def test_the_token_goes_to_the_hub_of_our_own_run_and_not_to_that_of_a_copy(

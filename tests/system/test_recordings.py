@@ -77,7 +77,7 @@ def test_what_the_hub_has_shown_reaches_the_disk_without_being_closed(start):
 
     def last_verdict():
         with open(folder_of(job) / "events-000000.gz", "rb") as file:
-            times = [record.now for record in records.read(file) if isinstance(record, records.Presence)]
+            times = [record.now for record in records.read(file) if isinstance(record, records.Tick)]
         return max(times).timestamp()
 
     shown = moment_of(live["generated_at"]).timestamp()
