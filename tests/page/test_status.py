@@ -9,6 +9,8 @@ import re
 import select
 import shutil
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -19,8 +21,8 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from collexport.cli import watch
-from collexport.cli.hub_client import HubReader
+from collexport.cli import hub_client, watch
+from collexport.cli.hub_client import HubClient, HubUnreachable
 from collexport.export.terminal import Screen
 from collexport.recording.recorder import Archive
 from tests.analysing import command
@@ -28,6 +30,8 @@ from tests.harness import PATIENCE_SECONDS, clean_environment, free_port, wait_f
 from tests.hub.feeding import leaving
 from tests.page.simulated_hub import NASTY, NASTY_AS_TEXT, hangs, training, with_nasty_names
 from tests.simulation.faults import collects, during
+
+REDIRECT = b"HTTP/1.0 302 Found\r\nLocation: /other\r\n\r\n"
 
 
 @pytest.fixture(autouse=True)
@@ -41,10 +45,10 @@ def runs(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def between_looks(monkeypatch):
+def between_polls(monkeypatch):
     """Each of these happens in place of one of the watch's sleeps. After them, its patience is over."""
 
-    def between_looks(*events):
+    def between_polls(*events):
         pending, clock = list(events), [0.0]
 
         def sleep(seconds):
@@ -55,11 +59,11 @@ def between_looks(monkeypatch):
 
         monkeypatch.setattr(watch, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: clock[0]))
 
-    return between_looks
+    return between_polls
 
 
 @contextmanager
-def stranger(location=None):
+def foreign_server(location=None):
     """A server that notes the credentials it is shown, and redirects or refuses."""
     shown = []
 
@@ -78,6 +82,26 @@ def stranger(location=None):
             server.shutdown()
 
 
+@contextmanager
+def raw_server(*answers, tls=None):
+    """A server that gives each request the next of these answers, byte for byte, and notes its token."""
+    shown, pending = [], list(answers)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            shown.append(self.headers["Authorization"])
+            self.wfile.write(pending.pop(0))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", shown
+        finally:
+            server.shutdown()
+
+
 def published(hub, state):
     paths = [job.recorder.path / "report.json" for job in hub.jobs.all]
     wait_for(lambda: all(p.exists() and json.loads(p.read_text())["state"] == state for p in paths), state)
@@ -88,42 +112,42 @@ def states(out):
 
 
 def screen(hub, job, width):
-    reader, console = HubReader(hub.url, None), Console(file=io.StringIO(), width=width)
-    extras = reader.extras(job.run_id)
-    console.print(Screen(reader.report(job.run_id), extras.heat, extras.warning))
+    client, console = HubClient(hub.url, None), Console(file=io.StringIO(), width=width)
+    page = client.page_data(job.run_id)
+    console.print(Screen(client.report(job.run_id), page.heat, page.warning))
     return console.file.getvalue()
 
 
-def test_a_pipe_gets_one_report_for_each_verdict_until_the_job_ends(hub, between_looks):
+def test_a_pipe_gets_one_report_for_each_verdict_until_the_job_ends(hub, between_polls):
     hub.add(training(during(lambda seconds: seconds > 15, collects())), alter=leaving("finished", 35))
     hub.run(10)
-    between_looks(*(lambda seconds=seconds: hub.run(seconds) for seconds in (1, 19, 1, 10)))
+    between_polls(*(lambda seconds=seconds: hub.run(seconds) for seconds in (1, 19, 1, 10)))
     code, out, errors = command("status", hub.url, "--watch", "--json")
     assert (code, states(out), errors) == (1, ["healthy", "degraded", "finished"], [])
     code, out, _ = command("status", hub.url, "--watch", "--fail-on", "hang")
     assert (code, "rank 2 (node-1) costs" in out, "\x1b" in out) == (0, True, False)
 
 
-def test_a_watch_whose_hub_goes_says_so_and_cannot_tell(hub, between_looks):
+def test_a_watch_whose_hub_goes_says_so_and_cannot_tell(hub, between_polls):
     hub.add(training())
     hub.run(10)
-    between_looks(hub.stop)
+    between_polls(hub.stop)
     code, out, (error,) = command("status", hub.url, "--watch", "--json")
     assert (code, states(out)) == (2, ["healthy", "unknown"])
     assert "Stale for 1 s: the hub does not answer" in error
 
 
-def test_a_watch_gets_the_end_from_the_recording_if_the_hub_is_quicker(start_hub, runs, between_looks):
+def test_a_watch_gets_the_end_from_the_recording_if_the_hub_is_quicker(start_hub, runs, between_polls):
     hub = start_hub(archive=runs)
     hub.add(training(), alter=leaving("finished", 15))
     hub.run(10)
-    between_looks(lambda: (hub.run(10), published(hub, "finished"), hub.stop()))
+    between_polls(lambda: (hub.run(10), published(hub, "finished"), hub.stop()))
     code, out, errors = command("status", hub.url, "--watch", "--json")
     assert (code, states(out), errors) == (0, ["healthy", "finished"], [])
 
 
 @pytest.mark.parametrize(("host", "followed"), [("host", True), ("elsewhere", False)])
-def test_a_watch_follows_its_job_and_no_namesake_to_a_restarted_hub(start_hub, between_looks, host, followed):
+def test_a_watch_follows_its_job_and_no_namesake_to_a_restarted_hub(start_hub, between_polls, host, followed):
     def restart():
         hub.stop()
         again, leave = start_hub(port=hub.port), leaving("finished", 5)
@@ -133,7 +157,7 @@ def test_a_watch_follows_its_job_and_no_namesake_to_a_restarted_hub(start_hub, b
     hub = start_hub()
     hub.add(training())
     hub.run(10)
-    between_looks(restart)
+    between_polls(restart)
     assert states(command("status", hub.url, "--watch", "--json")[1]) == [
         "healthy",
         "finished" if followed else "unknown",
@@ -219,10 +243,72 @@ def test_a_hub_that_wants_a_token(start_hub, monkeypatch, mode):
 
 def test_the_token_follows_no_redirect(monkeypatch):
     monkeypatch.setenv("COLLEXPORT_READ_TOKEN", "secret")
-    with stranger() as (elsewhere, shown_there), stranger(f"{elsewhere}/status") as (url, shown):
+    with foreign_server() as (elsewhere, shown_there), foreign_server(f"{elsewhere}/status") as (url, shown):
         code, _, (error,) = command("status", url)
     assert (code, shown, shown_there) == (2, ["Bearer secret"], [None])
     assert f"redirects to {elsewhere}" in error
+
+
+def test_the_token_follows_no_redirect_on_the_same_server(monkeypatch):
+    monkeypatch.setenv("COLLEXPORT_READ_TOKEN", "secret")
+    with raw_server(REDIRECT, b"HTTP/1.0 401 Unauthorized\r\n\r\n") as (url, shown):
+        code, _, (error,) = command("status", url)
+    assert (code, shown, f"redirects to {url}/other" in error) == (2, ["Bearer secret", None], True)
+
+
+@pytest.mark.parametrize(
+    ("answers", "words"),
+    [
+        ([b""], "no hub answers"),
+        ([b"HTTP/1.0 502 Bad Gateway\r\n\r\n"], "(Bad Gateway)"),
+        ([b"SSH-2.0-OpenSSH\r\n\r\n"], "is no collexport hub"),
+        ([REDIRECT] * 11, "is no collexport hub"),
+    ],
+)
+def test_a_bad_answer_gives_one_line(answers, words):
+    with raw_server(*answers) as (url, _):
+        code, _, (error,) = command("status", url)
+    assert (code, words in error) == (2, True), error
+
+
+def test_a_silent_hub_times_out():
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(HubUnreachable, match="timed out"):
+        HubClient(f"127.0.0.1:{silent.getsockname()[1]}", None, seconds=0.1).report(None)
+
+
+def test_proxy_variables_are_ignored(monkeypatch):
+    with foreign_server() as (proxy, shown_to_proxy), foreign_server() as (url, shown):
+        for name in ("http_proxy", "all_proxy", "no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "" if name.lower() == "no_proxy" else proxy)
+        command("status", url)
+    assert (shown, shown_to_proxy) == ([None], [])
+
+
+@pytest.mark.parametrize("is_trusted", [False, True])
+def test_a_certificate_is_checked_against_ssl_cert_file(program, monkeypatch, tmp_path, is_trusted):
+    key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
+    name = "-subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
+    openssl = program("openssl", "Debian has it")
+    subprocess.run([openssl, *key.split(), *name.split()], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    if is_trusted:
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+    hub_client._tls_context.cache_clear()
+    with raw_server(b"HTTP/1.0 401 Unauthorized\r\n\r\n", tls=tls) as (url, _):
+        redirect = f"HTTP/1.0 302 Found\r\nLocation: {url}/status\r\n\r\n".encode()
+        with raw_server(redirect) as (plain_url, _):
+            _, _, (error,) = command("status", plain_url)
+    assert ("wants a token" if is_trusted else "CERTIFICATE_VERIFY_FAILED") in error
+
+
+def test_plain_http_needs_no_tls_settings(monkeypatch, tmp_path):
+    for name in ("SSL_CERT_FILE", "SSLKEYLOGFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "absent" / "file"))
+    hub_client._tls_context.cache_clear()
+    with foreign_server() as (url, _):
+        _, _, (error,) = command("status", url)
+    assert "wants a token" in error
 
 
 def test_the_token_goes_to_the_hub_of_our_own_run_and_not_to_that_of_a_copy(
@@ -238,7 +324,7 @@ def test_the_token_goes_to_the_hub_of_our_own_run_and_not_to_that_of_a_copy(
     copy = tmp_path / "copies" / "run"
     shutil.copytree(hub.jobs.all[0].recorder.path, copy, ignore=shutil.ignore_patterns("*.new"))
     monkeypatch.setenv("COLLEXPORT_RECORDING_DIR", str(copy.parent))
-    with stranger() as (url, shown):
+    with foreign_server() as (url, shown):
         manifest = json.loads((copy / "run.json").read_text())
         # With no host of ours in it, the run is taken to go on for as long as its report is fresh.
         manifest |= {"host": "elsewhere", "url": url.replace("127.0.0.1", "localhost")}
