@@ -1,4 +1,4 @@
-"""`planned_gc`: full collections at the same step on all ranks, so that the job waits for them only once."""
+"""Runs full garbage collections at the same step on all ranks, so that the job waits for them only once."""
 
 import gc
 import mmap
@@ -11,7 +11,7 @@ from collexport.probe.integrations.import_hook import after_import
 from collexport.probe.sampling import gc_monitor
 from collexport.protocol.events import PLANNED_GC_MAX_OBJECTS
 
-# A few cycles can hold large tensors. So a rank also collects out of turn if its memory has grown
+# A few cycles can hold large tensors. So a rank also collects off schedule if its memory has grown
 # by this much, and by half, since its last collection.
 MAX_GROWTH_BYTES = 512 * 2**20
 # Python 3.12 starts with a few hundred frozen objects of its own.
@@ -21,13 +21,13 @@ _current: list["PlannedGc"] = []
 
 
 class PlannedGc:
-    """What `planned_gc` returns."""
+    """The handle that `planned_gc` returns."""
 
     def __init__(self, every: int, manual: bool) -> None:
         self._every = every
         self._manual = manual
         self._steps = 0
-        # Thawing is all or nothing, so a heap that the job has frozen itself is left to the job.
+        # Unfreezing is all or nothing, so a heap that the job has frozen itself is left to the job.
         self._freezes = gc.get_freeze_count() < FROZEN_BY_PYTHON
         self._hooks: list[Any] = []
         self._in_step = False
@@ -35,7 +35,7 @@ class PlannedGc:
         self._is_suspended = False
 
         self._collect(whole_heap=True)
-        self._take_over()
+        self._activate()
         _current.append(self)
         if not manual:
             after_import("torch", self._watch_optimizers)
@@ -43,7 +43,7 @@ class PlannedGc:
     def step(self) -> None:
         """With `manual=True`, call this once in each step, on all ranks. Otherwise it does nothing."""
         if self._manual:
-            self._count()
+            self._count_step()
 
     def close(self) -> None:
         """Put the collector back as it was."""
@@ -56,7 +56,7 @@ class PlannedGc:
         if self._freezes:
             gc.unfreeze()
 
-    def _take_over(self) -> None:
+    def _activate(self) -> None:
         young, middle, self._full_threshold = gc.get_threshold()
         # The collector itself keeps the bound on objects, so that it holds even if no step ever comes.
         bound = PLANNED_GC_MAX_OBJECTS // max(1, young * (middle + 1))
@@ -71,7 +71,7 @@ class PlannedGc:
             gc.set_threshold(*gc.get_threshold()[:2], self._full_threshold)
 
     def _watch_optimizers(self) -> None:
-        from collexport.probe.torch_internals import watch_optimizers
+        from collexport.probe.torch_patches import watch_optimizers
 
         def before(*_: object) -> None:
             self._in_step = True
@@ -83,17 +83,17 @@ class PlannedGc:
                 self._in_step = False
                 if optimizer in self._stepped or not self._stepped:
                     self._stepped.clear()
-                    self._count()
+                    self._count_step()
                 self._stepped.add(optimizer)
 
         if self in _current:
             self._hooks = watch_optimizers(before, after)
 
-    def _count(self) -> None:
+    def _count_step(self) -> None:
         if self not in _current:
             return
         if self._is_suspended:
-            self._take_over()
+            self._activate()
         self._steps += 1
         # Only after the first step do the model, the optimizer's state and the loader all exist.
         if self._steps == 1 or _resident_bytes() > self._limit_bytes:
@@ -134,9 +134,9 @@ def _resident_bytes() -> int:
 
 
 def _after_fork() -> None:
-    """The plan rests until the first step: a forked rank takes one, and a loader's worker never does.
+    """Suspends the schedule until the child's first step, which a data loader's worker never takes.
 
-    So a worker's inherited heap stays frozen, and shared.
+    The heap that such a worker inherits thus stays frozen, and shared with its parent.
     """
     for plan in _current:
         plan._suspend()

@@ -7,9 +7,8 @@ a handle with `remove()`. A hook that raises is logged once and harms nothing.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from collexport.probe.capture import callbacks, hook_status
-from collexport.probe.capture.callbacks import Handle
-from collexport.probe.capture.hook_status import CollectiveStatus, Fingerprint
+from collexport.probe.capture import callbacks
+from collexport.probe.capture.callbacks import CollectiveStatus, Fingerprint, Handle
 from collexport.probe.monitor import watch
 
 if TYPE_CHECKING:
@@ -41,10 +40,10 @@ def register_process_group_hook(hook: PG_HOOK_TYPE) -> Handle:
 def register_collective_start_hook(hook: COLLECTIVE_HOOK_TYPE) -> Handle:
     """Call `hook(status)` for each call's start. Collective hooks run in order, on one background thread."""
     watch()
-    return hook_status.on_start.add(hook)
+    return callbacks.on_start.add(hook)
 
 
 def register_collective_end_hook(hook: COLLECTIVE_HOOK_TYPE) -> Handle:
     """Call `hook(status)` for each call's end."""
     watch()
-    return hook_status.on_end.add(hook)
+    return callbacks.on_end.add(hook)

@@ -1,1 +1,1 @@
-"""The C++ kernel: its source, and how it is compiled and found. Standard library only."""
+"""The C++ dispatcher kernel, and the code that compiles and finds it with the standard library alone."""

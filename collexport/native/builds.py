@@ -1,4 +1,4 @@
-"""Where builds are kept. A library appears there whole or not at all, and is never changed."""
+"""Finds and caches builds of the native kernel. A library appears atomically, and is never changed."""
 
 import fcntl
 import hashlib
@@ -7,17 +7,17 @@ import platform
 import shutil
 import sys
 import sysconfig
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from collexport.native import compiler
 from collexport.native.compiler import BuildError
 
-# How long another process's build is waited for. After that it may be stopped, so we make our own.
-PATIENCE_SECONDS = 120.0
+# How long to wait for another process's build. That process may be suspended, so we then make our own.
+LOCK_TIMEOUT_SECONDS = 120.0
 POLL_SECONDS = 0.2
 
 
@@ -33,7 +33,7 @@ def environment_folder() -> Path:
 
 
 def file_name() -> str:
-    """It differs with torch, Python, the C library and our source."""
+    """Returns the library's name, which depends on torch, Python, the C library and our source."""
     digest = hashlib.sha256(repr((compiler.CONSTANTS, platform.libc_ver(), sys.hexversion)).encode())
     sources = sorted(path for path in compiler.SOURCES.iterdir() if path.is_file())
     for path in (compiler.torch_folder() / "version.py", *sources):
@@ -50,19 +50,19 @@ def find() -> Path | None:
 
 
 def has_failed() -> bool:
-    """Whether the latest attempt has, so that trying again unasked would only waste time."""
+    """Returns whether the latest build failed, in which case an automatic retry would only waste time."""
     return os.path.exists((cache_folder() / file_name()).with_suffix(".log"))
 
 
 def build(folder: Path) -> Path:
-    """Returns the library there, which is compiled unless it exists. Raises BuildError."""
+    """Returns the library in `folder`, and compiles it first if it is missing. Raises BuildError."""
     try:
         if not (library := folder / file_name()).exists():
             compiler.find_compiler()
             folder.mkdir(0o755, parents=True, exist_ok=True)
-            with _turn(library) as is_alone:
+            with _build_lock(library) as has_lock:
                 if not library.exists():
-                    _compile(library, is_alone)
+                    _compile(library, has_lock)
         return library
     except OSError as error:
         remedy = "Set XDG_CACHE_HOME to a folder that you can write to."
@@ -70,30 +70,28 @@ def build(folder: Path) -> Path:
 
 
 @contextmanager
-def _turn(library: Path) -> Iterator[bool]:
-    """Yields whether we have the lock. It only saves work, and goes with its process."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def _build_lock(library: Path) -> Iterator[bool]:
+    """Yields whether we have the lock. It only avoids duplicate work, and is released if its process dies."""
+    deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
     with open(library.with_suffix(".lock"), "a") as lock:
-        is_ours = False
+        has_lock = False
         with suppress(OSError):  # a file system without locks
-            while not (is_ours or library.exists()) and time.monotonic() < deadline:
+            while not (has_lock or library.exists()) and time.monotonic() < deadline:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    is_ours = True
+                    has_lock = True
                 except BlockingIOError:
                     time.sleep(POLL_SECONDS)
-        yield is_ours
+        yield has_lock
 
 
-def _compile(library: Path, is_alone: bool) -> None:
+def _compile(library: Path, has_lock: bool) -> None:
     log, prefix = library.with_suffix(".log"), f"{library.stem}.building-"
-    for left in library.parent.glob(f"{prefix}*") if is_alone else ():
+    for left in library.parent.glob(f"{prefix}*") if has_lock else ():
         with suppress(OSError):  # what a killed build has left; locks may not reach across nodes
             if time.time() - left.stat().st_mtime > 3 * compiler.LIMIT_SECONDS:
                 shutil.rmtree(left)
-    with tempfile.TemporaryDirectory(
-        prefix=prefix, dir=library.parent, ignore_cleanup_errors=True
-    ) as scratch:
+    with TemporaryDirectory(prefix=prefix, dir=library.parent, ignore_cleanup_errors=True) as scratch:
         try:
             made = compiler.compile_in(Path(scratch))
         except BuildError as error:

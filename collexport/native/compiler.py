@@ -1,4 +1,4 @@
-"""Compiles the kernel for the installed torch, which it does not import."""
+"""Compiles the native kernel for the installed torch, which it does not import."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ from collexport.protocol import events, ring
 
 SOURCES = Path(__file__).parent
 MODULE = "collexport_native"
-# Beyond this a compiler, or the trial, is taken to hang.
+# A compiler or a smoke test that runs for longer than this is assumed to hang.
 LIMIT_SECONDS = 600
 _FLAGS = ("BLOCKING", "UNTIMED", "FAILED", "REJECTED", "SIDE_STREAM")
 # What the C++ shares with Python is declared once, in Python.
@@ -31,7 +31,7 @@ CONSTANTS = {
 
 
 class BuildError(Exception):
-    """The message has the cause and the remedy, and `output` what the compiler said."""
+    """A build has failed. The message gives the cause and the remedy, and `output` is the compiler's."""
 
     def __init__(self, message: str, output: str = "") -> None:
         super().__init__(message)
@@ -49,7 +49,7 @@ def torch_folder() -> Path:
 
 
 def find_compiler() -> list[str]:
-    """Raises BuildError if anything is missing that a build needs."""
+    """Returns the compiler's command. Raises BuildError if anything that a build needs is missing."""
     if sys.platform != "linux":
         raise BuildError("native capture needs Linux.")
     wanted = [shlex.split(given)] if (given := os.environ.get("CXX", "").strip()) else [["c++"], ["clang++"]]
@@ -61,15 +61,16 @@ def find_compiler() -> list[str]:
 
 
 def compile_in(folder: Path) -> Path:
-    """Returns the library, which has passed a trial in a process of its own."""
+    """Returns the library, which has passed a smoke test in a process of its own."""
     compiler, torch, library = find_compiler(), torch_folder(), folder / f"{MODULE}.so"
+    stack_hash = folder / "stack_hash.o"
     common = [*compiler, "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w"]
     common += {f"-I{sysconfig.get_path(name)}" for name in ("include", "platinclude")}
     macros = [f"-D{name}={value}" for name, value in CONSTANTS.items()]
     (folder / "work_methods.inc").write_text(work_methods.overrides(_work_header(torch)))
-    _run("the compiler", [*common, "-x", "c", "-c", SOURCES / "stack.c", "-o", folder / "stack.o"], folder)
+    _run("the compiler", [*common, "-x", "c", "-c", SOURCES / "stack_hash.c", "-o", stack_hash], folder)
     sources: list[str | Path] = ["-std=c++20", *macros, f"-I{folder}", f"-I{torch / 'include'}"]
-    sources += [SOURCES / "module.cpp", folder / "stack.o"]
+    sources += [SOURCES / "module.cpp", stack_hash]
     sources += [f"-idirafter{Path(sys.prefix, 'include')}"]  # conda keeps pybind11 apart from torch
     links = ["-shared", "-s", f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", library]
     _run("the compiler", [*common, *sources, *links], folder)
@@ -85,7 +86,7 @@ def _work_header(torch: Path) -> str:
 
 
 def _run(what: str, command: list[Any], folder: Path) -> None:
-    """Without the job's own variables, so that the trial is no rank of it."""
+    """Runs the command without the job's variables, so that the smoke test does not become a rank."""
     environment = {n: v for n, v in os.environ.items() if not n.startswith(("COLLEXPORT_", "TORCH"))}
     path = [str(SOURCES.parents[1]), str(torch_folder().parent)]
     environment |= {"PYTHONPATH": os.pathsep.join(path), "TMPDIR": str(folder)}

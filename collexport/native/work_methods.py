@@ -14,15 +14,12 @@ _OPENING, _CLOSING = "([{<", ")]}>"
 
 
 def overrides(header: str) -> str:
-    """Returns the members of `ForwardingWork` in call.h, given the text of Work.hpp."""
+    """Returns the members of `ForwardingWork` in tracked_call.h, given the text of Work.hpp."""
     body = _CLASS.search(_COMMENT.sub("", header))
     _, *sections = _ACCESS.split(body[1] if body else "")
-    public = "".join(
-        text for access, text in zip(sections[::2], sections[1::2], strict=True) if access == "public"
-    )
-    return "".join(
-        _override(found[1], found[2], public[found.end() :]) for found in _VIRTUAL.finditer(public)
-    )
+    by_access = zip(sections[::2], sections[1::2], strict=True)
+    public = "".join(text for access, text in by_access if access == "public")
+    return "".join(_override(m[1], m[2], public[m.end() :]) for m in _VIRTUAL.finditer(public))
 
 
 def _override(result: str, name: str, rest: str) -> str:
@@ -37,7 +34,7 @@ def _override(result: str, name: str, rest: str) -> str:
 
 
 def _parameters(text: str) -> tuple[list[str], str]:
-    """Returns those that `text` begins with, without their defaults, and what follows their parenthesis."""
+    """Returns the parameters that `text` begins with, without defaults, and the text after them."""
     parameters, depth, begin = [], 0, 0
     for position, character in enumerate(text):
         if depth == 0 and character in ",)":

@@ -1,1 +1,1 @@
-"""What runs inside the training process. It needs only torch and the standard library."""
+"""This code runs inside the training process. It needs only torch and the standard library."""

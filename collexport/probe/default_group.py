@@ -1,11 +1,11 @@
-"""What lasts as long as the default group, through any `disable()` and `enable()`."""
+"""The probe's state that lives as long as the default group, across any `disable()` and `enable()`."""
 
 import os
 import secrets
 import socket
 
 from collexport.probe.capture import install, work_tracking
-from collexport.probe.capture.state import tap
+from collexport.probe.capture.state import capture_state
 from collexport.probe.device import graphs, waits
 from collexport.probe.device.timer import timer
 from collexport.probe.transport.store_lookup import StoreLookup
@@ -15,8 +15,8 @@ from collexport.settings import Settings
 _inherited: list["World"] = []
 
 
-def choose_timing(timing: str) -> None:
-    timer.wanted = timing
+def set_timing(timing: str) -> None:
+    timer.mode = timing
     graphs.watch(timing)
 
 
@@ -30,42 +30,41 @@ class World:
         self.is_connecting = is_connecting
         self.member = secrets.token_hex(8)
         self.store = StoreLookup(store)
-        self.groups = install.begin(size, settings.capture)
-        choose_timing(settings.timing)
-        self._mark: NodeMarker | None = None
+        self.groups = install.ensure_installed(size, settings.capture)
+        set_timing(settings.timing)
+        self._node_marker: NodeMarker | None = None
 
-    def mark(self) -> NodeMarker:
-        """Made only when it is asked for: hooks alone leave no trace."""
-        self._mark = self._mark or NodeMarker()
-        return self._mark
+    def node_marker(self) -> NodeMarker:
+        """Creates the marker on first use, so that a job which only uses hooks leaves no trace."""
+        self._node_marker = self._node_marker or NodeMarker()
+        return self._node_marker
 
-    def finish_timing(self, is_patient: bool) -> None:
-        """Before the farewell, which must come after the device's last events."""
-        waits.settle()
-        timer.finish(is_patient)
+    def finish_timing(self, waits_for_device: bool) -> None:
+        """Flushes the device's last events. Call it before the rank reports its exit."""
+        waits.end_unwaited()
+        timer.finish(waits_for_device)
 
     def close(self) -> None:
-        tap.groups = None
+        capture_state.groups = None
         work_tracking.tidy(older_than_ns=0)
         self.store.release()
-        if self._mark is not None:
-            self._mark.release()
+        if self._node_marker is not None:
+            self._node_marker.release()
 
     def abandon(self) -> None:
-        """In a forked child. A store's destructor talks to the other ranks, so it must not run here."""
-        tap.groups = None
-        work_tracking.forget()
-        waits.forget()
+        """Drops the state in a forked child, but keeps the store: its destructor talks to other ranks."""
+        capture_state.groups = None
+        work_tracking.reset_after_fork()
+        waits.reset()
         timer.abandon()
         _inherited.append(self)
-        if self._mark is not None:
-            self._mark.abandon()
+        if self._node_marker is not None:
+            self._node_marker.abandon()
 
-    def launch(self) -> str:
-        """What all ranks of this launch have in common, where their store cannot give them a name."""
+    def launch_id(self) -> str:
+        """Returns a text that all ranks of this launch share, for when their store cannot give them one."""
         place = str(self.store.server or self.store.path)
         if self.store.server and self.store.server[0].startswith(("localhost", "127.", "::1")):
             place += socket.gethostname()
-        return " ".join(
-            [place, *(os.environ.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"))]
-        )
+        run_ids = [os.environ.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")]
+        return " ".join([place, *run_ids])

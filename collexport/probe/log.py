@@ -1,4 +1,4 @@
-"""The job's log, and how our own errors are kept out of the job."""
+"""Writes to the job's log, and keeps the probe's own errors from reaching the job."""
 
 import logging
 import sys
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from collexport.probe.capture.call_site import Owner, owner_of
+from collexport.probe.capture.call_site import CodeOwner, owner_of
 
 T = TypeVar("T")
 
@@ -37,16 +37,16 @@ def error_text(error: BaseException) -> str:
     return next(line for line in lines if not line.startswith(" ")).strip()[:MAX_ERROR_LENGTH]
 
 
-def pass_on_if_the_jobs() -> None:
+def reraise_if_from_job() -> None:
     """A signal's handler can run in the middle of our code, and what it raises belongs to the job."""
     owners = {owner_of(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(sys.exc_info()[2])}
-    if owners & {Owner.USER, Owner.LIBRARY} and threading.current_thread() is threading.main_thread():
+    if owners & {CodeOwner.USER, CodeOwner.LIBRARY} and threading.current_thread() is threading.main_thread():
         raise
 
 
 def report_bug(stage: str) -> None:
     """Count the exception that is being handled, and log it once per stage."""
-    pass_on_if_the_jobs()
+    reraise_if_from_job()
     error_counts[stage] += 1
     if error_counts[stage] == 1:
         logger.warning("collexport: internal error in %s. The job goes on without it.", stage, exc_info=True)
@@ -61,7 +61,7 @@ def contained(stage: str) -> Iterator[None]:
 
 
 def unless_failed(stage: str, function: Callable[[], T]) -> T | None:
-    """For a stage that the rest can do without. Its first error switches it off."""
+    """Runs an optional stage. Its first error switches it off, and the result is then None."""
     if stage not in error_counts:
         with contained(stage):
             return function()

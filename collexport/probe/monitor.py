@@ -1,4 +1,4 @@
-"""`enable`, `disable` and `status`, and the events in a process's life that they answer to.
+"""Implements `enable`, `disable` and `status`, and reacts to group creation, forks and exit.
 
 torch takes seconds to import, so whatever needs it is imported only when the job has done so.
 """
@@ -39,16 +39,16 @@ class _Monitor:
     def __init__(self) -> None:
         self.settings: Settings | None = None
         self.under_run = False
-        self.has_script_spoken = False  # by `enable()` or `disable()`
-        self.senders: list[Sender] = []  # the latest, and any earlier one that is still saying farewell
+        self.is_script_in_control = False  # once it has called `enable()` or `disable()`
+        self.senders: list[Sender] = []  # the latest, and any earlier one that is still reporting its exit
         self._world: World | None = None
         self._session: Session | None = None
         self._watching = False
         self._announced: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @property
-    def is_by_default(self) -> bool:
-        return self.under_run and not self.has_script_spoken
+    def is_enabled_by_run(self) -> bool:
+        return self.under_run and not self.is_script_in_control
 
     def watch(self) -> None:
         if not self._watching:
@@ -57,28 +57,28 @@ class _Monitor:
             after_import("torch", self._watch_torch)
 
     def enable(self, settings: Settings) -> None:
-        was_by_default, self.has_script_spoken = self.is_by_default, True
-        if was_by_default and settings == self.settings:
+        was_enabled_by_run, self.is_script_in_control = self.is_enabled_by_run, True
+        if was_enabled_by_run and settings == self.settings:
             return
         if self._session is not None and not (self._session.settings == settings and self._session.resume()):
             self._end_session(ExitInfo("disabled", time.monotonic_ns()))
         self.settings = settings
         self.watch()
-        child_processes.pass_on(self._for_workers)
+        child_processes.enable_in_children(self._for_workers)
         self._begin_session()
 
     def _for_workers(self) -> Settings | None:
-        """A rank's own helpers, such as the one that writes its checkpoints, are no ranks."""
+        """Returns None in a rank, since its own children, such as a checkpoint writer, are not ranks."""
         return self.settings if self._world is None else None
 
     def disable(self) -> None:
-        self.settings, self.has_script_spoken = None, True
+        self.settings, self.is_script_in_control = None, True
         if self._session is not None:
             self._session.pause()
 
     def _load_default(self) -> None:
-        """As late as can be: only ranks get here, and by then `python -m` has named the script."""
-        if self.is_by_default and self.settings is None and not (loaded := load({}, warn)).disabled:
+        """Loads the settings late: only ranks get here, and by then `python -m` has named the script."""
+        if self.is_enabled_by_run and self.settings is None and not (loaded := load({}, warn)).disabled:
             self.settings = loaded
 
     def _watch_torch(self) -> None:
@@ -86,17 +86,12 @@ class _Monitor:
             import torch.distributed
 
             if torch.distributed.is_available():
-                from collexport.probe.torch_internals import (
-                    watch_connecting,
-                    watch_default_group,
-                    watch_rendezvous,
-                    watch_subgroups,
-                )
+                from collexport.probe import torch_patches
 
-                watch_default_group(self._on_default_group)
-                watch_rendezvous(self._before_rendezvous)
-                watch_connecting(self._connecting, self._joining_again)
-                watch_subgroups(_making_group, self._announce)
+                torch_patches.watch_default_group(self._on_default_group)
+                torch_patches.watch_rendezvous(self._before_rendezvous)
+                torch_patches.watch_connecting(self._connecting, self._on_full_subgroup)
+                torch_patches.watch_subgroups(_making_group, self._announce)
 
     def _before_rendezvous(self, backends: set[str]) -> None:
         with contained("the network check"):
@@ -117,10 +112,10 @@ class _Monitor:
             yield
         except BaseException as error:
             with contained("shutting down"):
-                self._end_world(_farewell(error))
+                self._end_world(_exit_info_of(error))
             raise
 
-    def _joining_again(self, backends: set[str]) -> None:
+    def _on_full_subgroup(self, backends: set[str]) -> None:
         with contained("the network check"):
             if self._world is not None and not backends <= self._world.backends:
                 self._world.backends |= backends
@@ -134,7 +129,7 @@ class _Monitor:
                 if self._session is not None:
                     self._session.note_connected()
             else:
-                self._end_world(_farewell(_error_at_destroy())._replace(is_final=ray_train.is_worker()))
+                self._end_world(_exit_info_of(_error_at_destroy())._replace(is_final=ray_train.is_worker()))
                 if group is not None:
                     from collexport.probe.torch_internals import backends, library_of, store_of
 
@@ -167,15 +162,15 @@ class _Monitor:
             self._session = Session(self.settings, self._world)
             self.senders = [sender for sender in self.senders if not sender.join(0)] + [self._session.sender]
 
-    def _end_session(self, farewell: ExitInfo) -> None:
+    def _end_session(self, exit_info: ExitInfo) -> None:
         session, self._session = self._session, None
         if session is not None:
-            session.leave(farewell)
+            session.leave(exit_info)
 
-    def _end_world(self, farewell: ExitInfo) -> None:
+    def _end_world(self, exit_info: ExitInfo) -> None:
         if self._world is not None:
-            self._world.finish_timing(is_patient=farewell.outcome == "finished")
-        self._end_session(farewell)
+            self._world.finish_timing(waits_for_device=exit_info.outcome == "finished")
+        self._end_session(exit_info)
         world, self._world = self._world, None
         if world is not None:
             world.close()
@@ -194,17 +189,17 @@ class _Monitor:
         with contained("shutting down"), suppress(KeyboardInterrupt, SystemExit):
             from collexport.probe.capture import work_tracking
 
-            # The farewell first: it says when this rank went, and the launcher may kill us any moment.
-            farewell = _farewell(sys.exc_info()[1] or getattr(sys, "last_value", None))
+            # The exit is reported first: its time matters, and the launcher may kill us at any moment.
+            exit_info = _exit_info_of(sys.exc_info()[1] or getattr(sys, "last_value", None))
             session = self._session
             try:
-                self._end_world(farewell)
+                self._end_world(exit_info)
             except (KeyboardInterrupt, SystemExit):
                 if session is not None:
-                    session.leave(farewell)
+                    session.leave(exit_info)
             deadline = time.monotonic() + EXIT_SECONDS
-            work_tracking.settle()
-            for finish in [s.join for s in self.senders] + [courier.finish for courier in callbacks.couriers]:
+            work_tracking.drain_at_exit()
+            for finish in [s.join for s in self.senders] + [thread.finish for thread in callbacks.threads]:
                 finish(max(0.0, deadline - time.monotonic()))
 
     def _after_fork(self) -> None:
@@ -215,8 +210,8 @@ class _Monitor:
                 self._world.abandon()
             self._world = self._session = None
             self.senders = []
-            for courier in callbacks.couriers:
-                courier.forget()
+            for thread in callbacks.threads:
+                thread.reset()
 
 
 @contextmanager
@@ -239,10 +234,10 @@ def _making_group(ranks: list[int] | None, number: int, timeout_seconds: float |
 def _error_at_destroy() -> BaseException | None:
     """The group may be destroyed in a `finally`, by Ray, or at exit, as Lightning does on NCCL."""
     uncaught = None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
-    return sys.exc_info()[1] or ray_train.ending() or uncaught
+    return sys.exc_info()[1] or ray_train.train_function_error() or uncaught
 
 
-def _farewell(error: BaseException | None) -> ExitInfo:
+def _exit_info_of(error: BaseException | None) -> ExitInfo:
     now_ns = time.monotonic_ns()
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return ExitInfo("finished", now_ns)
@@ -267,13 +262,15 @@ def enable(**settings: Any) -> None:
     """
     first = _monitor.settings is None
     loaded = load(settings, warn if first else lambda problem: None)
-    if loaded.disabled and (first or _monitor.is_by_default):
+    if not (first or _monitor.is_enabled_by_run):
+        return
+    if loaded.disabled:
         disable()
-    elif not loaded.disabled and (first or _monitor.is_by_default):
-        with contained(CAPTURE_STAGE):
-            if loaded.capture == "native":
-                _build_native()
-            _monitor.enable(ray_train.named(loaded))
+        return
+    with contained(CAPTURE_STAGE):
+        if loaded.capture == "native":
+            _build_native()
+        _monitor.enable(ray_train.with_job_name(loaded))
 
 
 def _build_native() -> None:
@@ -289,14 +286,14 @@ def _build_native() -> None:
 
 
 def enable_by_default() -> None:
-    """For `collexport run`: monitor any default group, unless the script calls `enable()` or `disable()`."""
+    """Monitor any default group under `collexport run`, unless the script calls `enable` or `disable`."""
     _monitor.under_run = True
-    if _monitor.is_by_default:
+    if _monitor.is_enabled_by_run:
         watch()
 
 
 def watch() -> None:
-    """Capture calls for the hooks, with no session."""
+    """Capture calls as soon as there is a default group. Hooks need this even without `enable()`."""
     with contained(CAPTURE_STAGE):
         _monitor.watch()
 
@@ -316,15 +313,13 @@ def disable() -> None:
 
 
 def status() -> Report:
-    """The latest report that this rank has. It never blocks."""
+    """Return the latest report that this rank has. It never blocks."""
     if senders := _monitor.senders:
         return senders[-1].report()
     now = timestamp(datetime.now())
-    if _monitor.settings is None and not _monitor.is_by_default:
+    if _monitor.settings is None and not _monitor.is_enabled_by_run:
         return Report(generated_at=now, state="unknown", summary="collexport is not enabled")
     if CAPTURE_STAGE in error_counts:
         return Report(generated_at=now, state="unknown", summary="calls cannot be captured; the log says why")
-    summary = "waiting for init_process_group"
-    return Report(
-        job=(_monitor.settings or Settings()).job, generated_at=now, state="starting", summary=summary
-    )
+    job = (_monitor.settings or Settings()).job
+    return Report(job=job, generated_at=now, state="starting", summary="waiting for init_process_group")

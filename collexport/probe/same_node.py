@@ -1,4 +1,4 @@
-"""Which members of a group share memory with one of them."""
+"""Finds out which members of a group share memory with a given member."""
 
 import os
 import secrets
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def same_node(group: "ProcessGroup | None" = None, source_rank: int = 0) -> list[bool]:
-    """For each member of `group`, whether it shares memory with the member `source_rank`.
+    """Return, for each member of `group`, whether it shares memory with the member `source_rank`.
 
     This is a collective, and needs no `enable()`. `source_rank` counts within the group. A rank outside
     the group may pass what `new_group` gave it, and gets an empty list.
@@ -49,7 +49,7 @@ def same_node(group: "ProcessGroup | None" = None, source_rank: int = 0) -> list
 
 
 def _write(secret: bytes, cleanup: ExitStack) -> None:
-    """Not with `multiprocessing.shared_memory`, whose tracker is a process, and warns at exit."""
+    """This avoids `multiprocessing.shared_memory`, whose tracker is a process, and warns at exit."""
     try:
         with open(os.open(_path(secret), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as segment:
             cleanup.callback(_remove, secret)

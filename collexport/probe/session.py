@@ -1,4 +1,4 @@
-"""Monitoring from one `init_process_group` to its `destroy_process_group`."""
+"""Connects capture to the sender while monitoring is enabled and a default group exists."""
 
 import os
 import socket
@@ -9,8 +9,8 @@ from collexport.network import launcher
 from collexport.probe import expected_waits, preflight
 from collexport.probe.capture import install, work_tracking
 from collexport.probe.capture.call_metadata import Descriptions
-from collexport.probe.capture.state import tap
-from collexport.probe.default_group import World, choose_timing
+from collexport.probe.capture.state import capture_state
+from collexport.probe.default_group import World, set_timing
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained, warn
 from collexport.probe.transport.batcher import Batcher
@@ -31,13 +31,13 @@ def _warn_of_unused(settings: Settings) -> None:
 
 
 class Session:
-    """Recording and sending, from `enable()` or the group's creation to `disable()` or its end."""
+    """Records and sends events. It begins with `enable()` or with the group, whichever comes later."""
 
     def __init__(self, settings: Settings, world: World) -> None:
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         job = JobInfo(
             name=settings.job,
-            launch=world.launch(),
+            launch=world.launch_id(),
             attempt=int(restarts) if restarts.isdecimal() else 0,
             world_size=world.size,
             window_seconds=settings.window_seconds,
@@ -54,32 +54,32 @@ class Session:
             clock=clock_id(),
             capture=install.attach(ring, settings.capture),
             origin=origin,
-            memory=world.mark().token,
+            memory=world.node_marker().token,
             is_node_given=settings.node is not None,
             network=network_id(),
             agent_pid=launcher.agent_pid(),
         )
         self.settings = settings
-        choose_timing(settings.timing)
+        set_timing(settings.timing)
         self._world = world
         if settings.hub and world.rank == 0:
             _warn_of_unused(settings)
         ring.about.put(IDENTITY, [vars(job), vars(source)])
         self._batcher = Batcher(job, source, ring, world)
         self._batcher.timeline.install()
-        has_mistake = self.check_network(world.backends, is_ahead=world.is_connecting)
+        has_problem = self.check_network(world.backends, is_ahead=world.is_connecting)
         hub = choose_hub(settings, world.store, world.rank, world.size)
         if world.is_connecting and (world.rank == 0 or settings.hub):
             # So that each rank finds the hub before its first collective.
             with world.store.on_training_thread(), suppress(NoHub):  # the sender will try again, and warn
                 hub.find()
-        self.sender = Sender(self._batcher, hub, when_all_report=world.mark().release)
-        self.sender.start(is_patient=world.is_connecting and not has_mistake)
+        self.sender = Sender(self._batcher, hub, when_all_report=world.node_marker().release)
+        self.sender.start(is_patient=world.is_connecting and not has_problem)
         self._batcher.descriptions.on_new = self.sender.hurry
         self._connect()
 
     def check_network(self, backends: set[str], is_ahead: bool = True) -> bool:
-        """Whether it has found a mistake. `is_ahead` is False if the backends have been set up already."""
+        """Returns whether there is a problem. `is_ahead` is False if the backends are set up already."""
         with contained("the network check"):
             known = {choice.backend for choice in self._batcher.choices}
             choices = preflight.predict(backends - known)
@@ -90,7 +90,7 @@ class Session:
         return False
 
     def note_connected(self) -> None:
-        """On other nodes than rank 0's, there is no hub to gain by looking for it at once."""
+        """Only ranks on rank 0's node gain anything by looking for the hub at once."""
         is_near = os.environ.get("GROUP_RANK", "0") == "0"
         self.sender.note_connected(self._world.store.on_training_thread() if is_near else None)
 
@@ -99,30 +99,30 @@ class Session:
         self.sender.pause()
 
     def resume(self) -> bool:
-        """False if the sender has ended meanwhile."""
+        """Returns False if the sender has ended in the meantime."""
         if resumed := self.sender.resume():
-            self._mark(GAP)
+            self._write_phase(GAP)
             self._batcher.timeline.install()
             self._connect()
         return resumed
 
-    def leave(self, farewell: ExitInfo) -> None:
+    def leave(self, exit_info: ExitInfo) -> None:
         self._disconnect()
         work_tracking.tidy(older_than_ns=0)
-        self.sender.leave(farewell)
+        self.sender.leave(exit_info)
 
     def abandon(self) -> None:
-        """In a forked child, which must neither write to the parent's ring nor keep its sockets."""
+        """Stops in a forked child, which must neither write to the parent's ring nor keep its sockets."""
         self._disconnect()
         self.sender.abandon()
 
     def _connect(self) -> None:
-        tap.descriptions, tap.ring = self._batcher.descriptions, self._batcher.ring
-        expected_waits.on_change[:] = [self._mark_expectation]
+        capture_state.metadata_cache, capture_state.ring = self._batcher.descriptions, self._batcher.ring
+        expected_waits.on_change[:] = [self._record_expected_wait]
         timer.on_sticky_error = self._leave_without_device
 
     def _disconnect(self) -> None:
-        tap.ring, tap.descriptions = None, Descriptions()
+        capture_state.ring, capture_state.metadata_cache = None, Descriptions()
         expected_waits.on_change.clear()
         timer.on_sticky_error, timer.is_watched = lambda text: None, False
         self._batcher.timeline.remove()
@@ -131,9 +131,9 @@ class Session:
         """The host may not notice for long, but the rank can make no more calls."""
         self.sender.leave(ExitInfo("failed", monotonic_ns(), error, is_device_error=True))
 
-    def _mark_expectation(self) -> None:
-        self._mark(EXPECT if expected_waits.open_blocks else UNEXPECT)
+    def _record_expected_wait(self) -> None:
+        self._write_phase(EXPECT if expected_waits.open_blocks else UNEXPECT)
         self.sender.hurry()
 
-    def _mark(self, phase: int) -> None:
+    def _write_phase(self, phase: int) -> None:
         self._batcher.ring.writer.put(phase, monotonic_ns(), *[0] * (CAPTURED_FIELDS - 2))

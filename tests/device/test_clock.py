@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from collexport.probe.device.clock import DeviceClock
+from collexport.probe.device.event_times import DeviceClock
 from collexport.protocol.events import MILLISECOND_NS, SECOND_NS
 
 

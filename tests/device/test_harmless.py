@@ -99,8 +99,8 @@ def test_a_thread_that_has_set_no_device_gets_no_context(start, env):
 def test_no_capture_is_spoilt_and_only_timing_on_the_device_adds_nodes(start, timing, env, calls):
     """A replay counts as `calls` calls."""
     source = f"""
-        from collexport.probe.device.timer import Timer
-        Timer.is_watched = property(lambda timer: True, lambda timer, value: None)  # as on a suspect
+        from collexport.probe.device.timer import DeviceTimer
+        DeviceTimer.is_watched = property(lambda timer: True, lambda timer, value: None)  # as on a suspect
 
         def step():
             calls.synchronous(), calls.on_a_side_stream(), calls.asynchronous()
@@ -191,11 +191,11 @@ def test_a_failure_falls_back_to_the_host_and_the_report_says_so(start, failure)
 @pytest.mark.usefixtures("only_on_stand_in")
 def test_an_error_in_our_thread_switches_off_device_timing_alone(start):
     source = f"""
-        from collexport.probe.device.event_reader import Reader
+        from collexport.probe.device.event_reader import EventReader
         accelerator.init()
         each_call()
         counted({CALLS})
-        Reader.reached = None
+        EventReader.reached = None
         until(lambda: {{rank.timing for rank in collexport.status().ranks}} == {{"host"}})
         each_call()
         assert "goes on without device timing" in counted({2 * CALLS}).notes[-1]

@@ -85,7 +85,7 @@ def test_a_build_that_is_stuck_is_waited_for_only_so_long(env, tmp_path, monkeyp
         os.killpg(stuck.pid, signal.SIGSTOP)
         (tmp_path / "hold").unlink()
         monkeypatch.setenv("CXX", env["CXX"])
-        monkeypatch.setattr(builds, "PATIENCE_SECONDS", 0.1)
+        monkeypatch.setattr(builds, "LOCK_TIMEOUT_SECONDS", 0.1)
         library = builds.build(tmp_path / "cache" / "collexport")
     finally:
         os.killpg(stuck.pid, signal.SIGCONT)

@@ -142,10 +142,10 @@ def test_each_backend_of_a_group_has_a_count_of_its_own(start):
     source = """
         import torch.distributed as dist
         import torch.testing._internal.distributed.fake_pg
-        from collexport.probe.capture.process_groups import Groups
+        from collexport.probe.capture.process_groups import GroupRegistry
 
         dist.init_process_group("gloo")
-        groups = Groups(1)
+        groups = GroupRegistry(1)
         for backend, count in [("gloo", 1), ("cpu:gloo,cuda:fake", 2)]:
             group = dist.new_group(backend=backend)
             assert len({groups.counter(group, on_host).describe().key for on_host in (True, False)}) == count

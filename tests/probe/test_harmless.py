@@ -332,7 +332,7 @@ def test_the_caller_gets_torchs_own_work_and_no_tensor_is_kept(start):
         for _ in range(20):
             freed(unwaited)
         from collexport.probe.capture import work_tracking
-        kept = ["_watches", "_unwaited", "_in_flight", "_callbacks"]
+        kept = ["_waitables", "_unwaited", "_in_flight", "_callbacks"]
         until(lambda: not any(getattr(work_tracking, name) for name in kept))
     """
     assert_quiet(start(IMPORTS + INIT + source, ranks=2))

@@ -7,8 +7,8 @@ from tests.probe.test_capture import PRELUDE
 pytestmark = [pytest.mark.job, pytest.mark.parallel, pytest.mark.usefixtures("capture")]
 
 DESCRIBED = """
-        from collexport.probe.capture.state import tap
-        descriptions = tap.descriptions
+        from collexport.probe.capture.state import capture_state
+        descriptions = capture_state.metadata_cache
         def described(calls):
             return [descriptions.lookup({start.description})[0] for start, _ in calls]
 """

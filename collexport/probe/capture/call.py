@@ -1,10 +1,10 @@
-"""One call of a c10d operator, and the events that it gives."""
+"""Records the start, the wait and the end of one call of a c10d operator."""
 
 import itertools
 from time import monotonic_ns
 
-from collexport.probe.capture.call_metadata import Described
-from collexport.probe.capture.hook_status import Started, courier, on_end, on_start
+from collexport.probe.capture.call_metadata import CallInfo
+from collexport.probe.capture.callbacks import CallStart, hook_thread, on_end, on_start
 from collexport.probe.log import error_text
 from collexport.probe.sampling.gc_monitor import collections_so_far
 from collexport.probe.torch_internals import backward_pass
@@ -14,30 +14,22 @@ from collexport.protocol.ring import Ring
 next_call_number = itertools.count().__next__
 
 
-class Call:
-    """It refers to no tensor and no Work. Its events go to the ring, to hooks, or to both."""
+class TrackedCall:
+    """A call whose events go to the ring, to hooks, or to both. It refers to no tensor and no Work."""
 
-    __slots__ = ("_fields", "_ring", "_started", "described", "flags", "has_future", "open", "operation")
+    __slots__ = ("_fields", "_ring", "_started", "flags", "info", "open", "operation")
 
     def __init__(
-        self, ring: Ring | None, described: Described, operation: int, flags: int, nbytes: int, *channel: int
+        self, ring: Ring | None, info: CallInfo, operation: int, flags: int, nbytes: int, *channel: int
     ) -> None:
         """`channel` is the peer, the tag and the sequence number."""
-        self.described = described
+        self.info = info
         self.operation = operation
         self.flags = flags
-        self.has_future = False
         self.open = True
         self._ring = ring
-        self._fields = (
-            next_call_number(),
-            operation,
-            described.counter.index,
-            described.description.id,
-            nbytes,
-            *channel,
-        )
-        self._started: Started | None = None
+        self._fields = (next_call_number(), operation, info.counter.index, info.metadata.id, nbytes, *channel)
+        self._started: CallStart | None = None
 
     @property
     def lacks_peer(self) -> bool:
@@ -46,17 +38,11 @@ class Call:
     def start(self, number_for_hooks: int | None) -> None:
         now_ns = self._record(START)
         if number_for_hooks is not None and (on_start.handles or on_end.handles):
-            described, counts = self.described, collections_so_far()
-            self._started = Started(
-                described.counter.name,
-                described.backend,
-                number_for_hooks,
-                described.description,
-                now_ns,
-                counts,
-            )
+            info, counts = self.info, collections_so_far()
+            name = info.counter.name
+            self._started = CallStart(name, info.backend, number_for_hooks, info.metadata, now_ns, counts)
             if on_start.handles:
-                courier.post(on_start, self._started, now_ns, counts, None, None)
+                hook_thread.post(on_start, self._started, now_ns, counts, None, None)
 
     def before_wait(self) -> None:
         if not self.flags & BLOCKING:
@@ -64,7 +50,7 @@ class Call:
 
     def name_peer(self, group_rank: int) -> None:
         *head, _, tag, _ = self._fields
-        counter = self.described.counter
+        counter = self.info.counter
         peer = counter.ranks[group_rank]
         self._fields = (*head, peer, tag, next(counter.messages(self.operation, peer, tag)))
 
@@ -75,10 +61,10 @@ class Call:
         now_ns = self._record(END, flags | (0 if error is None else FAILED))
         if self._started is not None and on_end.handles:
             duration_ns = None if (self.flags | flags) & UNTIMED else now_ns - self._started.time_ns
-            self._tell_hooks(now_ns, duration_ns, None if error is None else error_text(error))
+            self._post_end_hook(now_ns, duration_ns, None if error is None else error_text(error))
 
-    def _tell_hooks(self, time_ns: int, duration_ns: int | None, error: str | None) -> None:
-        courier.post(on_end, self._started, time_ns, collections_so_far(), duration_ns, error)
+    def _post_end_hook(self, time_ns: int, duration_ns: int | None, error: str | None) -> None:
+        hook_thread.post(on_end, self._started, time_ns, collections_so_far(), duration_ns, error)
 
     def _record(self, phase: int, flags: int = 0) -> int:
         now_ns = monotonic_ns()

@@ -1,4 +1,4 @@
-"""What a call was given and where it was made. Calls repeat, so events carry only a number for that."""
+"""Describes a call's arguments and call site. Calls repeat, so events carry only the id of that metadata."""
 
 import itertools
 import sys
@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from collexport.probe import torch_internals
-from collexport.probe.capture.call_site import describe, user_place
+from collexport.probe.capture.call_site import Location, format_frame, user_location
 from collexport.probe.capture.process_groups import GroupCounter
-from collexport.probe.sampling.thread_sampler import ThreadId, this_thread
+from collexport.probe.sampling.thread_stats import ThreadId, this_thread
 from collexport.protocol.events import POINT_TO_POINT, TORCH_THREAD, CallMetadata, Operation
 from collexport.protocol.ring import MAX_DESCRIPTIONS, Ring
 
@@ -24,14 +24,14 @@ _OP_TYPES = {
     "monitored_barrier_": "BARRIER",
     "allgather_into_tensor_coalesced_": "ALLGATHER_COALESCED",
 }
-# Where each rank may bring its own sizes.
+# In these operations, each rank may pass different sizes.
 _FREE_SHAPES = {Operation.ALLTOALL, Operation.BARRIER, Operation.GATHER, Operation.SCATTER, Operation.OTHER}
 _next_id = itertools.count().__next__
-on_expiry: list[Callable[[int], None]] = []  # with the latest id that no longer stands for anything
+on_expiry: list[Callable[[int], None]] = []  # called with the latest id that was evicted
 
 
-class Layout:
-    """Which operation an operator is, and where its arguments are."""
+class OperatorLayout:
+    """Says which operation a c10d operator performs, and at which positions its arguments are."""
 
     def __init__(self, name: str, arguments: list[str]) -> None:
         def position(*names: str) -> int | None:
@@ -60,8 +60,8 @@ class Layout:
     def blocks(self, args: tuple[Any, ...]) -> bool:
         return not self.returns_work or not _given(args, self._async_op, True)
 
-    def particulars(self, args: tuple[Any, ...], payload: list[torch.Tensor]) -> tuple[Any, ...]:
-        """Dtypes, shapes (None if they may differ), reduce operation, root and time limit."""
+    def signature(self, args: tuple[Any, ...], payload: list[torch.Tensor]) -> tuple[Any, ...]:
+        """Returns the dtypes, shapes (None if they may differ), reduce operation, root and timeout."""
         shaped: list[torch.Tensor] | None = tensors(args[0]) if self._shaped_by_outputs else payload
         even = self._splits is not None and not (args[self._splits] or args[self._splits + 1])
         if self.operation in _FREE_SHAPES and not even:
@@ -76,10 +76,10 @@ class Layout:
 
 
 @dataclass(frozen=True, slots=True)
-class Described:
-    """A Description, with what only this process needs."""
+class CallInfo:
+    """A call's metadata, together with what only this process needs to know of it."""
 
-    description: CallMetadata
+    metadata: CallMetadata
     counter: GroupCounter
     backend: str
     nbytes: int
@@ -87,35 +87,32 @@ class Described:
 
 
 class Descriptions:
-    """The latest MAX_DESCRIPTIONS of them, which are also put up in the ring's memory."""
+    """Caches the metadata of the latest MAX_DESCRIPTIONS distinct calls, and copies it to shared memory."""
 
     def __init__(self, ring: Ring | None = None) -> None:
         self.on_new: Callable[[], None] = lambda: None
         self._ring = ring
-        self._by_key: dict[tuple[Any, ...], Described] = {}
-        self._by_id: dict[int, tuple[tuple[Any, ...], Described]] = {}
+        self._by_key: dict[tuple[Any, ...], CallInfo] = {}
+        self._by_id: dict[int, tuple[tuple[Any, ...], CallInfo]] = {}
 
-    def of_call(
+    def for_call(
         self,
-        layout: Layout,
+        layout: OperatorLayout,
         args: tuple[Any, ...],
         payload: list[torch.Tensor],
         group: dist.ProcessGroup,
         counter: GroupCounter,
-    ) -> Described:
-        place, particulars = user_place(sys._getframe(2)), layout.particulars(args, payload)
+    ) -> CallInfo:
+        location, signature = user_location(sys._getframe(2)), layout.signature(args, payload)
         on_host = not payload or payload[0].is_cpu
-        key = (layout, counter, particulars, on_host, place, threading.get_ident())
+        key = (layout, counter, signature, on_host, location, threading.get_ident())
         if known := self._by_key.get(key):
             return known
 
-        dtypes, shapes, reduce_op, root, timeout_ms = particulars
+        dtypes, shapes, reduce_op, root, timeout_ms = signature
         device = payload[0].device if payload else torch.device("cpu")
-        description = _description(
-            layout.op_type,
-            place,
-            timeout_ms / 1000 if timeout_ms > 0 else torch_internals.timeout_seconds(group, device),
-        )._replace(
+        timeout = timeout_ms / 1000 if timeout_ms > 0 else torch_internals.timeout_seconds(group, device)
+        metadata = _new_metadata(layout.op_type, location, timeout)._replace(
             dtypes=tuple(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in dtypes)),
             shapes=None if shapes is None else tuple(map(tuple, shapes)),
             device_type=None if layout.is_barrier else device.type,
@@ -126,46 +123,44 @@ class Descriptions:
         fixed = shapes is not None and are_dense(payload)
         nbytes = 0 if layout.is_barrier else size_in_bytes(payload) if fixed else -1
         backend = torch_internals.backends(group).get(device.type, "unknown")
-        return self._add(key, Described(description, counter, backend, nbytes))
+        return self._add(key, CallInfo(metadata, counter, backend, nbytes))
 
-    def of_new_group(
+    def for_new_group(
         self, ranks: list[int], timeout_seconds: float | None, counter: GroupCounter
-    ) -> Described:
-        description = _description("NEW_GROUP", user_place(sys._getframe()), timeout_seconds)
-        return self._add(
-            (description.id,), Described(description._replace(ranks=tuple(ranks)), counter, "", 0)
-        )
+    ) -> CallInfo:
+        metadata = _new_metadata("NEW_GROUP", user_location(sys._getframe()), timeout_seconds)
+        return self._add((metadata.id,), CallInfo(metadata._replace(ranks=tuple(ranks)), counter, "", 0))
 
-    def renewed(self, described: Described) -> Described:
-        """Returns it under an id that is known here. A graph outlives descriptions, and sessions too."""
-        if described.description.id in self._by_id:
-            return described
-        description = described.description._replace(id=_next_id())
-        return self._add((description.id,), replace(described, description=description))
+    def renewed(self, info: CallInfo) -> CallInfo:
+        """Returns `info` under an id in this cache. A CUDA graph can outlive both entries and caches."""
+        if info.metadata.id in self._by_id:
+            return info
+        metadata = info.metadata._replace(id=_next_id())
+        return self._add((metadata.id,), replace(info, metadata=metadata))
 
     def lookup(self, ids: Iterable[int]) -> list[CallMetadata]:
-        return [entry[1].description for id in ids if (entry := self._by_id.get(id))]
+        return [entry[1].metadata for id in ids if (entry := self._by_id.get(id))]
 
     def busiest_thread(self, uses: Mapping[int, int]) -> ThreadId | None:
-        """Of Python's threads, the one that made the most calls. `uses` counts them by id."""
+        """Returns the Python thread that made the most calls. `uses` counts the calls by metadata id."""
         calls = Counter[ThreadId]()
         for id, count in uses.items():
-            if (entry := self._by_id.get(id)) and entry[1].description.thread != TORCH_THREAD:
+            if (entry := self._by_id.get(id)) and entry[1].metadata.thread != TORCH_THREAD:
                 calls[entry[1].thread] += count
         return max(calls, key=calls.__getitem__, default=None)
 
-    def _add(self, key: tuple[Any, ...], described: Described) -> Described:
-        id = described.description.id
-        self._by_key[key], self._by_id[id] = described, (key, described)
+    def _add(self, key: tuple[Any, ...], info: CallInfo) -> CallInfo:
+        id = info.metadata.id
+        self._by_key[key], self._by_id[id] = info, (key, info)
         if oldest := self._by_id.pop(id - MAX_DESCRIPTIONS, None):
             self._by_key.pop(oldest[0], None)
-            for tell in on_expiry:
-                tell(id - MAX_DESCRIPTIONS)
+            for callback in on_expiry:
+                callback(id - MAX_DESCRIPTIONS)
         if self._ring is not None:
-            self._ring.groups.put(described.counter.index, described.counter.describe())
-            self._ring.descriptions.put(id, described.description)
+            self._ring.groups.put(info.counter.index, info.counter.describe())
+            self._ring.descriptions.put(id, info.metadata)
         self.on_new()
-        return described
+        return info
 
 
 def tensors(argument: Any) -> list[torch.Tensor]:
@@ -183,12 +178,10 @@ def size_in_bytes(payload: list[torch.Tensor]) -> int:
     return sum((tensor._values() if tensor.is_sparse else tensor).nbytes for tensor in payload)
 
 
-def _description(
-    op_type: str, place: tuple[str, int, str] | None, timeout_seconds: float | None
-) -> CallMetadata:
+def _new_metadata(op_type: str, location: Location | None, timeout_seconds: float | None) -> CallMetadata:
     # `current_thread` would register torch's own threads with `threading` for good.
     thread = next((t.name for t in threading.enumerate() if t.ident == threading.get_ident()), TORCH_THREAD)
-    site = None if place is None else describe(*place)
+    site = None if location is None else format_frame(*location)
     return CallMetadata(_next_id(), op_type, thread=thread, site=site, timeout_seconds=timeout_seconds)
 
 

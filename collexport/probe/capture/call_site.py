@@ -8,7 +8,8 @@ from enum import Enum, auto
 from pathlib import Path
 from types import CodeType, FrameType
 
-Place = tuple[CodeType, int]  # and a line
+CodeLine = tuple[CodeType, int]
+Location = tuple[str, int, str]  # file, line and function
 
 _PACKAGE = os.path.join(Path(__file__).parents[2], "")
 _DEMO = os.path.join(_PACKAGE, "demo", "")
@@ -18,7 +19,7 @@ _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _GENERATED = ("<eval_with_key>", "<string>")
 
 
-class Owner(Enum):
+class CodeOwner(Enum):
     US = auto()
     TORCH = auto()
     PYTHON = auto()
@@ -26,30 +27,30 @@ class Owner(Enum):
     USER = auto()
 
 
-_USER, _LIBRARY = Owner.USER, Owner.LIBRARY
+_USER, _LIBRARY = CodeOwner.USER, CodeOwner.LIBRARY
 
 
 @functools.lru_cache(maxsize=4096)
-def owner_of(path: str) -> Owner:
+def owner_of(path: str) -> CodeOwner:
     if path.startswith(_PACKAGE):
-        return Owner.USER if path.startswith(_DEMO) else Owner.US
+        return CodeOwner.USER if path.startswith(_DEMO) else CodeOwner.US
     torch = getattr(sys.modules.get("torch"), "__file__", None)  # it may be a build outside site-packages
     if (torch and path.startswith(os.path.dirname(torch) + os.sep)) or "torchinductor_" in path:
-        return Owner.TORCH
+        return CodeOwner.TORCH
     if _INSTALLED in path or path.startswith(_GENERATED):
-        return Owner.LIBRARY
-    return Owner.PYTHON if path.startswith(_STANDARD_LIBRARY) else Owner.USER
+        return CodeOwner.LIBRARY
+    return CodeOwner.PYTHON if path.startswith(_STANDARD_LIBRARY) else CodeOwner.USER
 
 
-def places(frame: FrameType | None) -> Iterator[Place]:
-    """The stack, innermost first."""
+def walk_stack(frame: FrameType | None) -> Iterator[CodeLine]:
+    """Yields the stack's code objects and line numbers, innermost first."""
     while frame is not None:
         yield frame.f_code, frame.f_lineno
         frame = frame.f_back
 
 
-def user_place(frame: FrameType | None) -> tuple[str, int, str] | None:
-    """File, line and function as in `user_line`. This one runs for every call, so it is written for speed."""
+def user_location(frame: FrameType | None) -> Location | None:
+    """Finds the frame that `user_line` would. It runs for every call, so it is written for speed."""
     found = None
     while frame is not None:
         owner = owner_of(frame.f_code.co_filename)
@@ -62,19 +63,19 @@ def user_place(frame: FrameType | None) -> tuple[str, int, str] | None:
     return None if found is None else (found.f_code.co_filename, found.f_lineno, found.f_code.co_name)
 
 
-def user_line(stack: Iterable[Place]) -> str | None:
-    """`train.py:88 in log_step`, for the innermost frame that belongs to no library.
+def user_line(stack: Iterable[CodeLine]) -> str | None:
+    """Returns `train.py:88 in log_step` or the like, for the innermost frame in the user's own code.
 
-    A job that is itself an installed package has none; then its innermost frame outside torch serves.
+    A job that is itself an installed package has no such frame, and gets its innermost frame outside torch.
     """
     stack = list(stack)
-    for wanted in (Owner.USER, Owner.LIBRARY):
+    for wanted in (CodeOwner.USER, CodeOwner.LIBRARY):
         for depth, (code, line) in enumerate(stack):
             if owner_of(code.co_filename) is wanted:
                 names = (outer.co_name for outer, _ in stack[depth:] if outer.co_name not in _COMPREHENSIONS)
-                return describe(code.co_filename, line, next(names, code.co_name))
+                return format_frame(code.co_filename, line, next(names, code.co_name))
     return None
 
 
-def describe(path: str, line: int, function: str) -> str:
+def format_frame(path: str, line: int, function: str) -> str:
     return f"{os.path.basename(path)}:{line} in {function}"

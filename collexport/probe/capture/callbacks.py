@@ -1,28 +1,30 @@
-"""The user's callbacks, and the threads on which they run so that they hold up nothing."""
+"""The user's callbacks, what they are given, and the threads that keep them from delaying the job."""
 
 import queue
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from collexport.probe.log import contained, logger
+from collexport.protocol.events import MILLISECOND_NS, SECOND_NS, CallMetadata
 
 QUEUE_SIZE = 512
 IDLE_SECONDS = 0.25
 
 
 class Handle:
-    """One registration."""
+    """The registration of one callback."""
 
-    def __init__(self, listeners: "Listeners", function: Callable[..., object]) -> None:
-        self._listeners = listeners
+    def __init__(self, callbacks: "CallbackList", function: Callable[..., object]) -> None:
+        self._callbacks = callbacks
         self._function = function
         self._has_raised = False
 
     def remove(self) -> None:
         """Stop calling the function. A second call does nothing."""
-        self._listeners.handles = tuple(handle for handle in self._listeners.handles if handle is not self)
-        self._listeners.on_change()
+        self._callbacks.handles = tuple(handle for handle in self._callbacks.handles if handle is not self)
+        self._callbacks.on_change()
 
     def _call(self, *args: object) -> None:
         try:
@@ -37,7 +39,7 @@ class Handle:
                 )
 
 
-class Listeners:
+class CallbackList:
     def __init__(self) -> None:
         self.handles: tuple[Handle, ...] = ()
         self.on_change: Callable[[], None] = lambda: None
@@ -63,11 +65,11 @@ class CallbackThread:
         self.when_idle: Callable[[], None] = lambda: None
         self._name = name
         self._deliver = deliver
-        self.forget()
-        couriers.append(self)
+        self.reset()
+        threads.append(self)
 
-    def forget(self) -> None:
-        """Also for a forked child, which has inherited the queue but not the thread."""
+    def reset(self) -> None:
+        """A forked child must call this, since it has inherited the queue but not the thread."""
         self._queue: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._threads: dict[str, threading.Thread] = {}
 
@@ -82,7 +84,7 @@ class CallbackThread:
                 thread.start()
 
     def finish(self, seconds: float) -> None:
-        """At exit: deliver what is queued, within a bound."""
+        """Delivers what is queued at exit, and waits at most `seconds` for that."""
         for thread in self._threads.values():
             self._queue.put(None)
             thread.join(seconds)
@@ -100,7 +102,95 @@ class CallbackThread:
                 self._deliver(*item)
 
 
-couriers: list[CallbackThread] = []
-on_process_group = Listeners()
-on_finding = Listeners()
+@dataclass(frozen=True, kw_only=True)
+class Fingerprint:
+    """Two fingerprints are equal if the part that ranks must agree on is. None means "does not apply"."""
+
+    operation: str
+    dtypes: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...] | None
+    device_type: str | None
+    reduce_op: str | None
+    root: int | None
+    # The rest is advisory, and as of the call's start.
+    gc_counts: tuple[int, ...] = field(compare=False)
+    timestamp: float = field(compare=False)
+    thread: str = field(compare=False)
+    call_site: str | None = field(compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveStatus:
+    """The start or the end of one call."""
+
+    pg_name: str
+    backend: str
+    sequence_number: int
+    operation: str
+    timestamp: float  # `time.monotonic()` at the event
+    duration: float | None  # milliseconds, as in PyTorch's hooks; None at the start, or if the end is unknown
+    drop_count: int  # all events dropped until this one was delivered
+    gc_counts: tuple[int, ...]
+    error: str | None
+    fingerprint: Fingerprint
+
+    @property
+    def duration_seconds(self) -> float | None:
+        return None if self.duration is None else self.duration / 1000
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    """The values that the statuses of a call's start and of its end share."""
+
+    pg_name: str
+    backend: str
+    sequence_number: int
+    metadata: CallMetadata
+    time_ns: int
+    gc_counts: list[int]
+
+
+def _deliver(
+    callbacks: CallbackList,
+    call: CallStart,
+    time_ns: int,
+    gc_counts: list[int],
+    duration_ns: int | None,
+    error: str | None,
+) -> None:
+    metadata = call.metadata
+    fingerprint = Fingerprint(
+        operation=metadata.op_type,
+        dtypes=tuple(metadata.dtypes),
+        shapes=None if metadata.shapes is None else tuple(map(tuple, metadata.shapes)),
+        device_type=metadata.device_type,
+        reduce_op=metadata.reduce_op,
+        root=metadata.root,
+        gc_counts=tuple(call.gc_counts),
+        timestamp=call.time_ns / SECOND_NS,
+        thread=metadata.thread,
+        call_site=metadata.site,
+    )
+    status = CollectiveStatus(
+        pg_name=call.pg_name,
+        backend=call.backend,
+        sequence_number=call.sequence_number,
+        operation=metadata.op_type,
+        timestamp=time_ns / SECOND_NS,
+        duration=None if duration_ns is None else duration_ns / MILLISECOND_NS,
+        drop_count=hook_thread.dropped,
+        gc_counts=tuple(gc_counts),
+        error=error,
+        fingerprint=fingerprint,
+    )
+    callbacks.call(status)
+
+
+threads: list[CallbackThread] = []
+on_start = CallbackList()
+on_end = CallbackList()
+on_process_group = CallbackList()
+on_finding = CallbackList()
+hook_thread = CallbackThread("collexport-hooks", _deliver)
 finding_courier = CallbackThread("collexport-findings", on_finding.call)

@@ -1,4 +1,4 @@
-"""Puts a dispatcher kernel on every c10d operator: the native one where it has been built.
+"""Puts a dispatcher kernel on every c10d operator: the native one if it has been built, else Python's.
 
 Wrapping the functions of torch.distributed would miss DDP's C++ reducer and compiled graphs.
 """
@@ -7,11 +7,11 @@ import itertools
 
 from collexport.native import builds
 from collexport.probe.capture import python_kernel, work_tracking
-from collexport.probe.capture.call import Call
-from collexport.probe.capture.hook_status import courier
+from collexport.probe.capture.call import TrackedCall
+from collexport.probe.capture.callbacks import hook_thread
 from collexport.probe.capture.native_kernel import NativeKernel
-from collexport.probe.capture.process_groups import Groups
-from collexport.probe.capture.state import tap
+from collexport.probe.capture.process_groups import GroupRegistry
+from collexport.probe.capture.state import capture_state
 from collexport.probe.device import coalescing
 from collexport.probe.integrations.import_hook import Finder
 from collexport.probe.log import warn
@@ -22,35 +22,35 @@ from collexport.protocol.ring import Ring
 _installed: list[NativeKernel | None] = []
 
 
-def begin(world_size: int, wanted: str) -> Groups:
-    """The first choice of a kernel is for good: removing one that a thread is in trips an assert in torch."""
+def ensure_installed(world_size: int, wanted: str) -> GroupRegistry:
+    """The first choice of a kernel is final: removing one that a thread is in trips an assert in torch."""
     if not _installed:
         _installed.append(native := None if wanted == "python" else _load())
         (native or python_kernel).install()
         coalescing.watch()
         untraced(Finder.find_spec)  # compiled code may import
-        courier.when_idle = work_tracking.tidy
-    tap.groups = Groups(world_size, native.new_count if (native := _installed[0]) else itertools.count)
-    return tap.groups
+        hook_thread.when_idle = work_tracking.tidy
+    new_count = native.new_count if (native := _installed[0]) else itertools.count
+    capture_state.groups = GroupRegistry(world_size, new_count)
+    return capture_state.groups
 
 
 def attach(ring: Ring, wanted: str) -> str:
-    """Returns the name of the kernel that will write to it."""
+    """Returns the name of the kernel that will write to the ring."""
     if native := _installed[0]:
         native.share(ring)
         native.is_wanted = wanted != "python"
     return "native" if native and native.is_wanted else "python"
 
 
-def begin_new_group(ranks: list[int] | None, number: int, timeout_seconds: float | None) -> Call | None:
-    """`new_group` is no operator, but ranks wait for each other in it."""
-    if tap.groups is None or tap.ring is None:
+def begin_new_group(ranks: list[int] | None, number: int, timeout: float | None) -> TrackedCall | None:
+    """Records `new_group` as a call: it is not an operator, but ranks wait for each other in it."""
+    if capture_state.groups is None or capture_state.ring is None:
         return None
-    counter = tap.groups.new_group
-    described = tap.descriptions.of_new_group(
-        counter.ranks if ranks is None else ranks, timeout_seconds, counter
-    )
-    call = Call(tap.ring, described, Operation.NEW_GROUP, BLOCKING, 0, NO_PEER, 0, number)
+    counter = capture_state.groups.new_group
+    members = counter.ranks if ranks is None else ranks
+    info = capture_state.metadata_cache.for_new_group(members, timeout, counter)
+    call = TrackedCall(capture_state.ring, info, Operation.NEW_GROUP, BLOCKING, 0, NO_PEER, 0, number)
     call.start(number_for_hooks=None)
     return call
 

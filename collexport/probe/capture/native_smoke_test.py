@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers a backend that opens no socket
 
 from collexport.probe.capture.native_kernel import NativeKernel
-from collexport.probe.capture.process_groups import Groups
-from collexport.probe.capture.state import tap
+from collexport.probe.capture.process_groups import GroupRegistry
+from collexport.probe.capture.state import capture_state
 from collexport.protocol.events import END, START, WAIT
 from collexport.protocol.ring import Ring
 
@@ -18,11 +18,11 @@ if __name__ == "__main__":
     kernel, ring = NativeKernel(Path(sys.argv[1])), Ring(16)
     kernel.install()
     kernel.share(ring)
-    tap.groups, tap.ring = Groups(2, kernel.new_count), ring
+    capture_state.groups, capture_state.ring = GroupRegistry(2, kernel.new_count), ring
     for _round in range(2):
         work = dist.all_reduce(torch.ones(4), async_op=True)
         assert work is not None
         work.wait()
     phases, *_, sequences = map(list, ring.drain())
-    tap.groups = None
+    capture_state.groups = None
     assert (sorted(phases), sequences) == (sorted([START, WAIT, END] * 2), [0, 0, 0, 1, 1, 1]), phases

@@ -1,50 +1,15 @@
-"""The process groups of one `init_process_group`, and their sequence numbers.
-
-The names that the user has given to process groups.
-"""
+"""Identifies the process groups of one `init_process_group`, and counts their sequence numbers."""
 
 import hashlib
 import itertools
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from collexport.probe import torch_internals
+from collexport.probe import expected_waits, torch_internals
 from collexport.protocol.events import NEW_GROUP_KEY, Group
-from collexport.settings import MAX_NAME_LENGTH
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
-given_names: dict[int, str] = {}  # by the group's id()
-
-
-def name_group(group: "ProcessGroup | int | None", name: str) -> None:
-    """Give a process group the name that reports, metrics and spans use. None means the default group.
-
-    A rank outside the group may pass what `new_group` gave it, which does nothing.
-    """
-    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise ValueError(
-            f"name={name!r} is not allowed: it must be a name of 1 to {MAX_NAME_LENGTH} characters."
-        )
-    dist = sys.modules.get("torch.distributed")
-    if dist is not None and group is None:
-        group = dist.group.WORLD
-    if dist is not None and isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        return
-    if dist is None or not isinstance(group, dist.ProcessGroup):
-        raise TypeError(
-            f"group={group!r} is no process group. For a DeviceMesh, pass mesh.get_group(dimension)."
-        )
-    if id(group) not in given_names:
-        weakref.finalize(group, given_names.pop, id(group), None)
-    given_names[id(group)] = name
-
 
 # Some jobs use a new tag for each message, or make groups without end. Beyond this many of either,
 # the oldest count is forgotten.
@@ -54,27 +19,27 @@ NewCount = Callable[[], Iterator[int]]  # the native kernel has counts of its ow
 
 
 class GroupCounter:
-    """We count for ourselves: gloo's sequence numbers include send and recv, so they differ between ranks."""
+    """Numbers a group's calls. gloo's own numbers include send and recv, so they differ between ranks."""
 
     def __init__(
-        self, described: Group, ranks: list[int], group: dist.ProcessGroup | None, new_count: NewCount
+        self, record: Group, ranks: list[int], group: dist.ProcessGroup | None, new_count: NewCount
     ) -> None:
-        self.index = described.index_on_rank
+        self.index = record.index_on_rank
         self.ranks = ranks
         self.name = "" if group is None else group.group_name
         self.collectives, self.all_messages = new_count(), new_count()
-        self.lacks_future: set[int] = set()  # operations
+        self.lacks_future: set[int] = set()  # the operations whose Work has no future
         self.streams: dict[Hashable, int | None] = {}  # the backend's own, by channel
-        self._described = described
+        self._record = record
         self.group_id = id(group)
         self._channels: dict[tuple[int, int, int], Iterator[int]] = {}
         self._new_count = new_count
 
     def describe(self) -> Group:
-        # By id: if another thread held the group for a moment, its destructor might run there.
-        if name := given_names.get(self.group_id):
-            self._described = self._described._replace(label=name)
-        return self._described
+        # Only the id is kept: if another thread held the group for a moment, its destructor might run there.
+        if name := expected_waits.group_names.get(self.group_id):
+            self._record = self._record._replace(label=name)
+        return self._record
 
     def messages(self, operation: int, peer: int, tag: int) -> Iterator[int]:
         channel = (operation, peer, tag)
@@ -85,8 +50,8 @@ class GroupCounter:
         return counter
 
 
-class Groups:
-    """Holds no group alive: that would keep its store and its threads beyond `destroy_process_group`."""
+class GroupRegistry:
+    """Holds the groups weakly, or their stores and threads would outlive `destroy_process_group`."""
 
     def __init__(self, world_size: int, new_count: NewCount = itertools.count) -> None:
         self._new_count = new_count
@@ -96,9 +61,8 @@ class Groups:
         self._name_uses: Counter[str] = Counter()
         self._next_index = itertools.count().__next__
         # All ranks must call `new_group` in the same order, so those calls count as a group's collectives.
-        self.new_group = GroupCounter(
-            Group(self._next_index(), NEW_GROUP_KEY, "world", None), self._world, None, new_count
-        )
+        record = Group(self._next_index(), NEW_GROUP_KEY, "world", None)
+        self.new_group = GroupCounter(record, self._world, None, new_count)
         self._by_index = weakref.WeakValueDictionary({self.new_group.index: self.new_group})
 
     def counter(self, group: dist.ProcessGroup, on_host: bool) -> GroupCounter | None:
@@ -117,7 +81,7 @@ class Groups:
         # may have the same name, and it may be used again after this one is destroyed.
         name = hashlib.sha256(f"{group.group_name} {ranks}".encode()).hexdigest()[:16]
         self._name_uses[name] += 1
-        described = Group(
+        record = Group(
             self._next_index(),
             key=f"{name}/{self._name_uses[name]}",
             label=_label(group.group_desc),
@@ -126,10 +90,10 @@ class Groups:
         )
         if len(self._name_uses) > MAX_COUNTS:
             del self._name_uses[next(iter(self._name_uses))]
-        host = device = GroupCounter(described, ranks, group, self._new_count)
+        host = device = GroupCounter(record, ranks, group, self._new_count)
         if len(set(torch_internals.backends(group).values())) > 1:
-            described = described._replace(index_on_rank=self._next_index(), key=f"{described.key}/device")
-            device = GroupCounter(described, ranks, group, self._new_count)
+            record = record._replace(index_on_rank=self._next_index(), key=f"{record.key}/device")
+            device = GroupCounter(record, ranks, group, self._new_count)
         self._by_index.update({host.index: host, device.index: device})
         return self._counters.setdefault(group, (device, host))
 

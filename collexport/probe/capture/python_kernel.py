@@ -1,4 +1,4 @@
-"""The kernel in Python. It works everywhere, and serves the hooks under the native one too."""
+"""The dispatcher kernel in Python. It needs no build, and takes the calls that the native one passes on."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from collexport.probe import torch_internals
 from collexport.probe.capture import work_tracking
-from collexport.probe.capture.call import Call
-from collexport.probe.capture.call_metadata import Layout, size_in_bytes, tensors
-from collexport.probe.capture.state import plan_for, tap
+from collexport.probe.capture.call import TrackedCall
+from collexport.probe.capture.call_metadata import OperatorLayout, size_in_bytes, tensors
+from collexport.probe.capture.state import capture_state, plan_for
 from collexport.probe.device import waits
-from collexport.probe.device.backend_streams import learning_stream
-from collexport.probe.device.calls import BATCH, DeviceCall, batches, mark_launch, route_of
+from collexport.probe.device.backend_streams import finding_stream
+from collexport.probe.device.calls import BATCH, DeviceCall, batches, launch_of, record_launch
 from collexport.probe.device.event_nodes import CapturedCall
 from collexport.probe.device.event_pool import POOL_SIZE
 from collexport.probe.device.timer import timer
@@ -22,10 +22,10 @@ from collexport.probe.torch_internals import BELOW_KERNEL, unbox_group, unbox_wo
 from collexport.protocol.events import REJECTED, UNTIMED, Operation
 
 
-def operators() -> Iterator[tuple[str, Any, Layout]]:
+def operators() -> Iterator[tuple[str, Any, OperatorLayout]]:
     for name, operator, arguments in torch_internals.operators("c10d"):
         if "process_group" in arguments:
-            yield name, operator, Layout(name, arguments)
+            yield name, operator, OperatorLayout(name, arguments)
 
 
 def install() -> None:
@@ -50,7 +50,7 @@ def _waiting_kernel(redispatch: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def kernel(operator: Any, layout: Layout) -> Callable[..., Any]:
+def kernel(operator: Any, layout: OperatorLayout) -> Callable[..., Any]:
     redispatch = operator.redispatch
 
     @untraced
@@ -60,15 +60,13 @@ def kernel(operator: Any, layout: Layout) -> Callable[..., Any]:
             call = _begin(layout, keyset, args)
         except Exception:
             call = None
-            tap.give_up()
+            capture_state.give_up()
         if call is None:
             return redispatch(keyset, *args, **kwargs)
 
         try:
             if isinstance(call, DeviceCall) and _has_new_channel(call):
-                with learning_stream(
-                    unbox_group(args[layout.group]), call.described.counter, call.route.channel
-                ):
+                with finding_stream(unbox_group(args[layout.group]), call.info.counter, call.launch.channel):
                     result = redispatch(keyset, *args, **kwargs)
             else:
                 result = redispatch(keyset, *args, **kwargs)
@@ -82,60 +80,60 @@ def kernel(operator: Any, layout: Layout) -> Callable[..., Any]:
             boxed = result[-1] if isinstance(result, tuple) else result
             work = None if call.flags & UNTIMED or boxed is None else unbox_work(boxed)
             if isinstance(call, DeviceCall):
-                _follow_on_device(call, work, tensors(args[0]))
+                _track_on_device(call, work, tensors(args[0]))
             elif work is None:
                 call.end()
             else:
-                work_tracking.follow(call, work, tensors(args[0]))
+                work_tracking.track(call, work, tensors(args[0]))
         except Exception:
-            tap.give_up()
+            capture_state.give_up()
         return result
 
     return kernel
 
 
-def _begin(layout: Layout, keyset: Any, args: tuple[Any, ...]) -> Call | None:
+def _begin(layout: OperatorLayout, keyset: Any, args: tuple[Any, ...]) -> TrackedCall | None:
     if (plan := plan_for(layout, keyset, args)) is None:
         return None
-    counter, count, ring, described, payload, flags, peer, tag = plan
+    counter, count, ring, info, payload, flags, peer, tag = plan
     sequence = 0 if count is None else next(count)
     number_for_hooks = next(counter.all_messages) if layout.is_message else sequence
-    if described is None:
+    if info is None:
         return None
-    nbytes = described.nbytes if described.nbytes >= 0 else size_in_bytes(payload)
+    nbytes = info.nbytes if info.nbytes >= 0 else size_in_bytes(payload)
     fields = (nbytes, peer, tag)
-    if (graph := tap.graph) is not None and count is not None and payload and graph.takes(payload[0]):
-        place = graph.add(count, described, layout.operation, nbytes, peer)
-        if not (graph.nodes and (route := route_of(layout, counter, payload, flags, peer, graph.stream))):
+    graph = capture_state.graph
+    if graph is not None and count is not None and payload and graph.takes(payload[0]):
+        position = graph.add(count, info, layout.operation, nbytes, peer)
+        if not (graph.nodes and (launch := launch_of(layout, counter, payload, flags, peer, graph.stream))):
             return None
         waits.end_earlier_passes()
-        call: Call = CapturedCall(
-            graph.nodes, count, route, described, layout.operation, route.flags, *fields, place
-        )
+        arguments = (launch, info, layout.operation, launch.flags, *fields, position)
+        call: TrackedCall = CapturedCall(graph.nodes, count, *arguments)
         call.start(number_for_hooks=None)
         return call
-    if (route := route_of(layout, counter, payload, flags, peer)) is None:
-        call = Call(ring, described, layout.operation, flags, *fields, sequence)
-    elif timer.marks.is_capturing(route.stream):
-        return None  # not by one of torch's graphs, so its replays are not seen
+    if (launch := launch_of(layout, counter, payload, flags, peer)) is None:
+        call = TrackedCall(ring, info, layout.operation, flags, *fields, sequence)
+    elif timer.pool.is_capturing(launch.stream):
+        return None  # the capture is not torch's, so its replays are not seen
     else:
         waits.end_earlier_passes()
-        call = DeviceCall(route, described, layout.operation, route.flags, *fields, sequence)
+        call = DeviceCall(launch, info, layout.operation, launch.flags, *fields, sequence)
     call.start(number_for_hooks)
     return call
 
 
 def _has_new_channel(call: DeviceCall) -> bool:
-    route = call.route
-    is_new = route.channel != BATCH and route.channel not in call.described.counter.streams
-    return is_new and route.is_asynchronous and not call.is_captured
+    launch = call.launch
+    is_new = launch.channel != BATCH and launch.channel not in call.info.counter.streams
+    return is_new and launch.is_asynchronous and not call.is_captured
 
 
-def _follow_on_device(call: DeviceCall, work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
-    if call.route.channel == BATCH:
-        (batch := batches.get(call.described.counter.group_id, [])).append(call)
+def _track_on_device(call: DeviceCall, work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
+    if call.launch.channel == BATCH:
+        (batch := batches.get(call.info.counter.group_id, [])).append(call)
         if len(batch) > POOL_SIZE:  # an exception has left it open
             batch.pop(0).end()
         return
-    if mark_launch([call], has_work=work is not None):
-        waits.follow([call], work, [] if call.operation == Operation.SEND else outputs)
+    if record_launch([call], has_work=work is not None):
+        waits.track([call], work, [] if call.operation == Operation.SEND else outputs)

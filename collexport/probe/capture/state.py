@@ -1,13 +1,13 @@
-"""Where the kernels write, and what both need to know of a call."""
+"""The state that both dispatcher kernels share, and the plan by which they record a call."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from collexport.probe.capture.call_metadata import Described, Descriptions, Layout, tensors
-from collexport.probe.capture.hook_status import on_end, on_start
-from collexport.probe.capture.process_groups import GroupCounter, Groups
+from collexport.probe.capture.call_metadata import CallInfo, Descriptions, OperatorLayout, tensors
+from collexport.probe.capture.callbacks import on_end, on_start
+from collexport.probe.capture.process_groups import GroupCounter, GroupRegistry
 from collexport.probe.log import report_bug
 from collexport.probe.torch_internals import META, unbox_group
 from collexport.protocol.events import BLOCKING, CAPTURE_STAGE, NO_PEER, UNTIMED
@@ -17,17 +17,18 @@ if TYPE_CHECKING:
     from collexport.probe.device.graphs import CapturedGraph
 
 
-class Tap:
-    """With no ring and no hook the kernels record nothing but go on counting.
+class CaptureState:
+    """Says where the kernels write. Setting any attribute invalidates the native kernel's plans.
 
-    So this rank's sequence numbers still agree with the others' when it is enabled again.
+    With no ring and no hook the kernels record nothing but go on counting, so that this rank's sequence
+    numbers still agree with the others' when it is enabled again.
     """
 
     def __init__(self) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        self.groups: Groups | None = None
+        self.groups: GroupRegistry | None = None
         self.ring: Ring | None = None
-        self.descriptions = Descriptions()
+        self.metadata_cache = Descriptions()
         self.graph: CapturedGraph | None = None  # while the job captures one
         self.broken = False
 
@@ -40,19 +41,19 @@ class Tap:
         self.broken = True
 
 
-tap = Tap()
+capture_state = CaptureState()
 
 # The call's group; the count that numbers it, which a receive from any source lacks; the ring; its
-# description, if anybody wants it; its payload, flags, peer and tag. A named tuple would cost 0.5 µs.
+# metadata, if anybody wants it; its payload, flags, peer and tag. A named tuple would cost 0.5 µs.
 Plan = tuple[
-    GroupCounter, Iterator[int] | None, Ring | None, Described | None, list[torch.Tensor], int, int, int
+    GroupCounter, Iterator[int] | None, Ring | None, CallInfo | None, list[torch.Tensor], int, int, int
 ]
 
 
-def plan_for(layout: Layout, keyset: Any, args: tuple[Any, ...]) -> Plan | None:
-    """None for a call that is not even counted."""
-    groups, ring = tap.groups, tap.ring
-    if groups is None or tap.broken or keyset.has(META):
+def plan_for(layout: OperatorLayout, keyset: Any, args: tuple[Any, ...]) -> Plan | None:
+    """Returns None for a call that is not even counted."""
+    groups, ring = capture_state.groups, capture_state.ring
+    if groups is None or capture_state.broken or keyset.has(META):
         return None
     group = unbox_group(args[layout.group])
     payload = tensors(args[layout.payload])
@@ -72,7 +73,7 @@ def plan_for(layout: Layout, keyset: Any, args: tuple[Any, ...]) -> Plan | None:
             peer = counter.ranks[args[layout.peer]]
             count = counter.messages(layout.operation, peer, tag)
 
-    is_wanted = ring is not None or on_start.handles or on_end.handles or tap.graph
-    described = tap.descriptions.of_call(layout, args, payload, group, counter) if is_wanted else None
+    is_wanted = ring is not None or on_start.handles or on_end.handles or capture_state.graph
+    info = capture_state.metadata_cache.for_call(layout, args, payload, group, counter) if is_wanted else None
     flags = (BLOCKING if layout.blocks(args) else 0) | (0 if on_host else UNTIMED)
-    return counter, count, ring, described, payload, flags, peer, tag
+    return counter, count, ring, info, payload, flags, peer, tag

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collexport.probe.capture.call import Call
+from collexport.probe.capture.call import TrackedCall
 from collexport.probe.device import waits as device_waits
 from collexport.probe.log import contained
 from collexport.probe.torch_internals import join_futures, sender_of, untraced
 from collexport.protocol.events import BLOCKING, MILLISECOND_NS, UNTIMED, Operation
 
-# Ample for a Work to get from our kernel to its caller.
+# This is ample for a Work to get from our kernel to its caller.
 HAND_OVER_NS = 200 * MILLISECOND_NS
 # At exit: how long collectives in flight get to finish, and then how long their callbacks get to return.
 IN_FLIGHT_SECONDS = 0.2
@@ -33,54 +33,53 @@ RELEASE_SECONDS = 0.02
 _SEND = int(Operation.SEND)
 
 
-class _Watch:
-    """Lives as long as somebody can still wait for the call."""
+class _Waitable:
+    """Wraps a call, and lives as long as somebody can still wait for it."""
 
     __slots__ = ("__weakref__", "call")
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: TrackedCall) -> None:
         self.call = call
 
 
 _Ref = weakref.ref[Any]
 # By the Work, and by the storage of each output, since functional collectives wait in C++ for those.
-_watches: dict[_Ref, _Watch] = {}
-# Calls that only a wait can end, by their watch; and the watches that have gone without one.
-_unwaited: dict[_Ref, Call] = {}
+_waitables: dict[_Ref, _Waitable] = {}
+# Calls that only a wait can end, by their waitable; and the waitables that were freed without a wait.
+_unwaited: dict[_Ref, TrackedCall] = {}
 _abandoned: deque[_Ref] = deque()
 # Each thread's latest Work, until the caller has it too. While this Python object lives, torch hands
 # the caller the same one, which is how `wait` finds its call.
 _handed_over: dict[int, tuple[dist.Work, int]] = {}
-_in_flight: dict[Call, Any] = {}
+_in_flight: dict[TrackedCall, Any] = {}
 _callbacks: set[_Ref] = set()
 
 
-def follow(call: Call, work: dist.Work, outputs: list[torch.Tensor]) -> None:
+def track(call: TrackedCall, work: dist.Work, outputs: list[torch.Tensor]) -> None:
     _handed_over[get_ident()] = (work, monotonic_ns())
-    watch = _watches[weakref.ref(work, _watches.pop)] = _Watch(call)
+    waitable = _waitables[weakref.ref(work, _waitables.pop)] = _Waitable(call)
     if call.operation != _SEND and not call.flags & BLOCKING:
         for output in outputs:
             if output.layout is torch.strided:
-                _watches[weakref.ref(output.untyped_storage(), _watches.pop)] = watch
-        lacks_future = call.described.counter.lacks_future
+                _waitables[weakref.ref(output.untyped_storage(), _waitables.pop)] = waitable
+        lacks_future = call.info.counter.lacks_future
         if call.operation not in lacks_future:
             try:
                 future = work.get_future()
             except RuntimeError as error:
-                _pass_on_if_from_a_handler(error)
+                _reraise_if_from_handler(error)
                 lacks_future.add(call.operation)
             else:
                 _end_with(call, future)
                 return
-    _unwaited[weakref.ref(watch, _abandoned.append)] = call
+    _unwaited[weakref.ref(waitable, _abandoned.append)] = call
     if _abandoned:
         _end_abandoned()
 
 
-def _end_with(call: Call, future: Any) -> None:
-    # The callback goes on a future of our own, which `settle` may complete without disturbing gloo.
+def _end_with(call: TrackedCall, future: Any) -> None:
+    # The callback goes on a future of our own, which `drain_at_exit` may complete without disturbing gloo.
     own = _in_flight[call] = join_futures([future])
-    call.has_future = True
     # If the future is done already, torch calls back on this thread, and throws away what a signal's
     # handler raises in there. So the callback runs no Python code until it has been added.
     done_early: list[Any] = []
@@ -93,19 +92,19 @@ def _end_with(call: Call, future: Any) -> None:
 
 
 @untraced
-def _on_done(call: Call, future: Any) -> None:
+def _on_done(call: TrackedCall, future: Any) -> None:
     try:
-        if call.open:  # else `settle` has called us, and this would wait for gloo's future
+        if call.open:  # else `drain_at_exit` has called us, and this would wait for gloo's future
             future.value()
     except Exception as error:
-        _pass_on_if_from_a_handler(error)
+        _reraise_if_from_handler(error)
         call.end(error=error)
     call.end()
     _in_flight.pop(call, None)
 
 
-def _pass_on_if_from_a_handler(error: Exception) -> None:
-    """For an error around a call into C++, which has no Python frame of its own."""
+def _reraise_if_from_handler(error: Exception) -> None:
+    """An error from C++ has no Python frame of its own, so one that has comes from a signal's handler."""
     if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
         raise error
 
@@ -125,7 +124,7 @@ def tidy(older_than_ns: int = HAND_OVER_NS) -> None:
     _end_abandoned()
 
 
-def settle() -> None:
+def drain_at_exit() -> None:
     """Leave no Python callback behind: one that runs while the interpreter shuts down aborts the process."""
     _sleep_through_signals(RELEASE_SECONDS)
     _wait_for_callbacks(IN_FLIGHT_SECONDS)
@@ -139,9 +138,9 @@ def settle() -> None:
         call.end(UNTIMED)
 
 
-def forget() -> None:
-    """In a forked child, where the calls are the parent's and no thread will end them."""
-    for table in (_callbacks, _unwaited, _watches):
+def reset_after_fork() -> None:
+    """The calls that a child inherits are the parent's, and no thread of the child will end them."""
+    for table in (_callbacks, _unwaited, _waitables):
         table.clear()
 
 
@@ -175,25 +174,25 @@ def wait_for_tensors(tensors: list[torch.Tensor], wait: Any, *args: Any) -> Any:
     return _timed([tensor for tensor in tensors if tensor.layout is torch.strided], wait, *args)
 
 
-def _timed(watched: list[Any], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `wait`, which is for one Work, or for tensors."""
+def _timed(awaited: list[Any], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `wait`, and records the wait and the end of the calls behind the awaited Work or tensors."""
     _handed_over.pop(get_ident(), None)
-    keys = [one if isinstance(one, dist.Work) else one.untyped_storage() for one in watched if _watches]
-    watches = {watch: one for one in keys if (watch := _watches.pop(weakref.ref(one), None))}
-    for watch in watches:
-        watch.call.before_wait()
+    keys = [one if isinstance(one, dist.Work) else one.untyped_storage() for one in awaited if _waitables]
+    waitables = {waitable: one for one in keys if (waitable := _waitables.pop(weakref.ref(one), None))}
+    for waitable in waitables:
+        waitable.call.before_wait()
     try:
-        result = device_waits.marked(watched, wait, *args, **kwargs)
+        result = device_waits.timed_wait(awaited, wait, *args, **kwargs)
     except BaseException as error:
-        for watch in watches:
-            watch.call.end(error=error)
+        for waitable in waitables:
+            waitable.call.end(error=error)
         raise
     finally:
-        for watch in watches:
-            _unwaited.pop(weakref.ref(watch), None)
-    for watch, one in watches.items():
-        if watch.call.lacks_peer and isinstance(one, dist.Work):
+        for waitable in waitables:
+            _unwaited.pop(weakref.ref(waitable), None)
+    for waitable, one in waitables.items():
+        if waitable.call.lacks_peer and isinstance(one, dist.Work):
             with contained("naming the sender of a message"):
-                watch.call.name_peer(sender_of(one))
-        watch.call.end()
+                waitable.call.name_peer(sender_of(one))
+        waitable.call.end()
     return result

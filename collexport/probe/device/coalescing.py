@@ -1,4 +1,4 @@
-"""Coalesced calls, as in `batch_isend_irecv`, are launched together, by a method that is no operator."""
+"""Times coalesced calls, as in `batch_isend_irecv`. A method that is not an operator launches them."""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from collexport.probe.device import waits
-from collexport.probe.device.backend_streams import learning_stream
-from collexport.probe.device.calls import BATCH, DeviceCall, batches, mark_launch
+from collexport.probe.device.backend_streams import finding_stream
+from collexport.probe.device.calls import BATCH, DeviceCall, batches, record_launch
 from collexport.probe.log import contained
-from collexport.probe.torch_internals import watch_coalescing, watch_functional_batches
+from collexport.probe.torch_patches import watch_coalescing, watch_functional_batches
 
 
 @functools.cache
@@ -25,18 +25,18 @@ def _begin(group: dist.ProcessGroup) -> None:
     batches[id(group)] = []
 
 
-def _end(group: dist.ProcessGroup, launch: Callable[[], Any]) -> Any:
+def _end(group: dist.ProcessGroup, end_coalescing: Callable[[], Any]) -> Any:
     calls = batches.pop(id(group), [])
-    is_learnable = any(call.route.is_asynchronous and not call.is_captured for call in calls)
+    may_find_stream = any(call.launch.is_asynchronous and not call.is_captured for call in calls)
     try:
-        with learning_stream(group, calls[0].described.counter, BATCH) if is_learnable else nullcontext():
-            work = launch()
+        with finding_stream(group, calls[0].info.counter, BATCH) if may_find_stream else nullcontext():
+            work = end_coalescing()
     except BaseException as error:
         _fail(calls, error)
         raise
     with contained("device timing"):
-        if mark_launch(calls, has_work=work is not None):
-            waits.follow(calls, work, [])
+        if record_launch(calls, has_work=work is not None):
+            waits.track(calls, work, [])
     return work
 
 
@@ -51,8 +51,8 @@ def _run_functionally(group: dist.ProcessGroup, run: Callable[[], list[torch.Ten
     finally:
         batches.pop(id(group), None)
     with contained("device timing"):
-        if mark_launch(calls, has_work=True):
-            waits.follow(calls, None, outputs)
+        if record_launch(calls, has_work=True):
+            waits.track(calls, None, outputs)
     return outputs
 
 

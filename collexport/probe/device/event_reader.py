@@ -5,28 +5,29 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, takewhile
 from operator import attrgetter
 
-from collexport.probe.device.event_pool import POOL_SIZE, Marks
-from collexport.probe.device.point import Point
-from collexport.probe.device.times import Times
+from collexport.probe.device.event_pool import POOL_SIZE, EventPool
+from collexport.probe.device.event_times import DeviceRecord, PollingSource, TimestampSource
 from collexport.protocol.events import DEVICE, END, FAILED, LEAD_SHIFT, START, UNTIMED, WAIT
 
-# On a device that has not waited, the marks before and after a wait are no further apart than this.
+# On a device that has not waited, the events before and after a wait are no further apart than this.
 BACK_TO_BACK_NS = 100_000
 READ_AT_ONCE = 256
 
 
-class Reader:
-    """STARTs and WAITs come out in the order of the program, which is the same on all ranks."""
+class EventReader:
+    """Hands out STARTs and WAITs in program order, which is the same on all ranks."""
 
-    def __init__(self, marks: Marks, times: Times, lose: Callable[[int, int], None]) -> None:
-        """`lose` is told the phase and the call of each record that has no mark."""
+    def __init__(
+        self, pool: EventPool, times: TimestampSource | PollingSource, on_dropped: Callable[[int, int], None]
+    ) -> None:
+        """`on_dropped` gets the phase and the call of each record that is dropped for lack of an event."""
         self.times = times
-        self.lost = 0  # up to the points that were handed out
-        self._marks = marks
-        self._lose = lose
-        self._queue: deque[Point] = deque()
-        self._ends: list[Point] = []  # of calls that the device has reached
-        self._starts: dict[int, Point] = {}  # of calls that have no END yet
+        self.dropped = 0  # as of the records that were handed out
+        self._pool = pool
+        self._on_dropped = on_dropped
+        self._queue: deque[DeviceRecord] = deque()
+        self._ends: list[DeviceRecord] = []  # of calls that the device has reached
+        self._starts: dict[int, DeviceRecord] = {}  # of calls that have no END yet
         self._order_ns = 0
 
     @property
@@ -35,91 +36,91 @@ class Reader:
 
     @property
     def behind_since_ns(self) -> int | None:
-        """When the host queued the first point that the device has not reached."""
+        """The time at which the host queued the first record that the device has not reached."""
         return self._queue[0].queued_ns if self._queue else None
 
-    def add(self, records: Iterable[Sequence[int]], needs_marks: bool) -> None:
+    def add(self, records: Iterable[Sequence[int]], needs_events: bool) -> None:
         for phase, queued_ns, flags, backward, call, *rest in records:
-            mark, flags = divmod(flags, 1 << LEAD_SHIFT)
-            point = Point(phase, queued_ns, flags, mark, backward, call, rest, queued_ns)
+            event_id, flags = divmod(flags, 1 << LEAD_SHIFT)
+            record = DeviceRecord(phase, queued_ns, flags, event_id, backward, call, rest, queued_ns)
             if phase == END:
-                point.start = self._starts.pop(call, None)
-            is_unmarked = needs_marks and not (mark or flags & (UNTIMED | FAILED))
-            if is_unmarked or (phase == END and point.start is None):
-                self._drop(point)
+                record.start = self._starts.pop(call, None)
+            lacks_event = needs_events and not (event_id or flags & (UNTIMED | FAILED))
+            if lacks_event or (phase == END and record.start is None):
+                self._drop(record)
                 continue
             if phase == START:
-                self._starts[call] = point
+                self._starts[call] = record
                 if len(self._starts) > POOL_SIZE:
                     del self._starts[next(iter(self._starts))]
             elif phase == WAIT and call in self._starts:
-                self._starts[call].wait = point
-            self._queue.append(point)
+                self._starts[call].wait = record
+            self._queue.append(record)
 
-    def reached(self) -> list[Point]:
-        passed = self._pass()
-        open_ends = self._ends + [point for point in passed if point.phase == END]
+    def reached(self) -> list[DeviceRecord]:
+        passed = self._reached_head()
+        open_ends = self._ends + [record for record in passed if record.phase == END]
         self._read(open_ends, in_order=False)
-        ends = [end for end in open_ends if not end.mark]
-        self._ends = [end for end in open_ends if end.mark]
+        ends = [end for end in open_ends if not end.event_id]
+        self._ends = [end for end in open_ends if end.event_id]
         for _ in passed:
-            self.lost += self._queue.popleft().lost_after
-        points = [point for point in passed if point.phase != END]
-        for point in (*points, *ends):
-            self._time(point)
-        return sorted(points + ends, key=attrgetter("order_ns"))
+            self.dropped += self._queue.popleft().dropped_after
+        records = [record for record in passed if record.phase != END]
+        for record in (*records, *ends):
+            self._time(record)
+        return sorted(records + ends, key=attrgetter("order_ns"))
 
-    def give_up(self) -> list[Point]:
-        """All that is left, with the times of the host."""
-        points = sorted((*self._queue, *self._ends), key=attrgetter("queued_ns"))
-        self.lost += sum(point.lost_after for point in self._queue)
+    def flush(self) -> list[DeviceRecord]:
+        """Returns all records that are left, with the host's times instead of the device's."""
+        records = sorted((*self._queue, *self._ends), key=attrgetter("queued_ns"))
+        self.dropped += sum(record.dropped_after for record in self._queue)
         self._queue, self._ends = deque(), []
-        for point in points:
-            point.time_ns, point.flags = point.queued_ns, (point.flags | UNTIMED) & ~DEVICE
-            if point.mark:
-                self._marks.release(point.mark)
-        return points
+        for record in records:
+            record.time_ns, record.flags = record.queued_ns, (record.flags | UNTIMED) & ~DEVICE
+            if record.event_id:
+                self._pool.release(record.event_id)
+        return records
 
-    def _drop(self, point: Point) -> None:
-        """It counts only once the device is there, or the gap would hide a hang that comes before."""
-        if point.mark:
-            self._marks.release(point.mark)
+    def _drop(self, record: DeviceRecord) -> None:
+        """The drop counts only once the device is there, or the gap would hide a hang that comes before."""
+        if record.event_id:
+            self._pool.release(record.event_id)
         if self._queue:
-            self._queue[-1].lost_after += 1
+            self._queue[-1].dropped_after += 1
         else:
-            self.lost += 1
-        self._lose(point.phase, point.call)
+            self.dropped += 1
+        self._on_dropped(record.phase, record.call)
 
-    def _pass(self) -> list[Point]:
-        """The head of the queue, up to the first START or WAIT that the device has not reached."""
-        ordered = (point for point in self._queue if point.phase != END)
+    def _reached_head(self) -> list[DeviceRecord]:
+        """Returns the head of the queue, up to the first START or WAIT that the device has not reached."""
+        ordered = (record for record in self._queue if record.phase != END)
         while some := list(islice(ordered, READ_AT_ONCE)):
             self._read(some, in_order=True)
-            if any(point.mark for point in some):
+            if any(record.event_id for record in some):
                 break
-        return list(takewhile(lambda point: point.phase == END or not point.mark, self._queue))
+        return list(takewhile(lambda record: record.phase == END or not record.event_id, self._queue))
 
-    def _read(self, points: list[Point], in_order: bool) -> None:
-        if marked := [point for point in points if point.mark]:
-            self.times.read(marked, in_order)
+    def _read(self, records: list[DeviceRecord], in_order: bool) -> None:
+        if pending := [record for record in records if record.event_id]:
+            self.times.read(pending, in_order)
 
-    def _time(self, point: Point) -> None:
-        if point.device_ns is not None:
-            point.time_ns = self.times.host_ns(point.device_ns)
-        if (start := point.start) is None:
-            point.order_ns = self._order_ns = max(self._order_ns, point.time_ns)
+    def _time(self, record: DeviceRecord) -> None:
+        if record.device_ns is not None:
+            record.time_ns = self.times.host_ns(record.device_ns)
+        if (start := record.start) is None:
+            record.order_ns = self._order_ns = max(self._order_ns, record.time_ns)
             return
-        point.time_ns = max(point.time_ns or point.queued_ns, start.time_ns)
-        point.order_ns = max(point.time_ns, start.order_ns)
-        if not (point.flags & FAILED or self._is_true_end(point, start)):
-            point.flags |= UNTIMED
+        record.time_ns = max(record.time_ns or record.queued_ns, start.time_ns)
+        record.order_ns = max(record.time_ns, start.order_ns)
+        if not (record.flags & FAILED or self._is_true_end(record, start)):
+            record.flags |= UNTIMED
 
-    def _is_true_end(self, end: Point, start: Point) -> bool:
+    def _is_true_end(self, end: DeviceRecord, start: DeviceRecord) -> bool:
         if end.device_ns is None:
             return False
         if start.wait is None:
-            # An earlier one was marked on a stream that the call has left.
+            # An end before the start was recorded on a stream that the call has left.
             return start.device_ns is None or end.device_ns >= start.device_ns - 2 * self.times.uncertainty_ns
-        # A mark behind the caller's wait is the end only if the device, and not the host, was held up there.
+        # An event after the caller's wait is the end only if the device, not the host, was held up there.
         was_held = start.wait.device_ns is not None and end.device_ns - start.wait.device_ns > BACK_TO_BACK_NS
         return was_held and end.time_ns - end.queued_ns > self.times.uncertainty_ns

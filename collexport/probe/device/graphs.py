@@ -1,4 +1,4 @@
-"""Calls in a CUDA graph, which the dispatcher sees only while the graph is captured.
+"""Records the calls in a CUDA graph, which the dispatcher sees only while the graph is captured.
 
 A replay counts as one call on each group and each pair of ranks that the graph uses. With TIMING=device, the
 graph gets event nodes instead, and a replay gives all its calls.
@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from collexport.probe import torch_internals
-from collexport.probe.capture.call_metadata import Described
-from collexport.probe.capture.state import tap
+from collexport.probe import torch_patches
+from collexport.probe.capture.call_metadata import CallInfo
+from collexport.probe.capture.state import capture_state
 from collexport.probe.device import runtime, waits
-from collexport.probe.device.calls import DeviceCall, Route
+from collexport.probe.device.calls import DeviceCall, DeviceLaunch
 from collexport.probe.device.event_nodes import EventNodes
 from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
@@ -32,9 +32,9 @@ _backward_offsets = itertools.count(1 << 32, 1 << 32)
 
 @dataclass
 class _CapturedChannel:
-    """A graph's calls that one count numbers. The first of them stands for all."""
+    """The calls of a graph that share one sequence counter. The first of them stands for all."""
 
-    described: Described
+    info: CallInfo
     operation: int
     peer: int
     calls: int = 0
@@ -42,7 +42,7 @@ class _CapturedChannel:
 
 
 class CapturedGraph:
-    """It refers neither to the graph nor to a tensor."""
+    """The calls that one graph contains. It refers neither to the graph nor to a tensor."""
 
     def __init__(self, device: int, with_nodes: bool) -> None:
         self.device = device
@@ -52,7 +52,7 @@ class CapturedGraph:
         self.channels: dict[Count, _CapturedChannel] = {}
 
     def takes(self, tensor: torch.Tensor) -> bool:
-        """Whether a call on this tensor is being captured. Other threads may go on as usual."""
+        """Returns whether a call on this tensor is being captured. Other threads may go on as usual."""
         if not tensor.is_cuda:
             return False
         try:
@@ -61,18 +61,19 @@ class CapturedGraph:
         except runtime.DeviceError:  # the job will hear of it from torch
             return False
 
-    def add(self, count: Count, described: Described, operation: int, nbytes: int, peer: int) -> int:
-        """Returns the call's place among those of its channel."""
+    def add(self, count: Count, info: CallInfo, operation: int, nbytes: int, peer: int) -> int:
+        """Returns the call's position among those of its channel."""
         self.has_backward |= backward_pass() != NO_BACKWARD
-        channel = self.channels.setdefault(count, _CapturedChannel(described, operation, peer))
+        channel = self.channels.setdefault(count, _CapturedChannel(info, operation, peer))
         channel.calls, channel.nbytes = channel.calls + 1, channel.nbytes + nbytes
         return channel.calls - 1
 
     def before_replay(self, graph: Any) -> Callable[[BaseException | None], None] | None:
-        """Returns what is to be told of the launch. The calls are counted even if nobody records them."""
+        """Returns the function to call after the launch. Calls are counted even if nobody records them."""
         firsts = {count: _advance(count, channel.calls) for count, channel in self.channels.items()}
-        is_wanted = tap.ring is not None and timer.covers(torch.device("cuda", self.device), may_choose=True)
-        if not is_wanted or timer.marks.is_capturing(stream := current_stream(self.device)):
+        device = torch.device("cuda", self.device)
+        is_wanted = capture_state.ring is not None and timer.covers(device, may_choose=True)
+        if not is_wanted or timer.pool.is_capturing(stream := current_stream(self.device)):
             if self.nodes:
                 self.nodes.detach(graph)
             return None
@@ -83,11 +84,11 @@ class CapturedGraph:
             return functools.partial(self.nodes.launched, firsts, offset)
 
         timer.has_untimed_graphs = True
-        route, calls = Route(DEVICE | BLOCKING | REPLAY, stream, stream), []
+        launch, calls = DeviceLaunch(DEVICE | BLOCKING | REPLAY, stream, stream), []
         for count, channel in self.channels.items():
-            channel.described = tap.descriptions.renewed(channel.described)
-            fields = (channel.operation, route.flags, channel.nbytes, channel.peer, 0, firsts[count])
-            calls.append(call := DeviceCall(route, channel.described, *fields))
+            channel.info = capture_state.metadata_cache.renewed(channel.info)
+            fields = (channel.operation, launch.flags, channel.nbytes, channel.peer, 0, firsts[count])
+            calls.append(call := DeviceCall(launch, channel.info, *fields))
             if self.has_backward and call.backward == NO_BACKWARD:
                 call.backward = offset
             call.start(number_for_hooks=None)
@@ -101,11 +102,11 @@ def _advance(count: Count, by: int) -> int:
 
 def _end(calls: list[DeviceCall], error: BaseException | None) -> None:
     for call in calls:
-        call.end(error=error) if error else call.end_on(call.route.stream)
+        call.end(error=error) if error else call.end_on(call.launch.stream)
 
 
 _captured = weakref.WeakKeyDictionary[Any, CapturedGraph]()
-# Graphs whose template outlives their capture, and whether their maker had asked for that.
+# Graphs whose template outlives their capture, and whether the job itself had asked for that.
 _with_template = weakref.WeakKeyDictionary[Any, bool]()
 
 
@@ -117,40 +118,39 @@ def watch(timing: str) -> None:
 
 @functools.cache
 def _watch_graphs() -> None:
-    torch_internals.watch_graphs(capture_begin=_begin_capture, capture_end=_end_capture, replay=_replay)
+    torch_patches.watch_graphs(capture_begin=_begin_capture, capture_end=_end_capture, replay=_replay)
 
 
 @functools.cache
 def _keep_templates() -> None:
     """A node's event can be exchanged only while the template exists."""
-    torch_internals.keep_graph_templates(_with_template.__setitem__)
+    torch_patches.keep_graph_templates(_with_template.__setitem__)
 
 
 def _begin_capture(graph: Any, begin: Callable[[], Any]) -> Any:
     with contained("device timing"):
         _captured.pop(graph, None)
-        if tap.groups is not None and torch.cuda.is_initialized():
-            with_nodes = timer.wanted == "device" and graph in _with_template
-            tap.graph = CapturedGraph(
-                timer.index if timer.device else torch.cuda.current_device(), with_nodes
-            )
+        if capture_state.groups is not None and torch.cuda.is_initialized():
+            with_nodes = timer.mode == "device" and graph in _with_template
+            device = timer.index if timer.device else torch.cuda.current_device()
+            capture_state.graph = CapturedGraph(device, with_nodes)
             main_stream.wait_for_query()
     try:
         return begin()
     except BaseException:
-        tap.graph = None
+        capture_state.graph = None
         raise
 
 
 def _end_capture(graph: Any, end: Callable[[], Any]) -> Any:
-    captured = tap.graph
+    captured = capture_state.graph
     try:
         with contained("device timing"):
             for call in captured.nodes.calls if captured and captured.nodes else ():
-                call.end_on(call.route.main_stream, UNTIMED)  # nobody has waited for it in our sight
+                call.end_on(call.launch.main_stream, UNTIMED)  # nobody has waited for it in our sight
         result = end()
     finally:
-        tap.graph = None
+        capture_state.graph = None
     if _with_template.get(graph) is False:
         graph.instantiate()  # as torch would have done
     if captured is not None and captured.channels:
@@ -159,17 +159,17 @@ def _end_capture(graph: Any, end: Callable[[], Any]) -> Any:
 
 
 def _replay(graph: Any, replay: Callable[[], Any]) -> Any:
-    tell = failure = None
+    on_launch = failure = None
     if captured := _captured.get(graph):
         with contained("device timing"):
-            tell = captured.before_replay(graph)
+            on_launch = captured.before_replay(graph)
     try:
         return replay()
     except BaseException as error:
         failure = error
         raise
     finally:
-        if tell is not None:
+        if on_launch is not None:
             with contained("device timing"):
-                tell(failure)
+                on_launch(failure)
         del failure  # its traceback refers to this frame

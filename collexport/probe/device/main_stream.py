@@ -1,13 +1,13 @@
-"""The stream on which the job computes, which need not be the default one, and whether it has work."""
+"""Finds the stream on which the job computes, which need not be the default one, and samples its load."""
 
 import threading
 from collections import deque
 from collections.abc import Iterable
 from time import monotonic_ns
 
-from collexport.probe.capture.state import tap
+from collexport.probe.capture.state import capture_state
 from collexport.probe.device import runtime
-from collexport.probe.device.point import Point
+from collexport.probe.device.event_times import DeviceRecord
 from collexport.probe.torch_internals import after_backward_pass, backward_pass, current_stream, untraced
 from collexport.protocol.events import BLOCKING, NO_BACKWARD, SECOND_NS, SIDE_STREAM, START
 
@@ -17,11 +17,11 @@ REVIEW_NS = 2 * SECOND_NS
 OUTNUMBERED_RATIO = 3
 # How long a capture waits for a query that is under way.
 QUERY_SECONDS = 1.0
-MAX_ANSWERS = 256
+MAX_BUSY_SAMPLES = 256
 
 
 class MainStream:
-    """Backward passes and replays begin on it. In a job with neither, most calls come from it."""
+    """The stream on which backward passes and replays begin. In a job with neither, it makes most calls."""
 
     def __init__(self) -> None:
         self.handle: int | None = None
@@ -29,7 +29,7 @@ class MainStream:
         self._is_certain = False
         self._wants_backward = self._wants_caller = True
         self._own_calls = self._other_calls = self._reviewed_ns = 0
-        self._answers: deque[bool] = deque(maxlen=MAX_ANSWERS)
+        self._busy_samples: deque[bool] = deque(maxlen=MAX_BUSY_SAMPLES)
         self._querying = threading.Lock()
 
     def note_call(self, device: int, stream: int) -> int:
@@ -42,34 +42,35 @@ class MainStream:
         return stream if self.handle is None else self.handle
 
     def confirm(self, stream: int) -> None:
-        if tap.graph is None:  # a capture has a stream of its own
+        if capture_state.graph is None:  # a capture has a stream of its own
             self._is_certain = True
             self._set(stream)
 
-    def review(self, points: Iterable[Point]) -> None:
-        for point in points:
-            if point.phase == START:
-                self._own_calls += bool(point.flags & BLOCKING)
-                self._other_calls += bool(point.flags & SIDE_STREAM)
+    def review(self, records: Iterable[DeviceRecord]) -> None:
+        for record in records:
+            if record.phase == START:
+                self._own_calls += bool(record.flags & BLOCKING)
+                self._other_calls += bool(record.flags & SIDE_STREAM)
         if (now_ns := monotonic_ns()) - self._reviewed_ns > REVIEW_NS:
             is_outnumbered = self._other_calls > OUTNUMBERED_RATIO * self._own_calls
             self._wants_backward, self._wants_caller = True, is_outnumbered and not self._is_certain
             self._own_calls, self._other_calls, self._reviewed_ns = 0, 0, now_ns
-            tap.on_change()
+            capture_state.on_change()
 
     def query(self) -> None:
-        """Notes whether it has work. For a thread of ours. Raises DeviceError."""
+        """Notes whether the stream has work. Call it only on a thread of ours. Raises DeviceError."""
         with self._querying:
-            if (stream := self.handle) is None or tap.graph is not None or runtime.is_capturing(stream):
+            stream = self.handle
+            if stream is None or capture_state.graph is not None or runtime.is_capturing(stream):
                 return
             is_busy = runtime.is_busy(stream)
-        self._answers.append(is_busy)
+        self._busy_samples.append(is_busy)
         self.busy_since_ns = (self.busy_since_ns or monotonic_ns()) if is_busy else None
 
     def take_busy_share(self) -> float:
         """Returns the share of the queries since the last call that found work, or else the latest answer."""
-        answers = [self._answers.popleft() for _ in range(len(self._answers))]
-        return round(sum(answers) / len(answers), 2) if answers else float(self.busy_since_ns is not None)
+        samples = [self._busy_samples.popleft() for _ in range(len(self._busy_samples))]
+        return round(sum(samples) / len(samples), 2) if samples else float(self.busy_since_ns is not None)
 
     def wait_for_query(self) -> None:
         """A query that meets the beginning of a capture would ruin it."""
@@ -79,7 +80,7 @@ class MainStream:
     def _set(self, stream: int) -> None:
         before, self.handle, self._wants_caller = self.handle, stream, False
         if stream != before:
-            tap.on_change()
+            capture_state.on_change()
 
 
 main_stream = MainStream()

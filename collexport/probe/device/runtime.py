@@ -1,4 +1,4 @@
-"""The CUDA or HIP runtime, called through ctypes.
+"""Calls the CUDA or HIP runtime through ctypes.
 
 torch's own events and streams keep the GIL while they call the driver, and the driver can block.
 """
@@ -21,7 +21,7 @@ DISABLE_TIMING = 2
 _RECORD_EXTERNAL = 1
 _THREAD_LOCAL_CAPTURE = 1
 _EVENT_RECORD_NODE = 7
-_MAKER = "hip" if torch.version.hip else "cuda"
+_VENDOR = "hip" if torch.version.hip else "cuda"
 # cudaDeviceProp is smaller than this, and begins with a name of 256 bytes and the UUID.
 _PROPERTIES_BYTES, _UUID = 8192, slice(256, 272)
 
@@ -32,24 +32,24 @@ class DeviceError(RuntimeError):
     def __init__(self, code: int) -> None:
         describe = _function("GetErrorString")
         describe.restype = c_char_p
-        super().__init__(f"{_MAKER.upper()} error: {describe(code).decode()}")
+        super().__init__(f"{_VENDOR.upper()} error: {describe(code).decode()}")
         self.code = code
 
 
 def has_one_connection() -> bool:
-    """Then an event with a timestamp can end the overlap of kernels (pytorch/pytorch#143890)."""
+    """With one connection, timestamps can stop GPU kernels from overlapping (pytorch/pytorch#143890)."""
     return os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1"
 
 
 @functools.cache
 def torch_library() -> ctypes.CDLL:
     """The runtime is found as one of its dependencies."""
-    return ctypes.CDLL(f"libtorch_{_MAKER}.so", os.RTLD_NOLOAD)
+    return ctypes.CDLL(f"libtorch_{_VENDOR}.so", os.RTLD_NOLOAD)
 
 
 @functools.cache
 def _function(name: str) -> Any:
-    return torch_library()[f"{_MAKER}{name}"]
+    return torch_library()[f"{_VENDOR}{name}"]
 
 
 def address(name: str) -> int:
@@ -82,13 +82,13 @@ def on_device(index: int) -> Iterator[None]:
 
 
 def prepare_thread(index: int) -> None:
-    """For a thread of ours. In the usual capture mode, its queries would ruin the job's captures."""
+    """Prepares a thread of ours. In the default capture mode, its queries would ruin the job's captures."""
     _call("SetDevice", index)
     _call("ThreadExchangeStreamCaptureMode", byref(c_int(_THREAD_LOCAL_CAPTURE)))
 
 
 def uuid_of(index: int) -> str | None:
-    """As the maker's tools show it."""
+    """Returns the device's UUID as the vendor's tools show it."""
     properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
     with suppress(AttributeError, DeviceError):
         _call("GetDevicePropertiesR0600" if torch.version.hip else "GetDeviceProperties", properties, index)

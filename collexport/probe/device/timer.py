@@ -1,4 +1,4 @@
-"""The one device that this process times, and the thread that follows it."""
+"""Times the calls on this process's one GPU, with a thread that reads their CUDA events."""
 
 import random
 import threading
@@ -8,48 +8,47 @@ from time import monotonic_ns
 
 import torch
 
-from collexport.probe.capture.state import tap
+from collexport.probe.capture.state import capture_state
 from collexport.probe.device import runtime
-from collexport.probe.device.event_pool import POOL_SIZE, Marks, PythonMarks
-from collexport.probe.device.event_reader import Reader
+from collexport.probe.device.event_pool import POOL_SIZE, EventPool
+from collexport.probe.device.event_reader import EventReader
+from collexport.probe.device.event_times import DeviceRecord, PollingSource, TimestampSource
 from collexport.probe.device.main_stream import main_stream
-from collexport.probe.device.point import Point
-from collexport.probe.device.times import Polls, Timestamps
 from collexport.probe.log import contained, error_counts, warn
 from collexport.protocol.events import END, MILLISECOND_NS, SECOND_NS, Device
-from collexport.protocol.ring import Ring, Writer
+from collexport.protocol.ring import Ring
 
 READ_SECONDS = 0.025
 # While the hub asks for samples or stacks, each read also asks whether the main stream has work.
 WATCHED_READ_SECONDS = 0.01
-# While the clocks are further apart than this may be, we look often, to see an event just as it is reached.
+# While the clocks' offset is less certain than this, we read often, to see an event just as it is reached.
 MAX_UNCERTAINTY_NS = 2 * MILLISECOND_NS
 QUICK_READ_SECONDS = 0.001
-# So many of those looks may be saved up. One is earned with each ordinary look.
+# The budget of such quick reads. Each ordinary read adds one to it, up to this limit.
 MAX_QUICK_READS = 300
-# So many reads wait for a record that a thread has begun to write.
-WRITER_PATIENCE = 100
+# This many reads wait for a record that a thread has begun to write.
+MAX_WRITER_WAITS = 100
 # How long after an event it may still read as unreached.
 LAG_NS = 50 * MILLISECOND_NS
 # If a read takes this long, the driver does not answer.
 STALLED_NS = 2 * SECOND_NS
-# When the group ends: how long the device gets for what is queued, and the thread for handing that on.
+# When the group ends: how long the device gets for what is queued, and the thread for publishing that.
 IN_FLIGHT_SECONDS = 0.2
 FINISH_SECONDS = 0.25
 
-# Told the time, and the duration if that is known; or nothing, if the end was dropped.
+# It gets a call's end time and its duration, if that is known; or None, if the end was dropped.
 OnEnd = Callable[[tuple[int, int | None] | None], None]
 
 
-class Timer:
-    """Its events are never destroyed: that would set the device of whichever thread did it."""
+class DeviceTimer:
+    """Its CUDA events are never destroyed: that would set the device of whichever thread did it."""
 
-    marks: Marks
-    pending: Ring  # the kernels write here, with a mark in each record
+    pool: EventPool
+    pending: Ring  # the dispatcher kernels write here, with an event's id in each record
 
     def __init__(self) -> None:
-        self.wanted = "auto"
-        self.new_marks: Callable[[int, int, bool], Marks] = PythonMarks
+        self.mode = "auto"
+        self.new_pool: Callable[[int, int, bool], EventPool] = EventPool
         self.on_sticky_error: Callable[[str], None] = lambda text: None
         self.is_watched = False
         self.has_untimed_graphs = False
@@ -57,25 +56,21 @@ class Timer:
         self.device: torch.device | None = None
         self.index = 0  # of the device
         self.on_end: dict[int, OnEnd] = {}  # by call
-        self._told: Device | None = None  # what does not change
-        self._is_following = self._is_polling = self._is_lost = False
+        self._device_info: Device | None = None  # what does not change
+        self._is_timing = self._is_polling = self._has_sticky_error = False
         self._failure: str | None = None
         self._uncertainty_ns = self._until_ns = self._dropped = 0
         self._quick_reads = MAX_QUICK_READS
         self._behind_since_ns: int | None = None
         self._deadline: float | None = None
-        self._alarm = threading.Event()
+        self._wakeup = threading.Event()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()  # held for as long as no thread is to be started
         self._random = random.Random()  # the module's own generator belongs to the job
 
     @property
-    def writer(self) -> Writer:
-        return self.pending.writer
-
-    @property
     def until_ns(self) -> int | None:
-        """No earlier event is still to come. None if no thread reads them, or if the driver holds that up."""
+        """All events before this time are published. It is None if no thread reads, or the driver stalls."""
         return self._until_ns if self._is_reading and not self._is_stalled else None
 
     @property
@@ -87,76 +82,77 @@ class Timer:
         return self._is_reading and monotonic_ns() - self._until_ns > STALLED_NS
 
     def covers(self, device: torch.device, may_choose: bool) -> bool:
-        """Whether calls on that device get marks. The first that `may_choose` decides which one it is."""
+        """Returns whether calls on that device are timed. The first call that `may_choose` picks it."""
         if may_choose and self._thread is None and self._starting.acquire(blocking=False):
             self._begin(device)
-        is_on = self._thread is not None and not (self._failure or self.marks.error)
+        is_on = self._thread is not None and not (self._failure or self.pool.error)
         return is_on and (device == self.device or not may_choose)
 
     def describe(self) -> Device | None:
-        if self._told is None:
+        if self._device_info is None:
             return None
         uncertainty_ns, self._uncertainty_ns = self._uncertainty_ns, 0
-        failure = None if self._is_lost else self._failure
-        return self._told._replace(
-            problem=failure or self._told.problem,
-            is_followed=self._is_following and not failure,
-            has_graphs=self._is_following and (self.has_untimed_graphs or self.marks.has_seen_capture),
+        failure = None if self._has_sticky_error else self._failure
+        return self._device_info._replace(
+            problem=failure or self._device_info.problem,
+            is_followed=self._is_timing and not failure,
+            has_graphs=self._is_timing and (self.has_untimed_graphs or self.pool.has_seen_capture),
             uncertainty_ns=uncertainty_ns,
             behind_since_ns=self._behind_since_ns,
             busy_since_ns=main_stream.busy_since_ns,
             is_stalled=self._is_stalled,
         )
 
-    def finish(self, is_patient: bool) -> None:
-        """Hand on all that is left, within a bound. A later call starts the thread again."""
+    def finish(self, waits_for_device: bool) -> None:
+        """Publishes all that is left, within a time limit. A later call starts the thread again."""
         if (thread := self._thread) is not None:
-            seconds = IN_FLIGHT_SECONDS * is_patient
+            seconds = IN_FLIGHT_SECONDS * waits_for_device
             self._deadline = time.monotonic() + seconds
-            self._alarm.set()
+            self._wakeup.set()
             thread.join(seconds + FINISH_SECONDS)
 
     def abandon(self) -> None:
-        """In a forked child, which cannot use its parent's device."""
+        """Stops in a forked child, which cannot use its parent's device."""
         if self.device is not None:
-            self._thread, self._is_following = None, False
+            self._thread, self._is_timing = None, False
 
     def _begin(self, device: torch.device) -> None:
         if self.device is None:
             self.device, self.index, problem = device, device.index, self._limitation(device)
             uuid = runtime.uuid_of(device.index) if device.type == "cuda" else None
-            self._told = Device(device.type, device.index, uuid, problem)
+            self._device_info = Device(device.type, device.index, uuid, problem)
             if problem is None:
                 self._open()
         elif device != self.device:
             self._fail(f"a move to {device}")
-        if self._is_following:
+        if self._is_timing:
             self._until_ns, self._deadline = monotonic_ns() - LAG_NS, None
-            self._alarm.clear()
+            self._wakeup.clear()
             thread = threading.Thread(target=self._run, name="collexport-device", daemon=True)
             thread.start()
             self._thread = thread
-            tap.on_change()
+            capture_state.on_change()
 
     def _limitation(self, device: torch.device) -> str | None:
         """Returns why the device is not to be timed, if so."""
-        if self.wanted == "host":
+        if self.mode == "host":
             return "COLLEXPORT_TIMING is host"
         if device.type != "cuda":
             return f"only CUDA and ROCm can be timed, and not {device.type}"
-        if self.wanted == "auto" and torch.version.hip:
+        if self.mode == "auto" and torch.version.hip:
             return "on ROCm, a query can ruin the capture of a graph; COLLEXPORT_TIMING=device overrides that"
         return None
 
     def _open(self) -> None:
-        self._is_polling = self.wanted == "auto" and runtime.has_one_connection()
-        self.marks = self.new_marks(self.index, POOL_SIZE, not self._is_polling)
-        # Long before this is full the pool is empty, so no record with a mark is ever dropped here.
-        self.pending = Ring(4 * POOL_SIZE, patience=WRITER_PATIENCE)
+        self._is_polling = self.mode == "auto" and runtime.has_one_connection()
+        self.pool = self.new_pool(self.index, POOL_SIZE, not self._is_polling)
+        # Long before this is full the pool is empty, so no record with an event is ever dropped here.
+        self.pending = Ring(4 * POOL_SIZE, patience=MAX_WRITER_WAITS)
         self.pending.close()
         self.share(self.pending)
-        self._reader = Reader(self.marks, (Polls if self._is_polling else Timestamps)(self.marks), self._lose)
-        self._is_following = True
+        times = (PollingSource if self._is_polling else TimestampSource)(self.pool)
+        self._reader = EventReader(self.pool, times, self._on_dropped)
+        self._is_timing = True
 
     def _run(self) -> None:
         poller = threading.Thread(target=self._poll, name="collexport-polling", daemon=True)
@@ -166,27 +162,27 @@ class Timer:
                 poller.start()
             while self._deadline is None:
                 self._read()
-                self._alarm.wait(self._pause_seconds())
+                self._wakeup.wait(self._pause_seconds())
             self._read()
             while not self._reader.is_idle and time.monotonic() < self._deadline:
                 time.sleep(QUICK_READ_SECONDS)
                 self._read()
-            self._hand_on(self._reader.give_up())
+            self._publish(self._reader.flush())
         if poller.is_alive():
-            self.marks.stop_polling()
+            self.pool.stop_polling()
             poller.join()
         if self._deadline is None:
             self._failure = self._failure or "it has failed with an error of ours"
         self._thread = None
         if self._deadline is not None:
             self._starting.release()
-        tap.on_change()
+        capture_state.on_change()
 
     def _poll(self) -> None:
         with contained("device timing"):
             self._try(lambda: runtime.prepare_thread(self.index))
             if not self._failure:
-                self.marks.poll()
+                self.pool.poll()
 
     def _pause_seconds(self) -> float:
         is_unsure = self._reader.times.uncertainty_ns > MAX_UNCERTAINTY_NS
@@ -199,41 +195,42 @@ class Timer:
     def _read(self) -> None:
         reader, began_ns, columns = self._reader, monotonic_ns(), self.pending.drain()
         if self._is_polling and not self._failure:
-            began_ns = min(began_ns, max(self.marks.polled_ns, self._until_ns + LAG_NS))
-        self._check()
-        reader.add(zip(*columns, strict=True), needs_marks=self._failure is None)
-        points = [] if self._failure else reader.reached()
-        if points:
+            began_ns = min(began_ns, max(self.pool.polled_ns, self._until_ns + LAG_NS))
+        self._check_errors()
+        reader.add(zip(*columns, strict=True), needs_events=self._failure is None)
+        records = [] if self._failure else reader.reached()
+        if records:
             self._uncertainty_ns = max(self._uncertainty_ns, reader.times.uncertainty_ns)
-        self._hand_on(points)
-        main_stream.review(points)
+        self._publish(records)
+        main_stream.review(records)
         # The last read asks too, since a job that ends may do so for an error of its device.
         if (self.is_watched or self._deadline is not None) and not self._failure:
             self._try(main_stream.query)
         else:
             main_stream.busy_since_ns = None
-        self._check()
+        self._check_errors()
         if self._failure:
-            self._hand_on(reader.give_up())
+            self._publish(reader.flush())
         self._until_ns, self._behind_since_ns = began_ns - LAG_NS, reader.behind_since_ns
 
-    def _hand_on(self, points: list[Point]) -> None:
-        ring, before, self._dropped = tap.ring, self._dropped, self._reader.lost + self.pending.dropped
-        for point in points:
+    def _publish(self, records: list[DeviceRecord]) -> None:
+        ring, before = capture_state.ring, self._dropped
+        self._dropped = self._reader.dropped + self.pending.dropped
+        for record in records:
             if ring is not None:
-                ring.writer.put(*point.record())
-            if point.phase == END and (tell := self.on_end.pop(point.call, None)):
-                tell((point.time_ns, point.duration_ns))
+                ring.writer.put(*record.fields())
+            if record.phase == END and (callback := self.on_end.pop(record.call, None)):
+                callback((record.time_ns, record.duration_ns))
         if ring is not None and self._dropped > before:
             ring.count_as_dropped(self._dropped - before)
 
-    def _lose(self, phase: int, call: int) -> None:
-        if phase == END and (tell := self.on_end.pop(call, None)):
-            tell(None)
+    def _on_dropped(self, phase: int, call: int) -> None:
+        if phase == END and (callback := self.on_end.pop(call, None)):
+            callback(None)
 
-    def _check(self) -> None:
-        if self.marks.error:
-            self._note(runtime.DeviceError(self.marks.error))
+    def _check_errors(self) -> None:
+        if self.pool.error:
+            self._handle_error(runtime.DeviceError(self.pool.error))
         elif "device timing" in error_counts:
             self._fail("an error of ours")
 
@@ -241,21 +238,21 @@ class Timer:
         try:
             function()
         except runtime.DeviceError as error:
-            self._note(error)
+            self._handle_error(error)
 
-    def _note(self, error: runtime.DeviceError) -> None:
+    def _handle_error(self, error: runtime.DeviceError) -> None:
         if error.code not in runtime.STICKY_ERRORS:
             self._fail(str(error))
-        elif not self._is_lost:
-            self._is_lost, self._failure = True, str(error)
+        elif not self._has_sticky_error:
+            self._has_sticky_error, self._failure = True, str(error)
             self.on_sticky_error(str(error))
-            tap.on_change()
+            capture_state.on_change()
 
     def _fail(self, reason: str) -> None:
         if self._failure is None:
             self._failure = f"it has failed with {reason}"
-            tap.on_change()
+            capture_state.on_change()
             warn(f"calls on {self.device} are timed on the host, as device timing has failed: {reason}")
 
 
-timer = Timer()
+timer = DeviceTimer()

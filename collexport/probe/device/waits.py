@@ -1,4 +1,4 @@
-"""Marks where a stream waits for an asynchronous call. No Work is kept, since each keeps its tensors."""
+"""Records where a stream waits for an asynchronous call. No Work is kept, since each keeps its tensors."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,10 +13,10 @@ from collexport.probe.log import contained
 from collexport.probe.torch_internals import address_of, backward_pass, current_stream, storage_address
 from collexport.protocol.events import NO_BACKWARD, UNTIMED
 
-# Works that nobody has waited for in our sight, such as DDP's.
+# At most this many Works are tracked whose wait we have not seen, such as DDP's.
 MAX_UNWAITED = 256
 MAX_OUTPUTS = 4096
-# With more calls to one Work, their own marks take long enough to pass for a wait.
+# With more calls to one Work, their own CUDA events take long enough to pass for a wait.
 MAX_TIMED_TOGETHER = 32
 
 _by_work: dict[int, Sequence[DeviceCall]] = {}  # by its address
@@ -25,13 +25,13 @@ _by_storage: dict[int, Sequence[DeviceCall]] = {}
 _in_backward: list[DeviceCall] = []  # those with no known end
 
 
-def follow(calls: Sequence[DeviceCall], work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
-    """They will be waited for through their Work, or through the tensors that they write to."""
-    _lose_sight_of(_by_work.pop(address := id(calls) if work is None else address_of(work), ()))
+def track(calls: Sequence[DeviceCall], work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
+    """Remembers calls until the job waits for their Work, or for the tensors that they write to."""
+    _end_untimed(_by_work.pop(address := id(calls) if work is None else address_of(work), ()))
     _by_work[address] = calls
     if len(_by_work) > MAX_UNWAITED:
         with suppress(RuntimeError):  # another thread has changed it
-            _lose_sight_of(_by_work.pop(next(iter(_by_work)), ()))
+            _end_untimed(_by_work.pop(next(iter(_by_work)), ()))
     _in_backward.extend(call for call in calls if call.open and call.backward != NO_BACKWARD)
     del _in_backward[:-MAX_UNWAITED]
     for output in outputs:
@@ -50,12 +50,12 @@ def end_earlier_passes() -> None:
             _in_backward.pop(0).end_on(current_stream(timer.index), UNTIMED)
 
 
-def marked(watched: Sequence[dist.Work | torch.Tensor], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `wait`, which is for a Work or for tensors."""
+def timed_wait(awaited: Sequence[dist.Work | torch.Tensor], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `wait` between two CUDA events for each call behind the awaited Work or tensors."""
     calls: list[DeviceCall] = []
     if _by_work or _by_storage:
         with contained("device timing"):
-            for one in watched:
+            for one in awaited:
                 if isinstance(one, dist.Work):
                     calls += _by_work.pop(address_of(one), ())
                 else:
@@ -74,19 +74,19 @@ def marked(watched: Sequence[dist.Work | torch.Tensor], wait: Any, /, *args: Any
     return result
 
 
-def settle() -> None:
-    """Nobody will wait for the calls that are left."""
+def end_unwaited() -> None:
+    """Ends the calls that are left when the group ends, since nobody will wait for them."""
     calls = [*_in_backward, *(call for calls in list(_by_work.values()) for call in calls)]
-    forget()
-    _lose_sight_of(calls)
+    reset()
+    _end_untimed(calls)
 
 
-def forget() -> None:
+def reset() -> None:
     for table in (_by_work, _by_storage, _in_backward, batches):
         table.clear()
 
 
-def _lose_sight_of(calls: Sequence[DeviceCall]) -> None:
+def _end_untimed(calls: Sequence[DeviceCall]) -> None:
     """A Work's address may be used again while the device is still at it, so `_in_backward` comes first."""
     for call in calls:
         if call not in _in_backward:

@@ -17,23 +17,27 @@ Keywords = dict[str, Any]
 
 
 @functools.cache
-def pass_on(current: Callable[[], Settings | None]) -> None:
-    """`current` is asked as each worker is made. With None, that worker is left alone."""
+def enable_in_children(current: Callable[[], Settings | None]) -> None:
+    """Calls `current` whenever a worker is created. If it returns None, that worker is not monitored."""
 
     def keywords() -> Keywords | None:
-        settings = current()
-        return None if settings is None else _keywords(settings)
+        """Defaults are left to the worker, which may be on another node, but cannot tell the job's name."""
+        if (settings := current()) is None:
+            return None
+        defaults = vars(Settings())
+        changed = {name: value for name, value in vars(settings).items() if value != defaults[name]}
+        changed["job"] = settings.job
+        return {name: "" if value is None else value for name, value in changed.items()}
 
-    def reach_spawned() -> None:
+    def enable_in_spawned() -> None:
         with contained("reaching spawned workers"):
-            # multiprocessing copies this table to each new Process, and pickles it for a spawned one.
-            sys.modules["multiprocessing"].current_process()._config["collexport"] = _Legacy(keywords)
+            _process_config()["collexport"] = _InheritedSettings(keywords)
 
-    after_import("multiprocessing", reach_spawned)
-    after_import("ray.train.torch", lambda: ray_train.reach_workers(keywords))
+    after_import("multiprocessing", enable_in_spawned)
+    after_import("ray.train.torch", lambda: ray_train.enable_in_workers(keywords))
 
 
-class _Legacy:
+class _InheritedSettings:
     """Calls `enable()` in the process that unpickles it."""
 
     def __init__(self, keywords: Callable[[], Keywords | None]) -> None:
@@ -45,14 +49,12 @@ class _Legacy:
 
 
 def _inherit(keywords: Keywords) -> object:
-    """Returns this process's own legacy, since the table that is being unpickled will replace its table."""
+    """Returns this process's own entry, since the table that is being unpickled will replace its table."""
     with contained("reaching spawned workers"):
         sys.modules["collexport"].enable(**keywords)
-    return sys.modules["multiprocessing"].current_process()._config.get("collexport")
+    return _process_config().get("collexport")
 
 
-def _keywords(settings: Settings) -> Keywords:
-    """Defaults are left to the worker, which may be on another node; but it cannot tell the job's name."""
-    defaults = vars(Settings())
-    changed = {name: value for name, value in vars(settings).items() if value != defaults[name]}
-    return {name: "" if value is None else value for name, value in changed.items()} | {"job": settings.job}
+def _process_config() -> Any:
+    """multiprocessing copies this table to each new Process, and pickles it for a spawned one."""
+    return sys.modules["multiprocessing"].current_process()._config

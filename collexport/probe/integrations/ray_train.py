@@ -1,4 +1,4 @@
-"""All that the probe knows of Ray Train, which it never imports. Checked on Ray 2.61."""
+"""Integrates with Ray Train, without importing it. It was checked on Ray 2.61."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from collexport.probe.capture.call_site import Owner, owner_of, places
+from collexport.probe.capture.call_site import CodeOwner, owner_of, walk_stack
 from collexport.probe.log import contained
 from collexport.settings import MAX_NAME_LENGTH, Settings
 
@@ -17,8 +17,8 @@ _WORKER_SCRIPT = "default_worker"
 _CONTEXT_MODULE = "ray.train.v2._internal.execution.context"
 
 
-def reach_workers(keywords: Callable[[], dict[str, Any] | None]) -> None:
-    """In the driver: have each TorchTrainer's function begin with `enable(**keywords())`."""
+def enable_in_workers(keywords: Callable[[], dict[str, Any] | None]) -> None:
+    """Patches the driver so that each TorchTrainer's function begins with `enable(**keywords())`."""
     with contained("reaching Ray's workers"):
         trainer = sys.modules["ray.train.torch"].TorchTrainer
         init = trainer.__init__
@@ -52,23 +52,23 @@ def _enabling(function: Callable[..., Any], keywords: dict[str, Any]) -> Callabl
     return enable_and_train
 
 
-def named(settings: Settings) -> Settings:
+def with_job_name(settings: Settings) -> Settings:
     """All workers run one script of Ray's, so there the job is named after the train function's file."""
     if settings.job != _WORKER_SCRIPT:
         return settings
-    paths = [code.co_filename for code, _ in places(sys._getframe())]
-    own = [path for path in paths if owner_of(path) is Owner.USER]
+    paths = [code.co_filename for code, _ in walk_stack(sys._getframe())]
+    own = [path for path in paths if owner_of(path) is CodeOwner.USER]
     name = os.path.basename(own[-1]).removesuffix(".py") if own else settings.job
     return replace(settings, job=name[:MAX_NAME_LENGTH])
 
 
 def is_worker() -> bool:
-    """Ray kills these once it has destroyed their group, however the training went."""
+    """Ray kills its workers once it has destroyed their group, however the training went."""
     return _runner() is not None
 
 
-def ending() -> BaseException | None:
-    """What has ended the train function. Ray catches that, and destroys the group from another thread."""
+def train_function_error() -> BaseException | None:
+    """Returns what ended the train function. Ray catches it, and destroys the group from another thread."""
     runner = _runner()
     try:
         if (error := runner.get_error()) is not None:

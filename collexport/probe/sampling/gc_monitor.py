@@ -1,4 +1,4 @@
-"""When the garbage collector ran, and how often it had run at any moment."""
+"""Records when the garbage collector ran, and how often it had run as of any moment."""
 
 import gc
 import itertools as it
@@ -16,7 +16,7 @@ from typing import Any
 from collexport.probe.capture.call_site import user_line
 from collexport.protocol.events import GENERATIONS, Pause
 
-# Starts and stops that wait to be read. Beyond this the oldest go; the counts stay right.
+# At most this many starts and stops wait to be read. The oldest are dropped, but the counts stay right.
 MAX_STAMPS = 32768
 MAX_INSTALLS = 3
 FULL = GENERATIONS[-1]
@@ -29,7 +29,7 @@ def collections_so_far() -> list[int]:
 
 
 class GcTimeline:
-    """All but `install` and `remove` is for the background thread."""
+    """Only the background thread may call its methods, except for `install` and `remove`."""
 
     def __init__(self) -> None:
         self.collections = collections_so_far()
@@ -63,9 +63,9 @@ class GcTimeline:
         """
         living = {thread.ident for thread in threading.enumerate() if thread.ident}
         wanted = {(FULL, one) for one in {threading.main_thread().ident, ident} & living}
-        for occasion in self._stack_sources.keys() - wanted:
-            self._stack_sources.pop(occasion, None)
-        self._stack_sources.update({occasion: _stacks() for occasion in wanted - self._stack_sources.keys()})
+        for key in self._stack_sources.keys() - wanted:
+            self._stack_sources.pop(key, None)
+        self._stack_sources.update({key: _stacks() for key in wanted - self._stack_sources.keys()})
 
     def remove(self) -> None:
         while self._callbacks:
@@ -73,7 +73,7 @@ class GcTimeline:
                 gc.callbacks.remove(callback)
 
     def take_pauses(self) -> list[Pause]:
-        """Also brings the counts up to date."""
+        """Returns the pauses since the previous call, and updates the counts."""
         # An event can be a little older than the previous call, but not older than the one before that.
         for starts, old in zip(self._starts, self._read_before, strict=True):
             del starts[:old]
@@ -95,7 +95,7 @@ class GcTimeline:
         return pauses
 
     def counts_at(self, times_ns: Sequence[int]) -> list["array[int]"]:
-        """For each generation, the number of collections as of each of the times."""
+        """Returns, for each generation, the number of collections as of each of the times."""
         columns = []
         for total, starts in zip(self.collections, self._starts, strict=True):
             if starts:
@@ -107,7 +107,7 @@ class GcTimeline:
 
 
 def _callbacks(stamps: deque[Any], wanted: dict[Any, Iterator[Any]]) -> list[Callable[..., Any]]:
-    """Callbacks that append `(time, generation, count, stack)` at each start and `time` at each stop.
+    """Returns callbacks that append `(time, generation, count, stack)` at each start and `time` at each stop.
 
     They are put together from C iterators because they must run no Python code. A signal that arrives
     during a pause is handled in the next Python code, and an exception in a GC callback is thrown away:
@@ -119,8 +119,8 @@ def _callbacks(stamps: deque[Any], wanted: dict[Any, Iterator[Any]]) -> list[Cal
     counters = [it.count(count + 1) for count in collections_so_far()]
     counts = map(next, map(counters.__getitem__, generations))
 
-    occasions = zip(generations, iter(threading.get_ident, None), strict=False)
-    stacks = map(next, map(wanted.get, occasions, it.repeat(it.repeat(()))))
+    keys = zip(generations, iter(threading.get_ident, None), strict=False)
+    stacks = map(next, map(wanted.get, keys, it.repeat(it.repeat(()))))
 
     phases = {"start": zip(now, generations, counts, stacks, strict=False), "stop": now}
     stamping = {

@@ -1,4 +1,4 @@
-"""What a thread is doing, by its stack."""
+"""Tells from a thread's stack what it is doing."""
 
 import functools
 import gc
@@ -11,8 +11,9 @@ from itertools import chain
 from operator import methodcaller
 from types import CodeType, FrameType
 
-from collexport.probe.capture.call_site import Owner, Place, describe, owner_of, places, user_line
-from collexport.probe.sampling import thread_sampler
+from collexport.probe.capture import call_site
+from collexport.probe.capture.call_site import CodeLine, CodeOwner, owner_of, user_line, walk_stack
+from collexport.probe.sampling import thread_stats
 from collexport.protocol.events import Activity, Stack
 
 MAX_FRAMES = 40
@@ -34,20 +35,18 @@ _ACTIVITIES: dict[Activity, re.Pattern[str]] = {
 _TORCH_WAITS = re.compile(r"/torch/(autograd/(graph|__init__)\.py|distributed/|futures/|nn/parallel/)")
 
 
-def glance(ident: int) -> tuple[str | None, Activity | None]:
-    """The user's line that a thread is at, and its activity."""
-    stack = list(places(_frames().get(ident)))
+def current_activity(ident: int) -> tuple[str | None, Activity | None]:
+    """Returns the user's line that a thread is at, and its activity."""
+    stack = list(walk_stack(_frames().get(ident)))
     return user_line(stack), _activity(stack)
 
 
 def sample(training_thread: int) -> Stack | None:
-    """In full, for a hub that suspects a hang."""
-    stacks = {ident: list(places(frame)) for ident, frame in _frames().items()}
+    """Returns the training thread's whole stack, which the hub asks for when it suspects a hang."""
+    stacks = {ident: list(walk_stack(frame)) for ident, frame in _frames().items()}
     ident = training_thread
     # If that thread only waits for others, show the first of them that runs the user's code.
-    if ident not in stacks or any(
-        code.co_name == "join" for code, _ in stacks[ident][:2] if _is_threading(code)
-    ):
+    if ident not in stacks or any(_is_thread_join(code) for code, _ in stacks[ident][:2]):
         others = (i for i, stack in stacks.items() if i != training_thread and user_line(stack))
         ident = next(others, ident)
     elif not _runs_users_code(stacks[ident]):  # Ray imports the job on one thread, and trains on another
@@ -59,20 +58,21 @@ def sample(training_thread: int) -> Stack | None:
     shown = [(code, line) for code, line in stack if not _is_of_capture(code)] or stack
     path, line = shown[0][0].co_filename, shown[0][1]
     thread = next((thread for thread in threading.enumerate() if thread.ident == ident), None)
-    native_id = thread and thread_sampler.native_id_of(thread)
-    used = thread_sampler.scheduling(native_id) if native_id else thread_sampler.Scheduling()
+    native_id = thread and thread_stats.native_id_of(thread)
+    used = thread_stats.scheduling(native_id) if native_id else thread_stats.SchedulerStats()
+    frames = [call_site.format_frame(code.co_filename, at, code.co_name) for code, at in shown[:MAX_FRAMES]]
     return Stack(
         thread=thread.name if thread else "?",
-        frames=[describe(code.co_filename, line, code.co_name) for code, line in shown[:MAX_FRAMES]][::-1],
+        frames=frames[::-1],
         where=user_line(stack),
         activity=_activity(shown),
         in_torch_wait=bool(_TORCH_WAITS.search(path))
-        or (owner_of(path) is Owner.USER and ".wait()" in linecache.getline(path, line or 0)),
+        or (owner_of(path) is CodeOwner.USER and ".wait()" in linecache.getline(path, line or 0)),
         awake_ns=used.cpu_ns + used.run_queue_ns,
     )
 
 
-def _activity(stack: list[Place]) -> Activity | None:
+def _activity(stack: list[CodeLine]) -> Activity | None:
     found = {_activity_at(code.co_filename, code.co_name) for code, _ in stack}
     return next((activity for activity in _ACTIVITIES if activity in found), None)
 
@@ -82,21 +82,21 @@ def _activity_at(path: str, function: str) -> Activity | None:
     return next((name for name, pattern in _ACTIVITIES.items() if pattern.search(f"{path}:{function}")), None)
 
 
-def _runs_users_code(stack: list[Place]) -> bool:
-    return any(owner_of(code.co_filename) is Owner.USER for code, _ in stack)
+def _runs_users_code(stack: list[CodeLine]) -> bool:
+    return any(owner_of(code.co_filename) is CodeOwner.USER for code, _ in stack)
 
 
 def _is_of_capture(code: CodeType) -> bool:
     owner = owner_of(code.co_filename)
-    return owner is Owner.US or (owner is Owner.TORCH and code.co_name == "redispatch")
+    return owner is CodeOwner.US or (owner is CodeOwner.TORCH and code.co_name == "redispatch")
 
 
-def _is_threading(code: CodeType) -> bool:
-    return os.path.basename(code.co_filename) == "threading.py"
+def _is_thread_join(code: CodeType) -> bool:
+    return os.path.basename(code.co_filename) == "threading.py" and code.co_name == "join"
 
 
 def _frames() -> dict[int, FrameType]:
-    """Keep none of them: a frame keeps its tensors alive."""
+    """Returns each other thread's frame. Do not keep them: a frame keeps its tensors alive."""
     # A collection during `_current_frames` can deadlock Python 3.11. All calls are made from C, so
     # that no other thread can run, and see or change the collector's state, between them.
     call = methodcaller("__call__")

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""What `collexport run` puts on PYTHONPATH: it enables monitoring in a process that imports torch.
+"""Enables monitoring in any process that imports torch. `collexport run` puts it on PYTHONPATH.
 
 Every Python of the job runs this, whatever its version and whether or not it has collexport. So it loads
 nothing that Python has not loaded already, and keeps to syntax that Python 2 can read.
@@ -10,7 +10,7 @@ import sys
 
 
 class _TorchFinder:
-    """As `probe.after_import`, which must not be loaded before it is needed."""
+    """Repeats `integrations.import_hook`, since collexport must not be loaded before it is needed."""
 
     is_asking = False
 
@@ -45,7 +45,7 @@ class _Loader:
         enable_by_default()
 
 
-def _make_way_for_the_users_own():
+def _import_users_sitecustomize():
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
     ours = sys.modules.pop(__name__)
@@ -60,4 +60,4 @@ def _make_way_for_the_users_own():
 
 if sys.version_info >= (3, 10):  # noqa: UP036
     sys.meta_path.insert(0, _TorchFinder())
-_make_way_for_the_users_own()
+_import_users_sitecustomize()

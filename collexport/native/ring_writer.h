@@ -12,9 +12,9 @@ using Record = std::array<int64_t, CAPTURED_FIELDS>;
 // Goes up in each forked child, which must not write to its parent's ring.
 inline std::atomic<int> forks{0};
 
-class Queue {
+class RingWriter {
  public:
-  Queue(void* memory, int64_t records_at, int64_t capacity)
+  RingWriter(void* memory, int64_t records_at, int64_t capacity)
       : cursor_(static_cast<Word*>(memory)),
         records_(cursor_ + records_at / sizeof(Word)),
         capacity_(capacity) {}

@@ -1,4 +1,4 @@
-// The dispatcher kernel. It asks Python what a call is when it first sees one like it, and remembers.
+// The dispatcher kernel. It asks Python for a plan at the first call of each kind, and caches the answer.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -6,7 +6,7 @@
 
 #include <unordered_map>
 
-#include "call.h"
+#include "tracked_call.h"
 
 extern "C" uint64_t collexport_stack_hash(void);
 
@@ -14,40 +14,40 @@ namespace collexport {
 
 using Count = std::atomic<int64_t>;
 
-// What all like calls share, as in capture.py. With no `sequence`, they are left to the Python kernel.
+// What all calls of one kind share, as in capture/state.py. With no `sequence`, the Python kernel takes them.
 struct Plan {
   std::shared_ptr<Count> sequence, all_messages;
-  std::shared_ptr<Queue> queue;  // with none, they are only counted
+  std::shared_ptr<RingWriter> writer;  // if null, the calls are only counted
   int64_t flags, operation, group, description, nbytes, peer, tag;
   bool lacks_future;
-  // On a device, as in device/calls.py: the backend's own stream, and the job's main one.
-  Marks* marks = nullptr;
-  std::optional<Handle> own_stream, main_stream;
+  // These are set for calls that are timed on a device, as in device/calls.py.
+  EventPool* pool = nullptr;
+  std::optional<Handle> backend_stream, main_stream;
 };
 
 inline std::atomic<bool> is_on{false};
-inline std::atomic<int64_t> epoch{0};                 // plans last for one
-inline std::atomic<int64_t> expired_description{-1};  // and until Python has forgotten their description
-inline thread_local Plan answer;                      // Python's to this thread
+inline std::atomic<int64_t> epoch{0};                 // a plan is valid for one epoch,
+inline std::atomic<int64_t> expired_description{-1};  // and until Python has evicted its metadata
+inline thread_local Plan answer;                      // Python's planner writes its result here
 
-// Where an operator's arguments are, as in descriptions.py.
-struct Layout {
+// Where an operator's arguments are, as in capture/call_metadata.py.
+struct OperatorLayout {
   size_t group, payload;
   std::optional<size_t> reduce_op;
   bool has_free_shapes;
 };
 
-class Kernel final : public c10::OperatorKernel {
+class DispatcherKernel final : public c10::OperatorKernel {
  public:
   static constexpr auto kKey = c10::DispatchKey::BackendSelect;
 
-  // Both handles are of operators with the same arguments as ours, and with kernels in Python.
-  Kernel(Layout layout, c10::OperatorHandle planner, c10::OperatorHandle in_python)
+  // Both handles are operators that take the same arguments as this one, and are implemented in Python.
+  DispatcherKernel(OperatorLayout layout, c10::OperatorHandle planner, c10::OperatorHandle in_python)
       : layout_(layout), planner_(planner), in_python_(in_python) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
-    // It is off before the interpreter shuts down, when neither its frames nor its kernels may be used.
+    // Capture is switched off before the interpreter shuts down, when Python's frames and kernels are unusable.
     if (!is_on) return op.redispatchBoxed(below, stack);
 
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
@@ -59,17 +59,17 @@ class Kernel final : public c10::OperatorKernel {
     }
     const int64_t sequence = (*plan.sequence)++;
     if (plan.all_messages) ++*plan.all_messages;
-    if (!plan.queue) return op.redispatchBoxed(below, stack);
+    if (!plan.writer) return op.redispatchBoxed(below, stack);
 
-    static Count numbers{int64_t{1} << 48};  // apart from the Python kernel's
+    static Count numbers{int64_t{1} << 48};  // far above the Python kernel's call numbers
     const int64_t nbytes = plan.nbytes >= 0 ? plan.nbytes : size_in_bytes(arguments[layout_.payload]);
-    auto call = std::shared_ptr<Call>(new Call{plan.queue, plan.flags, numbers++, plan.operation, plan.group,
-                                               plan.description, nbytes, plan.peer, plan.tag, sequence,
-                                               plan.marks});
+    std::shared_ptr<TrackedCall> call(
+        new TrackedCall{plan.writer, plan.flags, numbers++, plan.operation, plan.group, plan.description, nbytes,
+                        plan.peer, plan.tag, sequence, plan.pool});
     // A call inside this one may discard the plan.
     const bool lacks_future = plan.lacks_future;
-    const auto stream = call->current_stream(), own_stream = plan.own_stream, main_stream = plan.main_stream;
-    if (stream && plan.marks->is_capturing(*stream)) return op.redispatchBoxed(below, stack);
+    const auto stream = call->current_stream(), backend_stream = plan.backend_stream, main_stream = plan.main_stream;
+    if (stream && plan.pool->is_capturing(*stream)) return op.redispatchBoxed(below, stack);
     if (stream != main_stream && call->flags & FLAG_BLOCKING) {
       call->flags ^= FLAG_BLOCKING | FLAG_SIDE_STREAM;
     }
@@ -81,28 +81,28 @@ class Kernel final : public c10::OperatorKernel {
       call->end(FLAG_FAILED | (returns_work ? FLAG_REJECTED : 0));
       throw;
     }
-    if (stream) return follow_on_device(std::move(call), *stack, *stream, own_stream, main_stream);
+    if (stream) return track_on_device(std::move(call), *stack, *stream, backend_stream, main_stream);
     // On an accelerator, a callback on the Work changes when tensors are freed.
     if (!returns_work || call->flags & FLAG_UNTIMED || !stack->back().isObject()) return call->end();
-    follow(key, std::move(call), *stack->back().toObject(), lacks_future);
+    track_work(key, std::move(call), *stack->back().toObject(), lacks_future);
   }
 
  private:
-  // Each thread has its own, so that there is nothing to lock.
+  // Each thread has its own cache, so that there is nothing to lock.
   static std::unordered_map<uint64_t, Plan>& plans() {
     thread_local std::unordered_map<uint64_t, Plan> own;
     return own;
   }
 
   const Plan& plan_for(uint64_t key, c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments) const {
-    thread_local int64_t planned_in = -1;
+    thread_local int64_t cached_epoch = -1;
     auto& known = plans();
-    if (const int64_t now = epoch; planned_in != now || known.size() > MAX_DESCRIPTIONS) {
+    if (const int64_t now = epoch; cached_epoch != now || known.size() > MAX_DESCRIPTIONS) {
       known.clear();
-      planned_in = now;
+      cached_epoch = now;
     }
     const auto found = known.find(key);
-    if (found != known.end() && (!found->second.queue || found->second.description > expired_description)) {
+    if (found != known.end() && (!found->second.writer || found->second.description > expired_description)) {
       return found->second;
     }
     answer = {};
@@ -113,7 +113,8 @@ class Kernel final : public c10::OperatorKernel {
     return known[key] = std::exchange(answer, {});
   }
 
-  static void follow(uint64_t key, std::shared_ptr<Call> call, c10::ivalue::Object& box, bool lacks_future) {
+  static void track_work(uint64_t key, std::shared_ptr<TrackedCall> call, c10::ivalue::Object& box,
+                         bool lacks_future) {
     auto work = c10::static_intrusive_pointer_cast<c10d::Work>(box.getSlot(0).toCapsule());
     if (!work) return call->end();
     c10::intrusive_ptr<c10::ivalue::Future> future;
@@ -128,12 +129,12 @@ class Kernel final : public c10::OperatorKernel {
       future->addCallback([call](c10::ivalue::Future& done) { call->end(done.hasError() ? FLAG_FAILED : 0); });
     }
     box.setSlot(0, c10::IValue::make_capsule(
-                       c10::make_intrusive<WatchedWork>(std::move(work), std::move(call), bool(future))));
+                       c10::make_intrusive<TrackedWork>(std::move(work), std::move(call), bool(future))));
   }
 
   // A synchronous call has run on the caller's stream, although nccl2 returns a Work for it too.
-  static void follow_on_device(std::shared_ptr<Call> call, c10::Stack& stack, Handle stream,
-                               std::optional<Handle> own_stream, std::optional<Handle> main_stream) {
+  static void track_on_device(std::shared_ptr<TrackedCall> call, c10::Stack& stack, Handle stream,
+                              std::optional<Handle> backend_stream, std::optional<Handle> main_stream) {
     if (call->flags & (FLAG_BLOCKING | FLAG_SIDE_STREAM)) {
       call->end(0, stream);
       if (call->flags & FLAG_SIDE_STREAM) call->record(PHASE_WAIT, 0, main_stream);
@@ -141,9 +142,9 @@ class Kernel final : public c10::OperatorKernel {
     }
     const auto box = !stack.empty() && stack.back().isObject() ? stack.back().toObject() : nullptr;
     auto work = box ? c10::static_intrusive_pointer_cast<c10d::Work>(box->getSlot(0).toCapsule()) : nullptr;
-    if (!work || !own_stream) return call->end(FLAG_UNTIMED);
-    call->end(0, own_stream);
-    box->setSlot(0, c10::IValue::make_capsule(c10::make_intrusive<WatchedWork>(std::move(work), call, true)));
+    if (!work || !backend_stream) return call->end(FLAG_UNTIMED);
+    call->end(0, backend_stream);
+    box->setSlot(0, c10::IValue::make_capsule(c10::make_intrusive<TrackedWork>(std::move(work), call, true)));
   }
 
   struct Hash {
@@ -154,7 +155,7 @@ class Kernel final : public c10::OperatorKernel {
     }
   };
 
-  // Of all that a plan depends on. Sizes that may differ from call to call are left out.
+  // Hashes all that a plan depends on. Sizes that may differ from call to call are left out.
   uint64_t key_of(c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments) const {
     Hash hash, sizes;
     bool is_free = layout_.has_free_shapes;
@@ -204,7 +205,7 @@ class Kernel final : public c10::OperatorKernel {
     return total;
   }
 
-  const Layout layout_;
+  const OperatorLayout layout_;
   const c10::OperatorHandle planner_, in_python_;
 };
 

@@ -1,5 +1,5 @@
-/* Tells one call site from another without the GIL: only a thread itself changes its own frames.
- * This is C because Python's internal headers are. */
+/* Hashes the Python stack, to tell call sites apart. It needs no GIL, since only a thread itself changes
+ * its own frames. This is C because Python's internal headers are. */
 #define Py_BUILD_CORE
 #include <Python.h>
 #include <frameobject.h>
@@ -14,14 +14,14 @@ enum { MAX_DEPTH = 48 };
 
 #if PY_VERSION_HEX >= 0x030D0000
 #define EACH_FRAME _PyInterpreterFrame* frame = thread->current_frame; frame && depth--; frame = frame->previous
-#define PLACE (uint64_t) frame->instr_ptr
+#define INSTRUCTION (uint64_t) frame->instr_ptr
 #elif PY_VERSION_HEX >= 0x030B0000
 #define EACH_FRAME \
   _PyInterpreterFrame* frame = thread->cframe->current_frame; frame && depth--; frame = frame->previous
-#define PLACE (uint64_t) frame->prev_instr
+#define INSTRUCTION (uint64_t) frame->prev_instr
 #else
 #define EACH_FRAME PyFrameObject* frame = thread->frame; frame && depth--; frame = frame->f_back
-#define PLACE ((uint64_t)frame->f_code << 16 ^ (uint64_t)frame->f_lasti)
+#define INSTRUCTION ((uint64_t)frame->f_code << 16 ^ (uint64_t)frame->f_lasti)
 #endif
 
 uint64_t collexport_stack_hash(void) {
@@ -29,7 +29,7 @@ uint64_t collexport_stack_hash(void) {
   uint64_t hash = 0;
   int depth = MAX_DEPTH;
   if (thread) {
-    for (EACH_FRAME) hash = (hash ^ hash >> 29 ^ PLACE) * 0x9e3779b97f4a7c15;
+    for (EACH_FRAME) hash = (hash ^ hash >> 29 ^ INSTRUCTION) * 0x9e3779b97f4a7c15;
   }
   return hash;
 }

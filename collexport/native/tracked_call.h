@@ -1,14 +1,14 @@
-// One call, and how its wait and its end are seen. Nothing here touches Python.
+// Records the start, the wait and the end of one c10d call. Nothing here touches Python.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <memory>
 
-#include "marks.h"
-#include "queue.h"
+#include "event_pool.h"
+#include "ring_writer.h"
 
-// Their headers would double the time of the build.
+// These are declared here because their headers would double the time of the build.
 namespace torch::autograd {
 TORCH_API int get_current_graph_task_id();
 }
@@ -19,19 +19,18 @@ C10_EXPORT bool allow_inflight_collective_as_graph_input();
 
 namespace collexport {
 
-// It refers to no tensor and no Work.
-struct Call {
-  std::shared_ptr<Queue> queue;
+// It refers to no tensor and no Work, so it keeps none of the job's memory alive.
+struct TrackedCall {
+  std::shared_ptr<RingWriter> writer;
   int64_t flags, number, operation, group, description, nbytes, peer, tag, sequence;
-  Marks* marks;  // if it is timed on a device
+  EventPool* pool;  // null unless the call is timed on a device
   std::atomic<bool> is_open{true};
 
   void record(int64_t phase, int64_t more_flags = 0, std::optional<Handle> stream = {}) const {
     const int64_t time_ns = now_ns();
-    if (stream) more_flags |= marks->record(*stream) << LEAD_SHIFT;
-    queue->put({phase, time_ns, flags | more_flags,
-                torch::autograd::get_current_graph_task_id(), number, operation, group, description, nbytes,
-                peer, tag, sequence});
+    if (stream) more_flags |= pool->record(*stream) << LEAD_SHIFT;
+    writer->put({phase, time_ns, flags | more_flags, torch::autograd::get_current_graph_task_id(), number,
+                 operation, group, description, nbytes, peer, tag, sequence});
   }
 
   void end(int64_t more_flags = 0, std::optional<Handle> stream = {}) {
@@ -39,7 +38,7 @@ struct Call {
   }
 
   std::optional<Handle> current_stream() const {
-    return marks ? std::optional(marks->current_stream()) : std::nullopt;
+    return pool ? std::optional(pool->current_stream()) : std::nullopt;
   }
 };
 
@@ -65,13 +64,13 @@ class ForwardingWork : public c10d::Work {
 };
 
 // Stands in for the backend's Work, since only `wait()` ends a send, a receive or a reduce-scatter on gloo.
-// It lasts as long as the caller holds it, as that one would.
-class WatchedWork final : public ForwardingWork {
+// It lives for as long as the caller holds it, just as the backend's Work would.
+class TrackedWork final : public ForwardingWork {
  public:
-  WatchedWork(c10::intrusive_ptr<c10d::Work> work, std::shared_ptr<Call> call, bool ends_by_itself)
+  TrackedWork(c10::intrusive_ptr<c10d::Work> work, std::shared_ptr<TrackedCall> call, bool ends_by_itself)
       : ForwardingWork(std::move(work)), call_(std::move(call)), ends_by_itself_(ends_by_itself) {}
 
-  ~WatchedWork() override {
+  ~TrackedWork() override {
     if (!ends_by_itself_) call_->end(FLAG_UNTIMED);
   }
 
@@ -97,14 +96,14 @@ class WatchedWork final : public ForwardingWork {
   }
 
  private:
-  // The backend's Work does this for itself, but it is we who were registered.
+  // The backend's Work unregisters itself, but torch has registered this wrapper instead.
   void leave_registry() {
     if (c10d::allow_inflight_collective_as_graph_input()) {
       c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
     }
   }
 
-  const std::shared_ptr<Call> call_;
+  const std::shared_ptr<TrackedCall> call_;
   const bool ends_by_itself_;
   std::atomic<bool> was_waited_for_{false};
 };

@@ -1,4 +1,4 @@
-// The twin of collexport/probe/device/event_pool.py, which both kernels use where this one is loaded.
+// The pool of CUDA events in C++. collexport/probe/device/event_pool.py documents its methods.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -14,7 +14,7 @@
 namespace collexport {
 
 using Handle = uintptr_t;  // of a stream or an event
-constexpr int64_t kNoMark = 0;
+constexpr int64_t kNoEvent = 0;
 
 inline int64_t now_ns() {
   timespec now;
@@ -22,7 +22,7 @@ inline int64_t now_ns() {
   return now.tv_sec * 1'000'000'000 + now.tv_nsec;
 }
 
-// Python finds these, so that the build needs neither CUDA's headers nor its libraries.
+// Python looks up these functions, so that the build needs neither CUDA's headers nor its libraries.
 struct Runtime {
   static constexpr int kNotReady = 600, kUnknown = 999;
   static constexpr unsigned kDisableTiming = 2;
@@ -38,7 +38,7 @@ struct Runtime {
   using Addresses = std::array<uintptr_t, 7>;
 };
 
-class Marks {
+class EventPool {
  public:
   using Between = std::optional<std::pair<int64_t, int64_t>>;
   static constexpr int64_t kPollNs = 1'000'000;
@@ -47,13 +47,13 @@ class Marks {
   std::atomic<bool> has_seen_capture{false};
   std::atomic<int64_t> polled_ns{0};
 
-  Marks(int device, int64_t size, bool is_timed, const Runtime::Addresses& addresses)
+  EventPool(int device, int64_t size, bool has_timestamps, const Runtime::Addresses& addresses)
       : runtime_(std::bit_cast<Runtime>(addresses)),
         device_(c10::DeviceType::CUDA, device),
-        is_timed_(is_timed),
+        has_timestamps_(has_timestamps),
         events_(size + 1),
         polled_(size + 1) {
-    for (int64_t mark = size; mark > kNoMark; mark--) free_.push_back(mark);
+    for (int64_t id = size; id > kNoEvent; id--) free_.push_back(id);
   }
 
   Handle current_stream() const {
@@ -63,26 +63,26 @@ class Marks {
   }
 
   int64_t take() {
-    return guarded(kNoMark, [&] { return take_free(); });
+    return guarded(kNoEvent, [&] { return take_free(); });
   }
 
-  Handle event(int64_t mark) const { return events_.at(mark); }
+  Handle handle(int64_t id) const { return events_.at(id); }
 
-  void release(int64_t mark) {
+  void release(int64_t id) {
     std::lock_guard lock(mutex_);
-    if (const auto polled = std::exchange(polled_.at(mark), nullptr)) polled->event = 0;
-    free_.push_back(mark);
+    if (const auto polled = std::exchange(polled_.at(id), nullptr)) polled->event = 0;
+    free_.push_back(id);
   }
 
   int64_t record(Handle stream) {
-    return guarded(kNoMark, [&] {
-      const int64_t mark = is_captured(stream) ? kNoMark : take_free();
-      if (!mark || !succeeds(runtime_.record(events_[mark], stream))) return kNoMark;
-      if (!is_timed_) {
+    return guarded(kNoEvent, [&] {
+      const int64_t id = is_captured(stream) ? kNoEvent : take_free();
+      if (!id || !succeeds(runtime_.record(events_[id], stream))) return kNoEvent;
+      if (!has_timestamps_) {
         std::lock_guard lock(mutex_);
-        unreached_[stream].push_back(polled_[mark] = std::make_shared<Polled>(Polled{events_[mark]}));
+        unreached_[stream].push_back(polled_[id] = std::make_shared<Polled>(Polled{events_[id]}));
       }
-      return mark;
+      return id;
     });
   }
 
@@ -90,13 +90,13 @@ class Marks {
     return guarded(false, [&] { return is_captured(stream) && (has_seen_capture = true); });
   }
 
-  auto elapsed(int64_t previous, const std::vector<int64_t>& marks, bool in_order) {
+  auto elapsed(int64_t previous, const std::vector<int64_t>& ids, bool in_order) {
     std::vector<std::optional<double>> gaps_ms;
-    for (const int64_t mark : marks) {
+    for (const int64_t id : ids) {
       auto& gap_ms = gaps_ms.emplace_back();
-      if (float ms; succeeds(runtime_.elapsed(&ms, events_.at(previous ? previous : mark), events_.at(mark)))) {
+      if (float ms; succeeds(runtime_.elapsed(&ms, events_.at(previous ? previous : id), events_.at(id)))) {
         gap_ms = ms;
-        previous = mark;
+        previous = id;
       } else if (in_order) {
         break;
       }
@@ -107,7 +107,7 @@ class Marks {
   bool poll() {
     while (!is_stopping_.exchange(false) && !error) {
       const int64_t began_ns = now_ns();
-      look();
+      poll_once();
       polled_ns = began_ns;
       const int64_t next_ns = (now_ns() / kPollNs + 1) * kPollNs;
       const timespec next{next_ns / 1'000'000'000, next_ns % 1'000'000'000};
@@ -118,16 +118,16 @@ class Marks {
 
   void stop_polling() { is_stopping_ = true; }
 
-  std::vector<Between> polled(const std::vector<int64_t>& marks) {
+  std::vector<Between> polled(const std::vector<int64_t>& ids) {
     std::lock_guard lock(mutex_);
     std::vector<Between> found;
-    for (const int64_t mark : marks) found.push_back(polled_.at(mark)->between_ns);
+    for (const int64_t id : ids) found.push_back(polled_.at(id)->between_ns);
     return found;
   }
 
  private:
   struct Polled {
-    Handle event;  // 0 once its mark has been released
+    Handle event;  // 0 once the event has been released
     Between between_ns;
   };
 
@@ -157,16 +157,16 @@ class Marks {
 
   int64_t take_free() {
     std::unique_lock lock(mutex_);
-    if (free_.empty() || error) return kNoMark;
-    const int64_t mark = free_.back();
+    if (free_.empty() || error) return kNoEvent;
+    const int64_t id = free_.back();
     free_.pop_back();
     lock.unlock();
-    const unsigned flags = is_timed_ ? 0 : Runtime::kDisableTiming;
-    return events_[mark] || succeeds(runtime_.create_event(&events_[mark], flags)) ? mark : kNoMark;
+    const unsigned flags = has_timestamps_ ? 0 : Runtime::kDisableTiming;
+    return events_[id] || succeeds(runtime_.create_event(&events_[id], flags)) ? id : kNoEvent;
   }
 
   // A stream reaches its events in order, so only the first of each is queried.
-  void look() {
+  void poll_once() {
     std::unique_lock lock(mutex_);
     for (auto& [stream, queue] : unreached_) {
       for (; !queue.empty(); queue.pop_front()) {
@@ -182,43 +182,43 @@ class Marks {
 
   const Runtime runtime_;
   const c10::Device device_;
-  const bool is_timed_;
+  const bool has_timestamps_;
   std::vector<Handle> events_;
   std::atomic<bool> is_stopping_{false};
-  std::mutex mutex_;  // for the rest; never held during a call of the driver
+  std::mutex mutex_;  // guards the members below, and is never held during a call of the driver
   std::vector<int64_t> free_;
-  std::vector<std::shared_ptr<Polled>> polled_;                      // by mark
+  std::vector<std::shared_ptr<Polled>> polled_;                      // by event id
   std::map<Handle, std::deque<std::shared_ptr<Polled>>> unreached_;  // by stream
 };
 
-// The old NCCL backend ends its Work's profiling range while its own stream is current. Only there does it show.
-class Listener {
+// The old NCCL backend ends its Work's profiling range while its own stream is current. It shows nowhere else.
+class StreamFinder {
  public:
-  explicit Listener(const Marks& marks) : marks_(marks), callers_(marks.current_stream()) {}
+  explicit StreamFinder(const EventPool& pool) : pool_(pool), caller_stream_(pool.current_stream()) {}
 
   void begin() {
-    listening = this;
+    active = this;
     auto callback = at::RecordFunctionCallback(nullptr, [](const at::RecordFunction&, at::ObserverContext*) {
-      if (!listening) return;
-      if (const Handle now = listening->marks_.current_stream(); now != listening->callers_) listening->found_ = now;
+      if (!active) return;
+      if (const Handle now = active->pool_.current_stream(); now != active->caller_stream_) active->found_ = now;
     });
     handle_ = at::addThreadLocalCallback(callback.scopes({at::RecordScope::USER_SCOPE}));
   }
 
   std::optional<Handle> end() {
     at::removeCallback(handle_);
-    listening = nullptr;
+    active = nullptr;
     return found_;
   }
 
-  ~Listener() {
-    if (listening == this) end();
+  ~StreamFinder() {
+    if (active == this) end();
   }
 
  private:
-  static inline thread_local Listener* listening = nullptr;
-  const Marks& marks_;
-  const Handle callers_;
+  static inline thread_local StreamFinder* active = nullptr;
+  const EventPool& pool_;
+  const Handle caller_stream_;
   at::CallbackHandle handle_ = 0;
   std::optional<Handle> found_;
 };

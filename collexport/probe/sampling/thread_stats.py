@@ -1,0 +1,72 @@
+"""Reads what the Linux scheduler has counted for this process's threads. On other systems all is zero."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+MAX_THREADS = 256
+
+
+class ThreadId(NamedTuple):
+    ident: int
+    native_id: int
+
+
+def this_thread() -> ThreadId:
+    return ThreadId(threading.get_ident(), threading.get_native_id())
+
+
+class SchedulerStats(NamedTuple):
+    """One thread's totals since it started."""
+
+    cpu_ns: int = 0
+    run_queue_ns: int = 0  # runnable, but without a core
+    wakeups: int = 0
+
+
+def native_id_of(thread: threading.Thread) -> int | None:
+    """After a fork, Python 3.11 still has the parent's id for the main thread."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id
+
+
+def thread_cpu_ns(native_id: int) -> int:
+    """This is exact, and keeps the GIL. `pthread_getcpuclockid` could crash on a thread that has ended."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return time.clock_gettime_ns(~native_id << 3 | 6)
+    return 0
+
+
+def scheduling(native_id: int) -> SchedulerStats:
+    running_ns = thread_cpu_ns(native_id)
+    with suppress(OSError, ValueError), open(f"/proc/self/task/{native_id}/schedstat", "rb", 0) as file:
+        _, run_queue_ns, wakeups = map(int, file.read(256).split())
+        return SchedulerStats(running_ns, run_queue_ns, wakeups)
+    return SchedulerStats(running_ns)
+
+
+class NativeThreads:
+    """Measures the threads that Python did not start, such as OpenMP's and gloo's."""
+
+    def __init__(self) -> None:
+        self._totals: dict[int, SchedulerStats] = {}
+
+    def reset(self) -> None:
+        self._totals = {}
+
+    def since_last_time(self, python_ids: set[int]) -> tuple[int, int]:
+        """Returns their CPU time and their run-queue time since the previous call."""
+        before, self._totals = self._totals, {}
+        with suppress(OSError):
+            for native_id in sorted(set(map(int, os.listdir("/proc/self/task"))) - python_ids)[:MAX_THREADS]:
+                known = before.get(native_id)
+                is_idle = known is not None and known.cpu_ns == thread_cpu_ns(native_id)
+                self._totals[native_id] = known if known and is_idle else scheduling(native_id)
+        pairs = [(now, before[id]) for id, now in self._totals.items() if id in before]
+        return (
+            sum(max(0, now.cpu_ns - then.cpu_ns) for now, then in pairs),
+            sum(max(0, now.run_queue_ns - then.run_queue_ns) for now, then in pairs),
+        )
