@@ -16,7 +16,7 @@ import torch.testing._internal.distributed.fake_pg
 from transformer import Transformer, loss_on_next_batch
 
 import collexport
-from collexport.probe.sampling.thread_sampler import cpu_ns
+from collexport.probe.sampling.thread_stats import thread_cpu_ns
 
 CALLS = 300
 RATE = 1000
@@ -68,12 +68,12 @@ def gil(seconds=10):
     """By how much our thread's CPU time advances while this one, which always wants the GIL, stands still."""
     native_id, holds = _background().native_id, []
     os.sched_setaffinity(native_id, CORES - {min(CORES)} or CORES)
-    due, before_ns = time.monotonic(), cpu_ns(native_id)
+    due, before_ns = time.monotonic(), thread_cpu_ns(native_id)
     for _ in range(seconds * RATE):
         dist.all_reduce(tensor)
         due += 1 / RATE
         while True:
-            if (now_ns := cpu_ns(native_id)) - before_ns > 50_000:
+            if (now_ns := thread_cpu_ns(native_id)) - before_ns > 50_000:
                 holds.append((now_ns - before_ns) / 1e6)
             before_ns = now_ns
             if time.monotonic() >= due:
@@ -92,7 +92,7 @@ def _background():
 
 
 def _background_ns():
-    return cpu_ns(thread.native_id) if (thread := _background()) else 0
+    return thread_cpu_ns(thread.native_id) if (thread := _background()) else 0
 
 
 @functools.cache

@@ -47,7 +47,7 @@ class DispatcherKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
-    // Capture is switched off before the interpreter shuts down, when Python's frames and kernels are unusable.
+    // Capture is off while the interpreter shuts down, since Python's frames and kernels are unusable then.
     if (!is_on) return op.redispatchBoxed(below, stack);
 
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
@@ -64,11 +64,12 @@ class DispatcherKernel final : public c10::OperatorKernel {
     static Count numbers{int64_t{1} << 48};  // far above the Python kernel's call numbers
     const int64_t nbytes = plan.nbytes >= 0 ? plan.nbytes : size_in_bytes(arguments[layout_.payload]);
     std::shared_ptr<TrackedCall> call(
-        new TrackedCall{plan.writer, plan.flags, numbers++, plan.operation, plan.group, plan.description, nbytes,
-                        plan.peer, plan.tag, sequence, plan.pool});
+        new TrackedCall{plan.writer, plan.flags, numbers++, plan.operation, plan.group, plan.description,
+                        nbytes, plan.peer, plan.tag, sequence, plan.pool});
     // A call inside this one may discard the plan.
     const bool lacks_future = plan.lacks_future;
-    const auto stream = call->current_stream(), backend_stream = plan.backend_stream, main_stream = plan.main_stream;
+    const auto stream = call->current_stream();
+    const auto backend_stream = plan.backend_stream, main_stream = plan.main_stream;
     if (stream && plan.pool->is_capturing(*stream)) return op.redispatchBoxed(below, stack);
     if (stream != main_stream && call->flags & FLAG_BLOCKING) {
       call->flags ^= FLAG_BLOCKING | FLAG_SIDE_STREAM;

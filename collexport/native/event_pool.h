@@ -191,7 +191,7 @@ class EventPool {
   std::map<Handle, std::deque<std::shared_ptr<Polled>>> unreached_;  // by stream
 };
 
-// The old NCCL backend ends its Work's profiling range while its own stream is current. It shows nowhere else.
+// Finds the old NCCL backend's own stream, which is current only while it ends a Work's profiling range.
 class StreamFinder {
  public:
   explicit StreamFinder(const EventPool& pool) : pool_(pool), caller_stream_(pool.current_stream()) {}

@@ -1,4 +1,4 @@
-// The Python bindings, for collexport/probe/capture/native_kernel.py. Names in capitals are defined by compiler.py.
+// The Python bindings, for probe/capture/native_kernel.py. compiler.py defines the names in capitals.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <pthread.h>

@@ -46,7 +46,7 @@ class World:
 
     def close(self) -> None:
         capture_state.groups = None
-        work_tracking.tidy(older_than_ns=0)
+        work_tracking.release_stale(older_than_ns=0)
         self.store.release()
         if self._node_marker is not None:
             self._node_marker.release()

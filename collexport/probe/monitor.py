@@ -106,7 +106,7 @@ class _Monitor:
         """Monitoring begins before the ranks meet, or a job that aborts at once would leave no events."""
         with contained(CAPTURE_STAGE):
             self._load_default()
-            if self.settings is not None and rank >= 0:  # MPI tells the rank only later
+            if self.settings is not None and rank >= 0:  # with MPI, the rank is known only later
                 self._begin_world(rank, size, store, backends, is_connecting=True)
         try:
             yield
@@ -185,7 +185,7 @@ class _Monitor:
             Finalize(None, self._at_exit, exitpriority=0)
 
     def _at_exit(self) -> None:
-        """Without us the process would be gone, so a signal that tells it to go is no error."""
+        """Without us the process would be gone, so a signal that ends it here is not an error."""
         with contained("shutting down"), suppress(KeyboardInterrupt, SystemExit):
             from collexport.probe.capture import work_tracking
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from time import monotonic_ns
 
 from collexport.network import launcher
-from collexport.probe import expected_waits, preflight
+from collexport.probe import preflight, user_annotations
 from collexport.probe.capture import install, work_tracking
-from collexport.probe.capture.call_metadata import Descriptions
+from collexport.probe.capture.call_metadata import MetadataCache
 from collexport.probe.capture.state import capture_state
 from collexport.probe.default_group import World, set_timing
 from collexport.probe.device.timer import timer
@@ -108,7 +108,7 @@ class Session:
 
     def leave(self, exit_info: ExitInfo) -> None:
         self._disconnect()
-        work_tracking.tidy(older_than_ns=0)
+        work_tracking.release_stale(older_than_ns=0)
         self.sender.leave(exit_info)
 
     def abandon(self) -> None:
@@ -118,12 +118,12 @@ class Session:
 
     def _connect(self) -> None:
         capture_state.metadata_cache, capture_state.ring = self._batcher.descriptions, self._batcher.ring
-        expected_waits.on_change[:] = [self._record_expected_wait]
+        user_annotations.on_change[:] = [self._record_expected_wait]
         timer.on_sticky_error = self._leave_without_device
 
     def _disconnect(self) -> None:
-        capture_state.ring, capture_state.metadata_cache = None, Descriptions()
-        expected_waits.on_change.clear()
+        capture_state.ring, capture_state.metadata_cache = None, MetadataCache()
+        user_annotations.on_change.clear()
         timer.on_sticky_error, timer.is_watched = lambda text: None, False
         self._batcher.timeline.remove()
 
@@ -132,7 +132,7 @@ class Session:
         self.sender.leave(ExitInfo("failed", monotonic_ns(), error, is_device_error=True))
 
     def _record_expected_wait(self) -> None:
-        self._write_phase(EXPECT if expected_waits.open_blocks else UNEXPECT)
+        self._write_phase(EXPECT if user_annotations.open_blocks else UNEXPECT)
         self.sender.hurry()
 
     def _write_phase(self, phase: int) -> None:

@@ -1,4 +1,4 @@
-"""Accessors for private torch APIs. docs/limits.md says on which versions of torch they have run."""
+"""Accessors for private torch APIs. docs/limits.md lists the versions of torch that they have run on."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -57,7 +57,7 @@ def global_ranks(group: dist.ProcessGroup) -> list[int] | None:
 
 
 def sender_of(work: dist.Work) -> int:
-    """Returns the group rank that a finished receive from any source heard from."""
+    """Returns the group rank of the sender, for a finished receive from any source."""
     return work._source_rank()
 
 
@@ -98,7 +98,7 @@ def nccl2_stream(library: ctypes.CDLL, backend: Any) -> int | None:
 def reduce_op_number(boxed: Any) -> int | None:
     try:
         return int(boxed.op())
-    except AttributeError:  # torch 2.8 does not tell
+    except AttributeError:  # torch 2.8 does not expose it
         return None
 
 

@@ -75,7 +75,7 @@ def watch_graphs(**wrappers: Callable[[Any, Callable[[], Any]], Any]) -> None:
 
 
 def keep_graph_templates(made: Callable[[Any, bool], None]) -> None:
-    """Make each CUDAGraph with `keep_graph`, and tell `made` whether the job itself has asked for that."""
+    """Make each CUDAGraph with `keep_graph`, and pass `made` whether the job itself has asked for that."""
     graph_class: Any = torch.cuda.CUDAGraph
     if not hasattr(graph_class, "raw_cuda_graph_exec"):
         return
@@ -189,9 +189,8 @@ def watch_subgroups(
     @functools.wraps(register_group)
     def register_and_notify(pg: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
         register_group(pg, *args, **kwargs)
-        if (
-            torch_internals.global_ranks(pg) is not None
-        ):  # else `new_group` or `init_process_group` is still at work
+        # A group has no ranks yet while `new_group` or `init_process_group` is still making it.
+        if torch_internals.global_ranks(pg) is not None:
             made(pg)
 
     c10d._register_pg_in_world = register_and_notify

@@ -140,7 +140,7 @@ class Ring(RingView):
 
 
 class _Writer:
-    """It relies on the GIL. collexport/native/queue.h has the one that does not."""
+    """It relies on the GIL. collexport/native/ring_writer.h has the one that does not."""
 
     def __init__(self, memory: mmap.mmap, words: memoryview, capacity: int) -> None:
         self._memory, self._words, self._capacity = memory, words, capacity

@@ -10,7 +10,7 @@ from collexport.probe.sampling import gc_monitor
 @pytest.fixture
 def timeline():
     gc.disable()
-    timeline = gc_monitor.GcTimeline()
+    timeline = gc_monitor.GcMonitor()
     timeline.install()
     yield timeline
     timeline.remove()

@@ -31,7 +31,7 @@ on_expiry: list[Callable[[int], None]] = []  # called with the latest id that wa
 
 
 class OperatorLayout:
-    """Says which operation a c10d operator performs, and at which positions its arguments are."""
+    """Holds the operation that a c10d operator performs, and the positions of its arguments."""
 
     def __init__(self, name: str, arguments: list[str]) -> None:
         def position(*names: str) -> int | None:
@@ -86,7 +86,7 @@ class CallInfo:
     thread: ThreadId = field(default_factory=this_thread)
 
 
-class Descriptions:
+class MetadataCache:
     """Caches the metadata of the latest MAX_DESCRIPTIONS distinct calls, and copies it to shared memory."""
 
     def __init__(self, ring: Ring | None = None) -> None:

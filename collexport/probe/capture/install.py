@@ -29,7 +29,7 @@ def ensure_installed(world_size: int, wanted: str) -> GroupRegistry:
         (native or python_kernel).install()
         coalescing.watch()
         untraced(Finder.find_spec)  # compiled code may import
-        hook_thread.when_idle = work_tracking.tidy
+        hook_thread.when_idle = work_tracking.release_stale
     new_count = native.new_count if (native := _installed[0]) else itertools.count
     capture_state.groups = GroupRegistry(world_size, new_count)
     return capture_state.groups

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import torch.distributed as dist
 
-from collexport.probe import expected_waits, torch_internals
+from collexport.probe import torch_internals, user_annotations
 from collexport.protocol.events import NEW_GROUP_KEY, Group
 
 # Some jobs use a new tag for each message, or make groups without end. Beyond this many of either,
@@ -37,7 +37,7 @@ class GroupCounter:
 
     def describe(self) -> Group:
         # Only the id is kept: if another thread held the group for a moment, its destructor might run there.
-        if name := expected_waits.group_names.get(self.group_id):
+        if name := user_annotations.group_names.get(self.group_id):
             self._record = self._record._replace(label=name)
         return self._record
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from collexport.probe.capture.call_metadata import CallInfo, Descriptions, OperatorLayout, tensors
+from collexport.probe.capture.call_metadata import CallInfo, MetadataCache, OperatorLayout, tensors
 from collexport.probe.capture.callbacks import on_end, on_start
 from collexport.probe.capture.process_groups import GroupCounter, GroupRegistry
 from collexport.probe.log import report_bug
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class CaptureState:
-    """Says where the kernels write. Setting any attribute invalidates the native kernel's plans.
+    """Holds the kernels' destinations. Setting any attribute invalidates the native kernel's plans.
 
     With no ring and no hook the kernels record nothing but go on counting, so that this rank's sequence
     numbers still agree with the others' when it is enabled again.
@@ -28,7 +28,7 @@ class CaptureState:
         self.on_change: Callable[[], None] = lambda: None
         self.groups: GroupRegistry | None = None
         self.ring: Ring | None = None
-        self.metadata_cache = Descriptions()
+        self.metadata_cache = MetadataCache()
         self.graph: CapturedGraph | None = None  # while the job captures one
         self.broken = False
 

@@ -116,7 +116,7 @@ def _end_abandoned() -> None:
                 call.end(UNTIMED)
 
 
-def tidy(older_than_ns: int = HAND_OVER_NS) -> None:
+def release_stale(older_than_ns: int = HAND_OVER_NS) -> None:
     """A Work keeps its tensors alive, so none stays here for long even if nobody waits for it."""
     for thread in list(_handed_over):
         if monotonic_ns() - _handed_over.get(thread, (None, monotonic_ns()))[1] >= older_than_ns:

@@ -24,7 +24,7 @@ batches: dict[int, list["DeviceCall"]] = {}  # by the id of a group, while that 
 
 
 class DeviceLaunch(NamedTuple):
-    """Says on which streams a call is queued."""
+    """The streams on which a call is queued, and its flags there."""
 
     flags: int
     stream: int  # the caller's

@@ -58,7 +58,7 @@ class CapturedGraph:
         try:
             with runtime.on_device(self.device):
                 return runtime.is_capturing(current_stream(self.device))
-        except runtime.DeviceError:  # the job will hear of it from torch
+        except runtime.DeviceError:  # torch will raise this error to the job
             return False
 
     def add(self, count: Count, info: CallInfo, operation: int, nbytes: int, peer: int) -> int:

@@ -33,7 +33,7 @@ class MainStream:
         self._querying = threading.Lock()
 
     def note_call(self, device: int, stream: int) -> int:
-        """Returns the main stream. The native kernel tells us only of the calls that it has no plan for."""
+        """Returns the main stream. The native kernel calls this only when it makes a plan."""
         if self._wants_backward and backward_pass() != NO_BACKWARD:
             self._wants_backward = False
             after_backward_pass(untraced(lambda: self.confirm(current_stream(device))))

@@ -1,4 +1,4 @@
-"""Tells the `collexport run` that started this process, if any, where this rank's hub is."""
+"""Sends the address of this rank's hub to the `collexport run` that started this process, if any."""
 
 import json
 import os

@@ -28,7 +28,7 @@ def collections_so_far() -> list[int]:
     return [stats["collections"] for stats in gc.get_stats()]
 
 
-class GcTimeline:
+class GcMonitor:
     """Only the background thread may call its methods, except for `install` and `remove`."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Tells from a thread's stack what it is doing."""
+"""Reads threads' stacks, and classifies what a thread is doing."""
 
 import functools
 import gc

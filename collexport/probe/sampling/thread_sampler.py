@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from collexport.probe.sampling import stacks, thread_stats
-from collexport.probe.sampling.thread_stats import SchedulerStats, ThreadId, native_id_of
-from collexport.probe.sampling.thread_stats import scheduling as scheduling
+from collexport.probe.sampling.thread_stats import SchedulerStats, ThreadId, native_id_of, scheduling
 from collexport.protocol.events import SAMPLE_NS, SECOND_NS, Sample
 
 MAX_SAMPLES = 2048
@@ -29,11 +28,11 @@ class _Reading(NamedTuple):
     process_cpu_ns: int
 
 
-class Sampler:
+class ThreadSampler:
     """Takes one sample per batch, or `dense` ones if the hub asks. Create it on the training thread."""
 
     def __init__(self, device_share: Callable[[], float]) -> None:
-        """`device_share` tells for how much of the time since its last call the GPU had work."""
+        """`device_share` returns the share of the time since its last call in which the GPU had work."""
         self.thread = thread_stats.this_thread()
         self.dense = False
         self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)

@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 from time import monotonic_ns
 
-from collexport.probe import expected_waits
-from collexport.probe.capture.call_metadata import Descriptions
+from collexport.probe import user_annotations
+from collexport.probe.capture.call_metadata import MetadataCache
 from collexport.probe.default_group import World
 from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
 from collexport.probe.log import error_counts, unless_failed
-from collexport.probe.sampling import stacks, thread_sampler
-from collexport.probe.sampling.gc_monitor import GcTimeline, planned_every
-from collexport.probe.sampling.thread_sampler import Sampler
+from collexport.probe.sampling import stacks, thread_stats
+from collexport.probe.sampling.gc_monitor import GcMonitor, planned_every
+from collexport.probe.sampling.thread_sampler import ThreadSampler
 from collexport.protocol.events import (
     Batch,
     Event,
@@ -37,9 +37,9 @@ class Batcher:
     def __init__(self, job: JobInfo, source: RankIdentity, ring: Ring, world: World) -> None:
         self.job = job
         self.ring = ring
-        self.timeline = GcTimeline()
-        self.descriptions = Descriptions(ring)
-        self.sampler = Sampler(main_stream.take_busy_share)
+        self.timeline = GcMonitor()
+        self.descriptions = MetadataCache(ring)
+        self.sampler = ThreadSampler(main_stream.take_busy_share)
         self.source = source
         self.choices: list[InterfaceSelection] = []
         self._world = world
@@ -57,7 +57,7 @@ class Batcher:
         times_ns = columns[_TIME]
         no_counts = [array("q", [count]) * len(times_ns) for count in self.timeline.collections]
         pauses, counts = unless_failed("timing GC", lambda: self._collections(times_ns)) or ([], no_counts)
-        run_queue_ns = thread_sampler.scheduling(self.sampler.thread.native_id).run_queue_ns
+        run_queue_ns = thread_stats.scheduling(self.sampler.thread.native_id).run_queue_ns
         samples, native_run_queue_ns = unless_failed("sampling", self.sampler.take) or ([], None)
         stack = unless_failed("taking stacks", self._stack) if with_stack else None
         if "timing GC" in error_counts:
@@ -81,7 +81,7 @@ class Batcher:
             run_queue_ns=run_queue_ns,
             samples=samples,
             native_run_queue_ns=native_run_queue_ns,
-            expects_wait=bool(expected_waits.open_blocks),
+            expects_wait=bool(user_annotations.open_blocks),
             choices=self.choices,
             is_connecting=self.is_connecting,
             stack=stack,

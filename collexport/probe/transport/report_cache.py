@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from datetime import datetime
 
-from collexport.probe.capture.callbacks import finding_courier, on_finding
+from collexport.probe.capture.callbacks import finding_thread, on_finding
 from collexport.protocol import rank_table
 from collexport.protocol.events import JobInfo
 from collexport.protocol.wire import Reply
@@ -32,7 +32,7 @@ class Latest:
         changes = [replace(finding, cleared=True) for id, finding in before.items() if id not in after]
         changes += [finding for id, finding in after.items() if id not in before]
         for finding in changes if on_finding.handles else ():
-            finding_courier.post(finding)
+            finding_thread.post(finding)
 
     def current(self, problem: str | None) -> Report:
         if problem is not None:

@@ -168,7 +168,7 @@ class Sender:
         self._early_batches = min(self._early_batches + 1, MAX_EARLY_BATCHES)
         if self._interval < INTERVAL_SECONDS:
             self._interval = min(1.5 * self._interval, INTERVAL_SECONDS)
-        work_tracking.tidy()
+        work_tracking.release_stale()
         with self._changing:
             if self._paused_at is not None and time.monotonic() - self._paused_at >= PAUSE_SECONDS:
                 self.leave(ExitInfo("disabled", time.monotonic_ns()))

@@ -1,4 +1,4 @@
-"""What the script can tell collexport about the job: `name_group` and `expect_wait`.
+"""Implements `name_group` and `expect_wait`, with which the user's script annotates its job.
 
 `import collexport` loads this module, so it must not import torch.
 """
