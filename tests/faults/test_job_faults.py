@@ -131,8 +131,10 @@ def test_ctrl_c_while_we_wait_at_exit_leaves_no_traceback_and_no_callback(start,
                 Path("interrupted").touch()
                 signal.raise_signal(signal.SIGINT)
 
-        result = Path(f"result-{{rank}}.json")
-        atexit.register(lambda: result.write_text(json.dumps(len(work_tracking._callbacks))))
+        @atexit.register
+        def count_callbacks():
+            Path(f"result-{{rank}}.json").write_text(json.dumps(len(work_tracking._callbacks)))
+
         collexport.enable()
         dist.init_process_group("gloo")
         if (rank := dist.get_rank()) == 0:
