@@ -45,8 +45,8 @@ def assert_logged_once(job, stage):
 @pytest.mark.parametrize(
     ("stage", "owner", "name"),
     [
-        ("sampling", "sampling.thread_sampler.Sampler", "sample"),
-        ("timing GC", "sampling.gc_monitor.GcTimeline", "take_pauses"),
+        ("sampling", "sampling.thread_sampler.ThreadSampler", "sample"),
+        ("timing GC", "sampling.gc_monitor.GcMonitor", "take_pauses"),
     ],
 )
 def test_an_error_in_a_stage_switches_off_that_stage_alone(start, stage, owner, name):
@@ -69,7 +69,7 @@ def test_a_hang_is_still_found_where_no_stack_can_be_taken(start):
 @pytest.mark.usefixtures("capture")
 def test_a_rank_whose_capture_has_failed_is_not_accused_of_a_hang_that_it_waits_in(start):
     hang = "dist.recv(stop, 1) if rank == 0 else dist.barrier()"
-    changes = (LOOP, breaking("capture.call_metadata.Descriptions", "of_call")), (END, hang)
+    changes = (LOOP, breaking("capture.call_metadata.MetadataCache", "for_call")), (END, hang)
     job = start_changed(start, *changes, kind=Failing, hang_after_seconds=2)
     report = wait_for_ranks(job, "starting", lambda report: report["notes"])
     assert "goes on without capture" in report["notes"][0]
@@ -131,8 +131,10 @@ def test_ctrl_c_while_we_wait_at_exit_leaves_no_traceback_and_no_callback(start,
                 Path("interrupted").touch()
                 signal.raise_signal(signal.SIGINT)
 
-        result = Path(f"result-{{rank}}.json")
-        atexit.register(lambda: result.write_text(json.dumps(len(work_tracking._callbacks))))
+        @atexit.register
+        def count_callbacks():
+            Path(f"result-{{rank}}.json").write_text(json.dumps(len(work_tracking._callbacks)))
+
         collexport.enable()
         dist.init_process_group("gloo")
         if (rank := dist.get_rank()) == 0:
