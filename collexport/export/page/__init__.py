@@ -1,1 +1,1 @@
-"""A report as a web page: the hub's own, and the file that `analyze --html` writes."""
+"""Shows a report as a web page, both on the hub and in the file that `analyze --html` writes."""
