@@ -2,23 +2,24 @@
 
 import base64
 import html
-import http.client
 import json
+import logging
 import queue
 import re
+import ssl
 import threading
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable
-from urllib.parse import unquote, urlsplit
+from functools import partial
+from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from collexport.analysis.rank_names import who
 from collexport.export import text
 from collexport.report import Finding, Report
 
 TIMEOUT_SECONDS = 5.0
-# The pauses before further tries. Slack takes one message a second, and refuses a burst.
+# These are the pauses before each retry. Slack takes one message a second, and refuses a burst.
 RETRY_SECONDS = (1.0, 3.0)
 MAX_WAITING = 256
 # Slack splits a longer message.
@@ -27,12 +28,12 @@ _FIELDS = ("id", "since", "kind", "ranks", "nodes", "cause", "lost_fraction", "w
 
 
 def message(report: Report, finding: Finding) -> bytes:
-    """`text` is for people, and the finding's fields are for programs."""
+    """Build the JSON body, in which `text` is for people and the finding's fields are for programs."""
     culprits = f", {who(finding.ranks, finding.nodes)}" if finding.ranks else ""
     head = f"collexport: job {report.job} (run {report.run_id}): {finding.kind}{culprits}"
     head += f", cause {finding.cause}" * (finding.cause != "unknown")
     body = {
-        "text": _inert(f"{text.printable(head)}\n{text.appeared(finding)}"),
+        "text": _escape_for_chat(f"{text.printable(head)}\n{text.appeared(finding)}"),
         "mrkdwn": False,
         "unfurl_links": False,
         "job": report.job,
@@ -43,9 +44,9 @@ def message(report: Report, finding: Finding) -> bytes:
     return json.dumps(body).replace("<", r"\u003c").encode()
 
 
-def _inert(words: str) -> str:
-    """Slack's links and mentions need `<`. Its look-alikes also act on a bare `@channel`."""
-    if len(words) > MAX_TEXT_LENGTH:  # the remedy is at the end
+def _escape_for_chat(words: str) -> str:
+    """Slack's links and mentions need `<`. Other chat servers also act on a bare `@channel`."""
+    if len(words) > MAX_TEXT_LENGTH:  # The middle is cut, since the remedy is at the end.
         words = f"{words[: MAX_TEXT_LENGTH // 2]} … {words[-MAX_TEXT_LENGTH // 2 :]}"
     return re.sub(r"@(?=(all|channel|everyone|here)\b)", "@\N{ZERO WIDTH SPACE}", html.escape(words, False))
 
@@ -54,62 +55,72 @@ class Webhook:
     """Posts on a thread of its own, so that a dead endpoint never holds up the hub."""
 
     def __init__(self, url: str) -> None:
-        parts = urlsplit(url)
-        self._url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        import httpx  # It is slow to import, and most hubs have no webhook.
+
+        self._url = urlsplit(url)
         self._headers = {"Content-Type": "application/json", "User-Agent": "collexport"}
-        if parts.username is not None:
-            login = unquote(f"{parts.username}:{parts.password or ''}").encode()
+        if self._url.username is not None:
+            login = unquote(f"{self._url.username}:{self._url.password or ''}").encode()
             self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
-        # Proxy variables are for the way out of a cluster, which is where a webhook is, unless on loopback.
-        is_local = re.fullmatch(r"localhost|127[.\d]+|::1", parts.hostname or "")
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({} if is_local else None), _NoRedirects
-        )
-        self._waiting: queue.Queue[tuple[bytes, Callable[[str], None]]] = queue.Queue(MAX_WAITING)
+        # Unlike httpx.Client, a transport logs no URL, follows no redirect and reads no proxy variable.
+        # The context makes it trust the system's certificates, in place of those of certifi.
+        self._open_transport = partial(httpx.HTTPTransport, verify=ssl.create_default_context())
+        self._open_transport().close()  # This finishes the imports, for which an ending hub has no time.
+        logging.getLogger("httpcore").setLevel(logging.INFO)  # At DEBUG it logs where a redirect leads.
+        self._backlog: queue.Queue[tuple[bytes, Callable[[str], None]]] = queue.Queue(MAX_WAITING)
         threading.Thread(target=self._run, daemon=True).start()
 
     @property
     def is_idle(self) -> bool:
-        return not self._waiting.unfinished_tasks
+        return not self._backlog.unfinished_tasks
 
     def post(self, body: bytes, on_failure: Callable[[str], None]) -> None:
-        """`on_failure` gets the reason, on any thread."""
+        """Queue `body`. If it cannot be delivered, `on_failure` is called with the reason, on any thread."""
         try:
-            self._waiting.put_nowait((body, on_failure))
+            self._backlog.put_nowait((body, on_failure))
         except queue.Full:
             on_failure("it does not keep up")
 
     def _run(self) -> None:
         while True:
-            body, on_failure = self._waiting.get()
+            body, on_failure = self._backlog.get()
             for pause in (*RETRY_SECONDS, None):
-                problem, may_pass = self._try(body)
-                if not may_pass or pause is None:
+                problem, should_retry = self._send(body)
+                if not should_retry or pause is None:
                     break
                 time.sleep(pause)
             if problem:
                 on_failure(problem)
-            self._waiting.task_done()
+            self._backlog.task_done()
 
-    def _try(self, body: bytes) -> tuple[str | None, bool]:
-        """What went wrong, and whether to try again. One that has timed out may well have arrived."""
+    def _send(self, body: bytes) -> tuple[str | None, bool]:
+        """Post once, and return what went wrong and whether to retry."""
+        import httpx
+
         try:
-            self._opener.open(
-                urllib.request.Request(self._url, body, self._headers), None, TIMEOUT_SECONDS
-            ).close()
-        except urllib.error.HTTPError as error:
-            error.close()
-            return f"HTTP {error.code}", error.code == 429 or error.code >= 500
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = error.reason if isinstance(error, urllib.error.URLError) else error
-            if isinstance(cause, TimeoutError):
-                return f"no answer in {TIMEOUT_SECONDS:g} s", False
-            return getattr(cause, "strerror", None) or type(cause).__name__, isinstance(cause, OSError)
-        return None, False
+            timeout = {"timeout": httpx.Timeout(TIMEOUT_SECONDS).as_dict()}
+            url = self._url.geturl()
+            request = httpx.Request("POST", url, headers=self._headers, content=body, extensions=timeout)
+            with self._open_transport(proxy=_proxy_for(self._url)) as transport:
+                status = transport.handle_request(request).status_code
+        except httpx.TimeoutException:  # The post may well have arrived, so it is not repeated.
+            return f"no answer in {TIMEOUT_SECONDS:g} s", False
+        except Exception as error:  # A traceback would end the thread, and might quote the URL.
+            return _os_message(error) or type(error).__name__, isinstance(error, httpx.TransportError)
+        return None if 200 <= status < 300 else f"HTTP {status}", status == 429 or status >= 500
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET, and so lose the finding without a word."""
-
-    def redirect_request(self, *_: object, **__: object) -> None:
+def _proxy_for(url: SplitResult) -> str | None:
+    """Apply `http_proxy`, `https_proxy` and `no_proxy` by Python's rules. Loopback needs no proxy."""
+    is_loopback = re.fullmatch(r"localhost|127[.\d]+|::1", url.hostname or "")
+    proxy = getproxies().get(url.scheme)
+    if not proxy or is_loopback or proxy_bypass(url.netloc.rpartition("@")[2]):
         return None
+    return proxy if "://" in proxy and url.scheme == "http" else f"http://{proxy.split('://')[-1]}"
+
+
+def _os_message(error: BaseException | None) -> str | None:
+    """Find the system's message behind an error of httpx, whose own message may quote the URL."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__ or error.__context__
+    return error.strerror if error else None

@@ -1,4 +1,7 @@
 import base64
+import logging
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -70,6 +73,43 @@ def test_a_failing_endpoint_is_logged_once_and_its_url_never(monkeypatch, caplog
     assert reason in warning
     assert len(caplog.records) == 1
     assert SECRET not in warning + caplog.text
+
+
+def failures_of_a_post(url):
+    hook, failures = webhook.Webhook(url), []
+    hook.post(b"{}", failures.append)
+    wait_for(lambda: hook.is_idle, "the webhook")
+    return failures
+
+
+def test_no_log_level_shows_the_url_or_where_it_redirects(caplog):
+    caplog.set_level(logging.DEBUG)
+    with Endpoint(302) as endpoint:
+        assert failures_of_a_post(endpoint.url) == ["HTTP 302"]
+    assert SECRET not in caplog.text
+    assert "elsewhere" not in caplog.text
+
+
+def test_a_refused_connection_is_reported_in_the_systems_words():
+    assert failures_of_a_post(f"http://127.0.0.1:{free_port()}/{SECRET}") == ["Connection refused"]
+
+
+@pytest.mark.parametrize("prefix", ["http://", ""])
+def test_a_url_beyond_loopback_is_posted_through_the_proxy(monkeypatch, prefix):
+    with Endpoint() as proxy:
+        monkeypatch.setenv("http_proxy", f"{prefix}127.0.0.1:{proxy.server_port}")
+        monkeypatch.setenv("all_proxy", f"socks5://127.0.0.1:{free_port()}")
+        monkeypatch.setenv("no_proxy", "other.invalid")
+        assert failures_of_a_post("http://me:pass@chat.invalid/hook") == []
+    assert [path for path, _ in proxy.requests] == ["http://chat.invalid/hook"]
+
+
+def test_the_exporters_import_their_libraries_only_when_they_are_used():
+    source = """if True:
+        import sys, collexport.export.page.document, collexport.export.spans, collexport.export.webhook
+        assert not {"httpx", "jinja2", "opentelemetry"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", source], check=True)
 
 
 def test_a_hanging_endpoint_holds_up_nothing_and_the_backlog_is_bounded(monkeypatch):
