@@ -1,1 +1,1 @@
-"""The source of the Grafana dashboard and the alert rules. `make dashboards` writes their files."""
+"""Defines the Grafana dashboard and the alert rules. `make dashboards` writes their files."""

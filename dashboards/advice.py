@@ -1,4 +1,4 @@
-"""What an alert and the dashboard say about a finding, of which Prometheus knows only the labels."""
+"""Holds what alerts and the dashboard say about a finding, of which Prometheus knows only the labels."""
 
 from typing import NamedTuple
 

@@ -1,11 +1,11 @@
-"""The alert rules. None has a `for`, unless it says why: the hub reports a finding only once it is sure."""
+"""Defines the alert rules. Few need a `for`, since the hub reports a finding only once it is sure."""
 
 from collexport.report import ENDED_STATES
 from dashboards.advice import BY_CAUSE, BY_KIND
 
-# Up to a node's worth of culprits get an alert each. More share one, so that no finding is a storm of pages.
+# Up to a node's worth of culprits get an alert each. More share one, so that no finding floods the pager.
 MAX_ALERTS_PER_FINDING = 8
-# Six times the longest pause between one rank's batches in a job of 4,096.
+# This is six times the longest pause between one rank's batches in a job of 4,096.
 SILENT_SECONDS = 60
 # Drops come in bursts, and their alert should not resolve between two.
 DROPS_WINDOW = "5m"
@@ -17,7 +17,7 @@ _NAMED = "rank {{ .Labels.rank }} ({{ .Labels.node }})"
 
 
 def _ask(query: str, *labels: str) -> str:
-    """A template's query. `%s` in it stands for matchers on these labels of the alert, and on its job."""
+    """Build a query for an alert's template. `%s` stands for matchers on the alert's job and `labels`."""
     names = ("instance", "training_job", *labels)
     matchers = ",".join(f"{name}=%[{number}]q" for number, name in enumerate(names, 1))
     return f"printf `{query.replace('%s', matchers)}` {' '.join(f'$labels.{n}' for n in names)} | query"
@@ -33,7 +33,7 @@ _WHO = (
 
 
 def _by_cause(texts: dict[str, str]) -> str:
-    """A template that picks the text for the alert's cause. GC has alerts of its own."""
+    """Build a template that picks the text for the alert's cause. GC has alerts of its own."""
     causes = [cause for cause in texts if cause not in ("gc", "unknown")]
     cases = " ".join(f'if eq $labels.cause "{cause}" }}}}{texts[cause]}{{{{ else' for cause in causes)
     return "{{ " + cases + " }}" + texts["unknown"] + "{{ end }}"
@@ -89,7 +89,7 @@ def _events_dropped() -> dict[str, object]:
         _JOB + " drops events{{ range " + worst + " }}, most on " + _NAMED + "{{ end }}, "
         "so a culprit could go unseen",
         "Raise COLLEXPORT_QUEUE_SIZE, and check that the hub keeps up.",
-        wait="1m",  # else one failed scrape would later make old drops look new
+        wait="1m",  # Otherwise one failed scrape would later make old drops look new.
     )
 
 

@@ -1,4 +1,4 @@
-"""Each generated file, and what it must hold."""
+"""Builds the contents of the generated files."""
 
 import json
 
@@ -20,7 +20,7 @@ _Readable.add_representer(str, _Readable.represent_text)
 
 
 def generated() -> dict[str, str]:
-    """By path from the repository's root."""
+    """Return each file's content, by its path from the repository's root."""
     rules = {"groups": [{"name": "collexport", "rules": alerts.rules()}]}
     resource = {
         "apiVersion": "monitoring.coreos.com/v1",

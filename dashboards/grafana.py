@@ -1,4 +1,4 @@
-"""The dashboard: what it shows, and in which order."""
+"""Defines the Grafana dashboard's panels and their order."""
 
 from grafana_foundation_sdk.builders import common as options
 from grafana_foundation_sdk.builders import dashboard as parts
@@ -11,7 +11,7 @@ from dashboards import panels, queries
 from dashboards.advice import BY_CAUSE, BY_KIND
 
 UID = "collexport"
-# The default of MIN_LOST_FRACTION, and a loss that is worth a restart.
+# The thresholds are the default of MIN_LOST_FRACTION, and a loss that is worth a restart.
 LOSS_COLOURS = ((0.05, "orange"), (0.25, "red"))
 STATE_COLOURS: dict[State, str] = {
     "starting": "blue",
@@ -231,7 +231,7 @@ def dashboard() -> model.Dashboard:
 
 
 def _completed(board: model.Dashboard) -> model.Dashboard:
-    """The SDK does not number panels, and sets some fields that Grafana's schema does not have."""
+    """Number the panels, which the SDK does not do, and clear the fields that Grafana's schema lacks."""
     for number, panel in enumerate(board.panels or (), 1):
         panel.id_val = number
         if isinstance(panel, model.Panel) and isinstance(panel.options, table.Options):

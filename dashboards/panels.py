@@ -1,4 +1,4 @@
-"""The kinds of panel that the dashboard is made of, and their looks."""
+"""Builds and styles each kind of panel that the dashboard uses."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 SOURCE = common.DataSourceRef(type_val="prometheus", uid="${datasource}")
-# The colour of what is not known. Missing data must never look healthy.
+# What is not known is grey, since missing data must never look healthy.
 GREY = "#808080"
 
 
@@ -46,7 +46,7 @@ def _stat(title: str, description: str, missing: str) -> stat.Panel:
 
 
 def words(title: str, description: str, expression: str, label: str, missing: str) -> stat.Panel:
-    """A label of each series, in large letters."""
+    """Show one label of each series in large letters."""
     return (
         _stat(title, description, missing)
         .with_target(_labels_now(expression))
@@ -85,7 +85,7 @@ def listing(title: str, description: str, expression: str, columns: Mapping[str,
 
 
 def bars(title: str, description: str, expression: str, legend: str) -> statetimeline.Panel:
-    """A bar for each series, for as long as it exists."""
+    """Draw a bar for each series, for as long as it exists."""
     return (
         statetimeline.Panel()
         .title(title)
@@ -122,7 +122,7 @@ def graph(title: str, description: str, unit: str, lines: Mapping[str, str]) -> 
 
 
 def ranking(title: str, description: str, unit: str, lines: Mapping[str, str]) -> timeseries.Panel:
-    """A graph whose legend has the worst series first. A second query is a dashed line to compare with."""
+    """Draw a graph whose legend has the worst series first. A second query is a dashed baseline."""
     legend = (
         options.VizLegendOptions()
         .show_legend(True)

@@ -1,4 +1,4 @@
-"""The dashboard's PromQL.
+"""Holds the dashboard's PromQL queries.
 
 Two jobs with hubs of their own can share a name, so no query sums over `instance`. A plain `topk` would
 choose anew at each step and draw hundreds of lines, so the series are chosen once, for the whole range.
@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from dashboards.advice import KINDS_WITH_CAUSE
 
-# About as many lines as can be told apart by their colour.
+# About this many lines can be told apart by their colour.
 TOP = 8
 # Culprits are drawn beside the top ones: a fault of the last minutes is small in the sum over a day.
 CULPRITS = 4
@@ -38,7 +38,7 @@ def _top(labels: str, metric: str, *matchers: str) -> str:
 
 
 def _culprits(*matchers: str) -> str:
-    """Those that stand come first, since the reader was paged for them. Then the costliest of the past."""
+    """Select the active culprits, for which the reader was paged, and then the costliest past ones."""
     costs = _of_job(_COST, 'rank!=""', *matchers)
     ranked = f"{costs} @ end() + 1 or max_over_time({costs}[$__range] @ end())"
     return f"topk({CULPRITS}, max by ({_RANK}) ({ranked}))"
@@ -58,7 +58,7 @@ def _relabel(series: str, label: str, sources: str, pattern: str, replacement: s
 
 
 def _with_why(findings: str) -> str:
-    """The label `why` is the key of the finding's advice."""
+    """Add the label `why`, which is the key of the finding's advice."""
     return _relabel(findings, "why", "kind:cause", f"(?:{'|'.join(KINDS_WITH_CAUSE)}):(.*)|(.*):.*", "$1$2")
 
 
@@ -75,7 +75,7 @@ def _few_of_each(findings: str) -> str:
 
 
 def _by_urgency(read: Callable[[str], str]) -> str:
-    """The findings' costs, with what has stopped the job above all that slows it."""
+    """Select the findings' costs, ranking what has stopped the job above all that slows it."""
     stopping = _of_job(_COST, 'kind=~"' + "|".join(STOPPING) + '"')
     return f"{read(stopping)} + 1 or {read(_of_job(_COST))}"
 

@@ -1,1 +1,1 @@
-"""What the analysis found, as text, metrics and spans."""
+"""Presents what the analysis found as text, metrics, spans, webhook posts and a web page."""

@@ -1,4 +1,4 @@
-"""Several jobs in one list, the worst first."""
+"""Summarizes several jobs in one list, with the worst first."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -13,7 +13,7 @@ _ORDER = ("hung", "failed", "silent", "degraded", "unknown", "stopped", "startin
 
 @dataclass(frozen=True)
 class Entry:
-    """The head of a job's report, and how long ago the hub last heard any of its ranks."""
+    """Holds the main fields of a job's report, and the time since the hub last heard from any rank."""
 
     job: str
     run_id: str
@@ -28,11 +28,8 @@ class Entry:
 
     @property
     def is_silent(self) -> bool:
-        return (
-            self.state not in ENDED_STATES
-            and not self.ranks_reporting
-            and self.silence_seconds > SILENT_SECONDS
-        )
+        is_overdue = not self.ranks_reporting and self.silence_seconds > SILENT_SECONDS
+        return is_overdue and self.state not in ENDED_STATES
 
     @property
     def label(self) -> str:
@@ -52,17 +49,15 @@ def entry_of(report: Report, silence_seconds: float) -> Entry:
 
 
 def worst_first(entries: Iterable[Entry]) -> list[Entry]:
-    """Only a slow job's loss counts, or jitter would shuffle the healthy ones."""
+    """Sort by state, and the degraded jobs also by loss. Jitter would keep shuffling the healthy ones."""
     return sorted(
         entries, key=lambda e: (_ORDER.index(e.label), -e.lost_fraction * (e.state == "degraded"), e.job)
     )
 
 
 def as_text(entries: Iterable[Entry]) -> str:
-    rows = [("job", "run", "state", "ranks", "")]
+    rows = [["job", "run", "state", "ranks", ""]]
     for entry in worst_first(entries):
         ranks = f"{entry.ranks_reporting}/{entry.world_size}"
-        rows.append(
-            (printable(entry.job), printable(entry.run_id), entry.label, ranks, printable(entry.headline))
-        )
+        rows.append([*map(printable, (entry.job, entry.run_id, entry.label, ranks, entry.headline))])
     return "\n".join(aligned(rows)) if len(rows) > 1 else "no job is running."

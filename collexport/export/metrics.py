@@ -1,4 +1,4 @@
-"""Prometheus metrics, built at scrape time from each job's report and totals."""
+"""Builds the Prometheus metrics at scrape time, from each job's snapshot."""
 
 import itertools
 from collections import Counter
@@ -25,7 +25,8 @@ MIN_SHARE_OF_DELAY = 0.01
 
 _CAUSES = get_args(Cause)
 _FINDING = ("kind", "rank", "node", "cause")
-# Name, then type, labels beside `training_job`, and help.
+_BY_GENERATION, _BY_OPERATION = ("rank", "generation"), ("operation", "group")
+# Each metric has a type, its labels besides `training_job`, and a help text.
 METRICS = {
     "collexport_job_state": ("gauge", ("state",), "1 for the state that the job is in."),
     "collexport_lost_ratio": ("gauge", (), "Share of time that the job would save with equally fast ranks."),
@@ -44,22 +45,14 @@ METRICS = {
         "Events lost because the rank's queue was full.",
     ),
     "collexport_wait_seconds_total": ("counter", ("rank",), "Time spent waiting for other ranks to arrive."),
-    "collexport_gc_collections_total": (
-        "counter",
-        ("rank", "generation"),
-        "Runs of Python's garbage collector.",
-    ),
-    "collexport_gc_pause_seconds_total": (
-        "counter",
-        ("rank", "generation"),
-        "Time spent collecting garbage.",
-    ),
+    "collexport_gc_collections_total": ("counter", _BY_GENERATION, "Runs of Python's garbage collector."),
+    "collexport_gc_pause_seconds_total": ("counter", _BY_GENERATION, "Time spent collecting garbage."),
     "collexport_collective_duration_seconds": (
         "histogram",
-        ("operation", "group"),
+        _BY_OPERATION,
         "Time from start to end of each rank's call.",
     ),
-    "collexport_collective_bytes_total": ("counter", ("operation", "group"), "Payload of all ranks' calls."),
+    "collexport_collective_bytes_total": ("counter", _BY_OPERATION, "Payload of all ranks' calls."),
     "collexport_rank_info": (
         "gauge",
         ("rank", "node", "capture"),
@@ -74,6 +67,8 @@ _FAMILIES = {"gauge": GaugeMetricFamily, "counter": CounterMetricFamily, "histog
 
 @dataclass(frozen=True)
 class JobView:
+    """Holds what a scrape reads from one job."""
+
     label: str
     snapshot: Snapshot
     worst: WorstRanks
@@ -85,11 +80,11 @@ class JobView:
 
 def render(jobs: Sequence[JobView]) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Jobs(jobs))
+    registry.register(_JobsCollector(jobs))
     return generate_latest(registry)
 
 
-class _Jobs(Collector):
+class _JobsCollector(Collector):
     def __init__(self, jobs: Sequence[JobView]) -> None:
         self._jobs = jobs
 
@@ -99,7 +94,7 @@ class _Jobs(Collector):
             for name, (kind, labels, text) in METRICS.items()
         }
         for job in self._jobs:
-            for name, labels, *value in itertools.chain(_verdict(job), _details(job)):
+            for name, labels, *value in itertools.chain(_verdict_samples(job), _counter_samples(job)):
                 families[f"collexport_{name}"].add_metric([job.label, *map(str, labels)], *value)
         return families.values()
 
@@ -108,7 +103,7 @@ _Sample = tuple[str, tuple[object, ...], float]
 _Histogram = tuple[str, tuple[object, ...], list[tuple[str, int]], float]
 
 
-def _verdict(job: JobView) -> Iterator[_Sample]:
+def _verdict_samples(job: JobView) -> Iterator[_Sample]:
     report = job.snapshot.report
     for state in get_args(State):
         yield "job_state", (state,), state == report.state
@@ -117,10 +112,10 @@ def _verdict(job: JobView) -> Iterator[_Sample]:
     yield "probe_errors_total", (), job.snapshot.probe_errors
     yield "spans_sent_total", (), job.spans_sent
     yield "spans_dropped_total", (), job.spans_dropped
-    is_history = report.state == "failed" or job.silence_seconds > STALE_SECONDS
+    is_outdated = report.state == "failed" or job.silence_seconds > STALE_SECONDS
     for finding in report.findings:
         # The report of a job that has ended keeps its findings, but only what ended it goes on alerting.
-        if report.state in ("finished", "stopped") or (is_history and finding.kind in SLOW_KINDS):
+        if report.state in ("finished", "stopped") or (is_outdated and finding.kind in SLOW_KINDS):
             continue
         culprits = list(zip(map(str, finding.ranks), finding.nodes, strict=True))
         for rank, node in culprits[:MAX_LISTED] or [("", "")]:
@@ -128,16 +123,16 @@ def _verdict(job: JobView) -> Iterator[_Sample]:
             yield "finding_lost_ratio", (finding.kind, rank, node, finding.cause), finding.lost_fraction
 
 
-def _details(job: JobView) -> list[_Sample | _Histogram]:
-    """One job's trouble must not spoil the scrape of all."""
+def _counter_samples(job: JobView) -> list[_Sample | _Histogram]:
+    """Return no samples after an error, so that one job cannot spoil the scrape of the others."""
     try:
-        return [*_ranks(job), *_traffic(job)]
+        return [*_rank_samples(job), *_traffic_samples(job)]
     except Exception as error:
         job.on_error(error)
         return []
 
 
-def _ranks(job: JobView) -> Iterator[_Sample]:
+def _rank_samples(job: JobView) -> Iterator[_Sample]:
     ranks, counts = job.snapshot.counters.ranks, partial(_counts, job)
     listed: Iterable[int] = ranks
     rows: list[tuple[object, Iterable[tuple[Series, int]]]] = []
@@ -156,7 +151,7 @@ def _ranks(job: JobView) -> Iterator[_Sample]:
 
 
 def _counts(job: JobView, rank: int) -> Iterator[tuple[Series, int]]:
-    """Times are in nanoseconds."""
+    """Yield the value of each of a rank's counters, with times in nanoseconds."""
     counters, delays_ns = job.snapshot.counters.ranks[rank], job.snapshot.caused_delay_ns
     yield ("collectives_total", ()), counters.calls
     yield ("events_dropped_total", ()), counters.latest.dropped
@@ -179,7 +174,7 @@ def _worst_first(job: JobView) -> Iterator[int]:
     yield from (info.rank for info in job.snapshot.report.ranks if info.dropped)
 
 
-def _traffic(job: JobView) -> Iterator[_Sample | _Histogram]:
+def _traffic_samples(job: JobView) -> Iterator[_Sample | _Histogram]:
     bounds = [*map(str, DURATION_BOUNDS_SECONDS), "+Inf"]
     for (number, group), traffic in sorted(job.snapshot.counters.traffic.items()):
         operation = Operation(number)

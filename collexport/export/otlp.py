@@ -1,4 +1,4 @@
-"""The OpenTelemetry SDK, set up from the OTEL_* variables, with a count of the spans that it loses."""
+"""Sets up the OpenTelemetry SDK from the OTEL_* variables, and counts the spans that it sends or drops."""
 
 import os
 import threading
@@ -9,14 +9,15 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-RUN_ID = "collexport.run_id"
+from collexport.export.spans import RUN_ID
+
 DEFAULT_QUEUE_SIZE = 2048
 # The SDK's own default, 5 s, is as long as a hub may outlive its job.
 DEFAULT_DELAY_MILLISECONDS = 1000
 
 
 class Otlp:
-    """Raises ValueError, with the remedy, if the variables ask for something that cannot be done."""
+    """Holds the tracer. Creating it raises ValueError, with the remedy, if the variables cannot be obeyed."""
 
     def __init__(self) -> None:
         self.sent: Counter[str] = Counter()  # by run id
@@ -28,21 +29,17 @@ class Otlp:
 
         resource = Resource.create({"service.name": "collexport"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        # Where an argument is None, the SDK reads the variable itself.
+        delay = None if "OTEL_BSP_SCHEDULE_DELAY" in os.environ else DEFAULT_DELAY_MILLISECONDS
+        batch_size = None if "OTEL_BSP_MAX_EXPORT_BATCH_SIZE" in os.environ else min(512, self._queue_size)
+        exporter = _CountingExporter(_exporter(), self)
         self._provider.add_span_processor(
-            BatchSpanProcessor(
-                _Counting(_exporter(), self),
-                schedule_delay_millis=None
-                if "OTEL_BSP_SCHEDULE_DELAY" in os.environ
-                else DEFAULT_DELAY_MILLISECONDS,
-                max_export_batch_size=None
-                if "OTEL_BSP_MAX_EXPORT_BATCH_SIZE" in os.environ
-                else min(512, self._queue_size),
-            )
+            BatchSpanProcessor(exporter, schedule_delay_millis=delay, max_export_batch_size=batch_size)
         )
         self.tracer = self._provider.get_tracer("collexport")
 
     def reserve(self, run_id: str, spans: int) -> bool:
-        """Claim room for a whole trace. The SDK's queue would drop single spans, and tell nobody."""
+        """Claim room for a whole trace. The SDK's queue would drop single spans, and do so silently."""
         with self._lock:
             if self._queued + spans > self._queue_size:
                 self.dropped[run_id] += spans
@@ -50,19 +47,19 @@ class Otlp:
             self._queued += spans
             return True
 
-    def account(self, spans: Sequence[ReadableSpan], sent: bool) -> None:
+    def count_exported(self, spans: Sequence[ReadableSpan], sent: bool) -> None:
         with self._lock:
             self._queued -= len(spans)
             (self.sent if sent else self.dropped).update(str((s.attributes or {}).get(RUN_ID)) for s in spans)
 
     def flush(self, seconds: float) -> None:
-        """On a thread, since the SDK waits for a dead endpoint whatever time limit it is given."""
+        """Shut the SDK down on a thread, since it waits for a dead endpoint whatever its timeout."""
         thread = threading.Thread(target=self._provider.shutdown, daemon=True)
         thread.start()
         thread.join(seconds)
 
 
-class _Counting(SpanExporter):
+class _CountingExporter(SpanExporter):
     def __init__(self, exporter: SpanExporter, otlp: Otlp) -> None:
         self._exporter = exporter
         self._otlp = otlp
@@ -72,7 +69,7 @@ class _Counting(SpanExporter):
         try:
             result = self._exporter.export(spans)
         finally:
-            self._otlp.account(spans, sent=result is SpanExportResult.SUCCESS)
+            self._otlp.count_exported(spans, sent=result is SpanExportResult.SUCCESS)
         return result
 
     def shutdown(self) -> None:

@@ -1,7 +1,8 @@
-"""The page's twin in a terminal. Strings go to rich as `Text`, in which brackets are no markup."""
+"""Draws the screen of `status --watch`. Strings go to rich as `Text`, in which brackets are not markup."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.padding import Padding
@@ -12,7 +13,7 @@ from collexport.export.heat_map import LEVELS, HeatMap, Row, level
 from collexport.export.text import printable
 from collexport.report import Finding, Report
 
-_TONES = {
+_STATE_COLOURS = {
     "healthy": "green",
     "degraded": "dark_orange",
     "hung": "red",
@@ -20,7 +21,7 @@ _TONES = {
     "finished": "blue",
     "stopped": "blue",
 }
-# By level. The height alone tells it, for a terminal without colours.
+# There is one cell for each level. Its height shows the level also in a terminal without colours.
 _CELLS = (
     *(("·", "dim"), ("▁", "gold3"), ("▂", "gold3"), ("▃", "orange1")),
     *(("▄", "dark_orange"), ("▆", "dark_orange3"), ("▇", "orange_red1")),
@@ -38,53 +39,47 @@ class Screen:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         """What matters most comes first, since a short terminal cuts the end off."""
         report, is_stale = self.report, self.warning is not None
-        tone = "bright_black" if is_stale else _TONES.get(report.state, "bright_black")
+        colour = "bright_black" if is_stale else _STATE_COLOURS.get(report.state, "bright_black")
         if self.warning is not None:
             yield _text(self.warning, "bold black on yellow")
+        prefix = "last seen: " if is_stale and report.state != "unknown" else ""
         yield Text.assemble(
-            _text(
-                f" {'last seen: ' * (is_stale and report.state != 'unknown')}{report.state.upper()} ",
-                f"bold reverse {tone}",
-            ),
+            _text(f" {prefix}{report.state.upper()} ", f"bold reverse {colour}"),
             _text(f" {report.job}", "bold"),
             _text(f"  {report.ranks_reporting} of {report.world_size} ranks reporting", "dim"),
         )
-        yield _text(f"{report.summary}.", f"bold {tone}")
+        yield _text(f"{report.summary}.", f"bold {colour}")
         if report.findings:
-            yield _fix(report.findings[0])
+            yield _remedy(report.findings[0])
         if self.heat is not None:
-            yield Padding(_heat(self.heat, options.max_width), (1, 0, 0, 0))
+            yield Padding(_heat_table(self.heat, options.max_width), (1, 0, 0, 0))
         for finding in report.findings:
             yield Text()
-            yield Text.assemble(_text(f"{finding.kind}: ", f"bold {tone}"), _text(finding.summary))
+            yield Text.assemble(_text(f"{finding.kind}: ", f"bold {colour}"), _text(finding.summary))
             for line in finding.evidence.get("details", ()):
                 yield Padding.indent(_text(line), 2)
             if finding is not report.findings[0]:
-                yield Padding.indent(_fix(finding), 2)
+                yield Padding.indent(_remedy(finding), 2)
         yield Text()
         for line in (*report.notes, f"run {report.run_id or 'not begun'}, as of {report.generated_at}"):
             yield _text(line, "dim")
 
 
-def _heat(heat: HeatMap, width: int) -> Table:
+def _heat_table(heat: HeatMap, width: int) -> Table:
     rows, count = [*heat.singled_out, *heat.rows], len(heat.times) - 1
     names = [_text(f"{row.label} {row.node}".strip(), "bold dark_orange" * row.is_culprit) for row in rows]
     name_width = min(NAME_WIDTH, max(name.cell_len for name in names))
-    room = max(1, width - name_width - SUM_WIDTH - 2)
-    spans = [
-        range(i * count // room, max(i * count // room + 1, (i + 1) * count // room)) for i in range(room)
-    ]
+    chart_width = max(1, width - name_width - SUM_WIDTH - 2)
+    edges = [i * count // chart_width for i in range(chart_width + 1)]
+    columns_by_cell = [range(begin, max(begin + 1, end)) for begin, end in pairwise(edges)]
     table = Table.grid(padding=(0, 1))
-    for column_width in (name_width, room, SUM_WIDTH):
+    for column_width in (name_width, chart_width, SUM_WIDTH):
         table.add_column(width=column_width, no_wrap=True)
     for name, row in zip(names, rows, strict=True):
-        table.add_row(
-            name,
-            Text.assemble(*(_cell(row, span) for span in spans)),
-            Text("hang" if row.awaited else f"{row.share:4.0%}"),
-        )
+        cells = Text.assemble(*(_cell(row, columns) for columns in columns_by_cell))
+        table.add_row(name, cells, Text("hang" if row.awaited else f"{row.share:4.0%}"))
     first, last = heat.times[0], f"{heat.times[-1]} UTC"
-    table.add_row("", _text(first + last.rjust(room - len(first)), "dim"))
+    table.add_row("", _text(first + last.rjust(chart_width - len(first)), "dim"))
     meanings = [(_CELLS[level(share)], f"{share:.0%}") for share in LEVELS] + [(_UNKNOWN, "not known")]
     meanings += [(_AWAITED, "hung")] * any(row.awaited for row in rows)
     legend = Text(" ").join(Text.assemble(cell, (f" {meaning}", "dim")) for cell, meaning in meanings)
@@ -99,7 +94,7 @@ def _cell(row: Row, columns: Sequence[int]) -> tuple[str, str]:
     return _CELLS[level(sum(known) / len(known))] if known else _UNKNOWN
 
 
-def _fix(finding: Finding) -> Text:
+def _remedy(finding: Finding) -> Text:
     return Text.assemble(("Fix: ", "bold"), _text(finding.remedy))
 
 

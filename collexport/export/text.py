@@ -1,4 +1,4 @@
-"""A report and its findings as text, for the job's log and the terminal."""
+"""Formats a report and its findings as text, for the job's log and the terminal."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from collexport.analysis.rank_names import who
 from collexport.report import SLOW_KINDS, Finding, Report
 
 MAX_RANK_ROWS = 16
+_RANK_COLUMNS = ("rank", "node", "pid", "collectives", "dropped")
 
 
 def appeared(finding: Finding) -> str:
@@ -23,24 +24,19 @@ def cleared(finding: Finding) -> str:
 
 
 def full(report: Report) -> str:
-    """The verdict first, then the job, then its ranks."""
-    lines = [_with_its_end(finding) for finding in report.findings] or [printable(f"{report.summary}.")]
-    run = f" (run {report.run_id})" if report.run_id else ""
-    lines += [
-        "",
-        printable(
-            f"job {report.job}{run}: {report.state}, "
-            f"{report.ranks_reporting} of {report.world_size} ranks reporting"
-        ),
+    """Format the whole report: first the verdict, then the job, and then its ranks."""
+    lines = [_finding_with_period(finding) for finding in report.findings] or [
+        printable(f"{report.summary}.")
     ]
+    run = f" (run {report.run_id})" if report.run_id else ""
+    reporting = f"{report.ranks_reporting} of {report.world_size} ranks reporting"
+    lines += ["", printable(f"job {report.job}{run}: {report.state}, {reporting}")]
     culprits = {rank for finding in report.findings for rank in finding.ranks}
     shown = sorted(report.ranks, key=lambda info: info.rank not in culprits)[:MAX_RANK_ROWS]
-    rows: list[tuple[str, ...]] = [("rank", "node", "pid", "collectives", "dropped")] if shown else []
+    rows: list[Sequence[str]] = [_RANK_COLUMNS] if shown else []
     for info in sorted(shown, key=lambda info: info.rank):
-        rows.append(
-            (str(info.rank), printable(info.node), str(info.pid), str(info.collectives), str(info.dropped))
-        )
-    if not any(info.pid for info in shown):  # another tool's trace
+        rows.append([printable(str(getattr(info, column))) for column in _RANK_COLUMNS])
+    if not any(info.pid for info in shown):  # Another tool's trace has only ranks and their collectives.
         rows = [(row[0], row[3]) for row in rows]
     lines += [f"  {line}" for line in aligned(rows)]
     if len(report.ranks) > len(shown):
@@ -48,7 +44,7 @@ def full(report: Report) -> str:
     return "\n".join([*lines, *[""] * bool(report.notes), *map(printable, report.notes)])
 
 
-def _with_its_end(finding: Finding) -> str:
+def _finding_with_period(finding: Finding) -> str:
     over = f"It began at {finding.since} and was over by {finding.evidence.get('cleared_at')}."
     return appeared(finding) + f"\n  {printable(over)}" * finding.cleared
 
@@ -66,5 +62,5 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from the job: they must not move the cursor or fake a line of the log."""
+    """Escape control characters, so that a name from the job cannot move the cursor or fake a log line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

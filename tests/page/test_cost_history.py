@@ -1,4 +1,4 @@
-"""What the hub keeps for the heat map."""
+"""Tests the cost history that the hub keeps, and the heat map that is drawn from it."""
 
 import pickle
 
@@ -19,9 +19,9 @@ def heat_of(watched, max_rows=32):
 
 def test_no_lost_time_goes_missing_as_the_columns_widen():
     watched = Watched(training(collects(seconds=1), 500, 1), batch_ns=2 * SECOND_NS)
-    chronicle, totals = watched.snapshot.cost_history, watched.snapshot.caused_delay_ns
-    assert chronicle.column_ns == 8 * SECOND_NS
-    assert sum(chronicle.lost_ns[2]) == pytest.approx(totals[2, "gc"] + totals[2, "unknown"], rel=1e-3)
+    history, totals = watched.snapshot.cost_history, watched.snapshot.caused_delay_ns
+    assert history.column_ns == 8 * SECOND_NS
+    assert sum(history.lost_ns[2]) == pytest.approx(totals[2, "gc"] + totals[2, "unknown"], rel=1e-3)
     assert heat_of(watched).rows[2].share == pytest.approx(1 / 6, abs=0.01)
 
 
