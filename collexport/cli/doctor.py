@@ -8,7 +8,7 @@ from functools import partial
 
 from collexport.cli import report_output
 from collexport.cli.exit_codes import COULD_NOT_TELL, FINDING, NO_FINDING, CommandError, say, settings
-from collexport.doctor import node
+from collexport.doctor import node_check
 from collexport.doctor.launch import Launch, launch_of
 from collexport.doctor.report import Checkup
 from collexport.network.host import Host, this_host
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("the interfaces cannot be listed here. doctor needs Linux, and a netlink socket.")
     backends = [arguments.backend] if arguments.backend else list(BACKENDS)
     if arguments.export:
-        for line, remark in node.exports(host, backends):
+        for line, remark in node_check.exports(host, backends):
             if line:
                 print(line)
             if remark:
@@ -58,20 +58,20 @@ def run(arguments: argparse.Namespace) -> int:
         _examine_links(launch, host, arguments)
     if arguments.group:
         raise CommandError("--group needs ranks. Run `torchrun … -m collexport doctor --group …`.")
-    return _show(node.examine(host, settings().node_name, backends), arguments)
+    return _show(node_check.run(host, settings().node_name, backends), arguments)
 
 
 def _examine_links(launch: Launch, host: Host, arguments: argparse.Namespace) -> None:
     if (highest := max(map(max, arguments.group), default=0)) >= launch.size:
         raise CommandError(f"--group names rank {highest}, and the launch has ranks 0 to {launch.size - 1}.")
     try:
-        from collexport.doctor.steps import Examination
+        from collexport.doctor.steps import LinkCheck
     except ImportError as error:
         raise CommandError(
             f"the links cannot be checked ({error}). Run doctor with the job's Python."
         ) from None
-    examination = Examination(launch, arguments.backend, arguments.timeout)
-    code = examination.run(host, settings(), arguments.group, partial(_show, arguments=arguments))
+    check = LinkCheck(launch, arguments.backend, arguments.timeout)
+    code = check.run(host, settings(), arguments.group, partial(_show, arguments=arguments))
     os._exit(code)  # a step may still hang on its thread, and the backend's destructor would wait for it
 
 
@@ -79,7 +79,7 @@ def _show(checkup: Checkup, arguments: argparse.Namespace) -> int:
     print(json.dumps(checkup.to_dict(), indent=2) if arguments.json else checkup.as_text(), flush=True)
     if any(finding.kind in arguments.fail_on for finding in checkup.findings):
         return FINDING
-    return COULD_NOT_TELL if checkup.doubt else NO_FINDING
+    return COULD_NOT_TELL if checkup.error else NO_FINDING
 
 
 def _ranks(text: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""This process's place in a launch, from the variables of torchrun or of srun."""
+"""Reads this process's rank and the store's address from the variables of torchrun or srun."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Launch(NamedTuple):
 
 
 def launch_of(variables: Mapping[str, str]) -> Launch | None:
-    """None with no launcher. Raises ValueError, with the remedy, if its variables do not do."""
+    """Return None without a launcher. Raise ValueError, with the remedy, if its variables are invalid."""
     if variables.get("RANK") and variables.get("WORLD_SIZE"):
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
     elif variables.get("SLURM_STEP_NUM_TASKS", "1") != "1":

@@ -1,4 +1,4 @@
-"""What doctor has found, as JSON and as text."""
+"""Holds the result of `collexport doctor`, and formats it as JSON or as text."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
@@ -42,15 +42,15 @@ class Checkup:
     checks: list[Check] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    doubt: str | None = None  # why it could not be completed
+    error: str | None = None  # why the checkup could not be completed
 
     @property
     def state(self) -> str:
-        return "degraded" if self.findings else "unknown" if self.doubt else "healthy"
+        return "degraded" if self.findings else "unknown" if self.error else "healthy"
 
     @property
     def summary(self) -> str:
-        return self.findings[0].summary if self.findings else self.doubt or "nothing is wrong"
+        return self.findings[0].summary if self.findings else self.error or "nothing is wrong"
 
     def add_finding(
         self, kind: Kind, ranks: list[int], summary: str, remedy: str, **evidence: object
@@ -72,21 +72,21 @@ class Checkup:
         )
         self.findings.append(finding)
 
-    def name(self, link: Link) -> str:
+    def link_name(self, link: Link) -> str:
         ends = (self.ranks[link.source], self.ranks[link.destination])
         return " -> ".join(f"rank {end.rank} ({end.node})" for end in ends)
 
     def to_dict(self) -> dict[str, Any]:
         parts = asdict(self)
-        parts["notes"] += filter(None, [parts.pop("doubt")])
+        parts["notes"] += filter(None, [parts.pop("error")])
         return {"schema_version": SCHEMA_VERSION, "state": self.state, "summary": self.summary, **parts}
 
     def as_text(self) -> str:
-        """The verdict comes last, where a long table leaves it in view."""
+        """The verdict comes last, so that a long table does not push it off the screen."""
         checks = [(c.name, rank_list(c.ranks), "ok" if c.passed else "FAILED") for c in self.checks]
         verdict = [*map(text.appeared, self.findings), *map(text.printable, self.notes)]
-        if self.doubt or not self.findings:
-            verdict.append(text.printable(f"{self.doubt or self.summary}."))
+        if self.error or not self.findings:
+            verdict.append(text.printable(f"{self.error or self.summary}."))
         blocks = [
             _table(("node", "ranks", "backend", "interface", "address"), self._node_rows()),
             _table(("link", "latency", "bandwidth", "state"), [*map(self._link_row, self.links)]),
@@ -106,7 +106,12 @@ class Checkup:
     def _link_row(self, link: Link) -> tuple[str, ...]:
         latency = "" if link.latency_seconds is None else f"{link.latency_seconds * 1000:.3f} ms"
         bandwidth = "" if link.bytes_per_second is None else rate(link.bytes_per_second)
-        return self.name(link), latency, bandwidth, link.state if link.state == "ok" else link.state.upper()
+        return (
+            self.link_name(link),
+            latency,
+            bandwidth,
+            link.state if link.state == "ok" else link.state.upper(),
+        )
 
 
 def rate(bytes_per_second: float) -> str:
@@ -115,6 +120,6 @@ def rate(bytes_per_second: float) -> str:
 
 
 def _table(head: tuple[str, ...], rows: list[Any]) -> str:
-    """Without the columns that are empty."""
+    """Format a table, leaving out its empty columns."""
     columns = [[*map(text.printable, column)] for column in zip(head, *rows, strict=True) if any(column[1:])]
     return "\n".join(text.aligned(list(zip(*columns, strict=True))))

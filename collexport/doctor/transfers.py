@@ -1,4 +1,4 @@
-"""What doctor sends through the backend. Any of it may hang, so the caller sets the limit."""
+"""Runs doctor's test transfers through the backend. Any of them may hang, so the caller sets a timeout."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from collexport.doctor.launch import Launch
 
-# Far beyond our own limits: when its timeout passes, NCCL aborts the process.
+# This is far beyond our own timeouts, because NCCL aborts the process when its timeout passes.
 BACKEND_TIMEOUT = timedelta(hours=1)
 PINGS = 20
 # Messages grow until one takes this long, so that a slow link is not kept busy for minutes.
@@ -34,12 +34,12 @@ class Transfers:
     def connect(self, store: Any) -> None:
         self._select_device()
         dist.init_process_group(self._backend, None, BACKEND_TIMEOUT, self._size, self._rank, store)
-        # NCCL connects only now. One value, since a link that loses large packets is to be named later.
+        # NCCL connects only now. The tensor is tiny, so that a later step names a link that drops large ones.
         dist.all_reduce(value := self._tensor([0]))
         value.item()
 
     def pass_token(self) -> bool:
-        """Each rank's token goes all the way round. An isend and then an irecv would deadlock on NCCL."""
+        """Pass each rank's token round the ring. An isend and then an irecv would deadlock on NCCL."""
         self._select_device()
         token, is_right = self._tensor([self._rank]), True
         while self._size > 1 and self.shifts < self._size:
@@ -52,8 +52,8 @@ class Transfers:
             is_right &= token.item() == (self._rank - self.shifts) % self._size
         return is_right
 
-    def sum(self, ranks: Sequence[int] | None) -> bool:
-        """Whether an all-reduce among these ranks, or among all, gives what it should."""
+    def check_all_reduce(self, ranks: Sequence[int] | None) -> bool:
+        """Return whether an all-reduce among `ranks`, or among all ranks, gives the right sum."""
         self._select_device()
         group = None if ranks is None else dist.new_group(list(ranks), BACKEND_TIMEOUT)
         if self._rank not in (members := ranks or range(self._size)):
@@ -63,37 +63,37 @@ class Transfers:
         return torch.equal(values, pattern * sum(rank + 1 for rank in members))
 
     def measure(self, destination: int) -> tuple[float, float]:
-        """The latency in seconds, and the bytes per second. That rank must call `echo`."""
+        """Return the link's latency in seconds and its bytes per second. `destination` must call `echo`."""
         self._select_device()
-        latency = min(self._time(destination, 1) for _ in range(PINGS)) / 2
+        latency = min(self._time_message(destination, 1) for _ in range(PINGS)) / 2
         for nbytes in SIZES:
-            if (seconds := self._time(destination, nbytes)) > ENOUGH_SECONDS:
+            if (seconds := self._time_message(destination, nbytes)) > ENOUGH_SECONDS:
                 break
         repeats = REPEATS if seconds < 5 * ENOUGH_SECONDS else 0
-        seconds = min([seconds, *(self._time(destination, nbytes) for _ in range(repeats))])
-        self._one(dist.isend, self._tensor([0]), destination)
+        seconds = min([seconds, *(self._time_message(destination, nbytes) for _ in range(repeats))])
+        self._p2p(dist.isend, self._tensor([0]), destination)
         return latency, nbytes / seconds
 
     def echo(self, source: int) -> None:
         self._select_device()
         size = self._tensor([0])
-        while nbytes := int(self._one(dist.irecv, size, source).item()):
+        while nbytes := int(self._p2p(dist.irecv, size, source).item()):
             message = torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
-            self._one(dist.isend, size, source)
-            self._one(dist.irecv, message, source)
-            self._one(dist.isend, size, source)
+            self._p2p(dist.isend, size, source)
+            self._p2p(dist.irecv, message, source)
+            self._p2p(dist.isend, size, source)
 
-    def _time(self, destination: int, nbytes: int) -> float:
-        """From when the receiver is ready until it has confirmed."""
+    def _time_message(self, destination: int, nbytes: int) -> float:
+        """Time one message, from when the receiver is ready until it has confirmed the receipt."""
         size, message = self._tensor([nbytes]), torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
-        self._one(dist.isend, size, destination)
-        self._one(dist.irecv, size, destination)
+        self._p2p(dist.isend, size, destination)
+        self._p2p(dist.irecv, size, destination)
         began = time.perf_counter()
-        self._one(dist.isend, message, destination)
-        self._one(dist.irecv, size, destination)
+        self._p2p(dist.isend, message, destination)
+        self._p2p(dist.irecv, size, destination)
         return time.perf_counter() - began
 
-    def _one(self, operation: Callable[..., Any], tensor: torch.Tensor, peer: int) -> torch.Tensor:
+    def _p2p(self, operation: Callable[..., Any], tensor: torch.Tensor, peer: int) -> torch.Tensor:
         self._exchange(dist.P2POp(operation, tensor, peer))
         return tensor
 
@@ -107,6 +107,6 @@ class Transfers:
         return torch.tensor(values, device=self._device)
 
     def _select_device(self) -> None:
-        """Each step runs on a new thread."""
+        """The current CUDA device is set per thread, and each step runs on a new thread."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)

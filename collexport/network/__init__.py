@@ -1,1 +1,1 @@
-"""Which interface NCCL and gloo will choose, and whether that can work. It needs no torch."""
+"""Predicts which interface NCCL and gloo will choose, and whether that can work, without using torch."""

@@ -1,4 +1,4 @@
-"""What is wrong with the ranks' choices, taken together. It reads nothing, so the hub can use it too."""
+"""Finds problems among the interfaces that the ranks have chosen. It does no I/O, so the hub can use it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,15 +9,15 @@ from typing import NamedTuple
 from collexport.protocol.events import InterfaceSelection
 
 # Each address is tried against the routes of this many other nodes.
-WITNESSES = 9
+MAX_COMPARED_NODES = 9
 _TITLES = {"nccl": "NCCL"}
 
 
 class RankInterface(NamedTuple):
-    """A rank's choice, and where it was made."""
+    """Holds the interface that one rank has chosen for one backend."""
 
     rank: int
-    network: str  # as in a Source
+    network: str  # the network namespace, as in RankIdentity
     choice: InterfaceSelection
 
 
@@ -25,69 +25,67 @@ class RankInterface(NamedTuple):
 class NetworkProblem:
     backend: str
     flaw: str  # a Flaw, `same_address` or `unreachable`
-    seats: Sequence[RankInterface]  # the words are about the first
+    seats: Sequence[RankInterface]  # `problem` and `remedy` describe the first
     problem: str
     remedy: str
 
     @property
     def ranks(self) -> list[int]:
-        return sorted(seat.rank for seat in self.seats)
+        return sorted(each.rank for each in self.seats)
 
 
-def mistakes(seats: Iterable[RankInterface], has_several_nodes: bool = False) -> list[NetworkProblem]:
-    """Nodes count by their network namespace here: containers that share one can use loopback."""
+def mistakes(interfaces: Iterable[RankInterface], has_several_nodes: bool = False) -> list[NetworkProblem]:
+    """A node here is a network namespace, since containers that share one can use loopback."""
     by_backend = defaultdict(list)
-    for seat in sorted(seats, key=lambda seat: seat.rank):
-        by_backend[seat.choice.backend].append(seat)
-    is_spread = has_several_nodes or len({seat.network for own in by_backend.values() for seat in own}) > 1
+    for each in sorted(interfaces, key=lambda each: each.rank):
+        by_backend[each.choice.backend].append(each)
+    is_spread = has_several_nodes or len({each.network for own in by_backend.values() for each in own}) > 1
     found: list[NetworkProblem] = []
     for own in by_backend.values():
-        found += _of_their_own(seat for seat in own if is_spread or seat.choice.flaw == "missing")
-        found += _between([seat for seat in own if seat.choice.flaw in (None, "spare")])
+        found += _local_problems(each for each in own if is_spread or each.choice.flaw == "missing")
+        found += _problems_between_nodes([each for each in own if each.choice.flaw in (None, "spare")])
     return found
 
 
-def _of_their_own(seats: Iterable[RankInterface]) -> Iterator[NetworkProblem]:
+def _local_problems(interfaces: Iterable[RankInterface]) -> Iterator[NetworkProblem]:
     by_flaw = defaultdict(list)
-    for seat in seats:
-        if seat.choice.flaw:
-            by_flaw[seat.choice.flaw].append(seat)
+    for each in interfaces:
+        if each.choice.flaw:
+            by_flaw[each.choice.flaw].append(each)
     for flaw, same in by_flaw.items():
         first = same[0].choice
         yield NetworkProblem(first.backend, flaw, same, first.problem, first.remedy)
 
 
-def _between(seats: list[RankInterface]) -> Iterator[NetworkProblem]:
-    holders = Counter(address for _, address in {(seat.network, seat.choice.address) for seat in seats})
-    if twins := [seat for seat in seats if holders[seat.choice.address] > 1]:
-        remedy = (
-            "Give the containers the host's network, or addresses of their own; or name another interface"
-        )
-        yield _mistake("same_address", twins, "and another node has the same address", remedy)
+def _problems_between_nodes(interfaces: list[RankInterface]) -> Iterator[NetworkProblem]:
+    endpoints = {(each.network, each.choice.address): each for each in interfaces}
+    nodes_by_address = Counter(address for _, address in endpoints)
+    if duplicates := [each for each in interfaces if nodes_by_address[each.choice.address] > 1]:
+        fix = "Give the containers the host's network, or addresses of their own; or name another interface"
+        yield _problem("same_address", duplicates, "and another node has the same address", fix)
 
-    witnesses = list({seat.network: seat for seat in reversed(seats)}.values())[-WITNESSES:]
-    cut_off = {}
-    for key, seat in {(seat.network, seat.choice.address): seat for seat in seats}.items():
-        others = [witness for witness in witnesses if witness.network != seat.network]
-        barred = [witness for witness in others if not _has_route(witness.choice, seat.choice.address)]
-        if 2 * len(barred) > len(others):
-            cut_off[key] = barred[-1]
-    if lone := [seat for seat in seats if (seat.network, seat.choice.address) in cut_off]:
-        witness = cut_off[lone[0].network, lone[0].choice.address]
-        theirs = f"{witness.choice.interface} ({witness.choice.address})"
-        why = f"to which rank {witness.rank} on {theirs} has no route"
-        yield _mistake("unreachable", lone, why, "Name an interface that all nodes share")
+    peers = list({each.network: each for each in reversed(interfaces)}.values())[-MAX_COMPARED_NODES:]
+    unreachable_from = {}
+    for key, each in endpoints.items():
+        others = [peer for peer in peers if peer.network != each.network]
+        without_route = [peer for peer in others if not _has_route(peer.choice, each.choice.address)]
+        if 2 * len(without_route) > len(others):
+            unreachable_from[key] = without_route[-1]
+    if isolated := [each for each in interfaces if (each.network, each.choice.address) in unreachable_from]:
+        peer = unreachable_from[isolated[0].network, isolated[0].choice.address]
+        theirs = f"{peer.choice.interface} ({peer.choice.address})"
+        why = f"to which rank {peer.rank} on {theirs} has no route"
+        yield _problem("unreachable", isolated, why, "Name an interface that all nodes share")
 
 
 def _has_route(choice: InterfaceSelection, address: str) -> bool:
-    """Only the routes of its own family are listed: neither backend mixes IPv4 and IPv6."""
+    """`choice` lists only the routes of its own IP version, since neither backend mixes IPv4 and IPv6."""
     return any(ip_address(address) in ip_network(network) for network in choice.routes)
 
 
-def _mistake(flaw: str, seats: list[RankInterface], why: str, remedy: str) -> NetworkProblem:
-    first = seats[0].choice
+def _problem(flaw: str, interfaces: list[RankInterface], why: str, fix: str) -> NetworkProblem:
+    first = interfaces[0].choice
     title = _TITLES.get(first.backend, first.backend)
     problem = f"{title} will use {first.interface} ({first.address}), {why}"
-    return NetworkProblem(
-        first.backend, flaw, seats, problem, f"{remedy}, in {first.backend.upper()}_SOCKET_IFNAME."
-    )
+    remedy = f"{fix}, in {first.backend.upper()}_SOCKET_IFNAME."
+    return NetworkProblem(first.backend, flaw, interfaces, problem, remedy)

@@ -1,4 +1,4 @@
-"""This node's interfaces and routes, and the settings that choose among them."""
+"""Reads this node's interfaces and routes, and the variables that choose among them."""
 
 import os
 import socket
@@ -13,17 +13,17 @@ from typing import NamedTuple
 from collexport.network import netlink
 
 _UP, _LOOPBACK, _RUNNING = 0x1, 0x8, 0x40
-_NAME, _MASTER, _LINK_INFO, _KIND = 3, 10, 18, 1  # of a link
-_PEER_OR_OWN, _OWN, _LABEL = 1, 2, 3  # of an address
-_DESTINATION, _WAY_OUT = 1, 4  # of a route
+_NAME, _MASTER, _LINK_INFO, _KIND = 3, 10, 18, 1  # attributes of a link
+_ADDRESS, _LOCAL, _LABEL = 1, 2, 3  # attributes of an address
+_DESTINATION, _OUTPUT_INTERFACE = 1, 4  # attributes of a route
 _UNICAST = 1
-_EVERYWHERE = {socket.AF_INET.value: "0.0.0.0", socket.AF_INET6.value: "::"}
+_ANY_ADDRESS = {socket.AF_INET.value: "0.0.0.0", socket.AF_INET6.value: "::"}
 # A node with more is taken to reach every address.
 MAX_ROUTES = 512
 
 
 class Interface(NamedTuple):
-    """One address of an interface, or an interface that has none."""
+    """Describes one address of an interface, or an interface that has no address."""
 
     name: str
     address: IPv4Interface | IPv6Interface | None
@@ -47,8 +47,8 @@ class Host:
     def named(self, name: str) -> Interface | None:
         return next((interface for interface in self.interfaces if interface.name == name), None)
 
-    def holder_of(self, address: str) -> Interface | None:
-        """A loopback interface answers for its whole subnet."""
+    def interface_with(self, address: str) -> Interface | None:
+        """Find the interface that has `address`. A loopback interface has its whole subnet."""
         wanted = ip_address(address.partition("%")[0])
         for interface in self.interfaces:
             if own := interface.address:
@@ -60,7 +60,7 @@ class Host:
 
 
 def this_host() -> Host | None:
-    """None where the kernel does not tell."""
+    """Return None if the interfaces cannot be listed, which needs Linux and a netlink socket."""
     if sys.platform == "linux":
         with suppress(OSError):
             links = _links()
@@ -70,7 +70,7 @@ def this_host() -> Host | None:
 
 
 def address_toward(host: str) -> str | None:
-    """This node's address on the way to `host`. Connecting a datagram socket sends nothing."""
+    """Return this node's address on the route to `host`. Connecting a datagram socket sends nothing."""
     with suppress(OSError, UnicodeError):
         family, *_, address = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))  # IPv4 first
         with socket.socket(family, socket.SOCK_DGRAM) as route:
@@ -84,7 +84,7 @@ def is_loopback(address: str) -> bool:
 
 
 def first_bindable(host: str) -> str | None:
-    """The first address of that name which is this node's own."""
+    """Resolve `host`, and return the first of its addresses that belongs to this node."""
     with suppress(OSError, UnicodeError):
         for family, kind, _, _, address in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM):
             with suppress(OSError), socket.socket(family, kind) as trial:
@@ -94,42 +94,44 @@ def first_bindable(host: str) -> str | None:
 
 
 def _links() -> dict[int, Interface]:
-    rows = {index: (flags, about) for (_, index, flags), about in netlink.rows(netlink.LINKS)}
+    rows = {index: (flags, attrs) for (_, index, flags), attrs in netlink.rows(netlink.LINKS)}
     kinds = {
-        index: _text(netlink.attributes(about.get(_LINK_INFO, b"")).get(_KIND, b""))
-        for index, (_, about) in rows.items()
+        index: _text(netlink.attributes(attrs.get(_LINK_INFO, b"")).get(_KIND, b""))
+        for index, (_, attrs) in rows.items()
     }
     return {
         index: Interface(
-            name=_text(about[_NAME]),
+            name=_text(attrs[_NAME]),
             address=None,
             is_running=bool(flags & _UP and flags & _RUNNING),
             kind="loopback" if flags & _LOOPBACK else kinds[index],
-            is_bridge_port=kinds.get(_number(about.get(_MASTER, b""))) == "bridge",
+            is_bridge_port=kinds.get(_number(attrs.get(_MASTER, b""))) == "bridge",
         )
-        for index, (flags, about) in rows.items()
+        for index, (flags, attrs) in rows.items()
     }
 
 
 def _with_addresses(links: Mapping[int, Interface]) -> list[Interface]:
     found, bare = [], dict(links)
-    for (family, length, index), about in netlink.rows(netlink.ADDRESSES):
-        if family in _EVERYWHERE and (link := links.get(index)):
-            address = ip_interface(f"{ip_address(about.get(_OWN) or about[_PEER_OR_OWN])}/{length}")
-            found.append(link._replace(name=_text(about.get(_LABEL, b"")) or link.name, address=address))
+    for (family, length, index), attrs in netlink.rows(netlink.ADDRESSES):
+        if family in _ANY_ADDRESS and (link := links.get(index)):
+            address = ip_interface(f"{ip_address(attrs.get(_LOCAL) or attrs[_ADDRESS])}/{length}")
+            found.append(link._replace(name=_text(attrs.get(_LABEL, b"")) or link.name, address=address))
             bare.pop(index, None)
     return [*found, *bare.values()]
 
 
 def _routes(links: Mapping[int, Interface]) -> list[Route]:
-    """Of all tables, since a rule may choose any."""
-    rows = (row for row in netlink.rows(netlink.ROUTES) if row[0][0] in _EVERYWHERE and row[0][3] == _UNICAST)
+    """Return the routes of all routing tables, since a policy rule may choose any table."""
+    rows = (
+        row for row in netlink.rows(netlink.ROUTES) if row[0][0] in _ANY_ADDRESS and row[0][3] == _UNICAST
+    )
     routes = []
-    for (family, length, _, _), about in islice(rows, MAX_ROUTES):
-        destination = ip_address(about.get(_DESTINATION) or _EVERYWHERE[family])
-        link = links.get(_number(about.get(_WAY_OUT, b"")))
+    for (family, length, _, _), attrs in islice(rows, MAX_ROUTES):
+        destination = ip_address(attrs.get(_DESTINATION) or _ANY_ADDRESS[family])
+        link = links.get(_number(attrs.get(_OUTPUT_INTERFACE, b"")))
         routes.append(Route(f"{destination}/{length}", link.name if link else ""))
-    return routes + [Route(f"{every}/0", "") for every in _EVERYWHERE.values() if len(routes) == MAX_ROUTES]
+    return routes + [Route(f"{every}/0", "") for every in _ANY_ADDRESS.values() if len(routes) == MAX_ROUTES]
 
 
 def _text(value: bytes) -> str:

@@ -1,4 +1,4 @@
-"""What the launcher's variables say about the job's nodes and its launcher."""
+"""Reads the launcher's variables, to learn whether the job spans nodes and which process started it."""
 
 import os
 
@@ -6,16 +6,16 @@ from collexport.network.host import first_bindable
 
 
 def is_one_node(world_size: int) -> bool:
-    """False also where they say nothing."""
+    """Return False also if the variables do not show how many nodes the job has."""
     return world_size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
 
 
 def surely_has_several_nodes() -> bool:
-    """Two launchers may share one machine, so it counts only if the job meets on another."""
+    """Two launchers may share one machine, so this is true only if MASTER_ADDR is another machine."""
     local, world, nodes = map(_count, ("LOCAL_WORLD_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_NODES"))
-    says_so = local < world if local else nodes > 1 and world > 1
+    is_spread = local < world if local else nodes > 1 and world > 1
     master = os.environ.get("MASTER_ADDR")
-    return bool(says_so and master and first_bindable(master) is None)
+    return bool(is_spread and master and first_bindable(master) is None)
 
 
 def agent_pid() -> int | None:

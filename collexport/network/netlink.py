@@ -1,4 +1,4 @@
-"""Lists links, addresses or routes, as in rtnetlink(7). /sys may show another network namespace's."""
+"""Lists links, addresses or routes, as in rtnetlink(7). /sys may show those of another namespace."""
 
 import socket
 import struct
@@ -10,12 +10,12 @@ _ATTRIBUTE = struct.Struct("HH")  # length, type
 _DUMP_REQUEST = 0x301
 _ERROR, _DONE = 2, 3
 _TYPE_MASK = 0x3FFF
-ANSWER_SECONDS = 2.0
+TIMEOUT_SECONDS = 2.0
 
 
 class Table(NamedTuple):
     request: int
-    head: struct.Struct
+    header: struct.Struct
 
 
 LINKS = Table(18, struct.Struct("xxHiI4x"))  # hardware type, index, flags
@@ -24,10 +24,10 @@ ROUTES = Table(26, struct.Struct("BBxxBxxB4x"))  # family, prefix length, table,
 
 
 def rows(table: Table) -> Iterator[tuple[tuple[int, ...], dict[int, bytes]]]:
-    """The head and the attributes of each. Raises OSError."""
+    """Yield the header fields and the attributes of each row, or raise OSError."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.settimeout(ANSWER_SECONDS)
-        empty = bytes(table.head.size)
+        kernel.settimeout(TIMEOUT_SECONDS)
+        empty = bytes(table.header.size)
         kernel.send(_HEADER.pack(_HEADER.size + len(empty), table.request, _DUMP_REQUEST, 1, 0) + empty)
         while True:
             data = kernel.recv(2**16)
@@ -38,7 +38,7 @@ def rows(table: Table) -> Iterator[tuple[tuple[int, ...], dict[int, bytes]]]:
                 if kind == _ERROR:
                     raise OSError("the kernel refuses to list the network's set-up")
                 body, data = data[_HEADER.size : length], data[_aligned(length) :]
-                yield table.head.unpack_from(body), attributes(body[table.head.size :])
+                yield table.header.unpack_from(body), attributes(body[table.header.size :])
 
 
 def attributes(data: bytes) -> dict[int, bytes]:

@@ -1,4 +1,4 @@
-"""The rules that no namespace can show: InfiniBand, NCCL's files, and many nodes."""
+"""Tests the rules that a real network namespace cannot exercise: InfiniBand, NCCL's files, and many nodes."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ from ipaddress import ip_interface
 
 import pytest
 
-from collexport.network import nccl
+from collexport.network.backend_rules import predict_nccl
 from collexport.network.cross_rank_checks import RankInterface, mistakes
 from collexport.network.host import Host, Interface
 from collexport.protocol.events import InterfaceSelection
@@ -23,7 +23,7 @@ ADDRESSES = {
 
 def chosen(names, has_rdma=False, **environment):
     interfaces = [Interface(name, ip_interface(ADDRESSES[name])) for name in names.split()]
-    return [found.name for found in nccl.predict(Host(interfaces, [], environment, has_rdma)).interfaces]
+    return [found.name for found in predict_nccl(Host(interfaces, [], environment, has_rdma)).interfaces]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def chosen(names, has_rdma=False, **environment):
         ("lo eth0", {"NCCL_SOCKET_FAMILY": "AF_INET6"}, []),
     ],
 )
-def test_nccls_order(names, environment, expected):
+def test_nccl_picks_interfaces_in_its_order_of_preference(names, environment, expected):
     assert chosen(names, **environment) == expected
 
 
@@ -49,7 +49,7 @@ def test_with_infiniband_only_the_first_interface_is_used():
     assert chosen("eth0 eth01", has_rdma=True, NCCL_IB_DISABLE="1") == ["eth0", "eth01"]
 
 
-def test_the_variable_beats_the_file(tmp_path):
+def test_the_variable_overrides_the_file(tmp_path):
     (tmp_path / ".nccl.conf").write_bytes(b"# \xff\r\nNCCL_DEBUG=INFO\r\nNCCL_SOCKET_IFNAME=docker\r\n")
     assert chosen("docker0 eth0", HOME=str(tmp_path)) == ["docker0"]
     assert chosen("docker0 eth0", HOME=str(tmp_path), NCCL_SOCKET_IFNAME="eth") == ["eth0"]
@@ -57,17 +57,17 @@ def test_the_variable_beats_the_file(tmp_path):
 
 def found(*nodes, flaw=None):
     """Each node is its network namespace, its address, and what it has a route to."""
-    seats = [
+    interfaces = [
         RankInterface(rank, network, InterfaceSelection("gloo", "eth0", address, [route], flaw))
         for rank, (network, address, route) in enumerate(nodes)
     ]
-    return [(mistake.flaw, mistake.ranks) for mistake in mistakes(seats)]
+    return [(problem.flaw, problem.ranks) for problem in mistakes(interfaces)]
 
 
 def test_only_the_node_that_the_others_cannot_reach_is_named():
-    sound = [(f"net{n}", f"10.0.0.{n}", "10.0.0.0/24") for n in range(1, 30)]
-    assert found(*sound) == []
-    assert found(("odd", "192.168.0.1", "192.168.0.0/24"), *sound) == [("unreachable", [0])]
+    healthy = [(f"net{n}", f"10.0.0.{n}", "10.0.0.0/24") for n in range(1, 30)]
+    assert found(*healthy) == []
+    assert found(("odd", "192.168.0.1", "192.168.0.0/24"), *healthy) == [("unreachable", [0])]
 
 
 def test_two_containers_with_one_address():
@@ -75,7 +75,7 @@ def test_two_containers_with_one_address():
     assert found(*[("a", "172.17.0.2", "0.0.0.0/0")] * 2) == []
 
 
-def test_loopback_is_a_mistake_only_between_networks():
+def test_loopback_is_a_problem_only_between_networks():
     assert found(*[("a", "127.0.0.1", "127.0.0.0/8")] * 2, flaw="loopback") == []
     assert found(*[(net, "127.0.0.1", "127.0.0.0/8") for net in "ab"], flaw="loopback") == [
         ("loopback", [0, 1])

@@ -1,4 +1,4 @@
-"""Which links are slow or dead, and whose fault that is."""
+"""Decides which links are slow, and makes the findings about slow and dead links."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ SLOW_RATIO = 5
 LATENCY_RATIO = 20
 MIN_SLOW_LATENCY_SECONDS = 0.002
 # Any link is slow below this share of its interface's speed. One stream does not fill a fast interface,
-# so none counts as faster than the second figure; the third is for one that does not say.
+# so that speed is capped at MAX_MEGABITS. UNKNOWN_MEGABITS is assumed where an interface reports none.
 MIN_SHARE_OF_SPEED = 0.25
 MAX_MEGABITS, UNKNOWN_MEGABITS = 2000, 1000
 MAX_FINDINGS = 8
@@ -34,20 +34,20 @@ def megabits_of(interface: str) -> int:
     return UNKNOWN_MEGABITS
 
 
-def slow_ones(
+def find_slow(
     links: Sequence[Link], networks: Sequence[str], megabits: Sequence[int]
 ) -> list[tuple[Link, str]]:
-    """Each with what it should have reached, the slowest first. `networks` and `megabits` are by rank."""
+    """Return the slow links, slowest first, each with a reason. `networks` and `megabits` are by rank."""
     measured = [
         (link, link.bytes_per_second, link.latency_seconds or 0) for link in links if link.bytes_per_second
     ]
-    far = [row for row in measured if networks[row[0].source] != networks[row[0].destination]]
+    inter_node = [row for row in measured if networks[row[0].source] != networks[row[0].destination]]
     slow = []
     for link, speed, latency in sorted(measured, key=lambda row: row[1]):
         nominal = min(megabits[link.source], megabits[link.destination], MAX_MEGABITS) * 1e6 / 8
-        others = [row for row in far if row[0] is not link]
+        others = [row for row in inter_node if row[0] is not link]
         usual_latency = median_high([row[2] for row in others] or [latency])
-        is_comparable = 0 < len(others) < len(far)
+        is_comparable = 0 < len(others) < len(inter_node)
         if is_comparable and SLOW_RATIO * speed < (usual := median_high(row[1] for row in others)):
             slow.append((link, f"other links between nodes carry {rate(usual)}"))
         elif speed < MIN_SHARE_OF_SPEED * nominal:
@@ -60,14 +60,14 @@ def slow_ones(
 def add_slow(checkup: Checkup, slow: Sequence[tuple[Link, str]]) -> None:
     for link, _ in slow:
         link.state = "slow"
-    for link, norm in slow[:MAX_FINDINGS]:
+    for link, reason in slow[:MAX_FINDINGS]:
         carried = rate(link.bytes_per_second or 0)
-        summary = f"the link {checkup.name(link)} is slow: it carries {carried}, and {norm}"
+        summary = f"the link {checkup.link_name(link)} is slow: it carries {carried}, and {reason}"
         checkup.add_finding("slow_transfer", sorted((link.source, link.destination)), summary, _SLOW_REMEDY)
 
 
 def add_dead(checkup: Checkup, dead: Sequence[Link]) -> None:
-    """One finding for each pair of nodes; or for one node, if it alone is cut off from several."""
+    """Add a finding for each pair of nodes, or a single one if one node is cut off from several."""
     checkup.links += dead
     by_nodes = defaultdict(list)
     for link in dead:
@@ -80,5 +80,5 @@ def add_dead(checkup: Checkup, dead: Sequence[Link]) -> None:
         return
     for links in list(by_nodes.values())[:MAX_FINDINGS]:
         ranks = sorted({end for link in links for end in (link.source, link.destination)})
-        summary = f"the link {checkup.name(links[0])} is dead: {links[0].error}"
+        summary = f"the link {checkup.link_name(links[0])} is dead: {links[0].error}"
         checkup.add_finding("network_config", ranks, summary, _DEAD_REMEDY)

@@ -1,4 +1,4 @@
-"""One node by itself, judged as a part of a job on several."""
+"""Checks whether this node's interfaces would work in a job on several nodes. It needs no launcher."""
 
 import socket
 from collections.abc import Collection, Sequence
@@ -14,26 +14,22 @@ def place_of(rank: int | None, node: str, host: str, own: Sequence[InterfaceSele
     return Place(rank, node, host, {c.backend: {"interface": c.interface, "address": c.address} for c in own})
 
 
-def examine(host: Host, node: str, backends: Collection[str]) -> Checkup:
+def run(host: Host, node: str, backends: Collection[str]) -> Checkup:
     own = choices(host, backends)
     checkup = Checkup([place_of(None, node, socket.gethostname(), own)])
-    is_unconnected = all(
-        interface.kind == "loopback" or not interface.address for interface in host.interfaces
-    )
+    is_unconnected = all(each.kind == "loopback" or not each.address for each in host.interfaces)
     if is_unconnected:
         checkup.notes.append("This node has only loopback, which does for a job on one node.")
     for choice in own:
         if choice.flaw and not (is_unconnected and choice.flaw == "loopback"):
-            summary = (
-                choice.problem if choice.flaw == "missing" else f"in a job on several nodes, {choice.problem}"
-            )
+            condition = "" if choice.flaw == "missing" else "in a job on several nodes, "
             evidence = {name: getattr(choice, name) for name in ("backend", "flaw", "interface", "address")}
-            checkup.add_finding("network_config", [], summary, choice.remedy, **evidence)
+            checkup.add_finding("network_config", [], condition + choice.problem, choice.remedy, **evidence)
     return checkup
 
 
 def exports(host: Host, backends: Collection[str]) -> list[tuple[str | None, str | None]]:
-    """For each backend a line for the shell, and a remark for the user."""
+    """Return a line for the shell and a remark for the user, for each backend."""
     lines: list[tuple[str | None, str | None]] = []
     for choice in choices(host, backends):
         backend = BACKENDS[choice.backend]
@@ -44,9 +40,8 @@ def exports(host: Host, backends: Collection[str]) -> list[tuple[str | None, str
             remark = f"{backend.variable} is replaced: {printable(choice.problem)}." if is_users else None
             lines.append((f"export {assignment(backend.variable, value)}", remark))
         elif choice.flaw == "missing" and is_users:
-            lines.append(
-                (f"export {backend.variable}=lo", "This node has no interface that others could reach.")
-            )
+            remark = "This node has no interface that others could reach."
+            lines.append((f"export {backend.variable}=lo", remark))
         else:
             lines.append((None, f"{backend.variable} is not set: no interface here leads to other nodes."))
     return lines
