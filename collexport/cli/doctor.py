@@ -8,7 +8,7 @@ from functools import partial
 
 from collexport.cli import options
 from collexport.cli.output import FINDING, INCONCLUSIVE, NO_FINDING, CommandError, print_message
-from collexport.doctor import node
+from collexport.doctor import node_check
 from collexport.doctor.launch import Launch, launch_of
 from collexport.doctor.report import Checkup
 from collexport.network.host import Host, this_host
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("the interfaces cannot be listed here. doctor needs Linux, and a netlink socket.")
     backends = [arguments.backend] if arguments.backend else list(BACKENDS)
     if arguments.export:
-        for line, remark in node.exports(host, backends):
+        for line, remark in node_check.exports(host, backends):
             if line:
                 print(line)
             if remark:
@@ -58,21 +58,21 @@ def run(arguments: argparse.Namespace) -> int:
         _check_links(launch, host, arguments)
     if arguments.group:
         raise CommandError("--group needs ranks. Run `torchrun … -m collexport doctor --group …`.")
-    return _print_result(node.examine(host, options.load_settings().node_name, backends), arguments)
+    return _print_result(node_check.run(host, options.load_settings().node_name, backends), arguments)
 
 
 def _check_links(launch: Launch, host: Host, arguments: argparse.Namespace) -> None:
     if (highest := max(map(max, arguments.group), default=0)) >= launch.size:
         raise CommandError(f"--group names rank {highest}, and the launch has ranks 0 to {launch.size - 1}.")
     try:
-        from collexport.doctor.steps import Examination
+        from collexport.doctor.steps import LinkCheck
     except ImportError as error:
         raise CommandError(
             f"the links cannot be checked ({error}). Run doctor with the job's Python."
         ) from None
-    examination = Examination(launch, arguments.backend, arguments.timeout)
+    check = LinkCheck(launch, arguments.backend, arguments.timeout)
     print_result = partial(_print_result, arguments=arguments)
-    code = examination.run(host, options.load_settings(), arguments.group, print_result)
+    code = check.run(host, options.load_settings(), arguments.group, print_result)
     os._exit(code)  # A step may still hang on its thread, and the backend's destructor would wait for it.
 
 
@@ -80,7 +80,7 @@ def _print_result(checkup: Checkup, arguments: argparse.Namespace) -> int:
     print(json.dumps(checkup.to_dict(), indent=2) if arguments.json else checkup.as_text(), flush=True)
     if any(finding.kind in arguments.fail_on for finding in checkup.findings):
         return FINDING
-    return INCONCLUSIVE if checkup.doubt else NO_FINDING
+    return INCONCLUSIVE if checkup.error else NO_FINDING
 
 
 def _parse_ranks(text: str) -> list[int]:
