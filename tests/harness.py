@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -24,6 +25,7 @@ PATIENCE_SECONDS = 120
 RUN = (sys.executable, "-m", "collexport", "run", "--")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 GREETINGS = ("the report is at ", "this run is recorded in ")
+GLOO_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to .*\n")
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports_given = set()
@@ -147,8 +149,9 @@ class Job:
         return (self.folder / "log").read_text()
 
     def lines(self):
-        """The job's log, without the messages that every job gets."""
-        return [line for line in self.log.splitlines() if not _message(line).startswith(GREETINGS)]
+        """The job's log, without the messages that every job gets from us or from an older gloo."""
+        lines = GLOO_GREETING.sub("", self.log).splitlines()
+        return [line for line in lines if not _message(line).startswith(GREETINGS)]
 
     def said(self):
         """The first line of each of our other messages."""

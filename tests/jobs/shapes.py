@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 import torch.distributed as dist
+from any_torch import all_gather_single
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -77,7 +78,7 @@ def overlapped():
     works = []
 
     def gather(module, inputs, output):
-        works.append(dist.all_gather_single(torch.empty(4 * BATCH, WIDTH), output.detach(), async_op=True))
+        works.append(all_gather_single(torch.empty(4 * BATCH, WIDTH), output.detach(), async_op=True))
 
     def finish():
         works.extend(dist.all_reduce(layer.up.weight.grad, async_op=True) for layer in model)

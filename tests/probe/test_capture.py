@@ -48,9 +48,10 @@ def test_every_operation_has_one_start_and_one_end(start):
         for output in functional.reduce_scatter_tensor_coalesced([t(8), t(8)], "sum", [0, 0], world):
             output.wait()
         check("REDUCE_SCATTER")
-        check("", dist.all_reduce(torch.ones(4, device="meta")))
-        with torch._subclasses.FakeTensorMode():
-            check("", dist.all_reduce(t()))
+        if torch.__version__ >= "2.11":  # Before that, collectives take no tensors without data.
+            check("", dist.all_reduce(torch.ones(4, device="meta")))
+            with torch._subclasses.FakeTensorMode():
+                check("", dist.all_reduce(t()))
         for source in (0, None):
             check(*(("SEND", dist.send(t(), 1)) if rank == 0 else ("RECV", dist.recv(t(), source))))
         messages = [dist.P2POp(dist.isend, t(), 1 - rank), dist.P2POp(dist.irecv, t(), 1 - rank)]

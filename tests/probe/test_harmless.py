@@ -275,6 +275,7 @@ def test_dense_sampling_disturbs_neither_the_collector_nor_the_random_numbers(st
 @on_both_kernels
 def test_what_a_signal_handler_raises_always_reaches_the_job(start):
     source = """
+        from any_torch import reduce_scatter_single
         import signal
         class Preempted(Exception):
             pass
@@ -287,7 +288,7 @@ def test_what_a_signal_handler_raises_always_reaches_the_job(start):
             time.sleep(0.001)
         def reduce():
             dist.all_reduce(torch.ones(1), async_op=True).wait()
-            dist.reduce_scatter_single(torch.ones(1), torch.ones(1))
+            reduce_scatter_single(torch.ones(1), torch.ones(1))
 
         for work, times in [(pause, 3), (reduce, 300)]:
             for attempt in range(times):
@@ -308,6 +309,7 @@ def test_what_a_signal_handler_raises_always_reaches_the_job(start):
 @pytest.mark.parallel
 def test_the_caller_gets_torchs_own_work_and_no_tensor_is_kept(start):
     source = """
+        from any_torch import reduce_scatter_single
         def freed(issue):
             tensor = torch.ones(4)
             issue(tensor)
@@ -321,7 +323,7 @@ def test_the_caller_gets_torchs_own_work_and_no_tensor_is_kept(start):
         freed(dist.all_reduce)
         freed(lambda tensor: waited(dist.all_reduce(tensor, async_op=True)))
         freed(lambda tensor: dist.all_reduce(tensor, async_op=True))
-        freed(lambda tensor: waited(dist.reduce_scatter_single(tensor, torch.ones(8), async_op=True)))
+        freed(lambda tensor: waited(reduce_scatter_single(tensor, torch.ones(8), async_op=True)))
 
         def unwaited(tensor):
             if rank == 0:

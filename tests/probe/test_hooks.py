@@ -40,15 +40,16 @@ def test_the_group_hook_gets_each_group_of_this_rank_once(start):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         check(mesh.get_group("dp"), mesh.get_group("tp"))
 
-        # split_group wants an accelerator, but gloo can split: show it one.
-        dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
-        torch.accelerator.is_available = lambda: True
-        torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cpu")
-        options = dist.group.WORLD._get_backend(torch.device("cpu")).options
-        split = dist.split_group(split_ranks=[[0, 1], [2, 3]], pg_options=options)
-        assert len(seen) == 1
-        check(split)
-        dist.group.WORLD.bound_device_id = None
+        if torch.__version__ >= "2.13":  # Before that, split_group needs CUDA.
+            # split_group wants an accelerator, but gloo can split: show it one.
+            dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+            torch.accelerator.is_available = lambda: True
+            torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cpu")
+            options = dist.group.WORLD._get_backend(torch.device("cpu")).options
+            split = dist.split_group(split_ranks=[[0, 1], [2, 3]], pg_options=options)
+            assert len(seen) == 1
+            check(split)
+            dist.group.WORLD.bound_device_id = None
 
         handle.remove()
         handle.remove()
@@ -60,6 +61,7 @@ def test_the_group_hook_gets_each_group_of_this_rank_once(start):
 
 def test_each_call_gives_one_start_and_one_end_and_nothing_else_is_started(start):
     source = """
+        from any_torch import reduce_scatter_single
         def sockets():
             fds = os.listdir("/proc/self/fd")
             return sum("socket:" in os.path.realpath(f"/proc/self/fd/{fd}") for fd in fds)
@@ -77,7 +79,7 @@ def test_each_call_gives_one_start_and_one_end_and_nothing_else_is_started(start
         dist.all_gather([torch.ones(2, 3) for _ in range(2)], torch.ones(2, 3))
         dist.all_reduce(torch.ones(4, dtype=torch.int64), dist.ReduceOp.MAX, async_op=True).wait()
         dist.broadcast(torch.ones(1), 1)
-        dist.reduce_scatter_single(torch.ones(1), torch.ones(2))
+        reduce_scatter_single(torch.ones(1), torch.ones(2))
         dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1))
         try:
             dist.all_reduce(torch.ones(4), dist.ReduceOp.BAND, async_op=True).wait()
@@ -103,7 +105,7 @@ def test_each_call_gives_one_start_and_one_end_and_nothing_else_is_started(start
         assert [bool(status.error) for status in ends] == [False] * 5 + [True] and "BAND" in ends[5].error
         found = starts[1].fingerprint
         assert (found.dtypes, found.shapes) == (("int64",), ((4,),))
-        assert (found.reduce_op, found.device_type) == ("MAX", "cpu")
+        assert (found.reduce_op, found.device_type) == ("MAX" if torch.__version__ >= "2.9" else None, "cpu")
         assert starts[2].fingerprint.root == 1
         assert dataclasses.replace(found, thread="other", call_site=None, gc_counts=(), timestamp=0) == found
         assert len(threads) == 1 and threading.get_ident() not in threads

@@ -116,8 +116,9 @@ def test_a_work_does_all_that_the_backends_does(start):
 
 def test_a_forked_child_does_not_end_its_parents_call(start):
     source = """
+        from any_torch import reduce_scatter_single
         import os
-        work = dist.reduce_scatter_single(torch.ones(1), torch.ones(1), async_op=True)
+        work = reduce_scatter_single(torch.ones(1), torch.ones(1), async_op=True)
         if os.fork() == 0:
             del work
             os._exit(0)
