@@ -127,7 +127,7 @@ class Ranks:
         self._simulation, self._port = simulation, port
 
     async def run(self, rank):
-        simulation, edition, slices = self._simulation, "none", None
+        simulation, etag, slices = self._simulation, "none", None
         since_ns, interval = (
             int(simulation.step_ns(0)),
             batch_interval_ns(simulation.job.world_size) / SECOND_NS,
@@ -143,13 +143,13 @@ class Ranks:
                 self.events += len(batch.columns[0])
                 batch = TimeSlices(*slices).cut(batch) if slices else batch
                 body = wire.encode_request(wire.Request(batch, time.monotonic_ns(), None, ""))
-                head = f"POST {wire.INGEST_PATH} HTTP/1.1\r\nHost: hub\r\n{wire.RANKS_HEADER}: {edition}\r\n"
+                head = f"POST {wire.INGEST_PATH} HTTP/1.1\r\nHost: hub\r\n{wire.RANKS_HEADER}: {etag}\r\n"
                 writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
                 text = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
                 assert head.split()[1] == b"200", text
                 reply = wire.Reply(**json.loads(text))
-                edition, slices = reply.ranks[0] if reply.ranks else edition, reply.slices
+                etag, slices = reply.ranks[0] if reply.ranks else etag, reply.slices
                 self.seconds += (since_ns - before_ns) / SECOND_NS
                 self.slowest_reply = max(self.slowest_reply, (time.monotonic_ns() - since_ns) / SECOND_NS)
                 await asyncio.sleep(reply.interval_seconds)

@@ -98,7 +98,7 @@ def partial(report: Report, note: str) -> Report:
 
 
 def parse_report(data: Mapping[str, Any]) -> Report:
-    """The reverse of `Report.to_dict`. Fields that a newer hub has added are passed over."""
+    """The reverse of `Report.to_dict`. It ignores unknown fields, since the schema may gain some."""
     findings = [Finding(**_known(Finding, finding)) for finding in data["findings"]]
     return Report(**_known(Report, {**data, "findings": findings, "ranks": parse_ranks(data["ranks"])}))
 

@@ -1,10 +1,11 @@
-"""What ranks and the hub say to each other.
+"""The protocol between ranks and the hub: its paths, headers and messages.
 
 A request is a 4-byte length, a JSON header of that length, and the events as columns of
-little-endian 64-bit integers. A reply is JSON. Each side passes over the fields that it does not know.
+little-endian 64-bit integers. A reply is JSON.
 """
 
 import json
+import math
 import os
 import socket
 import struct
@@ -12,20 +13,28 @@ from array import array
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from collexport.protocol.events import Batch, Event
-from collexport.protocol.json_codec import reader
+from collexport.protocol.events import Batch
+from collexport.version import __version__
 
-INGEST_PATH = "/ingest/v1"
+# Raise this with any change to what ranks and the hub exchange, the ring's layout included.
+# It is part of each path, so that a hub never takes a batch of another protocol.
+PROTOCOL = 2
+VERSION = f"{__version__} (protocol {PROTOCOL})"
+# Ranks and hubs of protocol 1 send no VERSION_HEADER, and all have this version.
+FIRST_VERSION = "0.1.0 (protocol 1)"
+
+INGEST_PATH = f"/ingest/v{PROTOCOL}"
 LIFELINE_PATH = f"{INGEST_PATH}/lifeline"
 FOLLOW_PATH = f"{INGEST_PATH}/follow"
 
-# These are headers because a rank or a hub of another release ignores those.
+VERSION_HEADER = "Collexport-Version"  # the sender's VERSION, on every batch and every response
 FROM_HEADER = "Collexport-From"  # the rank's end of its connection; behind a proxy the hub sees another
-LIFELINE_HEADER = "Collexport-Lifeline"  # the hub asks for a new one
-LABEL_HEADER = "Collexport-Label"  # a shared hub's for the run, which the rank keeps through a restart
-CONTINUES_HEADER = "Collexport-Continues"  # the rank takes it that the hub has its earlier batches
-RANKS_HEADER = "Collexport-Ranks"  # the edition of the table of ranks that the rank has
-FORGOTTEN = 410  # the status if it has not
+LIFELINE_HEADER = "Collexport-Lifeline"  # the hub asks the rank to open a new lifeline request
+LABEL_HEADER = "Collexport-Label"  # the run's label on a shared hub; the rank keeps it if the hub restarts
+CONTINUES_HEADER = "Collexport-Continues"  # the rank assumes that the hub has its earlier batches
+RANKS_HEADER = "Collexport-Ranks"  # the etag of the rank table that the rank has
+UNKNOWN_RANK_STATUS = 410  # the hub lacks the rank's earlier batches
+MISMATCH_STATUS = 426  # the hub has another protocol
 
 # The path of the pipe on which `collexport run` listens for a Sighting.
 RUN_VARIABLE = "_COLLEXPORT_RUN"
@@ -33,7 +42,7 @@ RUN_VARIABLE = "_COLLEXPORT_RUN"
 # Any text in a batch is cut off here.
 MAX_TEXT_LENGTH = 4000
 
-_LENGTH = struct.Struct("<I")
+LENGTH_PREFIX = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
@@ -100,7 +109,7 @@ ALSO_LISTEN = "listen "
 
 def hand_over_name(ingest_url: str) -> str:
     """The Unix socket at which a job's own hub takes the memory of the ranks on its node."""
-    return f"\0collexport/{os.getuid()}/ranks/{ingest_url.rpartition(':')[2]}"
+    return f"\0collexport/{os.getuid()}/ranks-v{PROTOCOL}/{ingest_url.rpartition(':')[2]}"
 
 
 def peer_uid(connection: socket.socket) -> int:
@@ -131,69 +140,42 @@ def _namespace_id(kind: str) -> str | None:
     return f"{boot}/{os.readlink(namespace) if os.path.exists(namespace) else ''}"
 
 
+def mismatch_message(rank_version: str, hub_version: str) -> str:
+    """Keep this within the 200 bytes of a refusal that a rank logs."""
+    return (
+        f"the rank has collexport {rank_version}, but the hub has {hub_version}. "
+        "Install the same version on both"
+    )
+
+
 def encode_request(request: Request) -> bytes:
     return encode_batch(**vars(request))
 
 
-def decode_request(body: bytes) -> Request:
-    """Raises ValueError if `body` is no request."""
-    header, events = _split(body)
-    request: Request = reader(Request, MAX_TEXT_LENGTH)(header)
-    return replace(request, batch=_with_events(request.batch, events))
-
-
-def decode_reply(body: bytes) -> Reply:
-    """Raises ValueError if `body` is no reply."""
-    reply: Reply = reader(Reply)(_parse(body))
-    return reply
-
-
-def encode_batch(batch: Batch, **beside: object) -> bytes:
-    """Recordings hold this too. So a record may only gain fields, at its end and with a default."""
-    described = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
-    for name in ("device", "errors"):  # a hub from before these refuses what it does not know
-        if not described[name]:
-            del described[name]
-    header = json.dumps({**beside, "batch": described}, separators=(",", ":")).encode()
-    return b"".join([_LENGTH.pack(len(header)), header, *(array("q", c).tobytes() for c in batch.columns)])
-
-
-def decode_batch(body: bytes, type: type[Batch] = Batch) -> dict[str, Any]:
-    """The arguments that `encode_batch` was given. Raises ValueError if `body` is no batch."""
-    header, events = _split(body)
-    return {**header, "batch": _with_events(reader(type, MAX_TEXT_LENGTH)(header["batch"]), events)}
+def encode_batch(batch: Batch, **other_fields: object) -> bytes:
+    """Recordings hold this encoding too, so a record may only gain fields, at its end and with a default."""
+    fields = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
+    header = json.dumps({**other_fields, "batch": fields}, separators=(",", ":")).encode()
+    columns = (array("q", column).tobytes() for column in batch.columns)
+    return b"".join([LENGTH_PREFIX.pack(len(header)), header, *columns])
 
 
 def header_bytes(body: bytes) -> int:
-    return int.from_bytes(body[: _LENGTH.size], "little")
+    return int.from_bytes(body[: LENGTH_PREFIX.size], "little")
 
 
-def _parse(text: bytes) -> Any:
+def decode_reply(body: bytes) -> Reply:
+    """Raises ValueError if `body` is no reply. It checks only the values that a rank keeps or logs."""
     try:
-        return json.loads(text)
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
-
-
-def _split(body: bytes) -> tuple[dict[str, Any], memoryview]:
-    """The header, and the bytes of the columns."""
-    end = _LENGTH.size + header_bytes(body)
-    if end > len(body):
-        raise ValueError("it ends within its header")
-    header = _parse(body[_LENGTH.size : end])
-    if not (isinstance(header, dict) and isinstance(header.get("batch"), dict)):
-        raise ValueError("its header has no batch")
-    header["batch"]["columns"] = []
-    return header, memoryview(body)[end:]
-
-
-def _with_events(batch: Batch, events: memoryview) -> Batch:
-    if not 0 <= batch.source.rank < batch.job.world_size:
-        raise ValueError("the rank is outside the job")
-    columns = [array("q") for _ in Event._fields]
-    if len(events) % (len(columns) * columns[0].itemsize):
-        raise ValueError("the columns differ in length")
-    size = len(events) // len(columns)
-    for i, column in enumerate(columns):
-        column.frombytes(events[i * size : (i + 1) * size])
-    return replace(batch, columns=columns)
+        reply = Reply(**json.loads(body))
+        is_valid = (
+            all(type(number) is int for number in (reply.hub_ns, *(reply.slices or ())))
+            and math.isfinite(reply.interval_seconds)
+            and all([*map(type, message)] == [str, int, str] for message in reply.messages)
+            and (reply.ranks is None or type(reply.ranks[0]) is str)
+        )
+    except (LookupError, OverflowError, RecursionError, TypeError) as error:
+        raise ValueError(f"its reply makes no sense: {error}") from None
+    if not is_valid:
+        raise ValueError("its reply makes no sense: a field has the wrong type")
+    return replace(reply, messages=[(id, level, text) for id, level, text in reply.messages])

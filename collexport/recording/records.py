@@ -21,7 +21,7 @@ from collexport.analysis.inputs import (
     TimeSkipped,
     UnsentBatch,
 )
-from collexport.protocol import wire
+from collexport.protocol import decoding, wire
 from collexport.protocol.events import Batch
 
 Record = AnalysisInput | Tick
@@ -90,7 +90,9 @@ def _take(stream: gzip.GzipFile, length: int) -> bytes:
 def _decode(kind: bytes, body: bytes) -> Record:
     type = _TYPES[kind]
     batch_type = BatchSummary if kind == _ABRIDGED else Batch
-    fields = wire.decode_batch(body, batch_type) if type in (BatchReceived, UnsentBatch) else json.loads(body)
+    fields = (
+        decoding.decode_batch(body, batch_type) if type in (BatchReceived, UnsentBatch) else json.loads(body)
+    )
     if type is Tick:
         fields["now"] = datetime.fromtimestamp(fields["now"], timezone.utc)
     record: Record = type(**fields)

@@ -1,4 +1,4 @@
-"""The hub is stopped, killed, slow, talks nonsense, or is of another release."""
+"""The hub is stopped, killed, slow, talks nonsense, or has another protocol."""
 
 import http.client
 import json
@@ -12,9 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from collexport.probe.transport.client import Client, HubError
+from collexport.probe.transport.client import Client, HubError, VersionMismatch
 from collexport.probe.transport.discovery import MAX_STARTS, Address
 from collexport.protocol import wire
+from collexport.protocol.decoding import decode_request
 from tests.faults.steady import assert_unharmed, start_steady, wait_for_ranks
 from tests.harness import free_port, get, wait_for
 from tests.hub.bodies import body, header
@@ -37,7 +38,11 @@ NONSENSE = {
     "nested without end": ok(b"[" * 100_000),
     "a pace that is no number": ok(REPLY | {"interval_seconds": float("nan")}),
     "a message that is no text": ok(REPLY | {"messages": [["id", "loud", None]]}),
+    "a time that is no number": ok(REPLY | {"hub_ns": "now"}),
+    "slices without end": ok(REPLY | {"slices": [0, 1, float("inf")]}),
 }
+FIRST_PROTOCOL = b'HTTP/1.1 404 Not Found\r\nContent-Length: 22\r\n\r\n{"detail":"Not Found"}'
+LATER_PROTOCOL = b"HTTP/1.1 426 No\r\nCollexport-Version: 9.0 (protocol 99)\r\nContent-Length: 0\r\n\r\n"
 
 
 class Relay(ThreadingHTTPServer):
@@ -76,8 +81,22 @@ class _Handler(BaseHTTPRequestHandler):
 def test_nonsense_is_an_error_of_the_hubs(kind):
     with Relay() as relay, closing(Client(Address(relay.url, ""), 0)) as client:
         relay.answer = lambda ask: NONSENSE[kind]
-        with pytest.raises(HubError):
-            client.send(wire.decode_request(body(header())).batch, "", "none")
+        with pytest.raises(HubError) as caught:
+            client.send(decode_request(body(header())).batch, "", "none")
+    assert not isinstance(caught.value, VersionMismatch)
+
+
+@pytest.mark.parametrize(
+    ("answer", "hub_version"),
+    [(FIRST_PROTOCOL, "0.1.0 (protocol 1)"), (LATER_PROTOCOL, "9.0 (protocol 99)")],
+    ids=["earlier", "later"],
+)
+def test_a_rank_names_both_versions_if_the_hub_has_another_protocol(answer, hub_version):
+    with Relay() as relay, closing(Client(Address(relay.url, ""), 0)) as client:
+        relay.answer = lambda ask: answer
+        with pytest.raises(VersionMismatch) as caught:
+            client.send(decode_request(body(header())).batch, "", "none")
+    assert f"rank has collexport {wire.VERSION}, but the hub has {hub_version}. Install" in str(caught.value)
 
 
 @pytest.mark.job
@@ -106,16 +125,15 @@ def test_a_jobs_own_hub_is_stopped_continued_and_killed_until_it_is_given_up(sta
 @pytest.mark.parallel
 @pytest.mark.usefixtures("capture")
 @pytest.mark.whole_exit
-def test_a_shared_hub_talks_nonsense_is_of_a_later_release_and_is_slow_when_the_job_ends(start, serve):
+def test_a_shared_hub_talks_nonsense_has_another_protocol_and_is_slow_when_the_job_ends(start, serve):
     address, is_over = f"127.0.0.1:{free_port()}", threading.Event()
     serve(
         sys.executable, "-m", "collexport", "serve", "--listen", address, env={"COLLEXPORT_TOKEN": "secret"}
     )
     wait_for(lambda: get(f"http://{address}/healthz"), "the hub")
 
-    def later(ask):
-        reply = ask() | {"wants_more": True, "messages": [["never confirmed", 30, "from the future"]]}
-        return ok(reply | {"report": reply["report"] | {"energy_joules": 1.5}})
+    def repeating(ask):
+        return ok(ask() | {"messages": [["never confirmed", 30, "once more"]]})
 
     with Relay(address) as relay:
         job = start_steady(start, hub=relay.url)
@@ -124,7 +142,10 @@ def test_a_shared_hub_talks_nonsense_is_of_a_later_release_and_is_slow_when_the_
             relay.do(lambda ask, nonsense=nonsense: nonsense, times=2)
         wait_for_ranks(job, "unknown", lambda report: "makes no sense" in report["summary"])
 
-        relay.do(later, times=8)
+        relay.do(lambda ask: FIRST_PROTOCOL, times=8)
+        wait_for_ranks(job, "unknown", lambda report: "Install the same version" in report["summary"])
+
+        relay.do(repeating, times=8)
         report = wait_for_ranks(job, "healthy")
         assert [rank["dropped"] for rank in report["ranks"]] == [0, 0]
 
@@ -133,6 +154,7 @@ def test_a_shared_hub_talks_nonsense_is_of_a_later_release_and_is_slow_when_the_
             assert_unharmed(start, job)
         finally:
             is_over.set()
-    warning, *others = job.said()
+    (mismatch,) = [line for line in job.said() if "Install the same version on both" in line]
+    warning, *others = [line for line in job.said() if line != mismatch]
     assert "takes no events" in warning
-    assert others == ["from the future"] * 2
+    assert others == ["once more"] * 2

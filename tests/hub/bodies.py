@@ -1,4 +1,4 @@
-"""Requests as bytes, written without our encoder: those of released ranks, of later ones, and bad ones."""
+"""Requests as bytes, written without our encoder, so that they can be wrong in any way."""
 
 import copy
 import json
@@ -7,8 +7,8 @@ import struct
 from collexport.protocol.events import BLOCKING, END, NO_BACKWARD, NO_PEER, SECOND_NS, START, Event, Operation
 
 NOW_NS = 1000 * SECOND_NS
-# What a rank of the first release sends, with every record filled in. It never changes.
-_RELEASED = json.loads("""{
+# Every record is filled in. Some lack their last fields, as in a recording of the first format.
+_HEADER = json.loads("""{
   "sent_ns": 1000000000000, "echo": [999500000000, 999500000000], "logged": "",
   "batch": {
     "job": {"name": "old", "launch": "launch", "attempt": 0, "world_size": 2, "window_seconds": 60.0,
@@ -35,8 +35,8 @@ _RELEASED = json.loads("""{
 
 
 def header(**batch):
-    """A released rank's, with these fields of the batch changed. An object is merged."""
-    made = copy.deepcopy(_RELEASED)
+    """Return a valid header, with these fields of the batch changed. An object is merged."""
+    made = copy.deepcopy(_HEADER)
     for name, value in batch.items():
         made["batch"][name] = made["batch"].get(name, {}) | value if isinstance(value, dict) else value
     return made

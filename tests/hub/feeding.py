@@ -3,9 +3,10 @@
 import random
 from dataclasses import replace
 
+from collexport.protocol.decoding import decode_request
 from collexport.protocol.events import SECOND_NS, ExitInfo
 from collexport.protocol.time_sampling import TimeSlices
-from collexport.protocol.wire import Request, decode_request, encode_request
+from collexport.protocol.wire import Request, encode_request
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play, steps
 
@@ -50,7 +51,7 @@ def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch, 
                 request = Request(batch, batch.until_ns, echoes.get(rank), logged.get(rank, ""))
                 arrived_ns = now_ns + delays.randrange(10**6)
                 job = jobs.receive(decode_request(encode_request(request)), arrived_ns, rank)
-                reply = job.reply(request, arrived_ns, edition="none")
+                reply = job.reply(request, arrived_ns, etag="none")
                 slices[rank] = reply.slices
                 echoes[rank] = (reply.hub_ns, reply.hub_ns + clock_of[rank] + delays.randrange(10**6))
                 for logged[rank], _, text in reply.messages:

@@ -113,6 +113,7 @@ def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_fact
         ({}, {"phase": -1}, "a negative phase"),
         ({}, {"time_ns": 2**62}, "an event's time"),
         ({}, {"peer": 2}, "a peer outside"),
+        ({}, {"operation": 99}, "an unknown operation"),
     ],
 )
 def test_what_no_rank_could_have_sent_reaches_no_job(jobs, client, calls, batch, event, problem):
@@ -122,10 +123,10 @@ def test_what_no_rank_could_have_sent_reaches_no_job(jobs, client, calls, batch,
 
 
 @pytest.mark.parametrize("sure_factor", [controller.SURE_FACTOR, 1e-9], ids=["whole", "abridged"])
-def test_a_later_ranks_operations_flags_phases_and_order_are_taken(jobs, client, sure_factor, monkeypatch):
+def test_unknown_flags_and_phases_and_times_out_of_order_do_no_harm(jobs, client, sure_factor, monkeypatch):
     monkeypatch.setattr(controller, "SURE_FACTOR", sure_factor)
     new_phase = Event(*[77] * len(Event._fields))._replace(time_ns=NOW_NS - 5000)
-    events = [*call(0, operation=99, flags=2**20 + 1), new_phase, *call(1, NOW_NS - 9000)]
+    events = [*call(0, operation=0, flags=2**20 + 1), new_phase, *call(1, NOW_NS - 9000)]
     content = body(header(source={"clock": clock_id()}), events)
     assert new_phase in validation.read_request(content).batch.events()
     assert client.post(INGEST_PATH, content=content, headers=TOKEN).status_code == 200

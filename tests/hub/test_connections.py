@@ -8,7 +8,7 @@ import pytest
 
 from collexport.hub.api import app, limits
 from collexport.hub.process import server
-from collexport.protocol.wire import INGEST_PATH, LIFELINE_PATH
+from collexport.protocol.wire import INGEST_PATH, LIFELINE_PATH, MISMATCH_STATUS, VERSION, VERSION_HEADER
 from tests.harness import PATIENCE_SECONDS, wait_for
 from tests.hub.bodies import body, call, header
 
@@ -56,6 +56,29 @@ def in_its_turn(post, length, **options):
 @pytest.mark.parametrize("token", ["", "wrong"])
 def test_a_wrong_token_is_refused_before_the_body_is_sent(post, path, token):
     assert answer(post(len(SMALL), token, path))[0] == 401
+
+
+@pytest.mark.parametrize(
+    ("path", "more", "version"),
+    [
+        ("/ingest/v1", "", "0.1.0 (protocol 1)"),
+        ("/ingest/v1/follow", "", "0.1.0 (protocol 1)"),
+        ("/ingest/v99", f"{VERSION_HEADER}: 9.0 (protocol 99)\r\n", "9.0 (protocol 99)"),
+    ],
+)
+def test_a_rank_of_another_protocol_is_told_both_versions_and_starts_no_job(post, jobs, path, more, version):
+    status, text = answer(post(len(SMALL), path=path, more=more), SMALL)
+    assert (status, jobs.all) == (MISMATCH_STATUS, [])
+    expected = (
+        f"the rank has collexport {version}, but the hub has {VERSION}. Install the same version on both"
+    )
+    assert text[:200] == expected  # a rank logs no more than that
+
+
+def test_a_wrong_url_is_not_taken_for_a_hub_of_the_first_protocol(post):
+    response = http.client.HTTPResponse(post(0, path=f"/status{INGEST_PATH}"))
+    response.begin()
+    assert (response.status, response.getheader(VERSION_HEADER)) == (404, VERSION)
 
 
 def test_a_body_that_is_too_large_is_refused_before_it_is_sent(post):

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from collexport.export import metrics, worst_ranks
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.registry import Jobs
-from collexport.hub.jobs.reply_cache import EDITION_NS, Copies
+from collexport.hub.jobs.reply_cache import MAX_TABLE_AGE_NS, ReplyCache
 from collexport.probe.transport.report_cache import Latest
 from collexport.protocol import rank_table
 from collexport.protocol.wire import Reply
@@ -69,10 +69,10 @@ def report_of(size, collectives=0):
 
 
 def test_a_rank_has_the_whole_table_although_it_is_seldom_sent():
-    copies, latest = Copies(), Latest(job_info(size=4096))
+    cache, latest = ReplyCache(), Latest(job_info(size=4096))
 
     def reply_bytes(report, now_ns):
-        head, ranks = copies.for_rank(report, latest.edition, now_ns)
+        head, ranks = cache.for_rank(report, latest.etag, now_ns)
         text = json.dumps(vars(Reply(0, 1, False, False, head, [], ranks)))
         latest.update(Reply(**json.loads(text)), 1)
         return len(text)
@@ -82,10 +82,5 @@ def test_a_rank_has_the_whole_table_although_it_is_seldom_sent():
         assert latest.report == report_of(size)
     assert reply_bytes(report_of(4096, collectives=7), 1) < 1000
     assert latest.report == report_of(4096)
-    reply_bytes(report_of(4096, collectives=9), EDITION_NS)
+    reply_bytes(report_of(4096, collectives=9), MAX_TABLE_AGE_NS)
     assert latest.report == report_of(4096, collectives=9)
-
-
-def test_a_rank_of_an_earlier_release_gets_the_table_in_the_report():
-    report = report_of(1000)
-    assert Copies().for_rank(report, None, 0) == (report.to_dict(), None)

@@ -9,6 +9,7 @@ from collexport import settings
 from collexport.hub.api import limits
 from collexport.hub.api.limits import Limit, Refused
 from collexport.protocol import wire
+from collexport.protocol.decoding import decode_request
 from collexport.protocol.events import SECOND_NS, Event
 from collexport.protocol.time_sampling import TAIL
 from tests.harness import ROOT
@@ -71,7 +72,7 @@ def test_a_batch_at_a_limit_is_taken_and_one_beyond_it_refused(jobs, client, lim
 
 
 def test_a_rank_that_floods_is_refused_for_the_rest_of_the_second_and_its_peer_is_not(jobs):
-    flooding, peer = (wire.decode_request(body(header(source={"rank": rank}))) for rank in (0, 1))
+    flooding, peer = (decode_request(body(header(source={"rank": rank}))) for rank in (0, 1))
     for _ in range(limits.BATCH_RATE.most):
         jobs.receive(flooding, NOW_NS)
     with pytest.raises(Refused, match="batches a second"):
@@ -118,7 +119,7 @@ def test_late_batches_are_held_within_a_bound_and_the_rest_count_as_dropped(jobs
         events = [event for n in range(200 * number, 200 * number + 200) for event in call(n)]
         until_ns = NOW_NS + number
         made = header(source=own_clock, position=400 * number, until_ns=until_ns, **fields)
-        return jobs.receive(wire.decode_request(body(made | {"sent_ns": until_ns + late_ns}, events)), NOW_NS)
+        return jobs.receive(decode_request(body(made | {"sent_ns": until_ns + late_ns}, events)), NOW_NS)
 
     for number in range(3):
         job = send(number, late_ns=9 * SECOND_NS)

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from collexport.export import text
 from collexport.export.metrics import METRICS
 from collexport.hub.api import app
+from collexport.protocol.decoding import decode_request
 from collexport.protocol.wire import (
     FOLLOW_PATH,
     FROM_HEADER,
@@ -15,7 +16,6 @@ from collexport.protocol.wire import (
     LIFELINE_PATH,
     Request,
     clock_id,
-    decode_request,
     encode_request,
 )
 from collexport.report import parse_report

@@ -1,34 +1,26 @@
-"""Ranks and hubs of different releases understand each other, and nonsense is named."""
+"""Requests and replies are decoded whole, and an error says what is wrong and where."""
 
 import json
 import re
 
 import pytest
 
-from collexport.protocol.wire import MAX_TEXT_LENGTH, Reply, decode_reply, decode_request, encode_request
+from collexport.protocol.decoding import decode_request
+from collexport.protocol.wire import MAX_TEXT_LENGTH, Reply, decode_reply, encode_request
 from tests.hub.bodies import body, call, header
 
 REPLY = Reply(5, 0.5, False, False, {"state": "healthy"}, [("id", 30, "text" * MAX_TEXT_LENGTH)])
 
 
-def test_a_released_ranks_request_is_read_whole():
-    request = decode_request(body(header(), call()))
+def test_a_request_is_read_whole():
+    request = decode_request(body(header(errors=[]), call()))
     assert list(request.batch.events()) == call()
     assert (request.batch.samples[0].activity, request.batch.source.agent_pid) == ("data_loading", 4700)
     assert decode_request(encode_request(request)) == request
 
 
-def test_what_a_later_rank_adds_is_passed_over():
-    later = header(job={"tenant": "a"}, source={"device": [0]}, energy={"joules": 1.5}) | {"hops": 2}
-    later["batch"]["samples"][0].append(0.0)  # its device's share, which that release did not send
-    for records in ("groups", "descriptions", "pauses", "samples", "choices"):
-        later["batch"][records][0].append("more")
-    later["batch"]["stack"][3] = "a new activity"
-    assert decode_request(body(later, call())) == decode_request(body(header(), call()))
-
-
-def test_what_a_later_hub_adds_is_passed_over():
-    assert decode_reply(json.dumps(vars(REPLY) | {"wants_more": True}).encode()) == REPLY
+def test_a_reply_is_read_whole():
+    assert decode_reply(json.dumps(vars(REPLY)).encode()) == REPLY
 
 
 def test_long_text_is_cut_off():
@@ -36,8 +28,9 @@ def test_long_text_is_cut_off():
     assert pause.where == "x" * MAX_TEXT_LENGTH
 
 
-def test_a_name_is_valid_unicode_whatever_the_headers_encoding():
-    text = json.dumps(header(job={"name": "a\udcff"})).encode("utf-16")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_name_is_valid_unicode_whatever_the_headers_encoding(encoding):
+    text = json.dumps(header(job={"name": "a\udcff"})).encode(encoding)
     assert decode_request(body(text)).batch.job.name == "a\\udcff"
 
 
@@ -55,8 +48,12 @@ def test_a_name_is_valid_unicode_whatever_the_headers_encoding():
         (body(header(job={"window_seconds": float("nan")})), "nan is not a finite number"),
         (body(header(groups=[[1, "key", "world", [0, "1"]]])), "groups: ranks: '1' is not"),
         (body(header(pauses=[[1, 2]])), "pauses: generation: "),
-        (body(header(farewell=["vanished", 1])), "outcome: 'vanished' is not finished or failed"),
+        (body(header(farewell=["vanished", 1])), "outcome: 'vanished' is not 'finished', 'failed'"),
         (body(header() | {"echo": [1]}), "echo: "),
+        (body(header(dropped=True)), "dropped: True is not a 64-bit integer"),
+        (body(header(expects_wait=1)), "expects_wait: 1 is not true or false"),
+        (body(header(stack=["main", [], None, "dancing", False])), "stack: activity: 'dancing' is not"),
+        (body(header(pauses=[[1, 2, 2, None, "more"]])), "batch: pauses: "),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -44,7 +44,7 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         try:
             message, job = await take(request, connection)
         except Forgotten:
-            return PlainTextResponse("this hub lacks the rank's earlier batches", wire.FORGOTTEN)
+            return PlainTextResponse("this hub lacks the rank's earlier batches", wire.UNKNOWN_RANK_STATUS)
         except ClientDisconnect:
             return PlainTextResponse("the batch is cut off", 400)
         except Busy as refusal:
@@ -63,9 +63,8 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         headers = {wire.LABEL_HEADER: quote(job.label)} if jobs.is_shared else {}
         if not (connection or farewell) and jobs.lifelines.wants_new(message.batch.source.member, now_ns):
             headers[wire.LIFELINE_HEADER] = "1"
-        reply = job.reply(message, now_ns, request.headers.get(wire.RANKS_HEADER))
-        # A rank of an earlier release takes no field that it does not know.
-        return JSONResponse({name: v for name, v in vars(reply).items() if v is not None}, headers=headers)
+        reply = job.reply(message, now_ns, request.headers.get(wire.RANKS_HEADER, ""))
+        return JSONResponse(vars(reply), headers=headers)
 
     router.add_route(wire.INGEST_PATH, ingest, ["POST"])  # a plain route costs less
 
@@ -82,6 +81,13 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         if (job := jobs.with_member(0, member)) is None:
             return PlainTextResponse("this hub does not know the rank", 404)
         return JSONResponse(vars(job.bulletin(logged, jobs.notifying.is_idle, time.monotonic_ns())))
+
+    @router.post("/ingest/v{protocol:int}{rest:path}", dependencies=[Depends(ranks_only)])
+    async def other_protocol(request: Request, protocol: int) -> Response:
+        if protocol == wire.PROTOCOL:
+            return Response(status_code=404)
+        version = request.headers.get(wire.VERSION_HEADER, wire.FIRST_VERSION)
+        return PlainTextResponse(wire.mismatch_message(version, wire.VERSION), wire.MISMATCH_STATUS)
 
     return router
 

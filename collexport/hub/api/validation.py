@@ -1,15 +1,12 @@
-"""Reads a rank's request, and refuses what no rank could have sent, before any job has seen it.
-
-Flags, phases and the order of times are left alone: a later release may send others.
-"""
+"""Decodes a rank's request, and refuses what no rank could have sent before any job has seen it."""
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 
 from collexport.hub.api import limits
 from collexport.hub.api.limits import Refused
 from collexport.protocol import wire
+from collexport.protocol.decoding import decode_request
 from collexport.protocol.events import END, GENERATIONS, NO_PEER, START, Batch, Event, Operation
 
 # 73 years. The analysis adds times and their offsets as 64-bit integers.
@@ -27,13 +24,13 @@ def read_request(body: bytes) -> wire.Request:
     if wire.header_bytes(body) < len(body):  # else it is no batch at all
         limits.DESCRIBING_BYTES.check(wire.header_bytes(body))
     try:
-        request = wire.decode_request(body)
+        request = decode_request(body)
         _check_limits(request.batch)
         _check_records(request)
         _check_events(request.batch)
     except ValueError as error:
         raise Refused(400, f"malformed batch: {error}. Give hub and job the same release.") from None
-    return _with_known_operations(request)
+    return request
 
 
 def _check_limits(batch: Batch) -> None:
@@ -64,20 +61,16 @@ def _check_events(batch: Batch) -> None:
     columns, peers = batch.columns, range(NO_PEER, batch.job.world_size)
     _require(_is_within(columns[_PHASE], range(START, MAX_NS)), "an event has a negative phase")
     _require(_is_within(columns[_TIME], range(-MAX_NS, MAX_NS)), "an event's time is out of range")
-    if not _is_within(columns[_PEER], peers):
-        of_calls = (peer for phase, peer in zip(columns[_PHASE], columns[_PEER], strict=True) if phase <= END)
-        _require(all(peer in peers for peer in of_calls), "a call has a peer outside the job")
+    _require(_calls_are_within(batch, _PEER, peers), "a call has a peer outside the job")
+    _require(_calls_are_within(batch, _OPERATION, _OPERATIONS), "a call has an unknown operation")
 
 
-def _with_known_operations(request: wire.Request) -> wire.Request:
-    """One that a later release has added counts as OTHER."""
-    columns = list(request.batch.columns)
-    if _is_within(columns[_OPERATION], _OPERATIONS):
-        return request
-    events = zip(columns[_PHASE], columns[_OPERATION], strict=True)
-    known = (number if number in _OPERATIONS or phase > END else Operation.OTHER for phase, number in events)
-    columns[_OPERATION] = array("q", known)
-    return replace(request, batch=replace(request.batch, columns=columns))
+def _calls_are_within(batch: Batch, field: int, allowed: range) -> bool:
+    """An event that belongs to no call may have any value in the field."""
+    events = zip(batch.columns[_PHASE], batch.columns[field], strict=True)
+    return _is_within(batch.columns[field], allowed) or all(
+        n in allowed for phase, n in events if phase <= END
+    )
 
 
 def _is_within(numbers: Sequence[int], allowed: range) -> bool:

@@ -17,7 +17,7 @@ from collexport.hub.jobs.local_ranks import LocalRank
 from collexport.hub.jobs.log_relay import JobLog, Voice
 from collexport.hub.jobs.past import MAX_TOLD, Past, ending_of
 from collexport.hub.jobs.ranks import IN_TRANSIT_NS, NOT_REPORTING_NS, SILENT_NS, Gone, Member, Roster
-from collexport.hub.jobs.reply_cache import Copies
+from collexport.hub.jobs.reply_cache import ReplyCache
 from collexport.protocol.events import SECOND_NS, JobInfo, RankIdentity
 from collexport.protocol.time_sampling import TimeSlices
 from collexport.protocol.wire import FollowResponse, Reply, Request
@@ -74,7 +74,7 @@ class Job:
         self.webhook_problem: str | None = None
         self.recorder = Recorder(archive, info, self.run_id) if archive else None
         self._start_analysis(now_ns)
-        self._copies = Copies()
+        self._reply_cache = ReplyCache()
         self._due: list[Member] = []
 
     @property
@@ -141,10 +141,10 @@ class Job:
             self._place(self._due, now_ns)
         self.log.confirm(request.logged)
 
-    def reply(self, request: Request, now_ns: int, edition: str | None = None) -> Reply:
-        """`edition` is that of the rank's table of ranks. One of an earlier release names none."""
+    def reply(self, request: Request, now_ns: int, etag: str = "") -> Reply:
+        """`etag` names the rank table that the rank already has."""
         source = request.batch.source
-        report, ranks = self._copies.for_rank(self.report, edition, now_ns)
+        report, ranks = self._reply_cache.for_rank(self.report, etag, now_ns)
         return Reply(
             hub_ns=now_ns,
             interval_seconds=self.interval_ns / SECOND_NS,
@@ -153,7 +153,7 @@ class Job:
             report=report,
             messages=self.voice.for_rank(source.rank, request.batch.farewell, now_ns),
             ranks=ranks,
-            slices=None if edition is None else self._slices_for(source, now_ns),
+            slices=self._slices_for(source, now_ns),
         )
 
     def bulletin(self, logged: str, is_all_sent: bool, now_ns: int) -> FollowResponse:

@@ -1,4 +1,4 @@
-"""The report as ranks get it. Each form is made once, however many ranks ask."""
+"""Caches the report as ranks get it, so that it is converted once, however many ranks ask."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,28 +7,29 @@ from collexport.protocol import rank_table
 from collexport.protocol.events import SECOND_NS
 from collexport.report import Report
 
-# How old the counts in a large job's table may get. A rank that joins renews it sooner.
-EDITION_NS = 60 * SECOND_NS
+# How old the counts in a large job's rank table may get. A rank that joins renews it sooner.
+MAX_TABLE_AGE_NS = 60 * SECOND_NS
 
 
-class Copies:
+class ReplyCache:
     def __init__(self) -> None:
-        self._edition = self._packed = ""
+        self._etag = self._packed = ""
         self._report: Report | None = None
-        self._forms: dict[bool, dict[str, Any]] = {}
+        self._as_dict: dict[str, Any] = {}
 
     def for_rank(
-        self, report: Report, has: str | None, now_ns: int
+        self, report: Report, known_etag: str, now_ns: int
     ) -> tuple[dict[str, Any], tuple[str, str | None] | None]:
-        """The `report` and the `ranks` of a Reply."""
+        """Return the `report` and the `ranks` of a Reply."""
+        is_small = len(report.ranks) <= rank_table.ROWS_AT_ONCE
         if report is not self._report:
-            self._report, self._forms = report, {}
-        is_whole = has is None or len(report.ranks) <= rank_table.ROWS_AT_ONCE
-        if is_whole not in self._forms:
-            self._forms[is_whole] = (report if is_whole else replace(report, ranks=())).to_dict()
-        if is_whole:
-            return self._forms[is_whole], None
-        edition = f"{report.run_id}-{len(report.ranks)}-{now_ns // EDITION_NS}"
-        if edition != self._edition:
-            self._edition, self._packed = edition, rank_table.pack(report.ranks)
-        return self._forms[is_whole], (edition, None if has == edition else self._packed)
+            self._report, self._as_dict = (
+                report,
+                (report if is_small else replace(report, ranks=())).to_dict(),
+            )
+        if is_small:
+            return self._as_dict, None
+        etag = f"{report.run_id}-{len(report.ranks)}-{now_ns // MAX_TABLE_AGE_NS}"
+        if etag != self._etag:
+            self._etag, self._packed = etag, rank_table.pack(report.ranks)
+        return self._as_dict, (etag, None if known_etag == etag else self._packed)

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from collexport.hub.api.http_protocol import Connection
 from collexport.hub.jobs.registry import Jobs
+from collexport.protocol.wire import VERSION, VERSION_HEADER
 
 TICK_SECONDS = 0.25
 # A closed connection means that its rank has gone, so we do not close that of a rank that is only silent.
@@ -60,6 +61,7 @@ def run(
         ws="none",
         log_config=None,
         access_log=False,
+        headers=[(VERSION_HEADER, VERSION)],
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
     )

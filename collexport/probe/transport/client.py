@@ -19,14 +19,20 @@ RELEASE_SECONDS = 0.2
 # A restarted hub gets this many of the latest batches with events again. They hold the calls that are
 # still open, without which it could not see a hang that began before it did.
 KEPT_BATCHES = 4
+# This is all that a hub of protocol 1 answers to a batch of a later one.
+_NO_SUCH_ROUTE = b'{"detail":"Not Found"}'
 
 
 class HubError(Exception):
     """The hub did not take a batch."""
 
 
-class _Forgotten(ValueError):
-    pass
+class VersionMismatch(HubError):
+    """The hub has another protocol. The message names both versions."""
+
+
+class _UnknownRank(ValueError):
+    """The hub has restarted, and lacks this rank's earlier batches."""
 
 
 class Client:
@@ -45,17 +51,18 @@ class Client:
         self._headers = {
             "Authorization": f"Bearer {address.token}",
             "Content-Type": "application/octet-stream",
+            wire.VERSION_HEADER: wire.VERSION,
         }
         self._echo: tuple[int, int] | None = None
         self._kept: deque[Batch] = deque(maxlen=KEPT_BATCHES)
 
-    def send(self, batch: Batch, logged: str, edition: str) -> wire.Reply:
-        self._headers[wire.RANKS_HEADER] = edition
+    def send(self, batch: Batch, logged: str, etag: str) -> wire.Reply:
+        self._headers[wire.RANKS_HEADER] = etag
         reused = self._connection.sock is not None
         try:
             try:
                 reply = self._post(batch, logged)
-            except _Forgotten:
+            except _UnknownRank:
                 del self._headers[wire.CONTINUES_HEADER]
                 for earlier in self._kept:
                     self._post(earlier, logged)
@@ -64,7 +71,7 @@ class Client:
             self._connection.close()
             # A proxy or the hub has closed an idle connection.
             if reused and isinstance(error, (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError)):
-                return self.send(batch, logged, edition)
+                return self.send(batch, logged, etag)
             raise HubError(str(error) or type(error).__name__) from error
         if wire.LABEL_HEADER in self._headers and len(batch.columns[0]):
             self._kept.append(batch)
@@ -98,10 +105,17 @@ class Client:
         response = self._connection.getresponse()
         received_ns = monotonic_ns()
         text = response.read(MAX_REPLY_BYTES)
+        hub_version = response.getheader(wire.VERSION_HEADER)
+        is_first_protocol = (response.status, text, hub_version) == (404, _NO_SUCH_ROUTE, None)
+        if is_first_protocol or (response.status == wire.MISMATCH_STATUS and hub_version):
+            self._connection.close()
+            raise VersionMismatch(wire.mismatch_message(wire.VERSION, hub_version or wire.FIRST_VERSION))
         if response.status != 200:
-            is_forgotten = response.status == wire.FORGOTTEN and wire.CONTINUES_HEADER in self._headers
+            is_unknown = (
+                response.status == wire.UNKNOWN_RANK_STATUS and wire.CONTINUES_HEADER in self._headers
+            )
             problem = f"HTTP {response.status}: {text[:200].decode(errors='replace')!r}"
-            raise (_Forgotten if is_forgotten else ValueError)(problem)
+            raise (_UnknownRank if is_unknown else ValueError)(problem)
         reply = wire.decode_reply(text)
         self._echo = (reply.hub_ns, received_ns)
         self._connection.timeout = REPLY_SECONDS

@@ -41,6 +41,7 @@ class GivenHub:
     """One at a known address."""
 
     first_reply_seconds = 0.0
+    _fallback_rank = 0  # it warns if the store cannot elect a rank
     launch: str | None = None  # what the ranks have agreed to call their launch
 
     def __init__(self, address: Address | None, store: StoreLookup, rank: int) -> None:
@@ -73,10 +74,11 @@ class GivenHub:
     def close(self) -> None:
         pass
 
-    def _is_elected(self, topic: str, fallback_rank: int) -> bool:
+    def is_elected(self, topic: str) -> bool:
+        """Return True on just one of the ranks that ask, which then logs the warning on this topic."""
         is_first = self._store.is_first(f"warning/{topic}")
         self._store.hang_up()
-        return self._rank == fallback_rank if is_first is None else is_first
+        return self._rank == self._fallback_rank if is_first is None else is_first
 
 
 class SharedHub(GivenHub):
@@ -99,7 +101,7 @@ class SharedHub(GivenHub):
         if ever_reached or self._has_stood:
             return ever_reached and self._rank == 0
         self._has_stood = True
-        return self._is_elected("shared", fallback_rank=0)
+        return self.is_elected("shared")
 
     def advice(self) -> str:
         port = self._url.port or (443 if self._url.scheme == "https" else 80)
@@ -182,6 +184,7 @@ class PeersHub(GivenHub):
     """The other ranks' way. The key is only a hint, since a store outlives restarts."""
 
     first_reply_seconds = LOADING_SECONDS
+    _fallback_rank = 1
 
     def __init__(self, store: StoreLookup, rank: int) -> None:
         super().__init__(None, store, rank)
@@ -227,7 +230,7 @@ class PeersHub(GivenHub):
         ):
             return False
         self._has_stood = True
-        return self._is_elected(self._url, fallback_rank=1)
+        return self.is_elected(self._url)
 
     def advice(self) -> str:
         url = urlsplit(self._url)

@@ -17,7 +17,7 @@ STALE_SECONDS = 10.0
 class Latest:
     def __init__(self, job: JobInfo) -> None:
         self.report: Report | None = None
-        self.edition = "none"  # of `_ranks`
+        self.etag = "none"  # of `_ranks`
         self._ranks: tuple[RankInfo, ...] = ()
         self._job = job
         self._good_until = 0.0
@@ -53,11 +53,11 @@ class Latest:
             summary=summary,
         )
 
-    def _ranks_of(self, edition: str, packed: str | None) -> tuple[RankInfo, ...]:
+    def _ranks_of(self, etag: str, packed: str | None) -> tuple[RankInfo, ...]:
         if packed is not None:
             ranks = []
             for rows in rank_table.unpack(packed):
                 ranks += parse_ranks(rows)
                 time.sleep(0)  # lets go of the GIL
-            self.edition, self._ranks = edition, tuple(ranks)
+            self.etag, self._ranks = etag, tuple(ranks)
         return self._ranks

@@ -14,7 +14,7 @@ from collexport.probe.device.timer import timer
 from collexport.probe.integrations.run_wrapper import tell_run
 from collexport.probe.log import contained, say, unless_failed, warn
 from collexport.probe.transport.batcher import Batcher
-from collexport.probe.transport.client import Client, HubError
+from collexport.probe.transport.client import Client, HubError, VersionMismatch
 from collexport.probe.transport.discovery import GivenHub, NoHub
 from collexport.probe.transport.fd_passing import hand_over
 from collexport.probe.transport.report_cache import Latest
@@ -53,7 +53,7 @@ class Sender:
         self._slices: TimeSlices | None = None
         self._logged = ""
         self._problem: str | None = None
-        self._warned = False
+        self._warned = self._saw_mismatch = False
         self._farewell: ExitInfo | None = None
         self._paused_at: float | None = None
         self._changing = threading.Lock()
@@ -200,16 +200,18 @@ class Sender:
             batch = self._batcher.take(farewell, self._wants_stack)
             self._unsent = self._slices.cut(batch) if self._slices else batch
         try:
-            self._take_reply(client.send(self._unsent, self._logged, self._latest.edition))
+            self._take_reply(client.send(self._unsent, self._logged, self._latest.etag))
         except HubError as error:
             reason = self._hub.doubt() or str(error)  # `error` would make a cycle that holds the batch
             problem = f"the hub at {client.address.url} takes no events ({reason}). The job is not affected, "
-            if isinstance(error.__cause__, OSError) and not self._latest.report and self._hub.advice():
+            if is_mismatch := isinstance(error, VersionMismatch):
+                problem += "but there is no verdict until then."
+            elif isinstance(error.__cause__, OSError) and not self._latest.report and self._hub.advice():
                 source = self._batcher.source
                 problem += f"but rank {source.rank} ({source.node}) is not monitored. {self._hub.advice()}"
             else:
                 problem += "but there is no verdict until the hub is back."
-            self._trouble(problem)
+            self._trouble(problem, is_mismatch)
             return False
         if self._problem is not None:  # that batch was old, and the hub waits for a fresh one
             self._alarm.put(None)
@@ -242,11 +244,17 @@ class Sender:
         if messages:  # confirm them now, or another rank may log them again
             self._alarm.put(None)
 
-    def _trouble(self, problem: str) -> None:
+    def _trouble(self, problem: str, is_mismatch: bool = False) -> None:
         self._problem = problem
         self._batcher.sampler.dense = timer.is_watched = False
-        if self._warned or self._batcher.is_connecting:
+        if self._batcher.is_connecting:
             return
-        if self._hub.should_warn(ever_reached=self._latest.report is not None):
+        if is_mismatch:
+            # This is logged even after another warning, since a hub is down for a while when it is upgraded.
+            should_warn = not self._saw_mismatch and self._hub.is_elected("version")
+            self._saw_mismatch = True
+        else:
+            should_warn = not self._warned and self._hub.should_warn(self._latest.report is not None)
+        if should_warn:
             self._warned = True
             warn(problem)
