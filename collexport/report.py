@@ -1,4 +1,4 @@
-"""The report: the one record that every output shows."""
+"""Defines the report, the one record that every output shows."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -91,14 +91,14 @@ class Report:
 
 
 def partial(report: Report, note: str) -> Report:
-    """The report on an input of which a part is missing. It says so, and calls no job healthy."""
+    """Mark a report as based on incomplete input. Such a report never calls a job healthy."""
     state = report.state if report.findings or report.state == "failed" else "unknown"
     summary = f"{report.summary} (the input is incomplete)"
     return replace(report, state=state, summary=summary, notes=(*report.notes, note))
 
 
 def parse_report(data: Mapping[str, Any]) -> Report:
-    """The reverse of `Report.to_dict`. It ignores unknown fields, since the schema may gain some."""
+    """Reverse `Report.to_dict`. Unknown fields are ignored, since the schema may gain some."""
     findings = [Finding(**_known(Finding, finding)) for finding in data["findings"]]
     return Report(**_known(Report, {**data, "findings": findings, "ranks": parse_ranks(data["ranks"])}))
 

@@ -1,4 +1,4 @@
-"""Every setting, declared once: its default, what it allows, and how it is read."""
+"""Declares each setting once, with its default, its allowed values and its parser."""
 
 import math
 import os
@@ -108,11 +108,8 @@ def _state_folder() -> str:
 
 def _setting(default: object, parse: Callable[[object], object], allowed: str, secret: bool = False) -> Any:
     factory = default if callable(default) else lambda: default
-    return field(
-        default_factory=factory,
-        repr=not secret,
-        metadata={"parse": parse, "allowed": allowed, "secret": secret},
-    )
+    metadata = {"parse": parse, "allowed": allowed, "secret": secret}
+    return field(default_factory=factory, repr=not secret, metadata=metadata)
 
 
 _CAPTURES = ("auto", "python", "native")

@@ -38,7 +38,7 @@ def test_a_writer_that_was_interrupted_costs_one_record():
 
 
 def test_a_patient_ring_waits_for_a_slow_writer_for_that_many_drains():
-    ring = Ring(8, patience=3)
+    ring = Ring(8, max_drains=3)
     ring._words[HEAD] += 1
     put(ring, 2)
     assert [list(ring.drain()[0]) for _ in range(5)] == [[], [], [], [], [2]]

@@ -1,1 +1,1 @@
-"""The service that ranks send their events to. It never runs inside a training process."""
+"""The hub is the service that ranks send their events to. It never runs inside a training process."""

@@ -64,7 +64,7 @@ class Session:
         self._world = world
         if settings.hub and world.rank == 0:
             _warn_of_unused(settings)
-        ring.about.put(IDENTITY, [vars(job), vars(source)])
+        ring.rank_info.put(IDENTITY, [vars(job), vars(source)])
         self._batcher = Batcher(job, source, ring, world)
         self._batcher.timeline.install()
         has_mistake = self.check_network(world.backends, is_ahead=world.is_connecting)
@@ -74,8 +74,8 @@ class Session:
             with world.store.on_training_thread(), suppress(NoHub):  # the sender will try again, and warn
                 hub.find()
         self.sender = Sender(self._batcher, hub, when_all_report=world.mark().release)
-        self.sender.start(is_patient=world.is_connecting and not has_mistake)
-        self._batcher.descriptions.on_new = self.sender.hurry
+        self.sender.start(wait_for_init=world.is_connecting and not has_mistake)
+        self._batcher.descriptions.on_new = self.sender.send_soon
         self._connect()
 
     def check_network(self, backends: set[str], is_ahead: bool = True) -> bool:
@@ -133,7 +133,7 @@ class Session:
 
     def _mark_expectation(self) -> None:
         self._mark(EXPECT if expected_waits.open_blocks else UNEXPECT)
-        self.sender.hurry()
+        self.sender.send_soon()
 
     def _mark(self, phase: int) -> None:
         self._batcher.ring.writer.put(phase, monotonic_ns(), *[0] * (CAPTURED_FIELDS - 2))

@@ -1,1 +1,1 @@
-"""The records that ranks and the hub exchange. All but `decoding` uses only the standard library."""
+"""The records that ranks and the hub exchange. Only `decoding` needs more than the standard library."""

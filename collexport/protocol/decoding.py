@@ -12,8 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
 
 from collexport.protocol.events import Batch, Event
-from collexport.protocol.json_codec import parse_json
-from collexport.protocol.wire import LENGTH_PREFIX, MAX_TEXT_LENGTH, Request, header_bytes
+from collexport.protocol.wire import LENGTH_PREFIX, MAX_TEXT_LENGTH, Request, header_bytes, parse_json
 
 # The records cannot carry pydantic's annotations, so these constraints are added to their schema, by type.
 _CONSTRAINTS: dict[Any, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""What a rank observes, in the terms that the probe and the analysis share.
+"""Defines the events and records that the probe produces and the analysis reads.
 
 All times are nanoseconds of the rank's monotonic clock.
 """
@@ -14,29 +14,27 @@ from typing import Literal, NamedTuple
 SECOND_NS = 1_000_000_000
 MILLISECOND_NS = 1_000_000
 GENERATIONS = range(3)
-# The mean time between dense samples.
+# This is the mean time between dense samples.
 SAMPLE_NS = 20 * MILLISECOND_NS
 # Under `planned_gc`, a rank that has gained this many container objects collects out of turn.
 PLANNED_GC_MAX_OBJECTS = 3_000_000
 
-# Phases. Every call has a START and an END; WAIT marks where a caller began to wait for an
+# These are the phases. Every call has a START and an END; WAIT marks where a caller began to wait for an
 # asynchronous one. Phases and flags are plain integers because enums cost microseconds.
 START, WAIT, END = range(3)
-# Phases that belong to no call: `expect_wait` begins or ends, and recording goes on after a break.
+# These phases belong to no call: `expect_wait` begins or ends, and recording resumes after a break.
 EXPECT, UNEXPECT, GAP = range(3, 6)
 
-# Flags.
+# These are the bits of an event's flags.
 BLOCKING = 1  # the caller waits from the START on
-UNTIMED = 2  # the END says only that we lost sight of the call, not that it had finished
+UNTIMED = 2  # the END marks only where tracking stopped, not that the call had finished
 FAILED = 4
 REJECTED = 8  # it failed on being issued, for its own arguments, and not because of another rank
 UNSEEN_WAIT = 16  # there is no WAIT; the caller is taken to have waited if it ended before their next call
-DEVICE = 32  # the time is when the accelerator got there; with UNTIMED, it got there no later
-SIDE_STREAM = (
-    64  # it blocks a side stream, as in FSDP2; its WAIT is where the main stream was when it was issued
-)
+DEVICE = 32  # the time is when the GPU reached the event; with UNTIMED, it is an upper bound
+SIDE_STREAM = 64  # it blocks a side stream, as in FSDP2; its WAIT is the main stream's position at issue
 OPEN_ENDED = 128  # only a wait can show its end, so it may be long over
-INEXACT = 256  # the accelerator got there at this time or later; polling was held up meanwhile
+INEXACT = 256  # the GPU reached the event at this time or later, since polling was delayed
 REPLAY = 512  # it stands for all calls of its channel in the replay of a graph, and lasts as long as that
 POLLED = 1024  # a START or WAIT can be up to MAX_POLL_GAP_NS too early, and an END as much too late
 # With DEVICE, the higher bits are the lead: how many nanoseconds earlier the host got there.
@@ -48,7 +46,7 @@ NO_PEER = -1  # a collective, or a receive from any source until its END names t
 NO_BACKWARD = -1
 MAIN_THREAD = "MainThread"
 TORCH_THREAD = "a torch thread"  # the name of any thread that Python did not start, such as autograd's
-CAPTURE_STAGE = "capture"  # without it, a rank's events say nothing of where it is
+CAPTURE_STAGE = "capture"  # if this stage fails, a rank's events do not show where it is
 NEW_GROUP_KEY = "new_group"  # the Group that stands for the calls of `new_group`
 
 
@@ -83,12 +81,12 @@ class Event(NamedTuple):
     call: int  # the same for all phases of one call
     operation: int
     group: int  # the `index_on_rank` of a Group
-    description: int  # the `id` of a Description
+    description: int  # the `id` of a CallMetadata
     nbytes: int
     peer: int  # a global rank
     tag: int
     sequence: int  # from 0 per group; for SEND and RECV, per peer, direction and tag
-    # Collections of each generation as of `time_ns`. The background thread adds them.
+    # The background thread adds the number of collections of each generation as of `time_ns`.
     gc0: int
     gc1: int
     gc2: int
@@ -112,7 +110,7 @@ class Group(NamedTuple):
     key: str  # the same on all members
     label: str
     ranks: Sequence[int] | None  # global ranks; None for all, to keep batches small
-    unseen: int = 0  # calls before we began to count; sequence numbers agree where this does
+    unseen: int = 0  # calls made before counting began; sequence numbers agree where this does
 
 
 Activity = Literal["checkpoint", "compiling", "data_loading"]
@@ -129,7 +127,7 @@ class CallMetadata(NamedTuple):
     reduce_op: str | None = None
     root: int | None = None  # a global rank
     ranks: Sequence[int] | None = None  # those given to `new_group`
-    # The rest never makes a mismatch.
+    # The remaining fields may differ between ranks without a mismatch.
     thread: str = ""
     site: str | None = None
     timeout_seconds: float | None = None
@@ -140,12 +138,12 @@ class Stack(NamedTuple):
     frames: Sequence[str]  # innermost last
     where: str | None  # the user's innermost line
     activity: Activity | None
-    in_torch_wait: bool  # at a place where torch waits for collectives out of our sight
+    in_torch_wait: bool  # it is where torch waits for collectives, unseen by the probe
     awake_ns: int = 0  # how long the thread has run, or waited for a core, in all
 
 
 class Sample(NamedTuple):
-    """How the thread that issues the calls spent a period. For the rest of it, it was asleep."""
+    """A sample shows how the thread that issues the calls spent a period. For the rest of it, it slept."""
 
     begin_ns: int
     end_ns: int
@@ -153,13 +151,13 @@ class Sample(NamedTuple):
     cpu_ns: int
     run_queue_ns: int
     gil_ns: int  # waiting for the GIL
-    # What it was at when the period ended.
+    # These two describe the thread at the end of the period.
     activity: Activity | None
     where: str | None
-    # The thread that held the GIL, and its line.
+    # These two name the thread that held the GIL, and its line.
     holder: str | None = None
     holder_where: str | None = None
-    device_share: float = 0.0  # of the period, in which the GPU had work, so that the thread did not matter
+    device_share: float = 0.0  # the share of the period in which the GPU had work, which hides host delays
 
 
 # `spare` is one of the others on an interface that NCCL uses beside its main one.
@@ -186,11 +184,11 @@ class Device(NamedTuple):
     uuid: str | None
     problem: str | None = None  # why its calls are timed on the host
     is_followed: bool = False  # whether its events come when it reaches them, be they timed or not
-    uncertainty_ns: int = 0  # of its times in this batch, against the rank's clock
+    uncertainty_ns: int = 0  # the error bound of its times in this batch, against the rank's clock
     behind_since_ns: int | None = None  # when the host queued the first call that it has not reached
     has_graphs: bool = False  # it replays a graph whose calls are not timed
     busy_since_ns: int | None = None  # its main stream has had work since then; known while stacks are taken
-    is_stalled: bool = False  # its driver does not answer, so it may have reached calls that we lack
+    is_stalled: bool = False  # its driver does not answer, so it may have reached calls that are not reported
 
 
 @dataclass(frozen=True)
@@ -215,9 +213,9 @@ class RankIdentity:
     capture: str
     origin: int = 0  # the position of its first event; higher after each `enable()`
     memory: str = ""  # equal where two ranks share memory; empty if unknown
-    is_node_given: bool = True  # else `node` is only the host's word for it
+    is_node_given: bool = True  # False if `node` was taken from the host, and not from a setting
     network: str = ""  # equal where two processes share their network interfaces
-    agent_pid: int | None = None  # of torchrun, which outlives the job's restarts
+    agent_pid: int | None = None  # torchrun's process, which outlives the job's restarts
 
 
 STOP_SIGNALS = frozenset({SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2})
@@ -230,21 +228,21 @@ class ExitInfo(NamedTuple):
     error: str | None = None
     where: str | None = None
     signal: int | None = None  # the one that stopped it
-    is_final: bool = False  # the launcher will kill the process, so its exit code says nothing
+    is_final: bool = False  # the launcher will kill the process, so its exit code is meaningless
     is_device_error: bool = False  # its GPU has failed for good; the process may still run
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """What one rank has seen since its previous batch. The counters are running totals."""
+    """A batch holds what one rank has recorded since its previous batch. The counters are running totals."""
 
     job: JobInfo
     source: RankIdentity
-    until_ns: int  # nothing earlier is still to come
-    position: int  # of the first event, in the stream of all that the rank has queued
+    until_ns: int  # the watermark: later batches hold no earlier event
+    position: int  # the index of the first event among all that the rank has queued
     columns: Sequence[Sequence[int]]  # one per field of Event
-    groups: Sequence[Group] = ()  # those that the events name
-    descriptions: Sequence[CallMetadata] = ()  # likewise
+    groups: Sequence[Group] = ()  # the groups that the events refer to
+    descriptions: Sequence[CallMetadata] = ()  # the metadata that the events refer to
     pauses: Sequence[Pause] = ()
     dropped: int = 0
     gc_collections: Sequence[int] = (0, 0, 0)
@@ -253,7 +251,7 @@ class Batch:
     gc_planned_every: int | None = None
     run_queue_ns: int = 0  # how long the thread that issues the calls has waited for a core
     samples: Sequence[Sample] = ()
-    # How long native threads have waited for a core, in this batch alone. Taken with dense samples.
+    # With dense samples, this is how long native threads waited for a core, in this batch alone.
     native_run_queue_ns: int | None = None
     expects_wait: bool = False
     choices: Sequence[InterfaceSelection] = ()
@@ -261,13 +259,13 @@ class Batch:
     stack: Stack | None = None  # if the hub has asked for it
     farewell: ExitInfo | None = None
     device: Device | None = None
-    errors: Sequence[tuple[str, int]] = ()  # the probe's own, by stage
+    errors: Sequence[tuple[str, int]] = ()  # how often each stage of the probe has failed
 
     @property
     def end_position(self) -> int:
         return self.position + len(self.columns[0])
 
     def events(self, since: int = 0) -> Iterator[Event]:
-        """The events from position `since` on."""
+        """Return the events from position `since` on."""
         rows = islice(zip(*self.columns, strict=True), max(0, since - self.position), None)
         return map(_AS_EVENT, rows)

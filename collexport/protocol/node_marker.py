@@ -1,7 +1,7 @@
-"""Tells which processes share memory, with no word between them.
+"""Finds out which processes share memory, without any message between them.
 
-The first to come writes a random token to a segment, and whoever can read that token is on its node.
-There is one segment for each user. Readers hold a shared lock on it, and the last to leave removes it.
+The first process writes a random token to a segment, and all that can read that token are on its node. There
+is one segment for each user. Readers hold a shared lock on it, and the last to leave removes it.
 """
 
 import fcntl
@@ -18,7 +18,7 @@ PAUSE_SECONDS = 0.001
 
 
 class NodeMarker:
-    """Hold it until all ranks have read theirs. `token` is empty where there is no shared memory."""
+    """Keep it until all ranks have read their token. `token` is empty where there is no shared memory."""
 
     def __init__(self) -> None:
         self.token = ""
@@ -36,7 +36,7 @@ class NodeMarker:
             sweep()
 
     def abandon(self) -> None:
-        """In a forked child, which shares the lock with its parent."""
+        """Close the descriptor without unlocking, since a forked child shares the lock with its parent."""
         with suppress(IndexError, OSError):
             os.close(self._held.pop())
 
@@ -49,7 +49,7 @@ class NodeMarker:
             return False
         if (status := os.fstat(fd)).st_nlink == 0:
             return False
-        if status.st_size < TOKEN_BYTES:  # if several write at once, the first token stands
+        if status.st_size < TOKEN_BYTES:  # If several write at once, the first token counts.
             os.write(fd, secrets.token_bytes(TOKEN_BYTES))
         self.token = os.pread(fd, TOKEN_BYTES, 0).hex()
         return True

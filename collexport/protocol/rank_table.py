@@ -1,4 +1,4 @@
-"""A large job's `ranks`, sent apart from the report and seldom: it would be nearly all of each reply."""
+"""Packs a large job's `Report.ranks`, which is sent separately and seldom, as it would fill each reply."""
 
 import base64
 import json
@@ -19,7 +19,7 @@ def pack(ranks: Sequence[RankInfo]) -> str:
 
 
 def unpack(packed: str) -> Iterator[list[dict[str, object]]]:
-    """In parts, between which the caller can let go of the GIL. Raises ValueError."""
+    """Return the rows in chunks, between which the caller can release the GIL. Raises ValueError."""
     try:
         text = zlib.decompressobj().decompress(base64.b64decode(packed), MAX_BYTES)
     except zlib.error as error:

@@ -1,7 +1,7 @@
-"""A rank's shared memory: the bounded queue of its events, and the notes that explain them.
+"""Lays out a rank's shared memory: a bounded queue of its events, and the metadata that they refer to.
 
-A launcher kills all ranks moments after one dies, so the batch that matters most is never sent.
-A hub on the same node maps this memory, and can read it after a death or during a silence.
+A launcher kills all ranks moments after one dies, so the batch that matters most is never sent. A hub on the
+same node maps this memory, and can read it after a death or during a silence.
 """
 
 import json
@@ -12,7 +12,7 @@ from array import array
 from typing import Any, Protocol
 
 from collexport.protocol.events import CAPTURED_FIELDS
-from collexport.protocol.json_codec import parse_json
+from collexport.protocol.wire import parse_json
 
 MAX_DESCRIPTIONS = 2048
 
@@ -22,12 +22,12 @@ _RECORD = struct.Struct(f"{_WIDTH}q")
 # The memory begins with these words. Writers change the first two, and the reader the others.
 DROPPED, HEAD, TAIL, SKIPPED = range(4)
 _CURSOR_BYTES = 32
-_NOTE_HEAD = struct.Struct("qq")  # number, length
-# Slots and their size, of the boards for the rank itself, its groups and its descriptions.
-_BOARDS = ((2, 8192), (256, 1024), (MAX_DESCRIPTIONS, 512))
-RECORDS_AT = _CURSOR_BYTES + sum(slots * size for slots, size in _BOARDS)
+_SLOT_HEAD = struct.Struct("qq")  # number, length
+# These are the number and the size of the slots for the rank itself, its groups and its call metadata.
+_SLOT_TABLES = ((2, 8192), (256, 1024), (MAX_DESCRIPTIONS, 512))
+RECORDS_AT = _CURSOR_BYTES + sum(slots * size for slots, size in _SLOT_TABLES)
 
-IDENTITY, FAREWELL = range(2)  # the notes on the board `about`
+IDENTITY, EXIT_INFO = range(2)  # the slots of `rank_info`
 
 
 class Writer(Protocol):
@@ -35,47 +35,47 @@ class Writer(Protocol):
 
 
 class MetadataSlots:
-    """Numbered JSON notes in fixed slots. Later ones overwrite earlier ones; a long one is left out."""
+    """Stores numbered JSON values in fixed slots. New ones overwrite old ones; a long one is skipped."""
 
     def __init__(self, memory: mmap.mmap, offset: int, slots: int, size: int) -> None:
         self._memory, self._offset, self._slots, self._size = memory, offset, slots, size
 
-    def put(self, number: int, note: object) -> None:
-        text = json.dumps(note, separators=(",", ":")).encode()
-        if len(text) <= self._size - _NOTE_HEAD.size:
+    def put(self, number: int, value: object) -> None:
+        text = json.dumps(value, separators=(",", ":")).encode()
+        if len(text) <= self._size - _SLOT_HEAD.size:
             at = self._offset + number % self._slots * self._size
-            self._memory[at : at + _NOTE_HEAD.size + len(text)] = _NOTE_HEAD.pack(number, len(text)) + text
+            self._memory[at : at + _SLOT_HEAD.size + len(text)] = _SLOT_HEAD.pack(number, len(text)) + text
 
     def get(self, number: int) -> Any:
         at = self._offset + number % self._slots * self._size
         slot = self._memory[at : at + self._size]
-        found, length = _NOTE_HEAD.unpack_from(slot)
+        found, length = _SLOT_HEAD.unpack_from(slot)
         try:
-            return parse_json(slot[_NOTE_HEAD.size :][:length]) if found == number else None
-        except ValueError:  # empty, or being written
+            return parse_json(slot[_SLOT_HEAD.size :][:length]) if found == number else None
+        except ValueError:  # The slot is empty, or is being written.
             return None
 
 
 class RingView:
-    """What any process that has the memory can read."""
+    """Reads a ring, in any process that has mapped its memory."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         self.memory = memory
         self._words = memoryview(memory).cast("q")
         self.capacity = (len(memory) - RECORDS_AT) // _RECORD.size
-        boards, offset = [], _CURSOR_BYTES
-        for slots, size in _BOARDS:
-            boards.append(MetadataSlots(memory, offset, slots, size))
+        tables, offset = [], _CURSOR_BYTES
+        for slots, size in _SLOT_TABLES:
+            tables.append(MetadataSlots(memory, offset, slots, size))
             offset += slots * size
-        self.about, self.groups, self.descriptions = boards
+        self.rank_info, self.groups, self.descriptions = tables
 
     @property
     def dropped(self) -> int:
         return self._words[DROPPED] + self._words[SKIPPED]
 
     def read(self, position: int, limit: int) -> list["array[int]"]:
-        """The unbroken run of written records from `position` on, as one column per field."""
-        # Twice, since a writer may finish a record while it is being copied.
+        """Return the unbroken run of written records from `position` on, as one column per field."""
+        # The records are copied twice, since a writer may finish one during the first copy.
         stamps = self._copy(position, min(limit, self.capacity))[::_WIDTH]
         count, expected = len(stamps), range(position + 1, position + 1 + len(stamps))
         if stamps != array("q", expected):
@@ -92,13 +92,13 @@ class RingView:
 
 
 class Ring(RingView):
-    """Any number of writers, one reader, no lock.
+    """A lock-free queue with any number of writers and one reader.
 
-    It holds no Python objects, so it adds nothing to the heap whose collection we measure.
+    It holds no Python objects, so it adds nothing to the garbage collections that it helps to measure.
     """
 
-    def __init__(self, capacity: int, origin: int = 0, patience: int = 1) -> None:
-        """A writer that has claimed a slot gets `patience` drains to fill it."""
+    def __init__(self, capacity: int, origin: int = 0, max_drains: int = 1) -> None:
+        """A slot that a writer has claimed but not filled is skipped after `max_drains` drains."""
         size = RECORDS_AT + capacity * _RECORD.size
         self.fd = -1  # anonymous memory, which cannot be handed over
         try:
@@ -108,7 +108,7 @@ class Ring(RingView):
             self.close()
         super().__init__(mmap.mmap(self.fd, size))
         self._words[HEAD] = self._words[TAIL] = origin
-        self._patience, self._hole, self._drains_at_hole = patience, -1, 0
+        self._max_drains, self._hole, self._drains_at_hole = max_drains, -1, 0
         self.writer: Writer = _Writer(self.memory, self._words, capacity)
 
     @property
@@ -133,14 +133,14 @@ class Ring(RingView):
             # A slot is claimed but not written. Its writer may lack a core, or Ctrl-C may have hit it.
             self._drains_at_hole = self._drains_at_hole + 1 if self._hole == self.position else 0
             self._hole = self.position
-            if self._drains_at_hole >= self._patience:
+            if self._drains_at_hole >= self._max_drains:
                 self._words[TAIL] += 1
                 self._words[SKIPPED] += 1
         return columns
 
 
 class _Writer:
-    """It relies on the GIL. collexport/native/queue.h has the one that does not."""
+    """Writes records under the protection of the GIL. The writer in collexport/native/queue.h needs none."""
 
     def __init__(self, memory: mmap.mmap, words: memoryview, capacity: int) -> None:
         self._memory, self._words, self._capacity = memory, words, capacity

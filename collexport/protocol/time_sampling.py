@@ -1,4 +1,4 @@
-"""The parts of its time whose events a rank sends, while the hub cannot take all."""
+"""Cuts a batch down to periodic time slices, for when the hub cannot analyse all events."""
 
 from array import array
 from bisect import bisect_left
@@ -7,26 +7,26 @@ from typing import NamedTuple
 
 from collexport.protocol.events import GAP, Batch, Event
 
-# The last events of each batch are sent anyway: they say where the rank is, should the job hang.
+# The last events of each batch are always sent: they show where the rank is, should the job hang.
 TAIL = 64
 _TIME = Event._fields.index("time_ns")
 
 
 class TimeSlices(NamedTuple):
-    """They are the same moments for all ranks, each by its own clock."""
+    """The slices are the same moments on all ranks, each expressed on the rank's own clock."""
 
-    begin_ns: int  # of any one of them
+    begin_ns: int  # the beginning of any one slice
     length_ns: int
     period_ns: int
 
     def around(self, time_ns: int) -> tuple[int, int]:
-        """The beginning and the end of the slice that holds this time, or else of the next."""
+        """Return the beginning and the end of the slice that holds this time, or else of the next."""
         begin_ns = time_ns - (time_ns - self.begin_ns) % self.period_ns
         begin_ns += self.period_ns * (time_ns >= begin_ns + self.length_ns)
         return begin_ns, begin_ns + self.length_ns
 
     def cut(self, batch: Batch) -> Batch:
-        """A GAP stands for each run of events that is left out. The batch ends at the same position."""
+        """Replace each run of events outside the slices with a GAP. The batch ends at the same position."""
         times_ns, columns = batch.columns[_TIME], [array("q") for _ in batch.columns]
         done, tail = 0, max(0, len(times_ns) - TAIL)
         while done < len(times_ns):

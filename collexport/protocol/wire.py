@@ -24,19 +24,19 @@ VERSION = f"{__version__} (protocol {PROTOCOL})"
 FIRST_VERSION = "0.1.0 (protocol 1)"
 
 INGEST_PATH = f"/ingest/v{PROTOCOL}"
-LIFELINE_PATH = f"{INGEST_PATH}/lifeline"
+LIVENESS_PATH = f"{INGEST_PATH}/liveness"
 FOLLOW_PATH = f"{INGEST_PATH}/follow"
 
 VERSION_HEADER = "Collexport-Version"  # the sender's VERSION, on every batch and every response
 FROM_HEADER = "Collexport-From"  # the rank's end of its connection; behind a proxy the hub sees another
-LIFELINE_HEADER = "Collexport-Lifeline"  # the hub asks the rank to open a new lifeline request
+LIVENESS_HEADER = "Collexport-Liveness"  # the hub asks the rank to open a new liveness request
 LABEL_HEADER = "Collexport-Label"  # the run's label on a shared hub; the rank keeps it if the hub restarts
 CONTINUES_HEADER = "Collexport-Continues"  # the rank assumes that the hub has its earlier batches
 RANKS_HEADER = "Collexport-Ranks"  # the etag of the rank table that the rank has
 UNKNOWN_RANK_STATUS = 410  # the hub lacks the rank's earlier batches
 MISMATCH_STATUS = 426  # the hub has another protocol
 
-# The path of the pipe on which `collexport run` listens for a Sighting.
+# This variable holds the path of the pipe on which `collexport run` listens for a HubAddress.
 RUN_VARIABLE = "_COLLEXPORT_RUN"
 
 # Any text in a batch is cut off here.
@@ -62,13 +62,13 @@ class Reply:
     wants_dense_samples: bool
     report: dict[str, Any]
     messages: list[tuple[str, int, str]]  # id, logging level and text, for the job's log
-    # Where `report` lacks its ranks: their edition, and them as in `rank_table` unless the rank has those.
+    # If `report` lacks its ranks, this is their etag, and the packed `rank_table` unless the rank has it.
     ranks: tuple[str, str | None] | None = None
-    slices: tuple[int, int, int] | None = None  # the fields of Slices, if the hub wants no other events
+    slices: tuple[int, int, int] | None = None  # the fields of TimeSlices, if the hub wants only those events
 
 
 class HubAddress(NamedTuple):
-    """What a rank tells `collexport run`."""
+    """A rank sends this to `collexport run`, which then follows the job's log at the hub."""
 
     rank: int
     member: str
@@ -78,20 +78,20 @@ class HubAddress(NamedTuple):
 
 @dataclass(frozen=True)
 class FollowResponse:
-    """What the hub tells `collexport run`."""
+    """The hub answers `collexport run` with this."""
 
     report: dict[str, Any]
     messages: list[tuple[str, int, str]]  # as in a Reply
-    is_settled: bool  # the run is over, and nothing remains to be said or sent
+    is_settled: bool  # the run is over, and all messages and webhook posts are delivered
 
 
 @dataclass(frozen=True)
 class HubConfig:
-    """What rank 0 tells the hub that it starts."""
+    """Rank 0 passes this to the hub that it starts."""
 
     token: str
     ingest_fd: int
-    hand_over_fd: int | None
+    local_socket_fd: int | None
     listen: str
     linger_seconds: float
     owner_pid: int
@@ -100,33 +100,30 @@ class HubConfig:
     read_token: str | None
     webhook: str | None
     file_sd_dir: str | None
-    agent_pid: int | None  # of torchrun, which outlives the job's restarts
+    agent_pid: int | None  # torchrun's process, which outlives the job's restarts
 
 
-# Rank 0 may later send its hub a line with this and an address, on which to take ranks as well.
+# Rank 0 may later send its hub a line with this prefix and a further address on which to accept ranks.
 ALSO_LISTEN = "listen "
 
 
-def hand_over_name(ingest_url: str) -> str:
-    """The Unix socket at which a job's own hub takes the memory of the ranks on its node."""
+def local_socket_name(ingest_url: str) -> str:
+    """Return the Unix socket on which a job's own hub receives the descriptors of its node's ranks."""
     return f"\0collexport/{os.getuid()}/ranks-v{PROTOCOL}/{ingest_url.rpartition(':')[2]}"
 
 
 def peer_uid(connection: socket.socket) -> int:
-    return int(
-        _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[
-            1
-        ]
-    )
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def clock_id() -> str:
-    """A name for this process's monotonic clock: each boot and each time namespace has its own."""
+    """Return an id of this process's monotonic clock. Each boot and each time namespace has its own."""
     return _namespace_id("time") or f"{socket.gethostname()}/{os.getpid()}"
 
 
 def network_id() -> str:
-    """A name for this process's set of network interfaces, loopback included."""
+    """Return an id of this process's set of network interfaces, loopback included."""
     return _namespace_id("net") or ""
 
 
@@ -179,3 +176,22 @@ def decode_reply(body: bytes) -> Reply:
     if not is_valid:
         raise ValueError("its reply makes no sense: a field has the wrong type")
     return replace(reply, messages=[(id, level, text) for id, level, text in reply.messages])
+
+
+def parse_json(text: bytes, max_length: int | None = None) -> Any:
+    """Parse JSON, repair invalid Unicode, and cut each string at `max_length`. Raises ValueError."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {clean(name): clean(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(clean, value))
+        if isinstance(value, str):
+            # A name that is not valid UTF-8 comes with lone surrogates, which no output could encode.
+            return value.encode(errors="backslashreplace").decode()[:max_length]
+        return value
+
+    try:
+        return clean(json.loads(text))
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None

@@ -1,4 +1,4 @@
-"""The analysis's inputs as bytes. A segment is a gzip stream of such records."""
+"""Encodes and decodes the analysis's inputs. A segment of a recording is a gzip stream of such records."""
 
 import gzip
 import json
@@ -37,8 +37,8 @@ _KINDS = {
     Tick: b"P",
 }
 _KINDS |= {SampledEvents: b"X", TimeSkipped: b"S", MismatchCandidate: b"D"}
-_ABRIDGED = b"a"
-_TYPES = {kind: type for type, kind in _KINDS.items()} | {_ABRIDGED: BatchReceived}
+_SUMMARY_KIND = b"a"
+_TYPES = {kind: type for type, kind in _KINDS.items()} | {_SUMMARY_KIND: BatchReceived}
 
 
 class CutOff(Exception):
@@ -49,7 +49,7 @@ def encode(record: Record) -> bytes:
     fields, kind = vars(record), _KINDS[type(record)]
     if isinstance(record, BatchReceived | UnsentBatch):
         body = wire.encode_batch(**fields)
-        kind = _ABRIDGED if isinstance(record.batch, BatchSummary) else kind
+        kind = _SUMMARY_KIND if isinstance(record.batch, BatchSummary) else kind
     elif isinstance(record, Tick):
         body = json.dumps({**fields, "now": record.now.timestamp(), "silent": list(record.silent)}).encode()
     else:
@@ -89,10 +89,9 @@ def _take(stream: gzip.GzipFile, length: int) -> bytes:
 
 def _decode(kind: bytes, body: bytes) -> Record:
     type = _TYPES[kind]
-    batch_type = BatchSummary if kind == _ABRIDGED else Batch
-    fields = (
-        decoding.decode_batch(body, batch_type) if type in (BatchReceived, UnsentBatch) else json.loads(body)
-    )
+    batch_type = BatchSummary if kind == _SUMMARY_KIND else Batch
+    has_batch = type in (BatchReceived, UnsentBatch)
+    fields = decoding.decode_batch(body, batch_type) if has_batch else json.loads(body)
     if type is Tick:
         fields["now"] = datetime.fromtimestamp(fields["now"], timezone.utc)
     record: Record = type(**fields)

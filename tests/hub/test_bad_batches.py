@@ -72,7 +72,7 @@ def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_fact
     jobs = Jobs(shared=True)
     client = TestClient(app.application(app.for_readers(jobs)))
     other, _ = feed(jobs, with_pauses())
-    now_ns = other.heard_ns + SECOND_NS // 100
+    now_ns = other.last_seen_ns + SECOND_NS // 100
     jobs.tick(now_ns)
     before, outcomes = view_of(client, other), set()
     monkeypatch.setattr(controller, "SURE_FACTOR", sure_factor)
@@ -169,14 +169,14 @@ def test_an_analysis_that_keeps_failing_leaves_no_healthy_report_standing(jobs, 
     job, _ = feed(jobs, with_pauses(10, culprit=None))
     assert job.report.state == "healthy"
     monkeypatch.setattr(controller.Downsampler, "advance", lambda *_: 1 / 0)
-    jobs.tick(job.heard_ns)
+    jobs.tick(job.last_seen_ns)
     assert job.report.state == "starting"
 
 
 def test_one_jobs_broken_totals_do_not_spoil_the_scrape(jobs, client):
     other, _ = feed(jobs, with_pauses(2))
     before = view_of(client, other)
-    broken = jobs.receive(validation.read_request(body(header())), other.heard_ns)
+    broken = jobs.receive(validation.read_request(body(header())), other.last_seen_ns)
     broken.snapshot.counters.traffic_of(99, "world")
     assert view_of(client, other) == before
     assert "internal error" in broken.log.take(0, 0)[0][2]

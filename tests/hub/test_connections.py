@@ -8,7 +8,7 @@ import pytest
 
 from collexport.hub.api import app, limits
 from collexport.hub.process import server
-from collexport.protocol.wire import INGEST_PATH, LIFELINE_PATH, MISMATCH_STATUS, VERSION, VERSION_HEADER
+from collexport.protocol.wire import INGEST_PATH, LIVENESS_PATH, MISMATCH_STATUS, VERSION, VERSION_HEADER
 from tests.harness import PATIENCE_SECONDS, wait_for
 from tests.hub.bodies import body, call, header
 
@@ -52,7 +52,7 @@ def in_its_turn(post, length, **options):
     return line
 
 
-@pytest.mark.parametrize("path", [INGEST_PATH, LIFELINE_PATH])
+@pytest.mark.parametrize("path", [INGEST_PATH, LIVENESS_PATH])
 @pytest.mark.parametrize("token", ["", "wrong"])
 def test_a_wrong_token_is_refused_before_the_body_is_sent(post, path, token):
     assert answer(post(len(SMALL), token, path))[0] == 401
@@ -88,19 +88,19 @@ def test_a_body_that_is_too_large_is_refused_before_it_is_sent(post):
 
 def test_headers_without_end_are_refused(post):
     assert answer(post(len(SMALL), more=f"Cookie: {'x' * 60_000}\r\n"), SMALL)[0] == 200
-    endless = post(0, more=f"Cookie: {'x' * limits.HEAD_BYTES.most}")
-    assert answer(endless) == (431, str(limits.HEAD_BYTES.refusal()))
+    endless = post(0, more=f"Cookie: {'x' * limits.HTTP_HEADER_BYTES.most}")
+    assert answer(endless) == (431, str(limits.HTTP_HEADER_BYTES.refusal()))
 
 
 def test_large_bodies_take_turns_and_small_ones_pass_them(post, jobs, monkeypatch):
-    monkeypatch.setattr(limits, "TURN_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "SLOT_WAIT_SECONDS", 0.1)
     first = in_its_turn(post, len(LARGE))
     assert answer(post(len(SMALL)), SMALL)[0] == 200
     turned_away = post(len(LARGE))
     assert (answer(turned_away)[0], turned_away.recv(1)) == (503, b"")
     assert [job.info.name for job in jobs.all] == ["old"]
 
-    monkeypatch.setattr(limits, "TURN_SECONDS", PATIENCE_SECONDS)
+    monkeypatch.setattr(limits, "SLOT_WAIT_SECONDS", PATIENCE_SECONDS)
     waiting = post(len(LARGE))
     assert answer(first, LARGE)[0] == answer(waiting, LARGE)[0] == 200
 
@@ -113,7 +113,7 @@ def test_a_rank_that_freezes_in_a_request_loses_its_turn_and_is_not_taken_for_de
     assert line.recv(1000) == b""
     monkeypatch.setattr(limits, "ARRIVAL_SECONDS", PATIENCE_SECONDS)
     in_its_turn(post, len(LARGE))
-    assert jobs.all[0].members[0].closed_ns is None
+    assert jobs.all[0].ranks[0].closed_ns is None
 
 
 def test_hanging_up_after_a_refusal_is_no_death_but_otherwise_it_is(post, jobs):
@@ -125,5 +125,5 @@ def test_hanging_up_after_a_refusal_is_no_death_but_otherwise_it_is(post, jobs):
     assert answer(post(4, line=lines[0]), b"junk")[0] == 400
     for line in lines:
         line.close()
-    wait_for(lambda: jobs.all[0].members[1].closed_ns, "the hub to see it")
-    assert jobs.all[0].members[0].closed_ns is None
+    wait_for(lambda: jobs.all[0].ranks[1].closed_ns, "the hub to see it")
+    assert jobs.all[0].ranks[0].closed_ns is None

@@ -39,8 +39,8 @@ def test_the_next_rank_logs_when_rank_0_is_silent(jobs):
 
 def test_a_message_is_offered_until_it_is_confirmed():
     log = JobLog()
-    log.say("first")
-    log.say("second")
+    log.add("first")
+    log.add("second")
     log.confirm("an id from another hub")
     (first, _, _), second = log.take(rank=0, now_ns=0)
     assert log.take(rank=1, now_ns=SECOND_NS) == []
@@ -59,17 +59,17 @@ def test_the_verdict_holds_when_the_nodes_clocks_differ(jobs, culprit):
 @pytest.mark.parametrize("outcome", ["finished", "stopped"])
 def test_the_ranks_farewells_give_the_last_state_and_the_findings_stay(jobs, outcome):
     job, logs = feed(jobs, with_pauses(), alter=leaving(outcome, at_seconds=19))
-    jobs.tick(job.heard_ns + SECOND_NS)
+    jobs.tick(job.last_seen_ns + SECOND_NS)
     assert (job.report.state, len(job.report.findings), len(logs[0])) == (outcome, 1, 1)
 
 
 def test_on_other_nodes_the_order_in_which_connections_close_tells_who_went_first(jobs):
     job, _ = feed(jobs, with_pauses(5, culprit=None), clocks_ns=(0, 900 * SECOND_NS))
     for rank, seconds in [(3, 0.0), (0, 0.1), (1, 0.1), (2, 0.11)]:
-        jobs.note_closed(rank, job.heard_ns + int(seconds * SECOND_NS))
-    jobs.tick(job.heard_ns + SECOND_NS)
+        jobs.note_closed(rank, job.last_seen_ns + int(seconds * SECOND_NS))
+    jobs.tick(job.last_seen_ns + SECOND_NS)
     assert job.report.findings == ()
-    jobs.tick(job.heard_ns + 3 * SECOND_NS)
+    jobs.tick(job.last_seen_ns + 3 * SECOND_NS)
     assert [(f.kind, f.ranks) for f in job.report.findings] == [("rank_lost", (3,))]
 
 
@@ -104,20 +104,20 @@ def test_a_jobs_own_hub_refuses_the_ranks_of_a_later_run():
 def test_on_a_shared_hub_a_later_run_takes_the_place_of_the_earlier(jobs):
     first, _ = feed(jobs, with_pauses(2))
     second, _ = feed(jobs, with_pauses(2), alter=restarted)
-    jobs.tick(second.heard_ns + SECOND_NS)
+    jobs.tick(second.last_seen_ns + SECOND_NS)
     assert (first.has_ended, second.has_ended, jobs.find("sim")) == (True, False, [second])
 
 
 def test_a_shared_hub_forgets_a_job_that_it_no_longer_hears(jobs):
     job, _ = feed(jobs, with_pauses(2))
-    jobs.tick(job.heard_ns + 3601 * SECOND_NS)
+    jobs.tick(job.last_seen_ns + 3601 * SECOND_NS)
     assert jobs.all == []
 
 
 def test_a_rank_that_has_sent_only_an_old_batch_does_not_count_as_reporting(jobs):
     job, _ = feed(jobs, with_pauses(10, culprit=None))
     assert job.report.state == "healthy"
-    old, now_ns = job.members[1].latest, job.heard_ns + 3 * SECOND_NS
+    old, now_ns = job.ranks[1].latest, job.last_seen_ns + 3 * SECOND_NS
     jobs.receive(Request(old, now_ns, None, ""), now_ns, 1)
     jobs.tick(now_ns)
     assert (job.report.state, job.report.ranks_reporting) == ("unknown", 3)

@@ -9,7 +9,7 @@ from collexport.export import metrics, worst_ranks
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.registry import Jobs
 from collexport.hub.jobs.reply_cache import MAX_TABLE_AGE_NS, ReplyCache
-from collexport.probe.transport.report_cache import Latest
+from collexport.probe.transport.report_cache import ReportCache
 from collexport.protocol import rank_table
 from collexport.protocol.wire import Reply
 from collexport.report import RankInfo, Report
@@ -69,7 +69,7 @@ def report_of(size, collectives=0):
 
 
 def test_a_rank_has_the_whole_table_although_it_is_seldom_sent():
-    cache, latest = ReplyCache(), Latest(job_info(size=4096))
+    cache, latest = ReplyCache(), ReportCache(job_info(size=4096))
 
     def reply_bytes(report, now_ns):
         head, ranks = cache.for_rank(report, latest.etag, now_ns)

@@ -29,7 +29,7 @@ def test_the_docs_list_the_limits_as_they_are_declared():
         int(size) * {"K": 2**10, "M": 2**20}[unit]: int(n) for n, size, unit in sizes
     } == limits.BODIES_AT_ONCE
     for phrase in (
-        f"unread for {limits.TURN_SECONDS} s",
+        f"unread for {limits.SLOT_WAIT_SECONDS} s",
         f"| {limits.ARRIVAL_SECONDS} s for a request",
         f"| {limits.HELD_EVENTS:,} events",
         f"last {TAIL} events",
@@ -42,7 +42,7 @@ def test_the_limits_admit_whatever_the_settings_do_and_fit_a_ranks_log():
     queue_size = settings.load({"queue_size": 2**20}, print).queue_size
     with pytest.raises(ValueError, match="queue_size"):
         settings.load({"queue_size": queue_size + 1}, print)
-    assert queue_size * len(Event._fields) * 8 + limits.DESCRIBING_BYTES.most <= limits.BODY_BYTES.most
+    assert queue_size * len(Event._fields) * 8 + limits.METADATA_BYTES.most <= limits.BODY_BYTES.most
     assert settings.MAX_NAME_LENGTH < limits.NAME_LENGTH.most < wire.MAX_TEXT_LENGTH
     assert max(len(str(limit.refusal())) for limit in LIMITS) <= 200
 
@@ -54,7 +54,7 @@ def padded(size):
 @pytest.mark.parametrize(
     ("limit", "with_so_many"),
     [
-        (limits.DESCRIBING_BYTES, padded),
+        (limits.METADATA_BYTES, padded),
         (
             limits.GROUPS,
             lambda count: body(header(groups=[[i, f"key/{i}", "tp", [0]] for i in range(count)])),
@@ -83,12 +83,12 @@ def test_a_rank_that_floods_is_refused_for_the_rest_of_the_second_and_its_peer_i
 
 def states_after_rank_1_has_closed(jobs, job, each_second=lambda now_ns: None):
     """The other ranks go on reporting."""
-    began_ns, states = job.heard_ns, set()
+    began_ns, states = job.last_seen_ns, set()
     jobs.note_closed(1, began_ns)
     for now_ns in range(began_ns, began_ns + 10 * SECOND_NS, SECOND_NS):
         each_second(now_ns)
         for rank in (0, 2, 3):
-            batch = replace(job.members[rank].latest, until_ns=now_ns, columns=[()] * len(Event._fields))
+            batch = replace(job.ranks[rank].latest, until_ns=now_ns, columns=[()] * len(Event._fields))
             jobs.receive(wire.Request(batch, now_ns, None, ""), now_ns, rank)
         jobs.tick(now_ns)
         states.add(job.report.state)
@@ -100,7 +100,7 @@ def test_a_rank_that_is_refused_and_hangs_up_is_not_lost_and_the_log_says_why(jo
     jobs.note_refused(1, "too large")
     assert "failed" not in states_after_rank_1_has_closed(jobs, job)
     assert (job.report.state, job.report.ranks_reporting, job.report.findings) == ("unknown", 3, ())
-    assert [text for _, _, text in job.log.take(0, job.heard_ns)] == [
+    assert [text for _, _, text in job.log.take(0, job.last_seen_ns)] == [
         "the hub has refused a batch of rank 1: too large"
     ]
 
@@ -123,12 +123,12 @@ def test_late_batches_are_held_within_a_bound_and_the_rest_count_as_dropped(jobs
 
     for number in range(3):
         job = send(number, late_ns=9 * SECOND_NS)
-    assert sum(member.held_events for member in job.members.values()) == 400 + 2 * TAIL
+    assert sum(member.held_events for member in job.ranks.values()) == 400 + 2 * TAIL
     send(3, late_ns=0)
     jobs.tick(NOW_NS)
     (rank,) = job.report.ranks
     assert (rank.dropped, 2 * rank.collectives + rank.dropped) == (2 * (400 - TAIL), 1600)
-    assert (job.report.state, job.placing.held_events) == ("unknown", 0)
+    assert (job.report.state, job.buffer.held_events) == ("unknown", 0)
     assert ["no room" in note for note in job.report.notes] == [True]
 
 

@@ -27,12 +27,12 @@ def labels(client):
 
 
 def later(jobs, job, seconds):
-    jobs.tick(job.heard_ns + seconds * SECOND_NS)
+    jobs.tick(job.last_seen_ns + seconds * SECOND_NS)
 
 
 def test_a_job_keeps_its_label_when_its_namesake_ends(jobs, client):
     first, second = launch(jobs, "one"), launch(jobs, "two")
-    first.give_up_on_all(first.heard_ns)
+    first.mark_all_gone(first.last_seen_ns)
     later(jobs, first, 2)
     assert value(client, "collexport_job_state", training_job="sim", state="stopped") == 1
     assert labels(client) == {"sim", f"sim-{second.run_id}"}
@@ -47,7 +47,7 @@ def test_a_job_keeps_its_label_when_its_namesake_ends(jobs, client):
 def test_a_failure_stays_in_the_metrics_although_the_job_is_restarted_at_once(jobs, client):
     first = launch(jobs, "one")
     for rank, apart_ns in [(3, 0), (0, 10**8), (1, 10**8), (2, 10**8)]:
-        first.note_closed(rank, first.heard_ns + apart_ns)
+        first.note_closed(rank, first.last_seen_ns + apart_ns)
     assert launch(jobs, "two").label == "sim"
     later(jobs, first, 4)
     assert value(client, "collexport_finding", kind="rank_lost", training_job=f"sim-{first.run_id}") == 1
@@ -109,8 +109,8 @@ def test_after_a_restart_each_job_has_its_label_again_whichever_is_back_first(jo
 
 def test_a_job_that_is_killed_behind_a_proxy_is_stopped_once_the_proxy_would_be_back(jobs):
     job = launch(jobs, "one")
-    for member in job.members.values():
-        member.connection, member.closed_ns = None, job.heard_ns
+    for member in job.ranks.values():
+        member.connection, member.closed_ns = None, job.last_seen_ns
     for second in range(1, 20):
         later(jobs, job, second)
     assert (job.report.state, job.report.findings) == ("stopped", ())
@@ -118,12 +118,12 @@ def test_a_job_that_is_killed_behind_a_proxy_is_stopped_once_the_proxy_would_be_
 
 def test_ranks_that_lose_their_proxy_and_come_back_one_by_one_are_not_lost(jobs):
     job = launch(jobs, "one")
-    cut_ns = job.heard_ns
-    for member in job.members.values():
+    cut_ns = job.last_seen_ns
+    for member in job.ranks.values():
         member.connection, member.closed_ns = None, cut_ns
     for second in range(1, 12):
-        for rank in [0] if second == 10 else job.members if second == 11 else []:
-            batch = replace(job.members[rank].latest, until_ns=cut_ns + second * SECOND_NS)
+        for rank in [0] if second == 10 else job.ranks if second == 11 else []:
+            batch = replace(job.ranks[rank].latest, until_ns=cut_ns + second * SECOND_NS)
             jobs.receive(Request(batch, batch.until_ns, None, ""), batch.until_ns)
         jobs.tick(cut_ns + second * SECOND_NS)
         assert (job.has_ended, job.report.findings) == (False, ())

@@ -13,7 +13,7 @@ from collexport.protocol.wire import (
     FOLLOW_PATH,
     FROM_HEADER,
     INGEST_PATH,
-    LIFELINE_PATH,
+    LIVENESS_PATH,
     Request,
     clock_id,
     encode_request,
@@ -156,7 +156,7 @@ def test_readers_show_their_token_as_a_bearer_or_as_a_password(jobs):
         assert client.get(path, headers={"Authorization": "Bearer read"}).status_code == 200
         assert client.get(path, auth=("anybody", "read")).status_code == 200
     assert client.get("/healthz").status_code == 200
-    for path in (INGEST_PATH, f"{FOLLOW_PATH}?member=a", f"{LIFELINE_PATH}?rank=0&member=a"):
+    for path in (INGEST_PATH, f"{FOLLOW_PATH}?member=a", f"{LIVENESS_PATH}?rank=0&member=a"):
         assert client.post(path, content=BODY, headers={"Authorization": "Bearer read"}).status_code == 401
 
 
@@ -196,6 +196,6 @@ def test_a_hub_with_a_read_token_or_beyond_loopback_answers_to_any_name(jobs, op
 
 def test_a_page_cannot_post_to_a_hub_without_a_token(jobs):
     client = TestClient(app.application(app.for_ranks(jobs, None)))
-    for path in (INGEST_PATH, FOLLOW_PATH, LIFELINE_PATH):
+    for path in (INGEST_PATH, FOLLOW_PATH, LIVENESS_PATH):
         assert client.post(path, content=BODY, headers={"Origin": "http://site.example"}).status_code == 403
     assert jobs.all == []

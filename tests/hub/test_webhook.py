@@ -19,9 +19,9 @@ def _no_pauses_between_tries(monkeypatch):
 def run_with(url, **options):
     jobs = Jobs(shared=True, webhook=url)
     job, logs = feed(jobs, with_pauses(), **options)
-    wait_for(lambda: jobs.notifying.is_idle, "the webhook")
-    jobs.tick(job.heard_ns)
-    return job, logs[0] + [text for _, _, text in job.log.take(0, job.heard_ns)]
+    wait_for(lambda: jobs.notifier.is_idle, "the webhook")
+    jobs.tick(job.last_seen_ns)
+    return job, logs[0] + [text for _, _, text in job.log.take(0, job.last_seen_ns)]
 
 
 def test_a_finding_is_posted_once_with_job_rank_node_cause_and_remedy(monkeypatch):

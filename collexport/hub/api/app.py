@@ -1,4 +1,4 @@
-"""The routes for readers. Handlers run on the event loop, as the analysis does, so nothing needs a lock."""
+"""Builds the application and its routes for readers. All run on the analysis's thread, and need no lock."""
 
 import time
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class JobList:
 
 
 def application(*routers: APIRouter) -> FastAPI:
-    # No documentation pages: they load their scripts from elsewhere. The schema is for readers only.
+    # FastAPI's documentation pages would load scripts from elsewhere, so only the schema is served.
     app = FastAPI(title="collexport", version=str(SCHEMA_VERSION), openapi_url=None)
 
     @app.exception_handler(Refused)

@@ -1,4 +1,4 @@
-"""Who may read, and who may send batches."""
+"""Decides who may read from the hub, and who may send batches to it."""
 
 import base64
 import ipaddress
@@ -15,15 +15,15 @@ from collexport.protocol.wire import FROM_HEADER
 from collexport.settings import split_address
 
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
-# No page can set these. A browser adds the second only with TLS, which then is a proxy's, or to loopback.
-_BEYOND_A_PAGE = ("via", "sec-fetch-site")
+# A web page cannot set these. A browser adds the second only over TLS (so via a proxy) or to loopback.
+_UNFORGEABLE_HEADERS = ("via", "sec-fetch-site")
 
 
 def readers_only(token: str | None, is_on_loopback: bool) -> Callable[[Request], Awaitable[None]]:
-    """A dependency for routes. It asks for Basic authentication, so that a browser prompts."""
+    """Return a dependency for routes. It asks for Basic authentication, so that a browser prompts."""
 
     async def check(request: Request) -> None:
-        if token is not None and not _shows(request, token):
+        if token is not None and not _has_token(request, token):
             raise HTTPException(
                 401,
                 "this hub wants its COLLEXPORT_READ_TOKEN, as a bearer token or as the password of any user",
@@ -40,8 +40,8 @@ def readers_only(token: str | None, is_on_loopback: bool) -> Callable[[Request],
 
 
 def check_rank(request: Request, token: str | None) -> None:
-    """Raises Refused. A hub with no token is on loopback, but a proxy or a browser may bring in anybody."""
-    if token is not None and not _shows(request, token):
+    """Raise Refused unless the client may send. A proxy or a browser can bring anybody to loopback."""
+    if token is not None and not _has_token(request, token):
         raise Refused(401, "wrong token: set COLLEXPORT_TOKEN to the hub's")
     if token is None and (_has_signs_of_a_proxy(request) or not _claims_loopback(request)):
         raise Refused(403, "ranks behind a proxy need a token: set COLLEXPORT_TOKEN for hub and job")
@@ -50,7 +50,7 @@ def check_rank(request: Request, token: str | None) -> None:
 
 
 def is_direct(request: Request) -> bool:
-    """Whether the connection is the rank's own, so that its closing means the rank's end."""
+    """Return whether no proxy is in between, so that a closed connection means that the rank has gone."""
     with suppress(KeyError, ValueError):
         return bool(request.client and split_address(request.headers[FROM_HEADER]) == tuple(request.client))
     return not _has_signs_of_a_proxy(request)
@@ -62,8 +62,10 @@ def _has_signs_of_a_proxy(request: Request) -> bool:
 
 
 def _may_be_from_another_site(request: Request) -> bool:
-    """A site can point its own name at 127.0.0.1, and its pages may then read whatever answers there."""
-    if request.scope["http_version"] == "1.0" or any(name in request.headers for name in _BEYOND_A_PAGE):
+    """Detect DNS rebinding: a site that points its name at 127.0.0.1 can read what answers there."""
+    if request.scope["http_version"] == "1.0" or any(
+        name in request.headers for name in _UNFORGEABLE_HEADERS
+    ):
         return False
     try:
         host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
@@ -81,7 +83,7 @@ def _claims_loopback(request: Request) -> bool:
     return False
 
 
-def _shows(request: Request, token: str) -> bool:
+def _has_token(request: Request, token: str) -> bool:
     scheme, _, value = request.headers.get("authorization", "").partition(" ")
     shown = value.strip().encode() if scheme.lower() == "bearer" else b""
     if scheme.lower() == "basic":

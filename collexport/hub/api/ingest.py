@@ -1,4 +1,4 @@
-"""The routes for ranks, and for a `collexport run` that follows them."""
+"""Serves the routes for ranks, and for the `collexport run` that follows their log."""
 
 import asyncio
 import time
@@ -10,19 +10,19 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.requests import ClientDisconnect
 
 from collexport.hub.api import auth, validation
-from collexport.hub.api.limits import Busy, Refused, Turns
+from collexport.hub.api.limits import BodySlots, Busy, Refused
 from collexport.hub.jobs.job import Job
-from collexport.hub.jobs.registry import Forgotten, Jobs
+from collexport.hub.jobs.registry import Jobs, UnknownRank
 from collexport.protocol import wire
 
 # A failing rank waits this long for the verdict, so that the job's log gets it.
-LAST_WORD_SECONDS = 1.1
-# `collexport run` may be here before the rank that it follows.
-MEETING_SECONDS = 2.0
+VERDICT_WAIT_SECONDS = 1.1
+# `collexport run` may connect before the rank that it follows, and then waits this long for it.
+FOLLOW_WAIT_SECONDS = 2.0
 
 
 def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
-    router, turns = APIRouter(include_in_schema=False), Turns()
+    router, slots = APIRouter(include_in_schema=False), BodySlots()
 
     async def ranks_only(request: Request) -> None:
         auth.check_rank(request, token)
@@ -32,8 +32,8 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         if not length.isdecimal():
             raise Refused(411, "a batch needs a Content-Length")
         label = unquote(request.headers.get(wire.LABEL_HEADER, ""))[: wire.MAX_TEXT_LENGTH] or None
-        async with turns.for_body(int(length)):
-            # Not `request.body()`, which would keep the bytes beyond their turn.
+        async with slots.reserve(int(length)):
+            # `request.body()` would keep the bytes in memory after the slot is released.
             message = validation.read_request(b"".join([chunk async for chunk in request.stream()]))
             continues = wire.CONTINUES_HEADER in request.headers
             return message, jobs.receive(message, time.monotonic_ns(), connection, label, continues)
@@ -43,44 +43,44 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         connection = request.scope["client"] if auth.is_direct(request) else None
         try:
             message, job = await take(request, connection)
-        except Forgotten:
+        except UnknownRank:
             return PlainTextResponse("this hub lacks the rank's earlier batches", wire.UNKNOWN_RANK_STATUS)
         except ClientDisconnect:
             return PlainTextResponse("the batch is cut off", 400)
         except Busy as refusal:
             jobs.note_busy(time.monotonic_ns())
             jobs.note_refused(connection, str(refusal))
-            # To keep the connection we would have to read the body, in the very time that we lack.
+            # Keeping the connection would mean reading the body, for which the hub has no time.
             return PlainTextResponse(str(refusal), refusal.status, {"Connection": "close"})
         except Refused as refusal:
             jobs.note_refused(connection, str(refusal))
             raise
         farewell = message.batch.farewell
         if farewell and farewell.outcome == "failed":
-            await _until(lambda: job.has_ended, LAST_WORD_SECONDS)
+            await _until(lambda: job.has_ended, VERDICT_WAIT_SECONDS)
 
         now_ns = time.monotonic_ns()
         headers = {wire.LABEL_HEADER: quote(job.label)} if jobs.is_shared else {}
-        if not (connection or farewell) and jobs.lifelines.wants_new(message.batch.source.member, now_ns):
-            headers[wire.LIFELINE_HEADER] = "1"
+        if not (connection or farewell) and jobs.liveness.wants_new(message.batch.source.member, now_ns):
+            headers[wire.LIVENESS_HEADER] = "1"
         reply = job.reply(message, now_ns, request.headers.get(wire.RANKS_HEADER, ""))
         return JSONResponse(vars(reply), headers=headers)
 
-    router.add_route(wire.INGEST_PATH, ingest, ["POST"])  # a plain route costs less
+    router.add_route(wire.INGEST_PATH, ingest, ["POST"])  # A plain route takes less CPU time.
 
-    @router.post(wire.LIFELINE_PATH, dependencies=[Depends(ranks_only)])
-    async def lifeline(request: Request, rank: int, member: str) -> Response:
+    @router.post(wire.LIVENESS_PATH, dependencies=[Depends(ranks_only)])
+    async def liveness(request: Request, rank: int, member: str) -> Response:
         if job := jobs.with_member(rank, member):
-            await jobs.lifelines.hold(request, job.members[rank], job.interval_ns)
+            await jobs.liveness.hold(request, job.ranks[rank], job.interval_ns)
         return Response(status_code=204)
 
     @router.post(wire.FOLLOW_PATH, dependencies=[Depends(ranks_only)])
     async def follow(member: str, logged: str = "") -> Response:
-        """Whoever knows rank 0's `member` is of that job, and takes over its log."""
-        await _until(lambda: jobs.with_member(0, member), MEETING_SECONDS)
+        """A client that knows rank 0's `member` id belongs to that job, and takes over its log."""
+        await _until(lambda: jobs.with_member(0, member), FOLLOW_WAIT_SECONDS)
         if (job := jobs.with_member(0, member)) is None:
             return PlainTextResponse("this hub does not know the rank", 404)
-        return JSONResponse(vars(job.bulletin(logged, jobs.notifying.is_idle, time.monotonic_ns())))
+        return JSONResponse(vars(job.follow_response(logged, jobs.notifier.is_idle, time.monotonic_ns())))
 
     @router.post("/ingest/v{protocol:int}{rest:path}", dependencies=[Depends(ranks_only)])
     async def other_protocol(request: Request, protocol: int) -> Response:

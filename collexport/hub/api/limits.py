@@ -1,7 +1,4 @@
-"""Bounds the bodies that are in memory at once. The others wait, unread, in the kernel's buffers.
-
-What a hub takes at most. Each limit is above what a real job needs; docs/deployment.md lists them.
-"""
+"""Declares the limits on what a hub accepts. Each is above what a real job needs, and the docs list them."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -10,7 +7,7 @@ from typing import NamedTuple
 
 
 class Refused(Exception):
-    """The request has no place here. The message says why, within the 200 bytes that a rank logs."""
+    """The hub rejects a request. The message gives the reason, within the 200 bytes that a rank logs."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -32,53 +29,53 @@ class Limit(NamedTuple):
 
 
 _SMALLER = "Lower COLLEXPORT_QUEUE_SIZE."
+_BUSY = "this hub has more batches than it can read. Give it a free core, or fewer jobs."
 
-HEAD_BYTES = Limit(64 * 2**10, "bytes of HTTP headers", 431, "Send fewer.")
+HTTP_HEADER_BYTES = Limit(64 * 2**10, "bytes of HTTP headers", 431, "Send fewer.")
 # The largest queue that a rank may have takes 120 MiB.
 BODY_BYTES = Limit(128 * 2**20, "bytes in a batch", 413, _SMALLER)
-# That part is JSON, which takes up to twenty times as much once it is parsed.
-DESCRIBING_BYTES = Limit(8 * 2**20, "bytes in a batch beside its events", 413, _SMALLER)
+# The metadata is JSON, which takes up to twenty times as much memory once it is parsed.
+METADATA_BYTES = Limit(8 * 2**20, "bytes in a batch beside its events", 413, _SMALLER)
 GROUPS = Limit(16_384, "process groups in a batch", 413, _SMALLER)
 RANKS = Limit(131_072, "ranks in a job", 413, "Set COLLEXPORT_DISABLED=1 for this job.")
-# Slurm allows a job's name 1,024.
+# Slurm allows 1,024 characters in a job's name.
 NAME_LENGTH = Limit(
     2000, "characters in a job's or a node's name", 413, "Set COLLEXPORT_JOB or COLLEXPORT_NODE."
 )
 JOBS = Limit(256, "jobs", 409, "Use another hub, or unset COLLEXPORT_HUB.")
-# A rank sends two, and a dozen when it has news or the hub is back.
+# A rank sends two a second, and a dozen after an urgent event or a restart of the hub.
 BATCH_RATE = Limit(100, "batches a second from a rank", 429, "Keep the pace that its replies set.")
 
-# Bodies that are read at the same time: up to which size, and how many. Each size has its own turns,
-# so that a job with large or stalled batches does not hold up those with small ones.
+# This maps a maximum size to how many such bodies are read at once. Each size has its own slots, so that a
+# job with large or stalled batches does not hold up those with small ones.
 BODIES_AT_ONCE = {64 * 2**10: 256, 2**20: 64, 8 * 2**20: 6, BODY_BYTES.most: 1}
-# How long a body waits for its turn. A rank gives up after five.
-TURN_SECONDS = 3
-# How long a request may take to arrive. A rank may freeze in the middle of one.
+# A body waits this long for a slot. A rank gives up after five seconds.
+SLOT_WAIT_SECONDS = 3
+# A request may take this long to arrive. A rank may freeze in the middle of one.
 ARRIVAL_SECONDS = 15
-# In late batches that wait for their rank's present, over all jobs. They take 120 bytes each.
+# All jobs' batch buffers together hold at most this many events, of 120 bytes each.
 HELD_EVENTS = 2_000_000
 
 
 class Busy(Refused):
-    def __init__(self) -> None:
-        super().__init__(
-            503, "this hub has more batches than it can read. Give it a free core, or fewer jobs."
-        )
+    """A body has waited too long for a slot."""
 
 
-class Turns:
+class BodySlots:
+    """Bounds the request bodies in memory. The others wait, unread, in the socket buffers."""
+
     def __init__(self) -> None:
         self._free = {size: asyncio.Semaphore(count) for size, count in BODIES_AT_ONCE.items()}
 
     @asynccontextmanager
-    async def for_body(self, length: int) -> AsyncIterator[None]:
+    async def reserve(self, length: int) -> AsyncIterator[None]:
         BODY_BYTES.check(length)
         free = next(free for size, free in self._free.items() if length <= size)
         try:
-            # A time limit costs a task, so only those that have to wait get one.
-            await asyncio.wait_for(free.acquire(), TURN_SECONDS if free.locked() else None)
+            # A timeout costs a task, so only a request that has to wait gets one.
+            await asyncio.wait_for(free.acquire(), SLOT_WAIT_SECONDS if free.locked() else None)
         except asyncio.TimeoutError:
-            raise Busy from None
+            raise Busy(503, _BUSY) from None
         try:
             yield
         finally:

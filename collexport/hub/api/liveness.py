@@ -1,7 +1,7 @@
-"""A request that a rank behind a proxy leaves open, so that the hub sees when the rank dies.
+"""Detects the death of a rank behind a proxy, through a request that the rank leaves open.
 
-A proxy opens, pools and closes its connections as it likes, so the end of one that has carried batches
-means nothing. But it breaks off a request in progress only if its client has gone.
+A proxy opens, pools and closes its connections as it likes, so the end of one that has carried batches means
+nothing. But it breaks off a request in progress only if its client has gone.
 """
 
 import asyncio
@@ -10,47 +10,47 @@ from dataclasses import dataclass, field
 
 from fastapi import Request
 
-from collexport.hub.jobs.ranks import Member
+from collexport.hub.jobs.ranks import TrackedRank
 from collexport.protocol.events import SECOND_NS
 
-# Proxies give up on an answer after 15 s or more. So a lifeline is let go with the first batch after
-# RENEW_NS, when its rank is there to open the next at once, and that of a silent rank a little later.
+# Proxies time out after 15 s or more. So a request is answered at the first batch after RENEW_NS, when its
+# rank is awake to open the next at once. That of a silent rank is answered OVERDUE_SECONDS later.
 RENEW_NS = 5 * SECOND_NS
 OVERDUE_SECONDS = 2.0
 
 
 @dataclass
-class _Lifeline:
+class _OpenRequest:
     since_ns: int
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Lifelines:
+class LivenessRequests:
     def __init__(self) -> None:
-        self._open: dict[str, _Lifeline] = {}  # by member
+        self._open: dict[str, _OpenRequest] = {}  # by `RankIdentity.member`
 
-    async def hold(self, request: Request, member: Member, interval_ns: int) -> None:
-        name = member.source.member
+    async def hold(self, request: Request, tracked: TrackedRank, interval_ns: int) -> None:
+        name = tracked.source.member
         self._release(name)
-        line = self._open[name] = _Lifeline(time.monotonic_ns())
-        member.closed_ns = None
+        held = self._open[name] = _OpenRequest(time.monotonic_ns())
+        tracked.closed_ns = None
 
         async def until_broken() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
-            if not line.released.is_set():
-                member.closed_ns = time.monotonic_ns()
-                line.released.set()
+            if not held.released.is_set():
+                tracked.closed_ns = time.monotonic_ns()
+                held.released.set()
 
         watching = asyncio.create_task(until_broken())
         seconds = (RENEW_NS + interval_ns) / SECOND_NS + OVERDUE_SECONDS
-        overdue = asyncio.get_running_loop().call_later(seconds, line.released.set)
+        overdue = asyncio.get_running_loop().call_later(seconds, held.released.set)
         try:
-            await line.released.wait()
+            await held.released.wait()
         finally:
             watching.cancel()
             overdue.cancel()
-            if self._open.get(name) is line:
+            if self._open.get(name) is held:
                 del self._open[name]
 
     def wants_new(self, name: str, now_ns: int) -> bool:
@@ -63,5 +63,5 @@ class Lifelines:
             self._release(name)
 
     def _release(self, name: str) -> None:
-        if line := self._open.pop(name, None):
-            line.released.set()
+        if held := self._open.pop(name, None):
+            held.released.set()

@@ -1,4 +1,4 @@
-"""The routes of the hub's own page."""
+"""Serves the hub's web page, and the extra data for `collexport status --watch`."""
 
 import time
 from dataclasses import asdict
@@ -28,7 +28,7 @@ def routes(jobs: Jobs) -> APIRouter:
 
     @router.get("/")
     async def home(job: str | None = None) -> Response:
-        """The page keeps itself current by asking for this again."""
+        """The page refreshes itself by requesting this route again."""
         found = jobs.find(job) if job else jobs.all
         if len(found) == 1:
             (one,) = found
@@ -39,8 +39,8 @@ def routes(jobs: Jobs) -> APIRouter:
         return HTMLResponse(document.overview_page(entries, missing), 404 if missing else 200, _HEADERS)
 
     @router.get("/page.json")
-    async def beside_the_report(job: str) -> Response:
-        """What `status --watch` shows that the report lacks."""
+    async def watch_extras(job: str) -> Response:
+        """Return what `status --watch` shows in addition to the report."""
         if len(found := jobs.find(job)) != 1:
             raise HTTPException(404, f"there is no job {job!r}")
         picture = heat_map.heat_map(found[0].report, found[0].snapshot.cost_history, TERMINAL_ROWS)
@@ -50,7 +50,7 @@ def routes(jobs: Jobs) -> APIRouter:
 
 
 def _warning(job: Job) -> str | None:
-    """Both ages are by the hub's own clocks."""
+    """Return a warning if the data is stale. Both ages are measured on the hub's own clocks."""
     if job_list.entry_of(job.report, job.silence_seconds).is_silent:
         return (
             f"Stale: the hub has not heard from this job for {duration(job.silence_seconds)}. "

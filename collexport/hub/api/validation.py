@@ -9,20 +9,20 @@ from collexport.protocol import wire
 from collexport.protocol.decoding import decode_request
 from collexport.protocol.events import END, GENERATIONS, NO_PEER, START, Batch, Event, Operation
 
-# 73 years. The analysis adds times and their offsets as 64-bit integers.
+# This is 73 years. The analysis adds times and their offsets as 64-bit integers.
 MAX_NS = 2**61
-# For the settings, which allow a day.
+# This bounds the durations among the settings, which allow a day.
 MAX_SECONDS = 10**7
-# Up to here Python finds a column's extremes soon enough. Most hubs then never load NumPy.
+# Up to this length, `min` and `max` are fast enough, so that most hubs never import NumPy.
 FEW_EVENTS = 256
 _PHASE, _TIME, _OPERATION, _PEER = map(Event._fields.index, ["phase", "time_ns", "operation", "peer"])
 _OPERATIONS = range(len(Operation))
 
 
 def read_request(body: bytes) -> wire.Request:
-    """Raises Refused."""
-    if wire.header_bytes(body) < len(body):  # else it is no batch at all
-        limits.DESCRIBING_BYTES.check(wire.header_bytes(body))
+    """Decode and check a request. Raises Refused if it is malformed or beyond a limit."""
+    if wire.header_bytes(body) < len(body):  # Otherwise the body is no batch at all.
+        limits.METADATA_BYTES.check(wire.header_bytes(body))
     try:
         request = decode_request(body)
         _check_limits(request.batch)
@@ -67,10 +67,9 @@ def _check_events(batch: Batch) -> None:
 
 def _calls_are_within(batch: Batch, field: int, allowed: range) -> bool:
     """An event that belongs to no call may have any value in the field."""
-    events = zip(batch.columns[_PHASE], batch.columns[field], strict=True)
-    return _is_within(batch.columns[field], allowed) or all(
-        n in allowed for phase, n in events if phase <= END
-    )
+    column = batch.columns[field]
+    of_calls = (n for phase, n in zip(batch.columns[_PHASE], column, strict=True) if phase <= END)
+    return _is_within(column, allowed) or all(n in allowed for n in of_calls)
 
 
 def _is_within(numbers: Sequence[int], allowed: range) -> bool:

@@ -1,13 +1,19 @@
-"""A rank on the hub's own node, which has handed over its memory and a descriptor of its process."""
+"""Reads the shared memory and the exit code of the ranks on the hub's own node, which send descriptors."""
 
+import asyncio
 import fcntl
 import mmap
 import os
+import secrets
+import socket
 import struct
+import time
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from collexport.hub.api.limits import Refused
 from collexport.protocol.events import (
     EXPECT,
     UNEXPECT,
@@ -19,10 +25,12 @@ from collexport.protocol.events import (
     JobInfo,
     RankIdentity,
 )
-from collexport.protocol.ring import FAREWELL, IDENTITY, RingView
+from collexport.protocol.ring import EXIT_INFO, IDENTITY, RingView
 
+# A rank sends at once after connecting.
+SEND_SECONDS = 0.5
 _FIELD = Event._fields.index
-# From <linux/pidfd.h>: since Linux 6.15 a pidfd tells how its process ended, even after that has been reaped.
+# These are from <linux/pidfd.h>. Since Linux 6.15, a pidfd gives the exit status of a reaped process.
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
 _PIDFD_INFO = struct.Struct("Q52xi")  # mask, exit status
@@ -30,28 +38,28 @@ _EXIT_STATUS_FIELD = 49  # in /proc/PID/stat, after the command's name
 
 
 class LocalRank:
-    """Raises OSError, TypeError or ValueError if the descriptors are not a rank's."""
+    """A rank's ring and process. Raises OSError, TypeError or ValueError if the descriptors are not those."""
 
     def __init__(self, ring_fd: int, pidfd: int | None) -> None:
         self.pidfd = pidfd
         self.gone_ns: int | None = None
         self.exit_code: int | None = None  # negative for a signal
         self._view = RingView(mmap.mmap(ring_fd, 0, access=mmap.ACCESS_READ))
-        job, source = self._view.about.get(IDENTITY)
+        job, source = self._view.rank_info.get(IDENTITY)
         self.job, self.source = JobInfo(**job), RankIdentity(**source)
 
     def note_exit(self, now_ns: int) -> None:
         self.gone_ns = now_ns
-        # Its parent may reap it at any moment; the pidfd knows only from then on.
+        # /proc has the status until the parent reaps the process, and the pidfd only from then on.
         status = self._status_from_proc()
         status = self._status_from_pidfd() if status is None else status
         with suppress(ValueError):
             self.exit_code = None if status is None else os.waitstatus_to_exitcode(status)
 
     def unsent(self, latest: Batch | None, position: int, now_ns: int) -> Batch:
-        """What the rank has queued from `position` on, as the batch that it would send after `latest`."""
+        """Return the events queued from `position` on, as the batch that would follow `latest`."""
         view = self._view
-        farewell = view.about.get(FAREWELL)
+        farewell = view.rank_info.get(EXIT_INFO)
         columns = view.read(position, limit=2**20)
         batch = latest or Batch(job=self.job, source=self.source, until_ns=0, position=0, columns=())
         marks = [phase for phase in columns[_FIELD("phase")] if phase in (EXPECT, UNEXPECT)]
@@ -86,3 +94,32 @@ class LocalRank:
             mask, status = _PIDFD_INFO.unpack(info)
             return int(status) if mask & _PIDFD_INFO_EXIT else None
         return None
+
+
+def accept_local_ranks(listener: socket.socket, token: str, add: Callable[[LocalRank, int], None]) -> None:
+    loop = asyncio.get_running_loop()
+    listener.setblocking(False)
+
+    def on_exit(rank: LocalRank, pidfd: int) -> None:
+        rank.note_exit(time.monotonic_ns())
+        loop.remove_reader(pidfd)
+        os.close(pidfd)
+
+    def admit(fds: list[int]) -> None:
+        rank = LocalRank(fds[0], fds[1] if len(fds) > 1 else None)
+        add(rank, time.monotonic_ns())
+        if rank.pidfd is not None:
+            fds.remove(rank.pidfd)
+            loop.add_reader(rank.pidfd, on_exit, rank, rank.pidfd)
+
+    def on_connection() -> None:
+        fds: list[int] = []
+        with suppress(OSError, Refused, TypeError, ValueError), listener.accept()[0] as connection:
+            connection.settimeout(SEND_SECONDS)
+            sent_token, fds, _, _ = socket.recv_fds(connection, 256, 2)
+            if fds and secrets.compare_digest(sent_token, token.encode()):
+                admit(fds)
+        for fd in fds:
+            os.close(fd)
+
+    loop.add_reader(listener, on_connection)

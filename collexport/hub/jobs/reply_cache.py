@@ -23,10 +23,8 @@ class ReplyCache:
         """Return the `report` and the `ranks` of a Reply."""
         is_small = len(report.ranks) <= rank_table.ROWS_AT_ONCE
         if report is not self._report:
-            self._report, self._as_dict = (
-                report,
-                (report if is_small else replace(report, ranks=())).to_dict(),
-            )
+            self._report = report
+            self._as_dict = (report if is_small else replace(report, ranks=())).to_dict()
         if is_small:
             return self._as_dict, None
         etag = f"{report.run_id}-{len(report.ranks)}-{now_ns // MAX_TABLE_AGE_NS}"

@@ -1,4 +1,4 @@
-"""The file through which a site's Prometheus finds a job's own hub (`file_sd_configs`)."""
+"""Writes the target file through which Prometheus finds a job's own hub (`file_sd_configs`)."""
 
 import fcntl
 import ipaddress
@@ -15,19 +15,19 @@ from typing import TextIO
 from collexport.hub.process.port_takeover import url_of
 from collexport.settings import DEFAULT_LISTEN
 
-# A scheduler ends a hub with SIGKILL, which leaves the file. So a live hub keeps its file young, and every
-# hub deletes the old ones. The gap between the two allows for clocks that differ and for NFS's caches.
+# A scheduler ends a hub with SIGKILL, which leaves the file. So a live hub rewrites its file, and every hub
+# deletes the old ones. The gap between the two times allows for clock skew and for NFS's caches.
 RENEW_SECONDS = 60.0
 ABANDONED_SECONDS = 600.0
-# How long an ending hub waits for the disk.
-PATIENCE_SECONDS = 1.0
+# The hub waits this long for the disk, when it starts and when it shuts down.
+DISK_WAIT_SECONDS = 1.0
 _NAME = re.compile(r"collexport-(?P<host>.+)-port\d+-uid\d+\.json")
 
 
 class TargetFile:
-    """Kept on a thread of its own, since the folder is likely on a network. `problem` is for the job's log.
+    """Maintains the file on a thread, since the folder is likely on NFS. `problem` is for the job's log.
 
-    The target has no labels, so a file that is left over never doubles the series of its port's next hub.
+    The target has no labels, so a leftover file never doubles the series of the next hub on its port.
     """
 
     def __init__(self, folder: str, listener: socket.socket, listen: str) -> None:
@@ -46,11 +46,11 @@ class TargetFile:
         self._written = threading.Event()
         self._thread = threading.Thread(target=self._keep, daemon=True)
         self._thread.start()
-        self._written.wait(PATIENCE_SECONDS)
+        self._written.wait(DISK_WAIT_SECONDS)
 
     def remove(self) -> None:
         self._ending.set()
-        self._thread.join(PATIENCE_SECONDS)
+        self._thread.join(DISK_WAIT_SECONDS)
 
     def _keep(self) -> None:
         while not self._ending.is_set():
@@ -75,12 +75,12 @@ class TargetFile:
             if not folder.exists():
                 folder.mkdir(exist_ok=True)
                 folder.chmod(folder.stat().st_mode | 0o755)
-        unfinished = self._path.with_name(f".{self._path.stem}.new")  # no `*.json` matches it
+        unfinished = self._path.with_name(f".{self._path.stem}.new")  # `*.json` must not match it.
         unfinished.unlink(missing_ok=True)
         file: TextIO = unfinished.open("x")
         try:
             os.fchmod(file.fileno(), 0o644)
-            with suppress(OSError):  # not every file system has locks
+            with suppress(OSError):  # Not every file system has locks.
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             print(json.dumps([{"targets": [self._target]}]), file=file, flush=True)
             unfinished.replace(self._path)
@@ -92,12 +92,12 @@ class TargetFile:
 
     def _delete_if_abandoned(self, path: Path) -> None:
         name = _NAME.fullmatch(path.name)
-        with suppress(OSError):  # its hub holds the lock, or it is another user's
+        with suppress(OSError):  # Its hub holds the lock, or it belongs to another user.
             if name is None or path == self._path or not path.is_file():
                 return
             if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                 path.unlink()
-            elif name["host"] == self._host:  # other nodes' locks may not show here
+            elif name["host"] == self._host:  # Other nodes' locks may not be visible here.
                 with path.open() as file:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     path.unlink()

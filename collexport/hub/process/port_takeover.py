@@ -1,4 +1,4 @@
-"""Gets the port that readers use, from a hub that only lingers there if need be."""
+"""Opens the port for readers, and takes it over from the hub of an ended job that still lingers there."""
 
 import errno
 import ipaddress
@@ -12,7 +12,7 @@ from collexport.protocol.wire import peer_uid
 from collexport.settings import join_address, split_address
 
 # The old hub may have to finish loading, and then to flush its spans.
-HAND_OVER_SECONDS = 8.0
+TAKEOVER_SECONDS = 8.0
 
 
 def listen(address: str) -> socket.socket:
@@ -34,67 +34,67 @@ def is_on_loopback(listener: socket.socket) -> bool:
 def claim(address: str) -> tuple[socket.socket, str | None, bytes]:
     """Listen on `address`, or else on a free port.
 
-    Returns the socket, what was wrong if anything, and the last words of a hub that has made way.
+    Returns the socket, the problem with `address` if any, and the state inherited from the previous hub.
     """
     host, port = split_address(address)
     with suppress(OSError):
         return listen(address), None, b""
-    words = _ask_to_leave(port)
+    state = _request_port(port)
     try:
-        return listen(address), None, words
+        return listen(address), None, state
     except OSError as error:
         reason = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used ({error})"
         problem = f"{address} {reason}"
     with suppress(OSError):
-        return listen(join_address(host, 0)), problem, words
-    return listen("127.0.0.1:0"), problem, words
+        return listen(join_address(host, 0)), problem, state
+    return listen("127.0.0.1:0"), problem, state
 
 
 class PortTakeover:
-    """Where the same user's next hub knocks. Its name is abstract, so no file can be left behind."""
+    """Listens for the same user's next hub, on an abstract Unix socket so that no file is left behind."""
 
     def __init__(self, port: int) -> None:
         self._socket: socket.socket | None = None
-        self._visitors: list[socket.socket] = []
+        self._successors: list[socket.socket] = []
         if sys.platform == "linux":
             with suppress(OSError):
-                door = socket.socket(socket.AF_UNIX)
-                door.bind(_door_name(port))
-                door.listen()
-                door.setblocking(False)
-                self._socket = door
+                takeover = socket.socket(socket.AF_UNIX)
+                takeover.bind(_socket_name(port))
+                takeover.listen()
+                takeover.setblocking(False)
+                self._socket = takeover
 
-    def answer(self, last_words: Callable[[], bytes] | None) -> bool:
-        """Whether to leave now, which a hub with no last words may not.
+    def accept_successor(self, inherited_state: Callable[[], bytes] | None) -> bool:
+        """Return whether a new hub has asked for the port. With `inherited_state=None` it is refused.
 
-        A visitor waits until its connection closes: at once, or when we exit.
+        The new hub waits until its connection closes: at once if it is refused, or else when this one exits.
         """
         if self._socket is None:
             return False
         try:
-            visitor, _ = self._socket.accept()
+            successor, _ = self._socket.accept()
         except OSError:
             return False
-        if last_words is None or peer_uid(visitor) != os.getuid():
-            visitor.close()
+        if inherited_state is None or peer_uid(successor) != os.getuid():
+            successor.close()
             return False
         with suppress(OSError):
-            visitor.send(last_words(), socket.MSG_DONTWAIT)
-        self._visitors.append(visitor)
+            successor.send(inherited_state(), socket.MSG_DONTWAIT)
+        self._successors.append(successor)
         self._socket.close()
         self._socket = None
         return True
 
 
-def _ask_to_leave(port: int) -> bytes:
-    words = b""
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as door:
-        door.settimeout(HAND_OVER_SECONDS)
-        door.connect(_door_name(port))
-        while peer_uid(door) == os.getuid() and (chunk := door.recv(2**16)):
-            words += chunk
-    return words
+def _request_port(port: int) -> bytes:
+    state = b""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as takeover:
+        takeover.settimeout(TAKEOVER_SECONDS)
+        takeover.connect(_socket_name(port))
+        while peer_uid(takeover) == os.getuid() and (chunk := takeover.recv(2**16)):
+            state += chunk
+    return state
 
 
-def _door_name(port: int) -> str:
+def _socket_name(port: int) -> str:
     return f"\0collexport/{os.getuid()}/{port}"

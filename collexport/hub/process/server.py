@@ -18,7 +18,7 @@ from collexport.hub.jobs.registry import Jobs
 from collexport.protocol.wire import VERSION, VERSION_HEADER
 
 TICK_SECONDS = 0.25
-# A closed connection means that its rank has gone, so we do not close that of a rank that is only silent.
+# A closed connection means that its rank has gone, so the hub never closes that of a silent rank.
 KEEP_ALIVE_SECONDS = 86400
 # A full collection takes half a second with thousands of ranks, and by default would come every three.
 GC_THRESHOLD, GC_THRESHOLD_PER_RANK = 700, 3
@@ -37,11 +37,11 @@ def run(
     is_over: Callable[[], bool],
     on_start: Callable[[], None] = lambda: None,
 ) -> None:
-    """Serve each application on its socket, until `is_over` says so. Signals are the caller's business.
+    """Serve each application on its socket until `is_over` returns True. The caller handles signals.
 
     A socket that is added to `apps` later must have the port of an earlier one.
     """
-    with suppress(OSError, ValueError):  # each rank takes a descriptor or two, and 1024 is a common limit
+    with suppress(OSError, ValueError):  # Each rank takes a descriptor or two, and 1024 is a common limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     by_port = {listener.getsockname()[1]: app for listener, app in apps.items()}
 
@@ -78,10 +78,10 @@ def run(
                 tasks.append(asyncio.create_task(servers[-1].serve(new)))
             await asyncio.wait(tasks[:1], timeout=TICK_SECONDS)
             jobs.tick(time.monotonic_ns())
-            gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_RANK * sum(len(job.members) for job in jobs.all))
+            gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_RANK * sum(len(job.ranks) for job in jobs.all))
         for server in servers:
             server.should_exit = True
-        jobs.lifelines.release_all()
+        jobs.liveness.release_all()
         await asyncio.gather(*tasks)
 
     try:

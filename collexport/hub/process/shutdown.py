@@ -1,4 +1,4 @@
-"""When a job's own hub ends: soon after a clean finish, and after lingering otherwise."""
+"""Decides when a job's own hub exits: soon after a clean finish, and after lingering otherwise."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from collexport.hub.jobs.registry import Jobs
-from collexport.hub.jobs.restarts import legacy_of
+from collexport.hub.jobs.restarts import encode_state
 from collexport.hub.process.port_takeover import PortTakeover
 from collexport.protocol import node_marker
 from collexport.protocol.events import MILLISECOND_NS, SECOND_NS
@@ -15,97 +15,97 @@ from collexport.protocol.wire import ALSO_LISTEN, HubConfig
 
 # Once rank 0 has gone, the others are taken to have gone too after this much silence.
 QUIET_NS = 2 * SECOND_NS
-# How long after the last farewell we wait for the exit codes.
-AFTERWORD_NS = 2500 * MILLISECOND_NS
-# With a target file we wait for Prometheus to see the job's end. By default it scrapes once a minute.
+# After the last rank has reported its exit, the hub waits this long for the exit codes.
+EXIT_CODE_WAIT_NS = 2500 * MILLISECOND_NS
+# With a target file, the hub waits for Prometheus to see the job's end. It scrapes once a minute by default.
 SCRAPE_NS = 65 * SECOND_NS
 _CLEAN = ("finished", "disabled")
 
 
-class Lifetime:
-    """The owner is the rank 0 that started this hub. `line` brings its farewell, and further addresses."""
+class ShutdownPolicy:
+    """The owner is the rank 0 that started this hub. It sends its outcome and new addresses on `control`."""
 
     def __init__(
         self,
-        order: HubConfig,
-        line: socket.socket,
+        config: HubConfig,
+        control: socket.socket,
         jobs: Jobs,
-        door: PortTakeover,
+        takeover: PortTakeover,
         listen: Callable[[str], None],
     ) -> None:
-        self._order = order
-        self._line = line
+        self._config = config
+        self._control = control
         self._jobs = jobs
-        self._door = door
+        self._takeover = takeover
         self._listen = listen
-        self._farewell = ""
+        self._owner_outcome = ""
         self._owner_gone = False
         self._ended_ns: int | None = None
-        self._leaving_ns: int | None = None  # since the owner went, or we were told to go
-        self._judged_ns: int | None = None  # since the job has its last state
+        self._leaving_ns: int | None = None  # since the owner left, or the hub was signalled
+        self._final_state_ns: int | None = None  # since the job has had its final state
 
     @property
     def is_owner_disabled(self) -> bool:
-        return self._farewell == "disabled"
+        return self._owner_outcome == "disabled"
 
-    def is_over(self, is_told_to_end: bool) -> bool:
+    def is_over(self, must_end: bool) -> bool:
         now_ns = time.monotonic_ns()
-        # In this order, or a farewell that comes between the two would be missed.
-        self._owner_gone = self._owner_gone or not _is_running(self._order.owner_pid)
-        self._hear_owner()
+        # In the other order, an outcome that arrives between the two checks would be missed.
+        self._owner_gone = self._owner_gone or not _is_running(self._config.owner_pid)
+        self._read_control_socket()
 
-        if not (self._owner_gone or self._farewell or is_told_to_end):
-            return self._door.answer(None)
+        if not (self._owner_gone or self._owner_outcome or must_end):
+            return self._takeover.accept_successor(None)
         self._leaving_ns = self._leaving_ns or now_ns
         is_done = self._is_done(now_ns)
         node_marker.sweep()
 
-        # A successor at the door waits for the verdict, or a job that restarts at once would have none.
+        # The next hub must wait for the verdict, or a job that restarts at once would have none.
         jobs = self._jobs.all
-        is_judged = all(job.has_ended for job in jobs) or self.is_owner_disabled
+        has_final_state = all(job.has_ended for job in jobs) or self.is_owner_disabled
         since_ns = max(self._leaving_ns, self._ended_ns or 0)
-        if not is_judged and now_ns - since_ns < AFTERWORD_NS:
+        if not has_final_state and now_ns - since_ns < EXIT_CODE_WAIT_NS:
             return False
-        self._judged_ns = (self._judged_ns or now_ns) if is_judged else None
-        if any(job.voice.owes_its_follower(job.report.state, now_ns) for job in jobs):
+        self._final_state_ns = (self._final_state_ns or now_ns) if has_final_state else None
+        if any(job.log.has_update_for_follower(job.report.state, now_ns) for job in jobs):
             return False
-        if is_told_to_end or self._door.answer(lambda: legacy_of(jobs, self._order.agent_pid)):
+        if must_end or self._takeover.accept_successor(lambda: encode_state(jobs, self._config.agent_pid)):
             return True
         return is_done and not self._awaits_scrape(now_ns)
 
-    def _hear_owner(self) -> None:
+    def _read_control_socket(self) -> None:
         with suppress(OSError):
-            for line in self._line.recv(4096, socket.MSG_DONTWAIT).decode().splitlines():
+            for line in self._control.recv(4096, socket.MSG_DONTWAIT).decode().splitlines():
                 if line.startswith(ALSO_LISTEN):
                     self._listen(line.removeprefix(ALSO_LISTEN))
                 else:
-                    self._farewell = line
+                    self._owner_outcome = line
 
     def _awaits_scrape(self, now_ns: int) -> bool:
         scraped_ns = self._jobs.scraped_ns
-        if not (self._order.file_sd_dir and scraped_ns and self._judged_ns):
+        if not (self._config.file_sd_dir and scraped_ns and self._final_state_ns):
             return False
-        return scraped_ns < self._judged_ns and now_ns - scraped_ns < SCRAPE_NS
+        return scraped_ns < self._final_state_ns and now_ns - scraped_ns < SCRAPE_NS
 
     def _is_done(self, now_ns: int) -> bool:
-        if not (self._owner_gone or self._farewell):
+        if not (self._owner_gone or self._owner_outcome):
             return False
         jobs = self._jobs.all
         for job in jobs:
-            present = [member for member in job.members.values() if member.is_present]
-            if any(member.is_watched or now_ns - member.heard_ns < QUIET_NS for member in present):
+            present = [tracked for tracked in job.ranks.values() if tracked.is_present]
+            if any(tracked.has_pidfd or now_ns - tracked.last_seen_ns < QUIET_NS for tracked in present):
                 return False
-            if self._farewell not in _CLEAN:
-                job.give_up_on_all(now_ns)
+            if self._owner_outcome not in _CLEAN:
+                job.mark_all_gone(now_ns)
 
         self._ended_ns = self._ended_ns or now_ns
         states = {job.report.state for job in jobs}
-        if states & {"failed", "stopped"} or (self._farewell not in _CLEAN and states != {"finished"}):
-            return now_ns - self._ended_ns >= self._order.linger_seconds * SECOND_NS
-        # A rank may yet exit with an error after its farewell, but a process may also live on for hours.
-        departures = [d for job in jobs for d in job.analyzer.exits]
-        all_clean = self._owner_gone and all(d.is_clean and d.gone_ns is not None for d in departures)
-        return all_clean or now_ns - self._ended_ns >= AFTERWORD_NS
+        if states & {"failed", "stopped"} or (self._owner_outcome not in _CLEAN and states != {"finished"}):
+            return now_ns - self._ended_ns >= self._config.linger_seconds * SECOND_NS
+        # A rank may still fail after it has reported its exit, but its process may also live on for hours.
+        exits = [d for job in jobs for d in job.analyzer.exits]
+        all_clean = self._owner_gone and all(d.is_clean and d.gone_ns is not None for d in exits)
+        return all_clean or now_ns - self._ended_ns >= EXIT_CODE_WAIT_NS
 
 
 def _is_running(pid: int) -> bool:

@@ -152,7 +152,7 @@ class Timer:
         self._is_polling = self.wanted == "auto" and runtime.has_one_connection()
         self.marks = self.new_marks(self.index, POOL_SIZE, not self._is_polling)
         # Long before this is full the pool is empty, so no record with a mark is ever dropped here.
-        self.pending = Ring(4 * POOL_SIZE, patience=WRITER_PATIENCE)
+        self.pending = Ring(4 * POOL_SIZE, max_drains=WRITER_PATIENCE)
         self.pending.close()
         self.share(self.pending)
         self._reader = Reader(self.marks, (Polls if self._is_polling else Timestamps)(self.marks), self._lose)

@@ -32,7 +32,7 @@ _TIME, _GROUP, _DESCRIPTION = map(Event._fields.index, ["time_ns", "group", "des
 
 
 class Batcher:
-    """Made on the training thread, used on the background thread."""
+    """It is created on the training thread, and used on the sender's thread."""
 
     def __init__(self, job: JobInfo, source: RankIdentity, ring: Ring, world: World) -> None:
         self.job = job

@@ -1,4 +1,4 @@
-"""HTTP connections to the hub. They ignore proxy variables, which are meant for the job's own traffic."""
+"""Posts batches to the hub. It ignores proxy variables, which are meant for the job's own traffic."""
 
 import http.client
 import ssl
@@ -14,7 +14,7 @@ from collexport.settings import join_address
 
 REPLY_SECONDS = 5.0
 MAX_REPLY_BYTES = 32 * 2**20
-# The hub has let the old lifeline go before it asks for a new one, so its answer is all but here.
+# The hub answers the old liveness request before it asks for a new one, so this short wait is enough.
 RELEASE_SECONDS = 0.2
 # A restarted hub gets this many of the latest batches with events again. They hold the calls that are
 # still open, without which it could not see a hang that began before it did.
@@ -41,7 +41,7 @@ class Client:
         url = urlsplit(address.url)
         host, seconds = url.hostname or "", max(first_reply_seconds, REPLY_SECONDS)
         tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._connection, self._lifeline = (
+        self._connection, self._liveness = (
             http.client.HTTPSConnection(host, url.port, timeout=seconds, context=tls)
             if tls
             else http.client.HTTPConnection(host, url.port, timeout=seconds)
@@ -79,16 +79,16 @@ class Client:
 
     def close(self) -> None:
         self._connection.close()
-        self._lifeline.close()
+        self._liveness.close()
 
     def abandon(self) -> None:
-        """In a forked child: close our copies of the sockets, without the locks that another thread held."""
-        for connection in (self._connection, self._lifeline):
+        """Close a forked child's copies of the sockets, without the locks that another thread held."""
+        for connection in (self._connection, self._liveness):
             if connection.sock is not None:
                 connection.sock.close()
 
     def _connect(self) -> None:
-        """A hub that is still loading is slow to answer, but not to accept. That would be a firewall."""
+        """Use a short timeout: a loading hub is slow to answer, but only a firewall is slow to accept."""
         reply_seconds, self._connection.timeout = self._connection.timeout, REPLY_SECONDS
         try:
             self._connection.connect()
@@ -110,12 +110,10 @@ class Client:
         if is_first_protocol or (response.status == wire.MISMATCH_STATUS and hub_version):
             self._connection.close()
             raise VersionMismatch(wire.mismatch_message(wire.VERSION, hub_version or wire.FIRST_VERSION))
+        if response.status == wire.UNKNOWN_RANK_STATUS and wire.CONTINUES_HEADER in self._headers:
+            raise _UnknownRank(f"HTTP {response.status}")
         if response.status != 200:
-            is_unknown = (
-                response.status == wire.UNKNOWN_RANK_STATUS and wire.CONTINUES_HEADER in self._headers
-            )
-            problem = f"HTTP {response.status}: {text[:200].decode(errors='replace')!r}"
-            raise (_UnknownRank if is_unknown else ValueError)(problem)
+            raise ValueError(f"HTTP {response.status}: {text[:200].decode(errors='replace')!r}")
         reply = wire.decode_reply(text)
         self._echo = (reply.hub_ns, received_ns)
         self._connection.timeout = REPLY_SECONDS
@@ -123,21 +121,21 @@ class Client:
             self._connection.sock.settimeout(REPLY_SECONDS)
         if label := response.getheader(wire.LABEL_HEADER):
             self._headers |= {wire.LABEL_HEADER: label, wire.CONTINUES_HEADER: "1"}
-        if response.getheader(wire.LIFELINE_HEADER):
-            self._renew_lifeline(batch.source)
+        if response.getheader(wire.LIVENESS_HEADER):
+            self._renew_liveness_request(batch.source)
         return reply
 
-    def _renew_lifeline(self, source: RankIdentity) -> None:
-        """Leave a request open, whose breaking off tells a hub behind a proxy that we have died."""
-        line, query = self._lifeline, urlencode({"rank": source.rank, "member": source.member})
+    def _renew_liveness_request(self, source: RankIdentity) -> None:
+        """Leave a request open. When it breaks off, a hub behind a proxy knows that this rank has died."""
+        connection, query = self._liveness, urlencode({"rank": source.rank, "member": source.member})
         try:
-            if line.sock is not None:
-                line.sock.settimeout(RELEASE_SECONDS)
-                line.getresponse().read(MAX_REPLY_BYTES)
+            if connection.sock is not None:
+                connection.sock.settimeout(RELEASE_SECONDS)
+                connection.getresponse().read(MAX_REPLY_BYTES)
         except (OSError, http.client.HTTPException):
-            line.close()
-        line.timeout = REPLY_SECONDS
-        with suppress(OSError, http.client.HTTPException):  # the hub will ask again
-            line.request("POST", f"{self._prefix}{wire.LIFELINE_PATH}?{query}", b"", self._headers)
+            connection.close()
+        connection.timeout = REPLY_SECONDS
+        with suppress(OSError, http.client.HTTPException):  # The hub will ask again.
+            connection.request("POST", f"{self._prefix}{wire.LIVENESS_PATH}?{query}", b"", self._headers)
             return
-        line.close()
+        connection.close()

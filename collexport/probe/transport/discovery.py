@@ -1,4 +1,4 @@
-"""Where a rank's hub is: given by a setting, started by this rank, or named in the store."""
+"""Locates a rank's hub, which is given by a setting, started by this rank, or named in the c10d store."""
 
 import secrets
 import time
@@ -14,18 +14,18 @@ from collexport.protocol.events import Outcome
 from collexport.protocol.wire import network_id
 from collexport.settings import Settings
 
-# A hub that dies this often will die again.
+# A hub that has died this often will die again.
 MAX_STARTS = 3
-# How long rank 0 gets to name its hub before we say that it has not.
+# Rank 0 gets this long to publish its hub's address before another rank warns.
 LOOKUP_SECONDS = 20.0
-# How long a hub that has been named gets to answer. The name may be left from before a restart.
+# A published hub gets this long to answer. Its address may be left over from before a restart.
 UNREACHED_SECONDS = 10.0
 # A job's own hub accepts connections at once, but answers only when it has loaded.
 LOADING_SECONDS = 30.0
 
-# Topics in the store.
-_HUB = "hub"  # its URL, its token, and rank 0's network
-_ELSEWHERE = "elsewhere"  # the address of a rank that cannot use rank 0's loopback
+# These are the keys in the store.
+_HUB = "hub"  # the hub's URL, its token, and rank 0's network
+_PEER_ADDRESS = "peer_address"  # the address of a rank that cannot use rank 0's loopback
 
 
 class Address(NamedTuple):
@@ -34,42 +34,42 @@ class Address(NamedTuple):
 
 
 class NoHub(Exception):
-    """Carries the warning for the job's log."""
+    """No hub could be started or found. The message is the warning for the job's log."""
 
 
-class GivenHub:
-    """One at a known address."""
+class HubLocator:
+    """Gives the sender the hub's address, and chooses the rank that warns if the address fails."""
 
     first_reply_seconds = 0.0
     _fallback_rank = 0  # it warns if the store cannot elect a rank
-    launch: str | None = None  # what the ranks have agreed to call their launch
+    launch: str | None = None  # the id that the ranks have agreed on for this launch
 
     def __init__(self, address: Address | None, store: StoreLookup, rank: int) -> None:
         self._address = address
         self._store = store
         self._rank = rank
-        self.since = time.monotonic()  # when all ranks could have come
+        self.since = time.monotonic()  # since when all ranks could have connected
 
     def find(self) -> Address | None:
         return self._address
 
-    def reached(self, by_all: bool) -> None:
-        """The address has worked."""
+    def on_success(self, by_all: bool) -> None:
+        """The hub has taken a batch. `by_all` is whether all ranks now report to it."""
 
-    def doubt(self) -> str | None:
-        """The address has failed. Returns the reason if it is known."""
+    def on_failure(self) -> str | None:
+        """The hub has not taken a batch. Returns the reason if it is known."""
         return None
 
     def should_warn(self, ever_reached: bool) -> bool:
-        """Whether this rank speaks up: rank 0 for a hub that has failed, else one of those that lack it."""
+        """Rank 0 warns of a hub that has failed. Of the ranks that never reached the hub, one warns."""
         return self._rank == 0
 
     def advice(self) -> str:
-        """For a rank that has never got through."""
+        """Return the remedy for a rank that has never reached the hub."""
         return ""
 
-    def leave(self, farewell: Outcome) -> None:
-        """Called on the training thread."""
+    def leave(self, outcome: Outcome) -> None:
+        """The rank is leaving the job. This is called on the training thread."""
 
     def close(self) -> None:
         pass
@@ -77,30 +77,30 @@ class GivenHub:
     def is_elected(self, topic: str) -> bool:
         """Return True on just one of the ranks that ask, which then logs the warning on this topic."""
         is_first = self._store.is_first(f"warning/{topic}")
-        self._store.hang_up()
+        self._store.close_connections()
         return self._rank == self._fallback_rank if is_first is None else is_first
 
 
-class SharedHub(GivenHub):
-    """A running `collexport serve`. Two jobs there may have all else in common, but never their store."""
+class SharedHubLocator(HubLocator):
+    """Uses a running `collexport serve`. An id from the store tells apart jobs that are otherwise alike."""
 
     def __init__(self, address: Address, store: StoreLookup, rank: int) -> None:
         super().__init__(address, store, rank)
         self._url = urlsplit(address.url)
-        self._has_asked = self._has_stood = False
+        self._has_asked = self._ran_election = False
 
     def find(self) -> Address | None:
         if not self._has_asked:
             self.launch = self._store.agree("launch", secrets.token_hex(8))
-            self._store.hang_up()
+            self._store.close_connections()
             is_overdue = time.monotonic() - self.since > LOOKUP_SECONDS
             self._has_asked = bool(self.launch) or self._store.is_gone or is_overdue
         return self._address if self._has_asked else None
 
     def should_warn(self, ever_reached: bool) -> bool:
-        if ever_reached or self._has_stood:
+        if ever_reached or self._ran_election:
             return ever_reached and self._rank == 0
-        self._has_stood = True
+        self._ran_election = True
         return self.is_elected("shared")
 
     def advice(self) -> str:
@@ -108,8 +108,8 @@ class SharedHub(GivenHub):
         return f"Check that it runs, and open TCP port {port} on {self._url.hostname} to the job's nodes."
 
 
-class OwnHub(GivenHub):
-    """Rank 0's way: start a hub, and put its address in the store."""
+class OwnHubLocator(HubLocator):
+    """Starts the job's own hub on rank 0, and publishes its address in the store."""
 
     first_reply_seconds = LOADING_SECONDS
 
@@ -119,42 +119,41 @@ class OwnHub(GivenHub):
         self._is_one_node = is_one_node(world_size)
         self._process: HubProcess | None = None
         self._starts = 0
-        self._unpublished: str | None = None  # a URL
-        self._may_lack_ranks = False  # it is on loopback, and not all have come
-        self._farewell: Outcome | None = None
+        self._unpublished: str | None = None  # a URL that is not in the store yet
+        self._may_lack_ranks = False  # the hub is on loopback, and not all ranks have reached it
+        self._outcome: Outcome | None = None
 
     def find(self) -> Address | None:
-        if self._address is None and self._starts < MAX_STARTS and self._farewell is None:
+        if self._address is None and self._starts < MAX_STARTS and self._outcome is None:
             self._starts += 1
             self._start()
         if process := self._process:
             if self._may_lack_ranks and (host := self._host_for_others()):
                 self._unpublished, self._may_lack_ranks = process.also_listen(host), False
-            if self._unpublished and self._store.publish(
-                _HUB, f"{self._unpublished} {process.token} {network_id()}"
-            ):
+            value = f"{self._unpublished} {process.token} {network_id()}"
+            if self._unpublished and self._store.publish(_HUB, value):
                 self._unpublished = None
             if not self._may_lack_ranks:
-                self._store.hang_up()
+                self._store.close_connections()
         return self._address
 
-    def reached(self, by_all: bool) -> None:
+    def on_success(self, by_all: bool) -> None:
         self._may_lack_ranks &= not by_all
         if process := self._process:
             process.reap_launcher()
 
-    def doubt(self) -> str | None:
-        words = None if self._process is None else self._process.last_words()
-        if words is None:
+    def on_failure(self) -> str | None:
+        message = None if self._process is None else self._process.exit_message()
+        if message is None:
             return None
         self.close()
         self._address = self._process = None
-        return f"its process ended: {words}" if words else "its process ended"
+        return f"its process ended: {message}" if message else "its process ended"
 
-    def leave(self, farewell: Outcome) -> None:
-        self._farewell = farewell
+    def leave(self, outcome: Outcome) -> None:
+        self._outcome = outcome
         if process := self._process:
-            process.say_farewell(farewell)
+            process.send_outcome(outcome)
 
     def close(self) -> None:
         if process := self._process:
@@ -162,43 +161,43 @@ class OwnHub(GivenHub):
             process.close()
 
     def _start(self) -> None:
-        """On this node's address on the way to the store, which on the store's own node may be loopback."""
+        """Listen on the address that leads to the store. On the store's own node, that may be loopback."""
         server = None if self._is_one_node else self._store.server
         host = (server and address_toward(server[0])) or "127.0.0.1"
         try:
             process = self._process = HubProcess(self._settings, host)
         except OSError as error:
             raise NoHub(f"the hub could not be started ({error}). Run one and set COLLEXPORT_HUB.") from error
-        if self._farewell:  # the job ended while the hub was being started
-            process.say_farewell(self._farewell)
+        if self._outcome:  # The job ended while the hub was being started.
+            process.send_outcome(self._outcome)
         self._address, self._unpublished = Address(process.url, process.token), process.url
         self._may_lack_ranks = is_loopback(host) and not self._is_one_node
 
     def _host_for_others(self) -> str | None:
-        caller = self._store.read(_ELSEWHERE)
-        host = caller and address_toward(caller)
+        peer_address = self._store.read(_PEER_ADDRESS)
+        host = peer_address and address_toward(peer_address)
         return host if host and not is_loopback(host) else None
 
 
-class PeersHub(GivenHub):
-    """The other ranks' way. The key is only a hint, since a store outlives restarts."""
+class PeerHubLocator(HubLocator):
+    """Reads the address of rank 0's hub from the store. It may be stale, since a store outlives restarts."""
 
     first_reply_seconds = LOADING_SECONDS
     _fallback_rank = 1
 
     def __init__(self, store: StoreLookup, rank: int) -> None:
         super().__init__(None, store, rank)
-        self._url = ""  # the latest that was named
-        self._is_far = self._has_called = self._has_stood = False
+        self._url = ""  # the latest URL in the store
+        self._is_remote = self._has_published = self._ran_election = False
 
     def find(self) -> Address | None:
         if self._address is None and (value := self._store.read(_HUB)):
             self._url, token, network = value.split(" ")
-            self._is_far = network != network_id()
+            self._is_remote = network != network_id()
             if not self._is_out_of_reach():
                 self._address = Address(self._url, token)
-            elif not self._has_called and (own := self._own_address()):
-                self._has_called = self._store.publish(_ELSEWHERE, own)
+            elif not self._has_published and (own := self._own_address()):
+                self._has_published = self._store.publish(_PEER_ADDRESS, own)
         if self._address is None and self._waited_seconds() > LOOKUP_SECONDS:
             if not self._url:
                 raise NoHub(
@@ -212,24 +211,19 @@ class PeersHub(GivenHub):
                 )
         return self._address
 
-    def reached(self, by_all: bool) -> None:
-        self._store.hang_up()
+    def on_success(self, by_all: bool) -> None:
+        self._store.close_connections()
 
-    def doubt(self) -> str | None:
+    def on_failure(self) -> str | None:
         self._address = None
         return None
 
     def should_warn(self, ever_reached: bool) -> bool:
-        """Of a hub on its own node, rank 0 knows more."""
-        is_ours_to_say = not self._url or self._is_far
-        if (
-            ever_reached
-            or self._has_stood
-            or not is_ours_to_say
-            or self._waited_seconds() < UNREACHED_SECONDS
-        ):
+        """Leave the warning to rank 0 if the hub is on this node, since rank 0 knows why it failed."""
+        should_explain = (not self._url or self._is_remote) and self._waited_seconds() >= UNREACHED_SECONDS
+        if ever_reached or self._ran_election or not should_explain:
             return False
-        self._has_stood = True
+        self._ran_election = True
         return self.is_elected(self._url)
 
     def advice(self) -> str:
@@ -241,7 +235,7 @@ class PeersHub(GivenHub):
         )
 
     def _is_out_of_reach(self) -> bool:
-        return self._is_far and is_loopback(urlsplit(self._url).hostname or "")
+        return self._is_remote and is_loopback(urlsplit(self._url).hostname or "")
 
     def _own_address(self) -> str | None:
         toward = self._store.server and address_toward(self._store.server[0])
@@ -254,7 +248,7 @@ class PeersHub(GivenHub):
         return time.monotonic() - self.since
 
 
-def choose_hub(settings: Settings, store: StoreLookup, rank: int, world_size: int) -> GivenHub:
+def choose_hub(settings: Settings, store: StoreLookup, rank: int, world_size: int) -> HubLocator:
     if settings.hub:
-        return SharedHub(Address(settings.hub, settings.token or ""), store, rank)
-    return OwnHub(settings, store, world_size) if rank == 0 else PeersHub(store, rank)
+        return SharedHubLocator(Address(settings.hub, settings.token or ""), store, rank)
+    return OwnHubLocator(settings, store, world_size) if rank == 0 else PeerHubLocator(store, rank)

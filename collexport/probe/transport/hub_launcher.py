@@ -1,4 +1,4 @@
-"""Rank 0 starts the job's own hub."""
+"""Starts the job's own hub from rank 0, and keeps a control socket to it."""
 
 import json
 import os
@@ -11,11 +11,11 @@ from pathlib import Path
 
 from collexport.network.launcher import agent_pid
 from collexport.protocol.events import Outcome
-from collexport.protocol.wire import ALSO_LISTEN, HubConfig, hand_over_name
+from collexport.protocol.wire import ALSO_LISTEN, HubConfig, local_socket_name
 from collexport.settings import Settings, join_address
 
-# A hub that has crashed closes its port at once, and its line only when Python has shut down.
-DYING_SECONDS = 1.0
+# A crashed hub closes its port at once, but its control socket only when Python has shut down.
+EXIT_WAIT_SECONDS = 1.0
 
 
 class HubProcess:
@@ -23,24 +23,23 @@ class HubProcess:
 
     def __init__(self, settings: Settings, host: str) -> None:
         self.token = secrets.token_urlsafe(24)
-        # The hub's standard input and error: our order and farewell go in, a crash comes out.
-        self._line, theirs = socket.socketpair()
-        self._line.setblocking(False)
-        self._said = b""
+        # This is the hub's standard input and error. The config and the outcome go in, and a crash comes out.
+        self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
+        self._output = b""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with theirs, ExitStack() as stack:
-            ingest = stack.enter_context(
-                socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
-            )
+            ingest = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+            stack.enter_context(ingest)
             self._port = ingest.getsockname()[1]
             self.url = f"http://{join_address(host, self._port)}"
             local = None
             with suppress(OSError):
                 listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-                listener.bind(hand_over_name(self.url))
+                listener.bind(local_socket_name(self.url))
                 listener.listen(socket.SOMAXCONN)
                 local = listener.fileno()
-            order = HubConfig(
+            config = HubConfig(
                 self.token,
                 ingest.fileno(),
                 local,
@@ -54,56 +53,56 @@ class HubProcess:
                 settings.file_sd_dir,
                 agent_pid(),
             )
-            self._tell(json.dumps(vars(order)))
+            self._send_line(json.dumps(vars(config)))
             self._launcher = subprocess.Popen(
                 [sys.executable, "-m", "collexport.hub"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=theirs.fileno(),
                 pass_fds=[fd for fd in (ingest.fileno(), local) if fd is not None],
-                start_new_session=True,  # or the launcher would kill it with the ranks
+                start_new_session=True,  # Otherwise the launcher would kill it with the ranks.
                 env=_environment(),
             )
 
     def also_listen(self, host: str) -> str:
-        """Returns the URL there."""
-        self._tell(ALSO_LISTEN + (address := join_address(host, self._port)))
+        """Ask the hub to accept ranks on `host` too, and return its URL there."""
+        self._send_line(ALSO_LISTEN + (address := join_address(host, self._port)))
         return f"http://{address}"
 
     def reap_launcher(self) -> None:
         """The first process only forks the hub and ends, so that the job has no child to wait for."""
         self._launcher.poll()
 
-    def last_words(self) -> str | None:
-        """None while the hub lives; then the last line that it wrote, if any."""
+    def exit_message(self) -> str | None:
+        """Return the last line that the hub wrote before it exited, or None while it runs."""
         try:
-            while chunk := self._line.recv(65536):
-                self._said = (self._said + chunk)[-65536:]
-                self._line.settimeout(DYING_SECONDS)
+            while chunk := self._control.recv(65536):
+                self._output = (self._output + chunk)[-65536:]
+                self._control.settimeout(EXIT_WAIT_SECONDS)
         except (BlockingIOError, TimeoutError):
             return None
         except OSError:
             pass
         finally:
-            self._line.setblocking(False)
-        return self._said.decode(errors="replace").strip().rpartition("\n")[2]
+            self._control.setblocking(False)
+        return self._output.decode(errors="replace").strip().rpartition("\n")[2]
 
-    def say_farewell(self, farewell: Outcome) -> None:
-        """Reaches even a hub that is still loading, which the last batch may not."""
-        self._tell(farewell)
+    def send_outcome(self, outcome: Outcome) -> None:
+        """Unlike the last batch, this reaches even a hub that is still loading."""
+        self._send_line(outcome)
 
     def close(self) -> None:
-        self._line.close()
+        self._control.close()
 
-    def _tell(self, line: str) -> None:
+    def _send_line(self, line: str) -> None:
         with suppress(OSError):
-            self._line.send(f"{line}\n".encode(), getattr(socket, "MSG_NOSIGNAL", 0))
+            self._control.send(f"{line}\n".encode(), getattr(socket, "MSG_NOSIGNAL", 0))
 
 
 def _environment() -> dict[str, str]:
-    """The hub imports from where this process does, but for the job's own folder.
+    """Give the hub this process's import path, without the job's own folder.
 
-    A `random.py` or a `fastapi/` that lies there is not meant for the hub.
+    A `random.py` or a `fastapi/` in that folder is not meant for the hub.
     """
     own_folders = {"", os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else ""))}
     package_parent = str(Path(os.path.abspath(__file__)).parents[3])

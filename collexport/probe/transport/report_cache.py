@@ -1,4 +1,4 @@
-"""The latest report that this rank has, and what has changed in it."""
+"""Keeps the hub's latest report for `status()`, and passes changed findings to `on_finding` callbacks."""
 
 import time
 from dataclasses import replace
@@ -10,11 +10,11 @@ from collexport.protocol.events import JobInfo
 from collexport.protocol.wire import Reply
 from collexport.report import RankInfo, Report, State, parse_ranks, parse_report, timestamp
 
-# A report that is this much overdue no longer says how the job is.
+# A report that is overdue by this much counts as out of date.
 STALE_SECONDS = 10.0
 
 
-class Latest:
+class ReportCache:
     def __init__(self, job: JobInfo) -> None:
         self.report: Report | None = None
         self.etag = "none"  # of `_ranks`
@@ -58,6 +58,6 @@ class Latest:
             ranks = []
             for rows in rank_table.unpack(packed):
                 ranks += parse_ranks(rows)
-                time.sleep(0)  # lets go of the GIL
+                time.sleep(0)  # This releases the GIL.
             self.etag, self._ranks = etag, tuple(ranks)
         return self._ranks

@@ -1,4 +1,4 @@
-"""The background thread: sends batches, takes the replies, and logs what the hub says."""
+"""Runs the background thread that sends batches, applies the hub's replies and logs its messages."""
 
 import queue
 import signal
@@ -15,35 +15,35 @@ from collexport.probe.integrations.run_wrapper import tell_run
 from collexport.probe.log import contained, say, unless_failed, warn
 from collexport.probe.transport.batcher import Batcher
 from collexport.probe.transport.client import Client, HubError, VersionMismatch
-from collexport.probe.transport.discovery import GivenHub, NoHub
-from collexport.probe.transport.fd_passing import hand_over
-from collexport.probe.transport.report_cache import Latest
+from collexport.probe.transport.discovery import HubLocator, NoHub
+from collexport.probe.transport.fd_passing import send_ring
+from collexport.probe.transport.report_cache import ReportCache
 from collexport.protocol.events import SECOND_NS, Batch, ExitInfo
-from collexport.protocol.ring import FAREWELL
+from collexport.protocol.ring import EXIT_INFO
 from collexport.protocol.time_sampling import TimeSlices
 from collexport.protocol.wire import Reply
 from collexport.report import Report
 
 INTERVAL_SECONDS = 0.5
 MAX_INTERVAL_SECONDS = 30.0
-# The first look for the hub is soon repeated, so that the hub has our memory even if the job dies at once.
+# The first retries are quick, so that the hub gets the ring even if the job dies at once.
 FIRST_RETRY_SECONDS = 0.01
-# Batches ahead of time that may be saved up. One is earned with each that is on time.
+# This is the size of a token bucket for early batches. Each regular batch adds one token.
 MAX_EARLY_BATCHES = 8
 # After `disable()` the thread stays for this long, so that switching off and on starts no new hub.
 PAUSE_SECONDS = 1.0
-# The hub hears of a rank that is still in `init_process_group` only if that takes this long.
+# A rank that is still in `init_process_group` reports to the hub only after this long.
 CONNECTING_SECONDS = 2.0
-# How long the training thread waits for this one to finish a look into the store.
-LOOKING_SECONDS = 0.25
+# The training thread waits this long for the sender to finish a lookup in the store.
+LOOKUP_LOCK_SECONDS = 0.25
 
 
 class Sender:
-    def __init__(self, batcher: Batcher, hub: GivenHub, when_all_report: Callable[[], None]) -> None:
+    def __init__(self, batcher: Batcher, hub: HubLocator, when_all_report: Callable[[], None]) -> None:
         self._batcher = batcher
         self._hub = hub
         self._when_all_report = when_all_report
-        self._latest = Latest(batcher.job)
+        self._reports = ReportCache(batcher.job)
         self._client: Client | None = None
         self._hub_has_ring = False
         self._unsent: Batch | None = None
@@ -56,28 +56,28 @@ class Sender:
         self._warned = self._saw_mismatch = False
         self._farewell: ExitInfo | None = None
         self._paused_at: float | None = None
-        self._changing = threading.Lock()
-        self._looking = threading.Lock()
+        self._pause_lock = threading.Lock()
+        self._lookup_lock = threading.Lock()
         self._may_begin = threading.Event()
-        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # `put` takes no lock that can be held
+        self._wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()  # `put` takes no lock that can be held
         self._thread = threading.Thread(target=self._run, name="collexport", daemon=True)
 
-    def start(self, is_patient: bool) -> None:
-        """A patient one gives the ranks a moment to meet."""
-        if not is_patient:
+    def start(self, wait_for_init: bool) -> None:
+        """With `wait_for_init`, the thread first gives `init_process_group` a moment to return."""
+        if not wait_for_init:
             self._may_begin.set()
         self._thread.start()
 
     def note_connected(self, quick_store: AbstractContextManager[None] | None) -> None:
-        """The ranks have met. With `quick_store`, the hub gets our memory before the first collective."""
+        """The group is initialised. With `quick_store`, the hub gets the ring before any collective."""
         self._hub.since = time.monotonic()
-        if quick_store and self._client is None and self._looking.acquire(timeout=LOOKING_SECONDS):
+        if quick_store and self._client is None and self._lookup_lock.acquire(timeout=LOOKUP_LOCK_SECONDS):
             try:
                 with quick_store, suppress(NoHub):
                     self._connect()
             finally:
-                self._looking.release()
-        self._alarm.put(None)
+                self._lookup_lock.release()
+        self._wakeup.put(None)
         self._may_begin.set()
 
     def _connect(self) -> Client | None:
@@ -88,47 +88,46 @@ class Sender:
             if self._client is not None:
                 self._client.close()
             tell_run(self._batcher.source, address)
-            self._batcher.job = replace(
-                self._batcher.job, launch=self._hub.launch or self._batcher.job.launch
-            )
+            if self._hub.launch:
+                self._batcher.job = replace(self._batcher.job, launch=self._hub.launch)
             self._client = Client(address, self._hub.first_reply_seconds)
-            self._hub_has_ring = hand_over(address, self._batcher.ring.fd)
+            self._hub_has_ring = send_ring(address, self._batcher.ring.fd)
         return self._client
 
-    def hurry(self) -> None:
-        """Something has happened that the hub needs even if we are killed in a moment."""
-        if not self._hub_has_ring and self._early_batches > 0 and self._alarm.empty():
+    def send_soon(self) -> None:
+        """Send a batch early, because the hub needs an event even if this rank is killed in a moment."""
+        if not self._hub_has_ring and self._early_batches > 0 and self._wakeup.empty():
             self._early_batches -= 1
-            self._alarm.put(None)
+            self._wakeup.put(None)
 
     def pause(self) -> None:
         self._paused_at = self._paused_at or time.monotonic()
 
     def resume(self) -> bool:
-        """False if it is too late for that."""
-        with self._changing:
+        """Undo `pause`. Returns False if the sender has already left the job."""
+        with self._pause_lock:
             if self._farewell is None:
                 self._paused_at = None
             return self._farewell is None
 
     def leave(self, farewell: ExitInfo) -> None:
         if self._farewell is None:
-            if not self._may_begin.is_set():  # init has failed at once, and the job may well try again
+            if not self._may_begin.is_set():  # Initialisation failed at once, and the job may well retry.
                 farewell = ExitInfo("disabled", farewell.time_ns)
-            self._batcher.ring.about.put(FAREWELL, farewell)
+            self._batcher.ring.rank_info.put(EXIT_INFO, farewell)
             self._farewell = farewell
             self._hub.leave(farewell.outcome)
-            self._alarm.put(None)
+            self._wakeup.put(None)
             self._may_begin.set()
 
     def join(self, seconds: float) -> bool:
-        """Give the last batch a bounded time, and none if the hub is failing anyway."""
+        """Wait a bounded time for the last batch, and not at all if the hub is failing anyway."""
         if self._problem is None:
             self._thread.join(seconds)
         return not self._thread.is_alive()
 
     def abandon(self) -> None:
-        """In a forked child."""
+        """Close a forked child's copies of the descriptors."""
         self._hub.close()
         self._batcher.ring.close()
         if self._client is not None:
@@ -136,8 +135,8 @@ class Sender:
 
     def report(self) -> Report:
         if self._paused_at is not None:
-            return self._latest.without_verdict("unknown", "collexport is disabled")
-        return (self._farewell and self._latest.report) or self._latest.current(self._problem)
+            return self._reports.without_verdict("unknown", "collexport is disabled")
+        return (self._farewell and self._reports.report) or self._reports.current(self._problem)
 
     def _run(self) -> None:
         with contained("the sender"):
@@ -148,38 +147,40 @@ class Sender:
                 self._may_begin.set()
             while self._farewell is None:
                 self._exchange()
-                self._rest()
-        if self._farewell is None:  # after an error; or the hub would take the rank for frozen
+                self._wait_for_next_batch()
+        if (
+            self._farewell is None
+        ):  # The loop has failed. Without an exit, the hub would take the rank for frozen.
             self.pause()
             self.leave(ExitInfo("disabled", time.monotonic_ns()))
         assert self._farewell is not None
         with contained("the sender"):
-            is_of_note = self._client is not None or self._farewell.outcome != "disabled"
-            if is_of_note and (self._unsent is None or self._exchange()):
+            must_report = self._client is not None or self._farewell.outcome != "disabled"
+            if must_report and (self._unsent is None or self._exchange()):
                 self._exchange(self._farewell)
             if self._client is not None:
                 self._client.close()
             self._hub.close()
             self._batcher.ring.close()
 
-    def _rest(self) -> None:
+    def _wait_for_next_batch(self) -> None:
         if self._sample_until(time.monotonic() + self._interval):
             return
         self._early_batches = min(self._early_batches + 1, MAX_EARLY_BATCHES)
         if self._interval < INTERVAL_SECONDS:
             self._interval = min(1.5 * self._interval, INTERVAL_SECONDS)
         work_tracking.tidy()
-        with self._changing:
+        with self._pause_lock:
             if self._paused_at is not None and time.monotonic() - self._paused_at >= PAUSE_SECONDS:
                 self.leave(ExitInfo("disabled", time.monotonic_ns()))
 
     def _sample_until(self, deadline: float) -> bool:
-        """True if the alarm has cut it short."""
+        """Take samples until the deadline. Returns True if the thread was woken earlier."""
         sampler = self._batcher.sampler
         while (now := time.monotonic()) < deadline:
             seconds = min(deadline - now, sampler.pause_seconds())
             with suppress(queue.Empty):
-                self._alarm.get(timeout=seconds)
+                self._wakeup.get(timeout=seconds)
                 return True
             if self._paused_at is None:
                 late_ns = int((time.monotonic() - now - seconds) * SECOND_NS)
@@ -188,10 +189,10 @@ class Sender:
 
     def _exchange(self, farewell: ExitInfo | None = None) -> bool:
         try:
-            with self._looking:
+            with self._lookup_lock:
                 client = self._connect()
         except NoHub as error:
-            self._trouble(str(error))
+            self._set_problem(str(error))
             return False
         if client is None:
             return False
@@ -200,24 +201,24 @@ class Sender:
             batch = self._batcher.take(farewell, self._wants_stack)
             self._unsent = self._slices.cut(batch) if self._slices else batch
         try:
-            self._take_reply(client.send(self._unsent, self._logged, self._latest.etag))
+            self._take_reply(client.send(self._unsent, self._logged, self._reports.etag))
         except HubError as error:
-            reason = self._hub.doubt() or str(error)  # `error` would make a cycle that holds the batch
+            reason = self._hub.on_failure() or str(error)  # `error` would make a cycle that holds the batch
             problem = f"the hub at {client.address.url} takes no events ({reason}). The job is not affected, "
             if is_mismatch := isinstance(error, VersionMismatch):
                 problem += "but there is no verdict until then."
-            elif isinstance(error.__cause__, OSError) and not self._latest.report and self._hub.advice():
+            elif isinstance(error.__cause__, OSError) and not self._reports.report and self._hub.advice():
                 source = self._batcher.source
                 problem += f"but rank {source.rank} ({source.node}) is not monitored. {self._hub.advice()}"
             else:
                 problem += "but there is no verdict until the hub is back."
-            self._trouble(problem, is_mismatch)
+            self._set_problem(problem, is_mismatch)
             return False
-        if self._problem is not None:  # that batch was old, and the hub waits for a fresh one
-            self._alarm.put(None)
+        if self._problem is not None:  # That batch was old, and the hub waits for a fresh one.
+            self._wakeup.put(None)
         self._unsent = self._problem = None
-        report = self._latest.report
-        self._hub.reached(by_all := report is not None and report.ranks_reporting == report.world_size)
+        report = self._reports.report
+        self._hub.on_success(by_all := report is not None and report.ranks_reporting == report.world_size)
         if by_all:
             self._when_all_report()
         return True
@@ -226,25 +227,21 @@ class Sender:
         try:
             self._interval = min(max(reply.interval_seconds, INTERVAL_SECONDS), MAX_INTERVAL_SECONDS)
             self._wants_stack = reply.wants_stack
-            self._slices = (
-                TimeSlices(*map(int, reply.slices)) if reply.slices and min(reply.slices[1:]) > 0 else None
-            )
+            self._slices = TimeSlices(*reply.slices) if reply.slices and min(reply.slices[1:]) > 0 else None
             self._batcher.sampler.dense = reply.wants_dense_samples
             timer.is_watched = reply.wants_dense_samples or reply.wants_stack
-            # The log first: whoever acts on the report may end the process.
+            # The messages are logged first, since a callback on the report may end the process.
             ids = [id for id, _, _ in reply.messages]
-            messages = (
-                reply.messages[ids.index(self._logged) + 1 :] if self._logged in ids else reply.messages
-            )
+            messages = reply.messages[ids.index(self._logged) + 1 if self._logged in ids else 0 :]
             for self._logged, level, text in messages:
                 say(level, text)
-            self._latest.update(reply, self._interval)
+            self._reports.update(reply, self._interval)
         except (LookupError, TypeError, ValueError) as error:
             raise HubError(f"its reply makes no sense: {error!r}") from error
-        if messages:  # confirm them now, or another rank may log them again
-            self._alarm.put(None)
+        if messages:  # Confirm them now, or another rank may log them again.
+            self._wakeup.put(None)
 
-    def _trouble(self, problem: str, is_mismatch: bool = False) -> None:
+    def _set_problem(self, problem: str, is_mismatch: bool = False) -> None:
         self._problem = problem
         self._batcher.sampler.dense = timer.is_watched = False
         if self._batcher.is_connecting:
@@ -254,7 +251,7 @@ class Sender:
             should_warn = not self._saw_mismatch and self._hub.is_elected("version")
             self._saw_mismatch = True
         else:
-            should_warn = not self._warned and self._hub.should_warn(self._latest.report is not None)
+            should_warn = not self._warned and self._hub.should_warn(self._reports.report is not None)
         if should_warn:
             self._warned = True
             warn(problem)

@@ -1,4 +1,4 @@
-"""Our keys in the job's c10d store, through which ranks find their hub."""
+"""Reads and writes the keys in the job's c10d store through which ranks find their hub."""
 
 import select
 import socket
@@ -16,12 +16,12 @@ RELEASE_SECONDS = 1.0
 
 
 class StoreLookup:
-    """Used only at the start, and while the hub's address is in doubt. None means that it cannot be asked."""
+    """It is used at the start and after a hub has failed. Methods return None if the store is unreachable."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
         self._clone: Any = None
-        self._canary: socket.socket | None = None
+        self._watch_socket: socket.socket | None = None
         self._in_use = threading.Lock()
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
@@ -37,15 +37,15 @@ class StoreLookup:
 
     def read(self, topic: str) -> str | None:
         key = _PREFIX + topic
-        # Never a bare `get`, which blocks until the key exists.
+        # `get` alone would block until the key exists.
         return self._use(lambda store: store.get(key).decode() if store.check([key]) else None)
 
     def agree(self, topic: str, proposal: str) -> str | None:
-        """The first rank's proposal stands, so nobody waits for another."""
+        """Return the proposal of the first rank that made one, so that no rank waits for another."""
         return self._use(lambda store: store.compare_set(_PREFIX + topic, "", proposal).decode())
 
     def is_first(self, topic: str) -> bool | None:
-        """True on one rank of the job."""
+        """Return True on only one rank of the job."""
         return self._use(lambda store: bool(store.add(f"{_PREFIX}first/{topic}", 1) == 1))
 
     @contextmanager
@@ -55,10 +55,10 @@ class StoreLookup:
         try:
             yield
         finally:
-            self.hang_up()
+            self.close_connections()
 
-    def hang_up(self) -> None:
-        """Free the store server's connections until the next question."""
+    def close_connections(self) -> None:
+        """Free the store server's connections until the next operation."""
         with self._in_use:
             self._disconnect()
 
@@ -69,7 +69,7 @@ class StoreLookup:
             self._disconnect()
             self._in_use.release()
 
-    def _use(self, question: Callable[[Any], T]) -> T | None:
+    def _use(self, operation: Callable[[Any], T]) -> T | None:
         with self._in_use:
             if self._store is None:
                 return None
@@ -78,8 +78,8 @@ class StoreLookup:
                 if self._clone is None:
                     # The job's own client has one lock, which `new_group` holds while it waits.
                     self._clone = self._store.clone()
-                return question(self._clone)
-            except TimeoutError:  # many ranks are connecting at once
+                return operation(self._clone)
+            except TimeoutError:  # Many ranks are connecting at once.
                 return None
             except (AttributeError, OSError, RuntimeError):
                 self._store = None
@@ -90,15 +90,15 @@ class StoreLookup:
         """Asking a TCPStore whose server has gone prints a C++ stack trace, so look before asking."""
         if self.server is None:
             return
-        if self._canary is None:
-            self._canary = socket.create_connection(self.server, CONNECT_SECONDS)
+        if self._watch_socket is None:
+            self._watch_socket = socket.create_connection(self.server, CONNECT_SECONDS)
         poller = select.poll()
-        poller.register(self._canary, select.POLLIN)
+        poller.register(self._watch_socket, select.POLLIN)
         if poller.poll(0):
             raise ConnectionError("the store has gone")
 
     def _disconnect(self) -> None:
         self._clone = None
-        if self._canary is not None:
-            self._canary.close()
-            self._canary = None
+        if self._watch_socket is not None:
+            self._watch_socket.close()
+            self._watch_socket = None
