@@ -27,7 +27,7 @@ class CostHistory:
         self.is_whole = is_whole  # whether it covers the whole run, or drops its oldest columns
         self.column_ns = SECOND_NS
         self.begin_ns: int | None = None  # None until a collective has been analysed
-        self.judged_ns = self.now_ns = 0
+        self.analysed_ns = self.now_ns = 0
         self.now: datetime | None = None  # the date at `now_ns`; an imported trace has none
         self.lost_ns: dict[int, array[float]] = {}  # by rank
         self.states: list[State] = []
@@ -41,17 +41,17 @@ class CostHistory:
         if self.begin_ns is None:
             if not analysed:
                 return
-            self.begin_ns = self.judged_ns = min(times)
+            self.begin_ns = self.analysed_ns = min(times)
         self.begin_ns = begin_ns = self._make_room(self.begin_ns, detector.window_ns)
-        if (until_ns := max(times, default=self.judged_ns)) <= self.judged_ns:
+        if (until_ns := max(times, default=self.analysed_ns)) <= self.analysed_ns:
             return
-        shares = self._shares(self.judged_ns - begin_ns, until_ns - begin_ns)
+        shares = self._shares(self.analysed_ns - begin_ns, until_ns - begin_ns)
         for key, total_ns in detector.caused_delay_ns.items():
             if (new_ns := total_ns - self._totals.get(key, 0)) > 0:
                 row = self.lost_ns.get(key[0]) or self.lost_ns.setdefault(key[0], _zeros(COLUMNS))
                 for column, share in shares:
                     row[column] += share * new_ns
-        self._totals, self.judged_ns = dict(detector.caused_delay_ns), until_ns
+        self._totals, self.analysed_ns = dict(detector.caused_delay_ns), until_ns
         self.costliest.add(analysed, begin_ns if self.is_whole else until_ns - detector.window_ns)
 
     def add_state(self, state: State, tick: Tick) -> None:

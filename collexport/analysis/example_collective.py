@@ -31,7 +31,7 @@ def shown_pauses(collective: Collective) -> list[Pause]:
     return [pause for pause in longest if _length_ns(pause) >= MIN_PAUSE_SHARE * _length_ns(longest[0])]
 
 
-class Visit(NamedTuple):
+class RankArrival(NamedTuple):
     rank: int
     start_ns: int
     end_ns: int | None
@@ -46,7 +46,7 @@ class Arrivals:
     late_rank: int
     delay_ns: int
     last_ns: int
-    visits: Sequence[Visit]
+    calls: Sequence[RankArrival]
     pauses: Sequence[Pause]
 
 
@@ -94,7 +94,7 @@ def _copy(collective: Collective, key: _Key, delay_ns: int) -> Arrivals:
         late_rank=key.late_rank,
         delay_ns=delay_ns,
         last_ns=collective.last_arrival.start_ns,
-        visits=[Visit(call.rank, call.start_ns, call.end_ns) for call in shown_calls(collective)],
+        calls=[RankArrival(call.rank, call.start_ns, call.end_ns) for call in shown_calls(collective)],
         pauses=shown_pauses(collective),
     )
 

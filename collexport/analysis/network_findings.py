@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from collexport.analysis.rank_names import who
-from collexport.network.cross_rank_checks import NetworkProblem, RankInterface, mistakes
+from collexport.network.cross_rank_checks import NetworkProblem, RankInterface, find_problems
 from collexport.protocol.events import Batch, InterfaceSelection, RankIdentity
 from collexport.report import Finding
 
@@ -29,7 +29,9 @@ class NetworkFindings:
             chosen = [RankInterface(rank, source.network, c) for rank, (source, own) in ranks for c in own]
             nodes = {rank: source.node for rank, (source, _) in ranks}
             since = {id: finding.since for id, finding in self._findings.items()}
-            found = (finding_of(problem, nodes, since.get(_id(problem), now)) for problem in mistakes(chosen))
+            found = (
+                finding_of(problem, nodes, since.get(_id(problem), now)) for problem in find_problems(chosen)
+            )
             self._findings, self._has_changed = {finding.id: finding for finding in found}, False
         return tuple(self._findings.values())
 
@@ -37,7 +39,7 @@ class NetworkFindings:
 def finding_of(problem: NetworkProblem, nodes: Mapping[int, str], since: str) -> Finding:
     """`nodes` has the name of each rank's node."""
     ranks = problem.ranks
-    by_node = {nodes[each.rank]: each.choice for each in reversed(problem.seats)}
+    by_node = {nodes[each.rank]: each.choice for each in reversed(problem.interfaces)}
     lines = [
         f"on {node}: {choice.problem or f'{choice.interface} ({choice.address})'}"
         for node, choice in reversed(by_node.items())
@@ -57,8 +59,8 @@ def finding_of(problem: NetworkProblem, nodes: Mapping[int, str], since: str) ->
         evidence={
             "backend": problem.backend,
             "flaw": problem.flaw,
-            "interface": problem.seats[0].choice.interface,
-            "address": problem.seats[0].choice.address,
+            "interface": problem.interfaces[0].choice.interface,
+            "address": problem.interfaces[0].choice.address,
             "details": lines[:MAX_DETAILS] if len(lines) > 1 else [],
         },
     )

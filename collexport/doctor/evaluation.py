@@ -11,7 +11,7 @@ from collexport.analysis.rank_names import agree, rank_list
 from collexport.doctor import link_findings, tcp_check
 from collexport.doctor.node_check import place_of
 from collexport.doctor.report import Check, Checkup, Link
-from collexport.network.cross_rank_checks import RankInterface, mistakes
+from collexport.network.cross_rank_checks import RankInterface, find_problems
 from collexport.protocol.events import InterfaceSelection, RankIdentity
 from collexport.report import timestamp
 
@@ -136,7 +136,7 @@ class Evaluator:
     def _add_interface_problems(self, interfaces: list[RankInterface]) -> bool:
         """Return whether the backend cannot start. A problem of the other backend is only a note."""
         nodes = {place.rank or 0: place.node for place in self.checkup.ranks}
-        found = mistakes(interfaces)
+        found = find_problems(interfaces)
         for problem in found:
             finding = finding_of(problem, nodes, timestamp(datetime.now()))
             if problem.backend != self._backend:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from collexport.doctor.report import Checkup, Place
 from collexport.export.text import printable
 from collexport.network.host import Host
-from collexport.network.interface_selection import BACKENDS, assignment, choices
+from collexport.network.interface_selection import BACKENDS, assignment, select_interfaces
 from collexport.protocol.events import InterfaceSelection
 
 
@@ -15,7 +15,7 @@ def place_of(rank: int | None, node: str, host: str, own: Sequence[InterfaceSele
 
 
 def run(host: Host, node: str, backends: Collection[str]) -> Checkup:
-    own = choices(host, backends)
+    own = select_interfaces(host, backends)
     checkup = Checkup([place_of(None, node, socket.gethostname(), own)])
     is_unconnected = all(each.kind == "loopback" or not each.address for each in host.interfaces)
     if is_unconnected:
@@ -31,7 +31,7 @@ def run(host: Host, node: str, backends: Collection[str]) -> Checkup:
 def exports(host: Host, backends: Collection[str]) -> list[tuple[str | None, str | None]]:
     """Return a line for the shell and a remark for the user, for each backend."""
     lines: list[tuple[str | None, str | None]] = []
-    for choice in choices(host, backends):
+    for choice in select_interfaces(host, backends):
         backend = BACKENDS[choice.backend]
         is_users = backend.predict(host).is_users_choice
         if is_users and choice.flaw in (None, "spare"):

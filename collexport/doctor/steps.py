@@ -12,7 +12,7 @@ from collexport.doctor.launch import Launch
 from collexport.doctor.report import Checkup
 from collexport.doctor.transfers import Transfers, default_backend
 from collexport.network.host import Host
-from collexport.network.interface_selection import BACKENDS, choices
+from collexport.network.interface_selection import BACKENDS, select_interfaces
 from collexport.protocol.events import RankIdentity
 from collexport.protocol.node_marker import NodeMarker
 from collexport.protocol.wire import network_id
@@ -50,7 +50,7 @@ class LinkCheck:
         return show(self._evaluator.conclude()), len(answers)
 
     def _check_setup(self, host: Host, settings: Settings) -> bool:
-        rank, own = self._launch.rank, choices(host, BACKENDS)
+        rank, own = self._launch.rank, select_interfaces(host, BACKENDS)
         (tested,) = [choice for choice in own if choice.backend == self._backend]
         listener, marker = tcp_check.listen(tested.address), NodeMarker()
         source = RankIdentity(

@@ -44,10 +44,10 @@ def level(share: float) -> int:
 
 def heat_map(report: Report, history: CostHistory | None, max_rows: int) -> HeatMap | None:
     """Return None if no time has been analysed yet. A row of several ranks has the sum of their losses."""
-    if history is None or history.begin_ns is None or history.judged_ns <= history.begin_ns:
+    if history is None or history.begin_ns is None or history.analysed_ns <= history.begin_ns:
         return None
     begin_ns, column_ns, size = history.begin_ns, history.column_ns, report.world_size
-    count, analysed_ns = (history.now_ns - begin_ns) // column_ns + 1, history.judged_ns - begin_ns
+    count, analysed_ns = (history.now_ns - begin_ns) // column_ns + 1, history.analysed_ns - begin_ns
     known_ns = [min(column_ns, analysed_ns - column * column_ns) for column in range(count)]
     states = history.states or [report.state] * count
     nodes = {info.rank: info.node for info in report.ranks}

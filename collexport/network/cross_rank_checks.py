@@ -25,16 +25,18 @@ class RankInterface(NamedTuple):
 class NetworkProblem:
     backend: str
     flaw: str  # a Flaw, `same_address` or `unreachable`
-    seats: Sequence[RankInterface]  # `problem` and `remedy` describe the first
+    interfaces: Sequence[RankInterface]  # `problem` and `remedy` describe the first
     problem: str
     remedy: str
 
     @property
     def ranks(self) -> list[int]:
-        return sorted(each.rank for each in self.seats)
+        return sorted(each.rank for each in self.interfaces)
 
 
-def mistakes(interfaces: Iterable[RankInterface], has_several_nodes: bool = False) -> list[NetworkProblem]:
+def find_problems(
+    interfaces: Iterable[RankInterface], has_several_nodes: bool = False
+) -> list[NetworkProblem]:
     """A node here is a network namespace, since containers that share one can use loopback."""
     by_backend = defaultdict(list)
     for each in sorted(interfaces, key=lambda each: each.rank):

@@ -71,7 +71,7 @@ def best_interface(host: Host) -> Interface | None:
     return next((interface for interface in (*preferred, *usable) if interface in usable), None)
 
 
-def choices(host: Host, backends: Iterable[str]) -> list[InterfaceSelection]:
+def select_interfaces(host: Host, backends: Iterable[str]) -> list[InterfaceSelection]:
     """Return the interface that each of `backends` will select, leaving out those with unknown rules."""
     return [_selection(host, name) for name in BACKENDS if name in backends]
 

@@ -5,9 +5,9 @@ import os
 from collections import Counter
 
 from collexport.network import launcher
-from collexport.network.cross_rank_checks import NetworkProblem, RankInterface, mistakes
+from collexport.network.cross_rank_checks import NetworkProblem, RankInterface, find_problems
 from collexport.network.host import this_host
-from collexport.network.interface_selection import BACKENDS, choices
+from collexport.network.interface_selection import BACKENDS, select_interfaces
 from collexport.probe.default_group import World
 from collexport.probe.log import warn
 from collexport.protocol.events import InterfaceSelection, RankIdentity
@@ -18,14 +18,14 @@ _checks = Counter[str]()  # by backend
 
 def predict(backends: set[str]) -> list[InterfaceSelection]:
     host = this_host() if backends & BACKENDS.keys() else None
-    return [] if host is None else choices(host, backends)
+    return [] if host is None else select_interfaces(host, backends)
 
 
 def check_alone(backends: set[str], node: str) -> None:
     """Warns of the problems that are certain without asking the other ranks, which may never connect."""
     flawed = [choice for choice in predict(backends) if choice.flaw in ("missing", "loopback")]
     if interfaces := [RankInterface(0, "", choice) for choice in flawed]:
-        for problem in mistakes(interfaces, launcher.surely_has_several_nodes()):
+        for problem in find_problems(interfaces, launcher.surely_has_several_nodes()):
             _warn_once(problem, node)
 
 
@@ -46,10 +46,10 @@ def check_with_others(own: list[InterfaceSelection], source: RankIdentity, world
                 if rank != source.rank:
                     interfaces.append(RankInterface(rank, network, InterfaceSelection(*theirs)))
                     nodes[rank] = node
-            for problem in mistakes(interfaces):
+            for problem in find_problems(interfaces):
                 has_problem = True
                 if problem.flaw != "spare" and world.store.is_first(f"{topic}/{problem.flaw}") is not False:
-                    _warn_once(problem, nodes[problem.seats[0].rank])
+                    _warn_once(problem, nodes[problem.interfaces[0].rank])
     return has_problem
 
 

@@ -1,10 +1,11 @@
-"""What ranks and the hub say to each other.
+"""The protocol between ranks and the hub: its paths, headers and messages.
 
 A request is a 4-byte length, a JSON header of that length, and the events as columns of
-little-endian 64-bit integers. A reply is JSON. Each side passes over the fields that it does not know.
+little-endian 64-bit integers. A reply is JSON.
 """
 
 import json
+import math
 import os
 import socket
 import struct
@@ -12,28 +13,36 @@ from array import array
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from collexport.protocol.events import Batch, Event
-from collexport.protocol.json_codec import reader
+from collexport.protocol.events import Batch
+from collexport.version import __version__
 
-INGEST_PATH = "/ingest/v1"
-LIFELINE_PATH = f"{INGEST_PATH}/lifeline"
+# Raise this with any change to what ranks and the hub exchange, the ring's layout included.
+# It is part of each path, so that a hub never takes a batch of another protocol.
+PROTOCOL = 2
+VERSION = f"{__version__} (protocol {PROTOCOL})"
+# Ranks and hubs of protocol 1 send no VERSION_HEADER, and all have this version.
+FIRST_VERSION = "0.1.0 (protocol 1)"
+
+INGEST_PATH = f"/ingest/v{PROTOCOL}"
+LIVENESS_PATH = f"{INGEST_PATH}/liveness"
 FOLLOW_PATH = f"{INGEST_PATH}/follow"
 
-# These are headers because a rank or a hub of another release ignores those.
+VERSION_HEADER = "Collexport-Version"  # the sender's VERSION, on every batch and every response
 FROM_HEADER = "Collexport-From"  # the rank's end of its connection; behind a proxy the hub sees another
-LIFELINE_HEADER = "Collexport-Lifeline"  # the hub asks for a new one
-LABEL_HEADER = "Collexport-Label"  # a shared hub's for the run, which the rank keeps through a restart
-CONTINUES_HEADER = "Collexport-Continues"  # the rank takes it that the hub has its earlier batches
-RANKS_HEADER = "Collexport-Ranks"  # the edition of the table of ranks that the rank has
-FORGOTTEN = 410  # the status if it has not
+LIVENESS_HEADER = "Collexport-Liveness"  # the hub asks the rank to open a new liveness request
+LABEL_HEADER = "Collexport-Label"  # the run's label on a shared hub; the rank keeps it if the hub restarts
+CONTINUES_HEADER = "Collexport-Continues"  # the rank assumes that the hub has its earlier batches
+RANKS_HEADER = "Collexport-Ranks"  # the etag of the rank table that the rank has
+UNKNOWN_RANK_STATUS = 410  # the hub lacks the rank's earlier batches
+MISMATCH_STATUS = 426  # the hub has another protocol
 
-# The path of the pipe on which `collexport run` listens for a Sighting.
+# This variable holds the path of the pipe on which `collexport run` listens for a HubAddress.
 RUN_VARIABLE = "_COLLEXPORT_RUN"
 
 # Any text in a batch is cut off here.
 MAX_TEXT_LENGTH = 4000
 
-_LENGTH = struct.Struct("<I")
+LENGTH_PREFIX = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
@@ -53,13 +62,13 @@ class Reply:
     wants_dense_samples: bool
     report: dict[str, Any]
     messages: list[tuple[str, int, str]]  # id, logging level and text, for the job's log
-    # Where `report` lacks its ranks: their edition, and them as in `rank_table` unless the rank has those.
+    # If `report` lacks its ranks, this is their etag, and the packed `rank_table` unless the rank has it.
     ranks: tuple[str, str | None] | None = None
-    slices: tuple[int, int, int] | None = None  # the fields of Slices, if the hub wants no other events
+    slices: tuple[int, int, int] | None = None  # the fields of TimeSlices, if the hub wants only those events
 
 
 class HubAddress(NamedTuple):
-    """What a rank tells `collexport run`."""
+    """A rank sends this to `collexport run`, which then follows the job's log at the hub."""
 
     rank: int
     member: str
@@ -69,20 +78,20 @@ class HubAddress(NamedTuple):
 
 @dataclass(frozen=True)
 class FollowResponse:
-    """What the hub tells `collexport run`."""
+    """The hub answers `collexport run` with this."""
 
     report: dict[str, Any]
     messages: list[tuple[str, int, str]]  # as in a Reply
-    is_settled: bool  # the run is over, and nothing remains to be said or sent
+    is_settled: bool  # the run is over, and all messages and webhook posts are delivered
 
 
 @dataclass(frozen=True)
 class HubConfig:
-    """What rank 0 tells the hub that it starts."""
+    """Rank 0 passes this to the hub that it starts."""
 
     token: str
     ingest_fd: int
-    hand_over_fd: int | None
+    local_socket_fd: int | None
     listen: str
     linger_seconds: float
     owner_pid: int
@@ -91,33 +100,30 @@ class HubConfig:
     read_token: str | None
     webhook: str | None
     file_sd_dir: str | None
-    agent_pid: int | None  # of torchrun, which outlives the job's restarts
+    agent_pid: int | None  # torchrun's process, which outlives the job's restarts
 
 
-# Rank 0 may later send its hub a line with this and an address, on which to take ranks as well.
+# Rank 0 may later send its hub a line with this prefix and a further address on which to accept ranks.
 ALSO_LISTEN = "listen "
 
 
-def hand_over_name(ingest_url: str) -> str:
-    """The Unix socket at which a job's own hub takes the memory of the ranks on its node."""
-    return f"\0collexport/{os.getuid()}/ranks/{ingest_url.rpartition(':')[2]}"
+def local_socket_name(ingest_url: str) -> str:
+    """Return the Unix socket on which a job's own hub receives the descriptors of its node's ranks."""
+    return f"\0collexport/{os.getuid()}/ranks-v{PROTOCOL}/{ingest_url.rpartition(':')[2]}"
 
 
 def peer_uid(connection: socket.socket) -> int:
-    return int(
-        _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[
-            1
-        ]
-    )
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def clock_id() -> str:
-    """A name for this process's monotonic clock: each boot and each time namespace has its own."""
+    """Return an id of this process's monotonic clock. Each boot and each time namespace has its own."""
     return _namespace_id("time") or f"{socket.gethostname()}/{os.getpid()}"
 
 
 def network_id() -> str:
-    """A name for this process's set of network interfaces, loopback included."""
+    """Return an id of this process's set of network interfaces, loopback included."""
     return _namespace_id("net") or ""
 
 
@@ -131,69 +137,61 @@ def _namespace_id(kind: str) -> str | None:
     return f"{boot}/{os.readlink(namespace) if os.path.exists(namespace) else ''}"
 
 
+def mismatch_message(rank_version: str, hub_version: str) -> str:
+    """Keep this within the 200 bytes of a refusal that a rank logs."""
+    return (
+        f"the rank has collexport {rank_version}, but the hub has {hub_version}. "
+        "Install the same version on both"
+    )
+
+
 def encode_request(request: Request) -> bytes:
     return encode_batch(**vars(request))
 
 
-def decode_request(body: bytes) -> Request:
-    """Raises ValueError if `body` is no request."""
-    header, events = _split(body)
-    request: Request = reader(Request, MAX_TEXT_LENGTH)(header)
-    return replace(request, batch=_with_events(request.batch, events))
-
-
-def decode_reply(body: bytes) -> Reply:
-    """Raises ValueError if `body` is no reply."""
-    reply: Reply = reader(Reply)(_parse(body))
-    return reply
-
-
-def encode_batch(batch: Batch, **beside: object) -> bytes:
-    """Recordings hold this too. So a record may only gain fields, at its end and with a default."""
-    described = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
-    for name in ("device", "errors"):  # a hub from before these refuses what it does not know
-        if not described[name]:
-            del described[name]
-    header = json.dumps({**beside, "batch": described}, separators=(",", ":")).encode()
-    return b"".join([_LENGTH.pack(len(header)), header, *(array("q", c).tobytes() for c in batch.columns)])
-
-
-def decode_batch(body: bytes, type: type[Batch] = Batch) -> dict[str, Any]:
-    """The arguments that `encode_batch` was given. Raises ValueError if `body` is no batch."""
-    header, events = _split(body)
-    return {**header, "batch": _with_events(reader(type, MAX_TEXT_LENGTH)(header["batch"]), events)}
+def encode_batch(batch: Batch, **other_fields: object) -> bytes:
+    """Recordings hold this encoding too, so a record may only gain fields, at its end and with a default."""
+    fields = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
+    header = json.dumps({**other_fields, "batch": fields}, separators=(",", ":")).encode()
+    columns = (array("q", column).tobytes() for column in batch.columns)
+    return b"".join([LENGTH_PREFIX.pack(len(header)), header, *columns])
 
 
 def header_bytes(body: bytes) -> int:
-    return int.from_bytes(body[: _LENGTH.size], "little")
+    return int.from_bytes(body[: LENGTH_PREFIX.size], "little")
 
 
-def _parse(text: bytes) -> Any:
+def decode_reply(body: bytes) -> Reply:
+    """Raises ValueError if `body` is no reply. It checks only the values that a rank keeps or logs."""
     try:
-        return json.loads(text)
+        reply = Reply(**json.loads(body))
+        is_valid = (
+            all(type(number) is int for number in (reply.hub_ns, *(reply.slices or ())))
+            and math.isfinite(reply.interval_seconds)
+            and all([*map(type, message)] == [str, int, str] for message in reply.messages)
+            and (reply.ranks is None or type(reply.ranks[0]) is str)
+        )
+    except (LookupError, OverflowError, RecursionError, TypeError) as error:
+        raise ValueError(f"its reply makes no sense: {error}") from None
+    if not is_valid:
+        raise ValueError("its reply makes no sense: a field has the wrong type")
+    return replace(reply, messages=[(id, level, text) for id, level, text in reply.messages])
+
+
+def parse_json(text: bytes, max_length: int | None = None) -> Any:
+    """Parse JSON, repair invalid Unicode, and cut each string at `max_length`. Raises ValueError."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {clean(name): clean(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(clean, value))
+        if isinstance(value, str):
+            # A name that is not valid UTF-8 comes with lone surrogates, which no output could encode.
+            return value.encode(errors="backslashreplace").decode()[:max_length]
+        return value
+
+    try:
+        return clean(json.loads(text))
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
-
-
-def _split(body: bytes) -> tuple[dict[str, Any], memoryview]:
-    """The header, and the bytes of the columns."""
-    end = _LENGTH.size + header_bytes(body)
-    if end > len(body):
-        raise ValueError("it ends within its header")
-    header = _parse(body[_LENGTH.size : end])
-    if not (isinstance(header, dict) and isinstance(header.get("batch"), dict)):
-        raise ValueError("its header has no batch")
-    header["batch"]["columns"] = []
-    return header, memoryview(body)[end:]
-
-
-def _with_events(batch: Batch, events: memoryview) -> Batch:
-    if not 0 <= batch.source.rank < batch.job.world_size:
-        raise ValueError("the rank is outside the job")
-    columns = [array("q") for _ in Event._fields]
-    if len(events) % (len(columns) * columns[0].itemsize):
-        raise ValueError("the columns differ in length")
-    size = len(events) // len(columns)
-    for i, column in enumerate(columns):
-        column.frombytes(events[i * size : (i + 1) * size])
-    return replace(batch, columns=columns)

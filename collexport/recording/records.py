@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from collexport.analysis import inputs
 from collexport.analysis.inputs import AnalysisInput, BatchReceived, BatchSummary, Tick, UnsentBatch
-from collexport.protocol import wire
+from collexport.protocol import decoding, wire
 from collexport.protocol.events import Batch
 
 Record = AnalysisInput | Tick
@@ -81,7 +81,8 @@ def _read_exactly(stream: gzip.GzipFile, length: int) -> bytes:
 def _decode(kind: bytes, body: bytes) -> Record:
     type = _TYPES[kind]
     batch_type = BatchSummary if kind == _SUMMARY_KIND else Batch
-    fields = wire.decode_batch(body, batch_type) if type in (BatchReceived, UnsentBatch) else json.loads(body)
+    has_batch = type in (BatchReceived, UnsentBatch)
+    fields = decoding.decode_batch(body, batch_type) if has_batch else json.loads(body)
     if type is Tick:
         fields["now"] = datetime.fromtimestamp(fields["now"], timezone.utc)
     record: Record = type(**fields)

@@ -330,7 +330,7 @@ def test_memory_is_flat():
         gc.collect()
         return sum(isinstance(thing, RankCall) for thing in gc.get_objects())
 
-    assert calls_alive(120) < 1.2 * calls_alive(30)
+    assert 0 < calls_alive(120) < 1.2 * calls_alive(30)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -14,7 +14,7 @@ DOCKER = """ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev
 BINDS = """
 import os, socket, sys
 import torch.distributed as dist
-from collexport.network.interface_selection import choices
+from collexport.network.interface_selection import select_interfaces
 from collexport.network.host import this_host
 
 def listening():
@@ -29,7 +29,7 @@ def listening():
 for case in sys.argv[1:]:
     os.environ["GLOO_SOCKET_IFNAME"], name = case.split("@")
     socket.sethostname(name)
-    (choice,) = choices(this_host(), ["gloo"])
+    (choice,) = select_interfaces(this_host(), ["gloo"])
     try:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     except RuntimeError:

@@ -80,7 +80,9 @@ def test_a_rank_whose_capture_has_failed_is_not_accused_of_a_hang_that_it_waits_
 
 
 def test_a_rank_whose_sender_has_failed_counts_as_not_reporting(start):
-    job = start_changed(start, (LOOP, breaking("transport.sender.Sender", "_rest")), kind=Failing)
+    job = start_changed(
+        start, (LOOP, breaking("transport.sender.Sender", "_wait_for_next_batch")), kind=Failing
+    )
     wait_for_ranks(job, "unknown", lambda report: report["ranks_reporting"] < 2)
     assert_unharmed(start, job)
     assert_logged_once(job, "the sender")

@@ -72,7 +72,7 @@ def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_fact
     jobs = Jobs(shared=True)
     client = TestClient(app.application(app.for_readers(jobs)))
     other, _ = feed(jobs, with_pauses())
-    now_ns = other.heard_ns + SECOND_NS // 100
+    now_ns = other.last_seen_ns + SECOND_NS // 100
     jobs.tick(now_ns)
     before, outcomes = view_of(client, other), set()
     monkeypatch.setattr(controller, "SURE_FACTOR", sure_factor)
@@ -113,6 +113,7 @@ def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_fact
         ({}, {"phase": -1}, "a negative phase"),
         ({}, {"time_ns": 2**62}, "an event's time"),
         ({}, {"peer": 2}, "a peer outside"),
+        ({}, {"operation": 99}, "an unknown operation"),
     ],
 )
 def test_what_no_rank_could_have_sent_reaches_no_job(jobs, client, calls, batch, event, problem):
@@ -122,10 +123,10 @@ def test_what_no_rank_could_have_sent_reaches_no_job(jobs, client, calls, batch,
 
 
 @pytest.mark.parametrize("sure_factor", [controller.SURE_FACTOR, 1e-9], ids=["whole", "abridged"])
-def test_a_later_ranks_operations_flags_phases_and_order_are_taken(jobs, client, sure_factor, monkeypatch):
+def test_unknown_flags_and_phases_and_times_out_of_order_do_no_harm(jobs, client, sure_factor, monkeypatch):
     monkeypatch.setattr(controller, "SURE_FACTOR", sure_factor)
     new_phase = Event(*[77] * len(Event._fields))._replace(time_ns=NOW_NS - 5000)
-    events = [*call(0, operation=99, flags=2**20 + 1), new_phase, *call(1, NOW_NS - 9000)]
+    events = [*call(0, operation=0, flags=2**20 + 1), new_phase, *call(1, NOW_NS - 9000)]
     content = body(header(source={"clock": clock_id()}), events)
     assert new_phase in validation.read_request(content).batch.events()
     assert client.post(INGEST_PATH, content=content, headers=TOKEN).status_code == 200
@@ -168,14 +169,14 @@ def test_an_analysis_that_keeps_failing_leaves_no_healthy_report_standing(jobs, 
     job, _ = feed(jobs, with_pauses(10, culprit=None))
     assert job.report.state == "healthy"
     monkeypatch.setattr(controller.Downsampler, "advance", lambda *_: 1 / 0)
-    jobs.tick(job.heard_ns)
+    jobs.tick(job.last_seen_ns)
     assert job.report.state == "starting"
 
 
 def test_one_jobs_broken_totals_do_not_spoil_the_scrape(jobs, client):
     other, _ = feed(jobs, with_pauses(2))
     before = view_of(client, other)
-    broken = jobs.receive(validation.read_request(body(header())), other.heard_ns)
+    broken = jobs.receive(validation.read_request(body(header())), other.last_seen_ns)
     broken.snapshot.counters.traffic_of(99, "world")
     assert view_of(client, other) == before
     assert "internal error" in broken.log.take(0, 0)[0][2]

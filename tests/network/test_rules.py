@@ -7,7 +7,7 @@ from ipaddress import ip_interface
 import pytest
 
 from collexport.network.backend_rules import predict_nccl
-from collexport.network.cross_rank_checks import RankInterface, mistakes
+from collexport.network.cross_rank_checks import RankInterface, find_problems
 from collexport.network.host import Host, Interface
 from collexport.protocol.events import InterfaceSelection
 from tests.harness import clean_environment
@@ -61,7 +61,7 @@ def found(*nodes, flaw=None):
         RankInterface(rank, network, InterfaceSelection("gloo", "eth0", address, [route], flaw))
         for rank, (network, address, route) in enumerate(nodes)
     ]
-    return [(problem.flaw, problem.ranks) for problem in mistakes(interfaces)]
+    return [(problem.flaw, problem.ranks) for problem in find_problems(interfaces)]
 
 
 def test_only_the_node_that_the_others_cannot_reach_is_named():

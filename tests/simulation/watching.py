@@ -66,7 +66,7 @@ class Watched:
             return
         self.batch_seconds = batch_ns / SECOND_NS
         downsampler = Downsampler(batch_ns, BOOT_NS)
-        analyzer = Analyzer(job_info(size, window), "run", CostHistory(), downsampler)
+        self.analyzer = analyzer = Analyzer(job_info(size, window), "run", CostHistory(), downsampler)
         self.densely_sampled = set()
         self.reports, self.collectives, self.ever_watched = [], [], set()
         until_ns = max(rank.now_ns for rank in ranks) + idle_seconds * SECOND_NS

@@ -83,9 +83,9 @@ def collective_chart(report: Report, history: CostHistory | None) -> CollectiveC
 
 
 def _arrival_rows(shown: Arrivals, nodes: dict[int, str]) -> Iterator[ArrivalRow]:
-    first_ns = min(call.start_ns for call in shown.visits)
+    first_ns = min(call.start_ns for call in shown.calls)
     begin_ns = min([first_ns, *(pause.start_ns for pause in shown.pauses)])
-    end_ns = max(shown.last_ns, *(call.end_ns or 0 for call in shown.visits))
+    end_ns = max(shown.last_ns, *(call.end_ns or 0 for call in shown.calls))
 
     def at(time_ns: int) -> float:
         return MARGIN + (1 - 2 * MARGIN) * (time_ns - begin_ns) / max(1, end_ns - begin_ns)
@@ -95,7 +95,7 @@ def _arrival_rows(shown: Arrivals, nodes: dict[int, str]) -> Iterator[ArrivalRow
         tooltip = f"{name}: {_length(to_ns - from_ns)}"
         return Bar(css_class, begin, end, tooltip, label if end - begin > MIN_LABELLED_WIDTH else "")
 
-    for call in shown.visits:
+    for call in shown.calls:
         wait_end_ns = max(call.start_ns, min(shown.last_ns, call.end_ns or shown.last_ns))
         bars = [Bar("working", 0, at(call.start_ns)), bar("waiting", "waiting", call.start_ns, wait_end_ns)]
         if call.end_ns is not None and call.end_ns >= wait_end_ns:

@@ -147,7 +147,7 @@ class DeviceTimer:
         self._is_polling = self.mode == "auto" and runtime.has_one_connection()
         self.pool = self.new_pool(self.index, POOL_SIZE, not self._is_polling)
         # Long before this is full the pool is empty, so no record with an event is ever dropped here.
-        self.pending = Ring(4 * POOL_SIZE, patience=MAX_WRITER_WAITS)
+        self.pending = Ring(4 * POOL_SIZE, max_drains=MAX_WRITER_WAITS)
         self.pending.close()
         self.share(self.pending)
         times = (PollingSource if self._is_polling else TimestampSource)(self.pool)

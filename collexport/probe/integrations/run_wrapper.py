@@ -10,7 +10,7 @@ from collexport.protocol.events import RankIdentity
 from collexport.protocol.wire import RUN_VARIABLE, HubAddress
 
 
-def tell_run(source: RankIdentity, address: Address) -> None:
+def send_hub_address(source: RankIdentity, address: Address) -> None:
     with suppress(KeyError, OSError):  # there is none, or it is on another node
         # Open for reading too, so that writing can neither block nor raise SIGPIPE.
         pipe = os.open(os.environ[RUN_VARIABLE], os.O_RDWR | os.O_NONBLOCK)

@@ -1,4 +1,4 @@
-"""HTTP connections to the hub. They ignore proxy variables, which are meant for the job's own traffic."""
+"""Posts batches to the hub. It ignores proxy variables, which are meant for the job's own traffic."""
 
 import http.client
 import ssl
@@ -14,19 +14,25 @@ from collexport.settings import join_address
 
 REPLY_SECONDS = 5.0
 MAX_REPLY_BYTES = 32 * 2**20
-# The hub has let the old lifeline go before it asks for a new one, so its answer is all but here.
+# The hub answers the old liveness request before it asks for a new one, so this short wait is enough.
 RELEASE_SECONDS = 0.2
 # A restarted hub gets this many of the latest batches with events again. They hold the calls that are
 # still open, without which it could not see a hang that began before it did.
 KEPT_BATCHES = 4
+# This is all that a hub of protocol 1 answers to a batch of a later one.
+_NO_SUCH_ROUTE = b'{"detail":"Not Found"}'
 
 
 class HubError(Exception):
     """The hub did not take a batch."""
 
 
-class _Forgotten(ValueError):
-    pass
+class VersionMismatch(HubError):
+    """The hub has another protocol. The message names both versions."""
+
+
+class _UnknownRank(ValueError):
+    """The hub has restarted, and lacks this rank's earlier batches."""
 
 
 class Client:
@@ -35,7 +41,7 @@ class Client:
         url = urlsplit(address.url)
         host, seconds = url.hostname or "", max(first_reply_seconds, REPLY_SECONDS)
         tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._connection, self._lifeline = (
+        self._connection, self._liveness = (
             http.client.HTTPSConnection(host, url.port, timeout=seconds, context=tls)
             if tls
             else http.client.HTTPConnection(host, url.port, timeout=seconds)
@@ -45,17 +51,18 @@ class Client:
         self._headers = {
             "Authorization": f"Bearer {address.token}",
             "Content-Type": "application/octet-stream",
+            wire.VERSION_HEADER: wire.VERSION,
         }
         self._echo: tuple[int, int] | None = None
         self._kept: deque[Batch] = deque(maxlen=KEPT_BATCHES)
 
-    def send(self, batch: Batch, logged: str, edition: str) -> wire.Reply:
-        self._headers[wire.RANKS_HEADER] = edition
+    def send(self, batch: Batch, logged: str, etag: str) -> wire.Reply:
+        self._headers[wire.RANKS_HEADER] = etag
         reused = self._connection.sock is not None
         try:
             try:
                 reply = self._post(batch, logged)
-            except _Forgotten:
+            except _UnknownRank:
                 del self._headers[wire.CONTINUES_HEADER]
                 for earlier in self._kept:
                     self._post(earlier, logged)
@@ -64,7 +71,7 @@ class Client:
             self._connection.close()
             # A proxy or the hub has closed an idle connection.
             if reused and isinstance(error, (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError)):
-                return self.send(batch, logged, edition)
+                return self.send(batch, logged, etag)
             raise HubError(str(error) or type(error).__name__) from error
         if wire.LABEL_HEADER in self._headers and len(batch.columns[0]):
             self._kept.append(batch)
@@ -72,16 +79,16 @@ class Client:
 
     def close(self) -> None:
         self._connection.close()
-        self._lifeline.close()
+        self._liveness.close()
 
     def abandon(self) -> None:
-        """In a forked child: close our copies of the sockets, without the locks that another thread held."""
-        for connection in (self._connection, self._lifeline):
+        """Close a forked child's copies of the sockets, without the locks that another thread held."""
+        for connection in (self._connection, self._liveness):
             if connection.sock is not None:
                 connection.sock.close()
 
     def _connect(self) -> None:
-        """A hub that is still loading is slow to answer, but not to accept. That would be a firewall."""
+        """Use a short timeout: a loading hub is slow to answer, but only a firewall is slow to accept."""
         reply_seconds, self._connection.timeout = self._connection.timeout, REPLY_SECONDS
         try:
             self._connection.connect()
@@ -98,10 +105,15 @@ class Client:
         response = self._connection.getresponse()
         received_ns = monotonic_ns()
         text = response.read(MAX_REPLY_BYTES)
+        hub_version = response.getheader(wire.VERSION_HEADER)
+        is_first_protocol = (response.status, text, hub_version) == (404, _NO_SUCH_ROUTE, None)
+        if is_first_protocol or (response.status == wire.MISMATCH_STATUS and hub_version):
+            self._connection.close()
+            raise VersionMismatch(wire.mismatch_message(wire.VERSION, hub_version or wire.FIRST_VERSION))
+        if response.status == wire.UNKNOWN_RANK_STATUS and wire.CONTINUES_HEADER in self._headers:
+            raise _UnknownRank(f"HTTP {response.status}")
         if response.status != 200:
-            is_forgotten = response.status == wire.FORGOTTEN and wire.CONTINUES_HEADER in self._headers
-            problem = f"HTTP {response.status}: {text[:200].decode(errors='replace')!r}"
-            raise (_Forgotten if is_forgotten else ValueError)(problem)
+            raise ValueError(f"HTTP {response.status}: {text[:200].decode(errors='replace')!r}")
         reply = wire.decode_reply(text)
         self._echo = (reply.hub_ns, received_ns)
         self._connection.timeout = REPLY_SECONDS
@@ -109,21 +121,21 @@ class Client:
             self._connection.sock.settimeout(REPLY_SECONDS)
         if label := response.getheader(wire.LABEL_HEADER):
             self._headers |= {wire.LABEL_HEADER: label, wire.CONTINUES_HEADER: "1"}
-        if response.getheader(wire.LIFELINE_HEADER):
-            self._renew_lifeline(batch.source)
+        if response.getheader(wire.LIVENESS_HEADER):
+            self._renew_liveness_request(batch.source)
         return reply
 
-    def _renew_lifeline(self, source: RankIdentity) -> None:
-        """Leave a request open, whose breaking off tells a hub behind a proxy that we have died."""
-        line, query = self._lifeline, urlencode({"rank": source.rank, "member": source.member})
+    def _renew_liveness_request(self, source: RankIdentity) -> None:
+        """Leave a request open. When it breaks off, a hub behind a proxy knows that this rank has died."""
+        connection, query = self._liveness, urlencode({"rank": source.rank, "member": source.member})
         try:
-            if line.sock is not None:
-                line.sock.settimeout(RELEASE_SECONDS)
-                line.getresponse().read(MAX_REPLY_BYTES)
+            if connection.sock is not None:
+                connection.sock.settimeout(RELEASE_SECONDS)
+                connection.getresponse().read(MAX_REPLY_BYTES)
         except (OSError, http.client.HTTPException):
-            line.close()
-        line.timeout = REPLY_SECONDS
-        with suppress(OSError, http.client.HTTPException):  # the hub will ask again
-            line.request("POST", f"{self._prefix}{wire.LIFELINE_PATH}?{query}", b"", self._headers)
+            connection.close()
+        connection.timeout = REPLY_SECONDS
+        with suppress(OSError, http.client.HTTPException):  # The hub will ask again.
+            connection.request("POST", f"{self._prefix}{wire.LIVENESS_PATH}?{query}", b"", self._headers)
             return
-        line.close()
+        connection.close()

@@ -1,4 +1,4 @@
-"""The latest report that this rank has, and what has changed in it."""
+"""Keeps the hub's latest report for `status()`, and passes changed findings to `on_finding` callbacks."""
 
 import time
 from dataclasses import replace
@@ -10,14 +10,14 @@ from collexport.protocol.events import JobInfo
 from collexport.protocol.wire import Reply
 from collexport.report import RankInfo, Report, State, parse_ranks, parse_report, timestamp
 
-# A report that is this much overdue no longer says how the job is.
+# A report that is overdue by this much counts as out of date.
 STALE_SECONDS = 10.0
 
 
-class Latest:
+class ReportCache:
     def __init__(self, job: JobInfo) -> None:
         self.report: Report | None = None
-        self.edition = "none"  # of `_ranks`
+        self.etag = "none"  # of `_ranks`
         self._ranks: tuple[RankInfo, ...] = ()
         self._job = job
         self._good_until = 0.0
@@ -53,11 +53,11 @@ class Latest:
             summary=summary,
         )
 
-    def _ranks_of(self, edition: str, packed: str | None) -> tuple[RankInfo, ...]:
+    def _ranks_of(self, etag: str, packed: str | None) -> tuple[RankInfo, ...]:
         if packed is not None:
             ranks = []
             for rows in rank_table.unpack(packed):
                 ranks += parse_ranks(rows)
-                time.sleep(0)  # lets go of the GIL
-            self.edition, self._ranks = edition, tuple(ranks)
+                time.sleep(0)  # This releases the GIL.
+            self.etag, self._ranks = etag, tuple(ranks)
         return self._ranks
