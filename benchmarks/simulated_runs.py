@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchmarks.scores import Baselines, Outcome, predicted
 from collexport.hub.jobs.job import batch_interval_ns
 from tests.simulation import faults, shapes
-from tests.simulation.watching import Watched
+from tests.simulation.watching import Played, Watched
 
 SHAPES = [*shapes.SHAPES, functools.partial(shapes.pipelined, microbatches=4), shapes.three_dimensions]
 FAULTS = ["gc", *faults.DOINGS, "slow node", "slow stage", "two culprits", "rotating gc", "slow link"]
@@ -56,8 +56,14 @@ class _Job:
             self.how["keep"] = lambda rank, event: rank != loser or (event.call + gap) % 100 >= 5
 
     def watch(self, fault, steps=STEPS, **how):
-        program = self.shape(fault, steps * self.step_seconds, scale=10 * self.step_seconds)
-        return Watched(program, **{"on_collective": lambda collective: None, **self.how, **how})
+        how = {"on_collective": lambda collective: None, **self.how, **how}
+        return Watched(self._program(fault, steps), **how)
+
+    def play(self, fault, steps, **how):
+        return Played(self._program(fault, steps), self.size, self.how["seed"], self.how["noise"], **how)
+
+    def _program(self, fault, steps):
+        return self.shape(fault, steps * self.step_seconds, scale=10 * self.step_seconds)
 
     def __str__(self):
         name = getattr(self.shape, "func", self.shape).__name__
@@ -83,10 +89,7 @@ def faulty(number, load=WHOLE):
     steps = load.stretch * STEPS + FIRST_FAULTY_STEP
     watched = job.watch(faults.during(lambda age: age >= began, fault), steps, on_collective=note, **late)
     steps = 90 if job.size <= 256 and load is not EXCERPTS else 30
-    slow, cured = (
-        job.watch(fault, steps, analyse=False, **how),
-        job.watch(faults.nothing, steps, analyse=False),
-    )
+    slow, cured = job.play(fault, steps, **how), job.play(faults.nothing, steps)
     findings, first = watched.last.findings, watched.seconds_with_finding()[:1]
     return Outcome(
         name,

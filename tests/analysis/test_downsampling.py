@@ -7,7 +7,7 @@ import pytest
 from collexport.analysis.downsampling import controller
 from collexport.protocol.events import SECOND_NS
 from tests.simulation import faults, shapes
-from tests.simulation.watching import Watched
+from tests.simulation.watching import Played, Watched
 
 PIPELINED = functools.partial(shapes.pipelined, stages=2, microbatches=4)
 
@@ -20,7 +20,7 @@ def downsampled(shape, fault, size=64, seconds=26, allowed_share=0.7, **how):
 
 
 def true_cost(shape, fault, size=64):
-    slow, healthy = (Watched(shape(f, 8, scale=5), size, analyse=False) for f in (fault, faults.nothing))
+    slow, healthy = (Played(shape(f, 8, scale=5), size) for f in (fault, faults.nothing))
     return healthy.gain_over(slow)
 
 
@@ -85,7 +85,7 @@ def test_skipped_time_does_not_pass_for_time_without_losses():
     watched = Watched(shapes.fsdp(fault, 80), allowed_share=0.25)
     (finding,) = watched.last.findings
     assert (finding.ranks, finding.cause) == ((2,), "gc")
-    slow, healthy = (Watched(shapes.fsdp(f, 20), analyse=False) for f in (fault, faults.nothing))
+    slow, healthy = (Played(shapes.fsdp(f, 20)) for f in (fault, faults.nothing))
     assert finding.lost_fraction == pytest.approx(healthy.gain_over(slow), abs=0.03)
     assert finding.evidence["observed_seconds"] < 30
     assert "takes slices that make up 2" in watched.last.notes[0]

@@ -5,14 +5,15 @@ import pytest
 from tests.simulation import devices
 from tests.simulation.devices import DeviceRank, PolledRank, PolledWithGilRank, watched
 from tests.simulation.faults import both, collects, during, nothing, slows, spends
+from tests.simulation.watching import Played
 
 SHAPES = [devices.ddp, devices.fsdp, devices.tensor_parallel]
 each_way = pytest.mark.parametrize("kind", [DeviceRank, PolledRank, PolledWithGilRank])
 
 
-def check(shape, fault, cause, ahead=0, culprit=2, **how):
-    job = watched(shape(fault, ahead), **how)
-    gain = watched(shape(nothing, ahead), analyse=False, **how).gain_over(job)
+def check(shape, fault, cause, ahead=0, culprit=2, kind=DeviceRank, size=4, **how):
+    job = watched(shape(fault, ahead), kind, size=size, **how)
+    gain = Played(shape(nothing, ahead), size, kind=kind).gain_over(job)
     assert job.ever_found() == {("straggler", (culprit,), cause)}
     assert job.last.findings[0].lost_fraction == pytest.approx(gain, abs=0.05)
     return job.last.findings[0]

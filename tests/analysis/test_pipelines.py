@@ -5,7 +5,7 @@ import pytest
 from tests.simulation.faults import collects, nothing, sleeps, slows, spends
 from tests.simulation.ranks import steps
 from tests.simulation.shapes import pipelined
-from tests.simulation.watching import Watched
+from tests.simulation.watching import Played, Watched
 
 
 @pytest.mark.parametrize(("size", "tensor"), [(4, 1), (8, 1), (16, 2)])
@@ -23,8 +23,8 @@ def test_a_heavy_stage_is_named_with_what_lightening_and_rebalancing_gain(size, 
     job = Watched(pipelined(nothing, scale=5, load=lambda stage: 1 + (stage == slow)), size=size)
     width = size // 4
     assert job.ever_found() == {("straggler", tuple(range(slow * width, (slow + 1) * width)), "compute")}
-    balanced = Watched(pipelined(nothing, 10, scale=5, load=lambda stage: 1.25), size=size)
-    light = Watched(pipelined(nothing, 10, scale=5), size=size)
+    balanced = Played(pipelined(nothing, 10, scale=5, load=lambda stage: 1.25), size=size)
+    light = Played(pipelined(nothing, 10, scale=5), size=size)
     (finding,) = job.last.findings
     assert finding.lost_fraction == pytest.approx(light.gain_over(job), abs=0.04)
     assert finding.evidence["rebalancing_gain"] == pytest.approx(balanced.gain_over(job), abs=0.04)
@@ -60,7 +60,8 @@ def test_dropped_events_neither_hide_a_slow_stage_nor_make_one_of_a_slow_replica
 
     stage = watch(slows(2, 2, 3))
     assert stage.ever_found() == {("straggler", (2, 3), "blocked")}
-    assert stage.last.findings[0].lost_fraction == pytest.approx(watch(nothing).gain_over(stage), abs=0.05)
+    fixed = Played(pipelined(nothing, 30, scale=7, microbatches=4), size=8)
+    assert stage.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(stage), abs=0.05)
     assert watch(slows(2, 2)).ever_found() == {("straggler", (2,), "blocked")}
 
 
@@ -75,7 +76,7 @@ def test_a_stall_that_a_bubble_hides_is_no_finding():
 
 @pytest.mark.parametrize("fault", [spends("blocked", 0.6, 0, every=4), collects(2, 0.7, every=4)])
 def test_a_stage_without_replicas_that_stalls_now_and_then(fault):
-    slow, fixed = Watched(pipelined(fault, scale=5)), Watched(pipelined(nothing, 10, scale=5))
+    slow, fixed = Watched(pipelined(fault, scale=5)), Played(pipelined(nothing, 10, scale=5))
     (finding,) = slow.last.findings
     assert len(slow.ever_found()) == 1
     assert finding.lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.04)

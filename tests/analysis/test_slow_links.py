@@ -7,7 +7,7 @@ import pytest
 from tests.simulation.faults import during, nothing, sleeps, spends
 from tests.simulation.ranks import steps
 from tests.simulation.shapes import SHAPES, ddp, many_buckets, pipelined, tensor_and_data_parallel
-from tests.simulation.watching import Watched
+from tests.simulation.watching import Played, Watched
 
 
 def slow_link(rank, until=1e9, seconds=0.04):
@@ -19,7 +19,7 @@ def test_a_slow_link_that_all_share_blames_nobody(shape):
     job = Watched(shape(nothing, 30), transfer=slow_link(2))
     assert job.ever_found() == {("slow_transfer", (), "unknown")}
     assert job.seconds_with_finding()[0] < 25
-    slow, fixed = (Watched(shape(nothing, 5), transfer=lambda *_, s=s: s) for s in (0.04, 0.002))
+    slow, fixed = (Played(shape(nothing, 5), transfer=lambda *_, s=s: s) for s in (0.04, 0.002))
     assert job.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.04)
 
 

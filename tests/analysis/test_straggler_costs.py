@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from tests.simulation.faults import DOINGS, both, collects, during, nothing, sleeps, spends
 from tests.simulation.ranks import steps
 from tests.simulation.shapes import SHAPES, ddp, pipelined, three_dimensions
-from tests.simulation.watching import Watched
+from tests.simulation.watching import Played, Watched
 
 
 def test_a_second_slowest_rank_limits_the_gain():
-    slow, fixed = Watched(ddp(both(sleeps(0.1, 1), sleeps(0.06, 2)))), Watched(ddp(sleeps(0.06, 2)))
+    slow, fixed = Watched(ddp(both(sleeps(0.1, 1), sleeps(0.06, 2)))), Played(ddp(sleeps(0.06, 2)))
     (finding,) = slow.last.findings
     assert finding.ranks == (1,)
     assert finding.lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
-    assert slow.last.lost_fraction == pytest.approx(Watched(ddp(nothing, 10)).gain_over(slow), abs=0.02)
+    assert slow.last.lost_fraction == pytest.approx(Played(ddp(nothing, 10)).gain_over(slow), abs=0.02)
     assert "would be next" in finding.evidence["details"][-1]
 
 
@@ -30,7 +30,7 @@ def test_a_straggler_is_not_blamed_for_the_pauses_that_all_ranks_have():
     def in_turn(rank, step):
         collects(step // 3 % 4, 0.3, every=3)(rank, step)
 
-    slow, fixed = Watched(ddp(both(in_turn, sleeps(0.05, 2)))), Watched(ddp(in_turn))
+    slow, fixed = Watched(ddp(both(in_turn, sleeps(0.05, 2)))), Played(ddp(in_turn))
     (finding,) = (finding for finding in slow.last.findings if finding.ranks)
     assert finding.lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.05)
 
@@ -46,7 +46,7 @@ def test_a_clock_that_is_uncertain_at_first_does_not_lower_the_cost(uncertain_se
     program = ddp(sleeps(0.05, 1), 10)
     job = Watched(program, window=15, uncertainty=lambda seconds: 0.02 * (seconds <= uncertain_seconds))
     costs = [finding.lost_fraction for report in job.reports for finding in report.findings]
-    assert min(costs) == pytest.approx(Watched(ddp(nothing, 10)).gain_over(job), abs=0.03)
+    assert min(costs) == pytest.approx(Played(ddp(nothing, 10)).gain_over(job), abs=0.03)
 
 
 def test_a_rank_that_is_less_late_than_the_clocks_can_tell_is_not_blamed():
@@ -75,7 +75,7 @@ def test_each_of_two_stragglers_costs_what_its_own_fix_gains():
     assert {finding.ranks for finding in slow.last.findings} == faults.keys()
     for finding in slow.last.findings:
         (left,) = (fault for ranks, fault in faults.items() if ranks != finding.ranks)
-        assert finding.lost_fraction == pytest.approx(Watched(ddp(left)).gain_over(slow), abs=0.02)
+        assert finding.lost_fraction == pytest.approx(Played(ddp(left)).gain_over(slow), abs=0.02)
 
 
 def test_a_transfer_that_hides_behind_the_fault_limits_the_gain():
@@ -87,14 +87,16 @@ def test_a_transfer_that_hides_behind_the_fault_limits_the_gain():
             fault(rank, step)
             yield from rank.wait(handle)
 
-        return Watched(program, transfer=lambda members, seconds: 0.1)
+        return program
 
-    slow, fixed = overlapped(sleeps(0.15, 1)), overlapped(nothing)
+    how = {"transfer": lambda members, seconds: 0.1}
+    slow, fixed = Watched(overlapped(sleeps(0.15, 1)), **how), Played(overlapped(nothing), **how)
     assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.03)
 
 
 def test_the_ranks_of_a_slow_node_are_one_finding():
-    slow, fixed = (Watched(ddp(f, 25), size=32, noise=0.05) for f in (sleeps(0.02, *range(8, 16)), nothing))
+    slow = Watched(ddp(sleeps(0.02, *range(8, 16)), 25), size=32, noise=0.05)
+    fixed = Played(ddp(nothing, 25), size=32, noise=0.05)
     assert slow.ever_found() == {("straggler", tuple(range(8, 16)), "blocked")}
     assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.03)
 
@@ -109,9 +111,8 @@ def test_a_fault_goes_on_costing_while_events_are_dropped(cause, dropping_rank):
 
 @pytest.mark.parametrize("cause", ["cpu_starved", "gil_contention"])
 def test_a_bubble_hides_a_part_of_contention_too(cause):
-    slow, fixed = (
-        Watched(pipelined(f, 20, 5, microbatches=4), size=8) for f in (spends(cause, 0.25, 7), nothing)
-    )
+    slow = Watched(pipelined(spends(cause, 0.25, 7), 20, 5, microbatches=4), size=8)
+    fixed = Played(pipelined(nothing, 20, 5, microbatches=4), size=8)
     assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
@@ -133,7 +134,7 @@ def starving(own_seconds, late_seconds, cause="cpu_starved"):
 @pytest.mark.parametrize("waking_seconds", [0, 0.03])
 def test_a_starved_rank_is_blamed_for_waking_late_but_not_for_the_link(waking_seconds):
     slow = Watched(starving(0.15, waking_seconds), transfer=lambda members, age: 0.05 + waking_seconds)
-    fixed = Watched(starving(0, 0), transfer=lambda members, age: 0.05)
+    fixed = Played(starving(0, 0), transfer=lambda members, age: 0.05)
     assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.03)
 
 
@@ -147,8 +148,8 @@ def test_a_starved_rank_is_blamed_for_what_its_transfers_take_beyond_the_link(si
 
     fault = during(lambda age: age >= since, spends("cpu_starved", 0.3, 1))
     slow = Watched(ddp(fault, since + 25), transfer=transfer)
-    steady = Watched(ddp(spends("cpu_starved", 0.3, 1), 25), transfer=lambda _, age: transfer(_, age + since))
-    fixed = Watched(ddp(nothing, 10), transfer=lambda members, age: 0.02)
+    steady = Played(ddp(spends("cpu_starved", 0.3, 1), 25), transfer=lambda _, age: transfer(_, age + since))
+    fixed = Played(ddp(nothing, 10), transfer=lambda members, age: 0.02)
     assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(steady), abs=0.03)
 
 
@@ -156,29 +157,27 @@ def test_a_starved_rank_is_blamed_for_what_its_transfers_take_beyond_the_link(si
 def test_a_rank_that_lacks_the_gil_is_blamed_only_for_transfers_that_it_made_longer(delays):
     more = cycle(delays)
     slow = Watched(starving(0.1, 0.12, "gil_contention"), transfer=lambda members, age: 0.12 + next(more))
-    fixed = Watched(starving(0, 0), transfer=lambda members, age: 0.12)
+    fixed = Played(starving(0, 0), transfer=lambda members, age: 0.12)
     assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
 def test_a_stage_that_has_just_become_slow_costs_its_whole_loss():
     fault = sleeps(0.25, 2)
     late = Watched(pipelined(during(lambda age: age > 8, fault), 21, microbatches=4))
-    slow, fixed = (Watched(pipelined(f, 20, microbatches=4)) for f in (fault, nothing))
+    slow, fixed = (Played(pipelined(f, 20, microbatches=4)) for f in (fault, nothing))
     assert late.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
 def test_too_many_threads_are_not_blamed_for_transfers_that_take_their_usual_time():
     """The sampler takes gloo's threads for helpers too."""
-    slow, fixed = (
-        Watched(program, transfer=lambda members, age: 0.08, of_helpers=0.8)
-        for program in (starving(0.06, 0.08), starving(0, 0))
-    )
+    slow = Watched(starving(0.06, 0.08), transfer=lambda members, age: 0.08, of_helpers=0.8)
+    fixed = Played(starving(0, 0), transfer=lambda members, age: 0.08)
     assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
 def test_uneven_work_costs_what_evening_it_out_gains():
     slow = Watched(ddp(lambda rank, step: rank.work(rank.random.uniform(0, 0.1))))
-    even = Watched(ddp(lambda rank, step: rank.work(0.05)))
+    even = Played(ddp(lambda rank, step: rank.work(0.05)))
     assert slow.last.findings[0].lost_fraction == pytest.approx(even.gain_over(slow), abs=0.03)
 
 
@@ -200,5 +199,5 @@ def test_rank_cause_and_cost_hold_with_noise_and_clocks_of_their_own(
     assert {found[:2] for found in slow.ever_found()} == {("straggler", (culprit,))}
     (finding,) = slow.last.findings
     assert finding.cause == cause
-    gain = Watched(shape(nothing, 10, scale=3), **how).gain_over(slow)
+    gain = Played(shape(nothing, 10, scale=3), size, seed, how["noise"]).gain_over(slow)
     assert finding.lost_fraction == pytest.approx(gain, abs=0.05)

@@ -11,7 +11,7 @@ from collexport.protocol.events import BLOCKING, START, UNTIMED, Operation
 from tests.simulation.faults import collects, nothing, sleeps
 from tests.simulation.ranks import steps
 from tests.simulation.shapes import SHAPES, ddp, fsdp, many_buckets
-from tests.simulation.watching import Watched
+from tests.simulation.watching import Played, Watched
 
 
 def pipeline(fault, seconds=40):
@@ -48,7 +48,7 @@ def test_the_rank_that_collects_is_named_and_nobody_else(shape):
     "fault", [collects(), sleeps(0.008, 1), sleeps(0.1, 1)], ids=["gc", "slight", "slow"]
 )
 def test_the_cost_is_what_the_job_gains_without_the_fault(shape, fault):
-    slow, healthy = Watched(shape(fault), noise=0), Watched(shape(nothing), noise=0)
+    slow, healthy = Watched(shape(fault), noise=0), Played(shape(nothing), noise=0)
     assert slow.last.findings[0].lost_fraction == pytest.approx(healthy.gain_over(slow), abs=0.02)
 
 

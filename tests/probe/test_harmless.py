@@ -41,9 +41,8 @@ def assert_quiet(job):
     assert job.lines() == []
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.smoke), "fsdp"])
 @on_both_kernels
-@pytest.mark.smoke
 def test_the_losses_are_bit_for_bit_those_of_the_unmonitored_job(start, parallel):
     arguments = (TRAIN, "--parallel", parallel, "--steps", 20, "--sleep", 0)
     results = []

@@ -36,6 +36,18 @@ class Node:
         return self._estimate.estimate(now_ns)
 
 
+class Played:
+    """Runs a simulated job without analysing it, which is enough to know its pace."""
+
+    def __init__(self, program, size=4, seed=0, noise=0.02, **how):
+        ranks = play(program, size, seed, noise, **how)
+        self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
+
+    def gain_over(self, other):
+        """Returns the share of its time that `other` would save if it ran at this one's pace."""
+        return 1 - (self.seconds / self.steps) / (other.seconds / other.steps)
+
+
 class Watched:
     """`reports` has one for each round of batches: by default, two a second.
 
@@ -56,14 +68,11 @@ class Watched:
         uncertainty=lambda seconds: 0,
         batch_ns=BATCH_NS,
         on_collective=None,
-        analyse=True,
         allowed_share=math.inf,
         **how,
     ):
         ranks = play(program, size, seed, noise, **{k: how.pop(k) for k in ("transfer", "kind") if k in how})
         self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
-        if not analyse:
-            return
         self.batch_seconds = batch_ns / SECOND_NS
         downsampler = Downsampler(batch_ns, BOOT_NS)
         self.analyzer = analyzer = Analyzer(job_info(size, window), "run", CostHistory(), downsampler)
@@ -103,7 +112,3 @@ class Watched:
 
     def seconds_with_finding(self):
         return [(i + 1) * self.batch_seconds for i, report in enumerate(self.reports) if report.findings]
-
-    def gain_over(self, other):
-        """The share of its time that `other` would save if it ran at this one's pace."""
-        return 1 - (self.seconds / self.steps) / (other.seconds / other.steps)
