@@ -5,7 +5,7 @@ Importing this package starts nothing, and loads neither torch nor any server li
 
 from collexport import hooks
 from collexport.gc_schedule import PlannedGc, planned_gc
-from collexport.probe.monitor import disable, enable, on_finding, status
+from collexport.probe.lifecycle import disable, enable, on_finding, status
 from collexport.probe.same_node import same_node
 from collexport.probe.user_annotations import expect_wait, name_group
 from collexport.report import Finding, RankInfo, Report

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from collexport.probe.capture import callbacks
 from collexport.probe.capture.callbacks import CollectiveStatus, Fingerprint, Handle
-from collexport.probe.monitor import watch
+from collexport.probe.lifecycle import watch
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

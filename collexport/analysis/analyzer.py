@@ -3,9 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from collexport.analysis import annotations
-from collexport.analysis.annotations import Nodes, ProbeErrors
-from collexport.analysis.cost_history import CostHistory
+from collexport.analysis import rank_metadata
 from collexport.analysis.counters import Counters
 from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.failures.detector import FailureDetector, FailureVerdict
@@ -22,7 +20,9 @@ from collexport.analysis.inputs import (
     TimeSkipped,
     UnsentBatch,
 )
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.network_findings import NetworkFindings
+from collexport.analysis.rank_metadata import Nodes, ProbeErrors
 from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.protocol.events import SECOND_NS, Batch, Device, JobInfo, RankIdentity
@@ -43,7 +43,7 @@ class Analyzer:
         self,
         job: JobInfo,
         run_id: str,
-        cost_history: CostHistory | None = None,
+        lost_time: LostTimeHistory | None = None,
         downsampler: Downsampler | None = None,
         record: Callable[[AnalysisInput | Tick], None] = lambda _: None,
     ) -> None:
@@ -51,7 +51,7 @@ class Analyzer:
         self.run_id = run_id
         self.notes: tuple[str, ...] = ()
         self.received_until_ns: dict[int, int] = {}  # by rank, on the common clock
-        self._cost_history = cost_history
+        self._lost_time = lost_time
         self._downsampler = downsampler
         self._record = record
         self._counters = Counters()
@@ -116,9 +116,9 @@ class Analyzer:
         now, window_ns = timestamp(tick.now), stragglers.window_ns
         failures = self._failures.verdict(tick.now_ns, now, window_ns, tick.silent, tick.exits_known)
         report = self._report(tick, failures)
-        if self._cost_history is not None and not self._had_ended:
-            self._cost_history.add_delays(stragglers, collectives, tick.now_ns)
-            self._cost_history.add_state(report.state, tick)
+        if self._lost_time is not None and not self._had_ended:
+            self._lost_time.add_delays(stragglers, collectives, tick.now_ns)
+            self._lost_time.add_state(report.state, tick)
         self._had_ended = report.state in ENDED_STATES
         self._record(tick)
         return Snapshot(
@@ -128,7 +128,7 @@ class Analyzer:
             caused_delay_ns=stragglers.caused_delay_ns,
             waited_ns=stragglers.waited_ns(),
             probe_errors=self._probe_errors.total,
-            cost_history=self._cost_history,
+            lost_time=self._lost_time,
             downsampling_note=self._downsampling_note,
             wants_stacks=failures.wants_stacks,
             densely_sampled=stragglers.densely_sampled,
@@ -181,7 +181,7 @@ class Analyzer:
 
         network = self._network.findings(now)
         found = failures.findings + self._slow.findings
-        findings = (*(annotations.with_devices(finding, self._devices) for finding in found), *network)
+        findings = (*(rank_metadata.with_devices(finding, self._devices) for finding in found), *network)
         state, summary = self._slow.state, self._slow.summary
         if failures.state is not None and not (failures.state == "healthy" and state == "degraded"):
             state, summary = failures.state, failures.summary
@@ -191,7 +191,7 @@ class Analyzer:
         elif findings and has_ended:
             summary += f"; until then, {findings[0].summary}"
         ranks = self._counters.ranks
-        gaps = annotations.device_notes(self._devices) + self._probe_errors.notes()
+        gaps = rank_metadata.device_notes(self._devices) + self._probe_errors.notes()
         return Report(
             job=self.job.name,
             run_id=self.run_id,

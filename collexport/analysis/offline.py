@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from collexport.analysis.cost_history import COLUMNS, CostHistory
 from collexport.analysis.counters import Counters
 from collexport.analysis.failures.offline_hangs import HangVerdict
+from collexport.analysis.lost_time_history import COLUMNS, LostTimeHistory
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.protocol.events import SECOND_NS, Batch, JobInfo
 from collexport.report import Finding, RankInfo, Report, State
@@ -18,18 +18,18 @@ def find_stragglers(
     rounds: Iterable[Sequence[Batch]],
     uncertainty_ns: int,
     now: str,
-    cost_history: CostHistory | None,
+    lost_time: LostTimeHistory | None,
 ) -> StragglerVerdict:
     """Finds the stragglers. The job's window must hold all rounds, whose batches each end at one time."""
     detector, chosen_ns = StragglerDetector(job, Counters().label, is_offline=True), 0
-    if cost_history is not None:
-        cost_history.column_ns = int(job.window_seconds * SECOND_NS / COLUMNS) + 1
+    if lost_time is not None:
+        lost_time.column_ns = int(job.window_seconds * SECOND_NS / COLUMNS) + 1
     for batches in rounds:
         for batch in batches:
             detector.add(batch, 0, uncertainty_ns)
         collectives = detector.advance(until_ns := batches[0].until_ns)
-        if cost_history is not None:
-            cost_history.add_delays(detector, collectives, until_ns)
+        if lost_time is not None:
+            lost_time.add_delays(detector, collectives, until_ns)
         if (
             until_ns - chosen_ns > job.window_seconds * SECOND_NS / SUSPECT_CHOICES
             and detector.update_suspects()

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from collexport.analysis.cost_history import CostHistory
 from collexport.analysis.counters import Counters
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.report import Report
 
@@ -19,7 +19,7 @@ class Snapshot:
     caused_delay_ns: Mapping[tuple[int, str], int]  # by rank and cause
     waited_ns: Mapping[int, int]  # by rank
     probe_errors: int
-    cost_history: CostHistory | None
+    lost_time: LostTimeHistory | None
     downsampling_note: str | None
     wants_stacks: bool
     densely_sampled: Collection[int]  # the ranks that should sample themselves often

@@ -9,13 +9,13 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.cli import options
 from collexport.cli.output import CommandError, print_report, progress_display
 from collexport.export.page.document import saved_page
-from collexport.file_input import Progress, UnreadableInput
-from collexport.importers import event_table, playback
+from collexport.importers import event_table, trace_to_batches
 from collexport.importers.flight_recorder import files, merge
+from collexport.reader_types import Progress, UnreadableInput
 from collexport.recording.replay import replay
 from collexport.recording.runs import Run, is_run, runs_in
 from collexport.report import Report
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, thresholds = options.load_settings(), gc.get_threshold()
     path = arguments.path or _recording_folder(settings)
-    history = None if arguments.html is None else CostHistory(is_whole=True)
+    history = None if arguments.html is None else LostTimeHistory(is_whole=True)
     if arguments.html is not None:
         _check_target(arguments.html, path)
     gc.set_threshold(GC_THRESHOLD)
@@ -92,7 +92,7 @@ def _recording_folder(settings: Settings) -> Path:
 
 
 def _analyze(
-    path: Path, job: str | None, settings: Settings, progress: Progress, history: CostHistory | None
+    path: Path, job: str | None, settings: Settings, progress: Progress, history: LostTimeHistory | None
 ) -> Report:
     folder = path.parent if path.is_file() and is_run(path.parent) and Run(path.parent).holds(path) else path
     if is_run(folder):
@@ -103,10 +103,12 @@ def _analyze(
         return _replay_newest(path, job, progress, history)
     else:
         trace = event_table.read(path, progress)
-    return playback.report(trace, settings.min_lost_fraction, progress, history)
+    return trace_to_batches.report(trace, settings.min_lost_fraction, progress, history)
 
 
-def _replay_newest(root: Path, job: str | None, progress: Progress, history: CostHistory | None) -> Report:
+def _replay_newest(
+    root: Path, job: str | None, progress: Progress, history: LostTimeHistory | None
+) -> Report:
     all_runs = runs_in(root)
     unreadable = sorted(set(filter(is_run, root.iterdir())) - {run.folder for run in all_runs})
     # A folder's name begins with the run's start time, so the newest one sorts last.

@@ -9,7 +9,7 @@ from functools import partial
 from collexport.cli import options
 from collexport.cli.output import FINDING, INCONCLUSIVE, NO_FINDING, CommandError, print_message
 from collexport.doctor import node_check
-from collexport.doctor.launch import Launch, launch_of
+from collexport.doctor.launcher_env import Launch, launch_of
 from collexport.doctor.report import Checkup
 from collexport.network.host import Host, this_host
 from collexport.network.interface_selection import BACKENDS
@@ -65,7 +65,7 @@ def _check_links(launch: Launch, host: Host, arguments: argparse.Namespace) -> N
     if (highest := max(map(max, arguments.group), default=0)) >= launch.size:
         raise CommandError(f"--group names rank {highest}, and the launch has ranks 0 to {launch.size - 1}.")
     try:
-        from collexport.doctor.steps import LinkCheck
+        from collexport.doctor.link_check import LinkCheck
     except ImportError as error:
         raise CommandError(
             f"the links cannot be checked ({error}). Run doctor with the job's Python."

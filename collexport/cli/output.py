@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from collexport.export import text
-from collexport.file_input import Progress
+from collexport.reader_types import Progress
 from collexport.report import Report
 
 NO_FINDING, FINDING, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 130

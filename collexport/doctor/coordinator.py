@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from collexport.doctor.launch import Launch
+from collexport.doctor.launcher_env import Launch
 from collexport.settings import join_address
 
 T = TypeVar("T")

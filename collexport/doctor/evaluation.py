@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from collexport.analysis.annotations import Nodes
 from collexport.analysis.network_findings import finding_of
+from collexport.analysis.rank_metadata import Nodes
 from collexport.analysis.rank_names import agree, rank_list
 from collexport.doctor import link_findings, tcp_check
 from collexport.doctor.node_check import place_of

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collexport.doctor.launch import Launch
+from collexport.doctor.launcher_env import Launch
 
 # This is far beyond our own timeouts, because NCCL aborts the process when its timeout passes.
 BACKEND_TIMEOUT = timedelta(hours=1)

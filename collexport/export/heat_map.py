@@ -5,7 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from datetime import timedelta, timezone
 
-from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.export.text import duration
 from collexport.protocol.events import SECOND_NS
 from collexport.report import Report, State
@@ -42,7 +42,7 @@ def level(share: float) -> int:
     return bisect_right(LEVELS, share)
 
 
-def heat_map(report: Report, history: CostHistory | None, max_rows: int) -> HeatMap | None:
+def heat_map(report: Report, history: LostTimeHistory | None, max_rows: int) -> HeatMap | None:
     """Return None if no time has been analysed yet. A row of several ranks has the sum of their losses."""
     if history is None or history.begin_ns is None or history.analysed_ns <= history.begin_ns:
         return None
@@ -82,7 +82,7 @@ def heat_map(report: Report, history: CostHistory | None, max_rows: int) -> Heat
     )
 
 
-def time_at(history: CostHistory, time_ns: int) -> str:
+def time_at(history: LostTimeHistory, time_ns: int) -> str:
     """Format the time of day in UTC, or for an event table, the time since its beginning."""
     begin_ns = history.begin_ns or 0
     if history.now is None:
@@ -99,7 +99,7 @@ def _cell(lost_ns: float, known_ns: int, state: State, column_ns: int) -> float 
     return None if state == "unknown" and not level(share) else share
 
 
-def _costly_ranks(history: CostHistory, analysed_ns: int) -> dict[int, None]:
+def _costly_ranks(history: LostTimeHistory, analysed_ns: int) -> dict[int, None]:
     totals = {rank: sum(row) for rank, row in history.lost_ns.items()}
     worst = heapq.nlargest(MAX_SINGLED_OUT, totals, key=totals.__getitem__)
     return dict.fromkeys(rank for rank in worst if totals[rank] >= LEVELS[0] * analysed_ns)

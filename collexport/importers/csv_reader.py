@@ -14,7 +14,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, Literal, TextIO
 
-from collexport.file_input import Progress, UnreadableInput
+from collexport.reader_types import Progress, UnreadableInput
 
 DecimalMark = Literal[".", ","]
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from operator import itemgetter
 from pathlib import Path
 
-from collexport.file_input import Progress, UnreadableInput, no_progress
 from collexport.importers import csv_reader
 from collexport.importers.csv_reader import CsvReader
 from collexport.importers.trace import MAX_RANKS, Row, Trace, operation_named
 from collexport.protocol.events import NO_PEER, POINT_TO_POINT, SECOND_NS, Group, Operation
+from collexport.reader_types import Progress, UnreadableInput, no_progress
 
 COLUMNS = ("rank", "group", "operation", "sequence", "start", "end", "peer")
 # Seconds since 1970 fit. Milliseconds do not, and would pass for a job that is a thousand times slower.

@@ -9,7 +9,7 @@ from collexport.probe.capture.state import capture_state
 from collexport.probe.device import graphs, waits
 from collexport.probe.device.timer import timer
 from collexport.probe.transport.store_lookup import StoreLookup
-from collexport.protocol.node_marker import NodeMarker
+from collexport.protocol.shared_memory_marker import NodeMarker
 from collexport.settings import Settings
 
 _inherited: list["World"] = []
@@ -34,7 +34,7 @@ class World:
         set_timing(settings.timing)
         self._node_marker: NodeMarker | None = None
 
-    def node_marker(self) -> NodeMarker:
+    def shared_memory_marker(self) -> NodeMarker:
         """Creates the marker on first use, so that a job which only uses hooks leaves no trace."""
         self._node_marker = self._node_marker or NodeMarker()
         return self._node_marker

@@ -18,7 +18,7 @@ logger = logging.getLogger("collexport")
 error_counts = Counter[str]()  # by stage
 
 
-def say(level: int, message: str) -> None:
+def log_message(level: int, message: str) -> None:
     # The prefix is part of the text because a job with no logging set-up prints the text alone.
     text = "collexport: %s"
     if logger.isEnabledFor(level) or logger.level or not logger.isEnabledFor(logging.WARNING):
@@ -29,7 +29,7 @@ def say(level: int, message: str) -> None:
 
 
 def warn(message: str) -> None:
-    say(logging.WARNING, message)
+    log_message(logging.WARNING, message)
 
 
 def error_text(error: BaseException) -> str:

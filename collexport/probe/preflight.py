@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 
-from collexport.network import launcher
+from collexport.network import launcher_env
 from collexport.network.cross_rank_checks import NetworkProblem, RankInterface, find_problems
 from collexport.network.host import this_host
 from collexport.network.interface_selection import BACKENDS, select_interfaces
@@ -25,7 +25,7 @@ def check_alone(backends: set[str], node: str) -> None:
     """Warns of the problems that are certain without asking the other ranks, which may never connect."""
     flawed = [choice for choice in predict(backends) if choice.flaw in ("missing", "loopback")]
     if interfaces := [RankInterface(0, "", choice) for choice in flawed]:
-        for problem in find_problems(interfaces, launcher.surely_has_several_nodes()):
+        for problem in find_problems(interfaces, launcher_env.surely_has_several_nodes()):
             _warn_once(problem, node)
 
 
@@ -41,7 +41,7 @@ def check_with_others(own: list[InterfaceSelection], source: RankIdentity, world
             restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
             topic = f"{choice.backend}/{restarts}/{_checks[choice.backend]}"
             proposal = json.dumps([source.rank, source.network, choice, source.node])
-            if not launcher.is_one_node(world.size) and (first := world.store.agree(topic, proposal)):
+            if not launcher_env.is_one_node(world.size) and (first := world.store.agree(topic, proposal)):
                 rank, network, theirs, node = json.loads(first)
                 if rank != source.rank:
                     interfaces.append(RankInterface(rank, network, InterfaceSelection(*theirs)))

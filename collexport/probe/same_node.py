@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from collexport.probe.log import error_text, warn
-from collexport.protocol.node_marker import SHARED_MEMORY, TOKEN_BYTES
+from collexport.protocol.shared_memory_marker import SHARED_MEMORY, TOKEN_BYTES
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from time import monotonic_ns
 
-from collexport.network import launcher
+from collexport.network import launcher_env
 from collexport.probe import preflight, user_annotations
 from collexport.probe.capture import install, work_tracking
 from collexport.probe.capture.call_metadata import MetadataCache
@@ -54,10 +54,10 @@ class Session:
             clock=clock_id(),
             capture=install.attach(ring, settings.capture),
             origin=origin,
-            memory=world.node_marker().token,
+            memory=world.shared_memory_marker().token,
             is_node_given=settings.node is not None,
             network=network_id(),
-            agent_pid=launcher.agent_pid(),
+            agent_pid=launcher_env.agent_pid(),
         )
         self.settings = settings
         set_timing(settings.timing)
@@ -73,7 +73,7 @@ class Session:
             # So that each rank finds the hub before its first collective.
             with world.store.on_training_thread(), suppress(NoHub):  # the sender will try again, and warn
                 hub.find()
-        self.sender = Sender(self._batcher, hub, when_all_report=world.node_marker().release)
+        self.sender = Sender(self._batcher, hub, when_all_report=world.shared_memory_marker().release)
         self.sender.start(wait_for_init=world.is_connecting and not has_problem)
         self._batcher.descriptions.on_new = self.sender.send_soon
         self._connect()

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.cost_history import CostHistory
 from collexport.analysis.finding_history import FindingHistory, with_cleared
 from collexport.analysis.inputs import BatchReceived, Note, Tick, UnsentBatch
-from collexport.file_input import Progress, UnreadableInput, no_progress
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.protocol.events import SECOND_NS
+from collexport.reader_types import Progress, UnreadableInput, no_progress
 from collexport.recording import records
 from collexport.recording.runs import CLEARED, REPORT, Run
 from collexport.report import ENDED_STATES, Report, partial
@@ -18,21 +18,21 @@ from collexport.report import ENDED_STATES, Report, partial
 FINAL_TICK_NS = 3 * SECOND_NS
 
 
-def replay(run: Run, progress: Progress = no_progress, cost_history: CostHistory | None = None) -> Report:
-    """Returns the last report with the cleared findings, and fills in `cost_history` on the way."""
+def replay(run: Run, progress: Progress = no_progress, lost_time: LostTimeHistory | None = None) -> Report:
+    """Returns the last report with the cleared findings, and fills in `lost_time` on the way."""
     numbers = list(run.segments())
     published = run.report and with_cleared(run.report, run.cleared or ())
     if numbers and numbers[0] > 0 and published:
         # Without its beginning the analysis would not even know where a long hang began.
         note = "Only the newest events were kept, so the findings are those that the hub noted at the time."
         report = replace(published, notes=(*published.notes, note))
-        if cost_history is not None:
+        if lost_time is not None:
             with suppress(UnreadableInput):  # the verdict does not depend on these events
-                _analyse(run, _RecordReader(run, progress), cost_history)
+                _analyse(run, _RecordReader(run, progress), lost_time)
         return _with_caveats(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
 
     events = _RecordReader(run, progress)
-    if (analysed := _analyse(run, events, cost_history)) is None:
+    if (analysed := _analyse(run, events, lost_time)) is None:
         problem = events.problem or "its events are cut off before the first verdict"
         remedy = f"{REPORT} there has the hub's last word" if published else "Copy the run's folder again"
         raise UnreadableInput(f"{run.folder} cannot be analysed: {problem}. {remedy}.")
@@ -81,9 +81,9 @@ class _RecordReader:
             done += sizes[number]
 
 
-def _analyse(run: Run, events: Iterable[records.Record], cost_history: CostHistory | None) -> Report | None:
+def _analyse(run: Run, events: Iterable[records.Record], lost_time: LostTimeHistory | None) -> Report | None:
     job, run_id = run.manifest.job, run.manifest.run_id
-    analyzer, findings, last = Analyzer(job, run_id, cost_history), FindingHistory(), None
+    analyzer, findings, last = Analyzer(job, run_id, lost_time), FindingHistory(), None
     for record in _with_final_tick(events):
         try:
             if isinstance(record, Tick):
@@ -92,7 +92,7 @@ def _analyse(run: Run, events: Iterable[records.Record], cost_history: CostHisto
             else:
                 analyzer.ingest(record)
         except Exception as error:  # as in the hub, it starts afresh
-            analyzer = Analyzer(job, run_id, cost_history)
+            analyzer = Analyzer(job, run_id, lost_time)
             analyzer.ingest(Note(f"An internal error made the analysis start afresh: {error!r}."))
     return last and with_cleared(last, findings.cleared())
 

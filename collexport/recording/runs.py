@@ -13,8 +13,8 @@ from typing import Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from collexport.file_input import UnreadableInput
 from collexport.protocol.events import JobInfo
+from collexport.reader_types import UnreadableInput
 from collexport.report import ENDED_STATES, Finding, Report, moment_of
 
 VERSION = 4

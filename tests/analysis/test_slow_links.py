@@ -88,12 +88,13 @@ def test_small_transfers_that_slow_a_little_beside_a_large_one_are_in_the_cost()
         for nbytes in (2**20, 2**10, 2**11, 2**12):
             yield from rank.collective(nbytes=nbytes)
 
-    def watch(since):
+    def transfer(since):
         turns = itertools.cycle([(0.01, 0.06), *[(0.03, 0.04)] * 3])
-        return Watched(program, transfer=lambda members, age: next(turns)[age > since])
+        return lambda members, age: next(turns)[age > since]
 
-    gain = watch(since=1e9).gain_over(watch(since=0))
-    assert watch(since=10).last.findings[0].lost_fraction == pytest.approx(gain, abs=0.02)
+    fixed, slow = (Played(program, transfer=transfer(since)) for since in (1e9, 0))
+    job = Watched(program, transfer=transfer(since=10))
+    assert job.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
 
 
 def test_the_long_collectives_of_those_who_wait_are_not_a_slow_link():

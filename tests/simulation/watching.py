@@ -6,9 +6,9 @@ from datetime import datetime, timezone
 
 from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.clock_sync import ClockOffset
-from collexport.analysis.cost_history import CostHistory
 from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.inputs import BatchReceived, Tick
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.protocol.events import SECOND_NS
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play
@@ -75,7 +75,7 @@ class Watched:
         self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
         self.batch_seconds = batch_ns / SECOND_NS
         downsampler = Downsampler(batch_ns, BOOT_NS)
-        self.analyzer = analyzer = Analyzer(job_info(size, window), "run", CostHistory(), downsampler)
+        self.analyzer = analyzer = Analyzer(job_info(size, window), "run", LostTimeHistory(), downsampler)
         self.densely_sampled = set()
         self.reports, self.collectives, self.ever_watched = [], [], set()
         until_ns = max(rank.now_ns for rank in ranks) + idle_seconds * SECOND_NS

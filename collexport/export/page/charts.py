@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from collexport.analysis.cost_history import CostHistory
 from collexport.analysis.example_collective import Arrivals
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.export.heat_map import HeatMap, Row, level, time_at
 from collexport.export.text import duration
 from collexport.protocol.events import SECOND_NS
@@ -62,7 +62,7 @@ def loss_bars(heat: HeatMap, row: Row) -> Iterator[Bar]:
         yield Bar("awaited", 1 - row.awaited / count, 1, f"{row.label}: others hang for it")
 
 
-def collective_chart(report: Report, history: CostHistory | None) -> CollectiveChart | None:
+def collective_chart(report: Report, history: LostTimeHistory | None) -> CollectiveChart | None:
     """Lay out a collective that shows the straggler, or in a healthy job the costliest one."""
     finding = next((f for f in report.findings if f.kind in ("straggler", "rotating")), None)
     # Beside trouble of another kind, a rank that was once late would look like the culprit.

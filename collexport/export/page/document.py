@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from collexport.analysis.cost_history import CostHistory
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.rank_names import rank_list
 from collexport.export.heat_map import LEVELS, heat_map
 from collexport.export.job_list import Entry, worst_first
@@ -29,12 +29,14 @@ MAX_HEAT_MAP_ROWS = 32
 _CODE = re.compile(r"`([^`]+)`|(\b[\w.]+\([^()\s]*\))")
 
 
-def saved_page(report: Report, history: CostHistory) -> str:
+def saved_page(report: Report, history: LostTimeHistory) -> str:
     """Render a page without a script, so that it also shows where a ticket system allows none."""
     return _render_job(report, history, is_live=False, warning=None)
 
 
-def job_page(report: Report, history: CostHistory | None, warning: str | None, has_other_jobs: bool) -> str:
+def job_page(
+    report: Report, history: LostTimeHistory | None, warning: str | None, has_other_jobs: bool
+) -> str:
     """Render a job's live page. `warning` says why the report may be out of date."""
     return _render_job(report, history, is_live=True, warning=warning, has_other_jobs=has_other_jobs)
 
@@ -51,7 +53,7 @@ def policy(is_live: bool) -> str:
     return "; ".join(rules + [f"script-src {_digest('live.js')}", "connect-src 'self'"] * is_live)
 
 
-def _render_job(report: Report, history: CostHistory | None, **context: object) -> str:
+def _render_job(report: Report, history: LostTimeHistory | None, **context: object) -> str:
     heat, example = heat_map(report, history, MAX_HEAT_MAP_ROWS), charts.collective_chart(report, history)
     return _environment().get_template("job.html").render(context, report=report, heat=heat, example=example)
 

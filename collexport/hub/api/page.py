@@ -32,7 +32,7 @@ def routes(jobs: Jobs) -> APIRouter:
         found = jobs.find(job) if job else jobs.all
         if len(found) == 1:
             (one,) = found
-            page = document.job_page(one.report, one.snapshot.cost_history, _warning(one), len(jobs.all) > 1)
+            page = document.job_page(one.report, one.snapshot.lost_time, _warning(one), len(jobs.all) > 1)
             return HTMLResponse(page, headers=_HEADERS)
         missing = f"This hub has no job {job!r}, or has forgotten it." if job and not found else None
         entries = [job_list.entry_of(each.report, each.silence_seconds) for each in found or jobs.all]
@@ -43,7 +43,7 @@ def routes(jobs: Jobs) -> APIRouter:
         """Return what `status --watch` shows in addition to the report."""
         if len(found := jobs.find(job)) != 1:
             raise HTTPException(404, f"there is no job {job!r}")
-        picture = heat_map.heat_map(found[0].report, found[0].snapshot.cost_history, TERMINAL_ROWS)
+        picture = heat_map.heat_map(found[0].report, found[0].snapshot.lost_time, TERMINAL_ROWS)
         return JSONResponse({"heat": picture and asdict(picture), "warning": _warning(found[0])})
 
     return router

@@ -7,9 +7,9 @@ from dataclasses import replace
 from datetime import datetime
 
 from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.cost_history import CostHistory
 from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.inputs import BatchReceived, Note, ProcessExited, RankReconnected, Tick, UnsentBatch
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.batch_buffer import BatchBuffer
@@ -211,7 +211,7 @@ class Job:
     def _start_analysis(self, now_ns: int) -> None:
         self.downsampler = Downsampler(self.interval_ns, now_ns)
         record = self.recorder.write if self.recorder else lambda _: None
-        self.analyzer = Analyzer(self.info, self.run_id, CostHistory(), self.downsampler, record)
+        self.analyzer = Analyzer(self.info, self.run_id, LostTimeHistory(), self.downsampler, record)
         self._publish(Tick(now_ns, datetime.now(), reporting=0))
 
     def _publish(self, tick: Tick) -> None:

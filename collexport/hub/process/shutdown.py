@@ -9,7 +9,7 @@ from contextlib import suppress
 from collexport.hub.jobs.registry import Jobs
 from collexport.hub.jobs.restarts import encode_state
 from collexport.hub.process.port_takeover import PortTakeover
-from collexport.protocol import node_marker
+from collexport.protocol import shared_memory_marker
 from collexport.protocol.events import MILLISECOND_NS, SECOND_NS
 from collexport.protocol.wire import ALSO_LISTEN, HubConfig
 
@@ -58,7 +58,7 @@ class ShutdownPolicy:
             return self._takeover.accept_successor(None)
         self._leaving_ns = self._leaving_ns or now_ns
         is_done = self._is_done(now_ns)
-        node_marker.sweep()
+        shared_memory_marker.sweep()
 
         # The next hub must wait for the verdict, or a job that restarts at once would have none.
         jobs = self._jobs.all

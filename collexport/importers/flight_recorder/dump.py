@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
-from collexport.file_input import UnreadableInput
 from collexport.importers.flight_recorder import safe_pickle
 from collexport.importers.trace import MAX_RANKS
+from collexport.reader_types import UnreadableInput
 
 MAX_BYTES = 128 * 2**20
 MAX_MAJOR_VERSION = 2

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from collexport.file_input import UnreadableInput
 from collexport.importers.flight_recorder import dump
 from collexport.importers.trace import MAX_RANKS
+from collexport.reader_types import UnreadableInput
 
 _NUMBER = re.compile(r"[0-9]+")
 _RANK = re.compile(r"rank\D?([0-9]+)", re.IGNORECASE)

@@ -9,13 +9,13 @@ from pathlib import Path
 from statistics import median_high
 
 from collexport.analysis.rank_names import agree, rank_list
-from collexport.file_input import Progress, UnreadableInput, no_progress
 from collexport.importers.flight_recorder import completion, dump
 from collexport.importers.flight_recorder.calls import RankDump, extract_calls
 from collexport.importers.flight_recorder.dump import WORLD
 from collexport.importers.flight_recorder.files import DumpFiles
 from collexport.importers.trace import Row, Trace
 from collexport.protocol.events import NO_PEER, SECOND_NS, Group, Operation
+from collexport.reader_types import Progress, UnreadableInput, no_progress
 
 # A dump that ends this long before the calls that most ranks have finished is left from another run.
 STALE_NS = 30 * SECOND_NS

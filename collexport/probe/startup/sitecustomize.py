@@ -39,7 +39,7 @@ class _Loader:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
         try:
-            from collexport.probe.monitor import enable_by_default
+            from collexport.probe.lifecycle import enable_by_default
         except Exception:  # this Python has none, or one too old for it; `run` says that no rank was seen
             return
         enable_by_default()

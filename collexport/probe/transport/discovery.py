@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from collexport.network.host import address_toward, is_loopback, this_host
 from collexport.network.interface_selection import best_interface
-from collexport.network.launcher import is_one_node
+from collexport.network.launcher_env import is_one_node
 from collexport.probe.transport.hub_launcher import HubProcess
 from collexport.probe.transport.store_lookup import StoreLookup
 from collexport.protocol.events import Outcome

@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from collexport.network.launcher import agent_pid
+from collexport.network.launcher_env import agent_pid
 from collexport.protocol.events import Outcome
 from collexport.protocol.wire import ALSO_LISTEN, HubConfig, local_socket_name
 from collexport.settings import Settings, join_address

@@ -12,7 +12,7 @@ from functools import partial
 from collexport.probe.capture import work_tracking
 from collexport.probe.device.timer import timer
 from collexport.probe.integrations.run_wrapper import send_hub_address
-from collexport.probe.log import contained, say, unless_failed, warn
+from collexport.probe.log import contained, log_message, unless_failed, warn
 from collexport.probe.transport.batcher import Batcher
 from collexport.probe.transport.client import Client, HubError, VersionMismatch
 from collexport.probe.transport.discovery import HubLocator, NoHub
@@ -234,7 +234,7 @@ class Sender:
             ids = [id for id, _, _ in reply.messages]
             messages = reply.messages[ids.index(self._logged) + 1 if self._logged in ids else 0 :]
             for self._logged, level, text in messages:
-                say(level, text)
+                log_message(level, text)
             self._reports.update(reply, self._interval)
         except (LookupError, TypeError, ValueError) as error:
             raise HubError(f"its reply makes no sense: {error!r}") from error

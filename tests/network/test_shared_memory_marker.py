@@ -2,13 +2,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from collexport.protocol import node_marker
-from collexport.protocol.node_marker import NodeMarker
+from collexport.protocol import shared_memory_marker
+from collexport.protocol.shared_memory_marker import NodeMarker
 
 
 @pytest.fixture(autouse=True)
 def memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(node_marker, "SHARED_MEMORY", str(tmp_path))
+    monkeypatch.setattr(shared_memory_marker, "SHARED_MEMORY", str(tmp_path))
     return tmp_path
 
 
@@ -25,10 +25,10 @@ def test_all_who_come_at_once_read_one_token_and_the_last_to_leave_removes_it(me
 
 def test_what_a_killed_rank_leaves_is_swept(memory):
     NodeMarker().abandon()
-    node_marker.sweep()
+    shared_memory_marker.sweep()
     assert [*memory.iterdir()] == []
 
 
 def test_without_shared_memory_there_is_no_token(monkeypatch, memory):
-    monkeypatch.setattr(node_marker, "SHARED_MEMORY", str(memory / "missing"))
+    monkeypatch.setattr(shared_memory_marker, "SHARED_MEMORY", str(memory / "missing"))
     assert NodeMarker().token == ""

@@ -20,7 +20,7 @@ LIVE_WINDOWS = 2
 _SEVERITY = ("starting", "healthy", "unknown", "degraded", "hung", "finished", "stopped", "failed")
 
 
-class CostHistory:
+class LostTimeHistory:
     """Holds `COLUMNS` numbers for each rank, however long the job runs."""
 
     def __init__(self, is_whole: bool = False) -> None:

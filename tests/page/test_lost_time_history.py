@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from collexport.analysis.cost_history import COLUMNS
+from collexport.analysis.lost_time_history import COLUMNS
 from collexport.export.heat_map import heat_map
 from collexport.protocol.events import SECOND_NS
 from tests.page.simulated_hub import training
@@ -14,12 +14,12 @@ from tests.simulation.watching import Watched
 
 
 def heat_of(watched, max_rows=32):
-    return heat_map(watched.last, watched.snapshot.cost_history, max_rows)
+    return heat_map(watched.last, watched.snapshot.lost_time, max_rows)
 
 
 def test_no_lost_time_goes_missing_as_the_columns_widen():
     watched = Watched(training(collects(seconds=1), 500, 1), batch_ns=2 * SECOND_NS)
-    history, totals = watched.snapshot.cost_history, watched.snapshot.caused_delay_ns
+    history, totals = watched.snapshot.lost_time, watched.snapshot.caused_delay_ns
     assert history.column_ns == 8 * SECOND_NS
     assert sum(history.lost_ns[2]) == pytest.approx(totals[2, "gc"] + totals[2, "unknown"], rel=1e-3)
     assert heat_of(watched).rows[2].share == pytest.approx(1 / 6, abs=0.01)
@@ -34,9 +34,7 @@ def test_a_long_job_takes_no_more_memory_and_shows_its_last_minutes():
         return Watched(training(both(early, late), seconds, 2), batch_ns=4 * SECOND_NS)
 
     short, long = watch(1200), watch(3600)
-    assert len(pickle.dumps(long.snapshot.cost_history)) < 1.1 * len(
-        pickle.dumps(short.snapshot.cost_history)
-    )
+    assert len(pickle.dumps(long.snapshot.lost_time)) < 1.1 * len(pickle.dumps(short.snapshot.lost_time))
     first, *_, last = heat_of(long).rows
     assert len(last.cells) == COLUMNS
     assert first.share < 0.01
@@ -64,7 +62,7 @@ def test_the_collective_shown_is_the_culprits_and_not_a_costlier_one_off():
     watched = Watched(
         training(both(collects(), lambda rank, step: (rank.rank, step) == (0, 101) and rank.work(2)))
     )
-    costliest = watched.snapshot.cost_history.costliest
+    costliest = watched.snapshot.lost_time.costliest
     assert costliest.example_of(None).late_rank == 0
     shown = costliest.example_of(watched.last.findings[0])
     assert (shown.late_rank, len(shown.pauses)) == (2, 1)

@@ -21,7 +21,7 @@ from collexport.probe.capture import callbacks
 from collexport.probe.capture.call_site import user_line
 from collexport.probe.integrations import child_processes, ray_train
 from collexport.probe.integrations.import_hook import after_import
-from collexport.probe.log import contained, error_counts, error_text, say, warn
+from collexport.probe.log import contained, error_counts, error_text, log_message, warn
 from collexport.protocol.events import CAPTURE_STAGE, STOP_SIGNALS, ExitInfo
 from collexport.report import Finding, Report, timestamp
 from collexport.settings import Settings, load
@@ -279,7 +279,9 @@ def _build_native() -> None:
     if builds.find() is None:
         try:
             compiler.find_compiler()
-            say(logging.INFO, "compiling native capture. `collexport build` does that ahead of the job.")
+            log_message(
+                logging.INFO, "compiling native capture. `collexport build` does that ahead of the job."
+            )
             builds.build(builds.cache_folder())
         except compiler.BuildError as error:
             warn(f"capture is in Python, and not native: {error}")

@@ -8,13 +8,13 @@ from functools import partial
 from collexport.doctor import link_findings, tcp_check
 from collexport.doctor.coordinator import Coordinator, StoreUnavailable, call_with_timeout
 from collexport.doctor.evaluation import Answers, Evaluator, RankSetup, StepResult
-from collexport.doctor.launch import Launch
+from collexport.doctor.launcher_env import Launch
 from collexport.doctor.report import Checkup
 from collexport.doctor.transfers import Transfers, default_backend
 from collexport.network.host import Host
 from collexport.network.interface_selection import BACKENDS, select_interfaces
 from collexport.protocol.events import RankIdentity
-from collexport.protocol.node_marker import NodeMarker
+from collexport.protocol.shared_memory_marker import NodeMarker
 from collexport.protocol.wire import network_id
 from collexport.settings import Settings
 

@@ -7,9 +7,8 @@ from dataclasses import replace
 from datetime import datetime
 
 from collexport.analysis import offline
-from collexport.analysis.cost_history import CostHistory
 from collexport.analysis.failures import offline_hangs
-from collexport.file_input import Progress, no_progress
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.importers.last_calls import LastCalls
 from collexport.importers.trace import Row, Trace, as_columns
 from collexport.protocol.events import (
@@ -25,6 +24,7 @@ from collexport.protocol.events import (
     Operation,
     RankIdentity,
 )
+from collexport.reader_types import Progress, no_progress
 from collexport.report import RankInfo, Report, partial, timestamp
 
 # A round of batches has this many calls of each rank, unless that would make too few rounds.
@@ -42,9 +42,9 @@ def report(
     trace: Trace,
     min_lost_fraction: float,
     progress: Progress = no_progress,
-    cost_history: CostHistory | None = None,
+    lost_time: LostTimeHistory | None = None,
 ) -> Report:
-    """Returns the report on the trace, and fills in `cost_history` on the way."""
+    """Returns the report on the trace, and fills in `lost_time` on the way."""
     now = timestamp(datetime.now())
     starts = sorted(row.start_ns for rows in trace.rows.values() for row in rows) if trace.is_timed else [0]
     seconds = max(MILLISECOND_NS, starts[-1] - starts[0]) / SECOND_NS
@@ -54,7 +54,7 @@ def report(
     slow = None
     if trace.is_timed:
         rounds = _rounds(trace, job, sources, starts, progress)
-        slow = offline.find_stragglers(job, rounds, _clock_skew_ns(trace) // 2, now, cost_history)
+        slow = offline.find_stragglers(job, rounds, _clock_skew_ns(trace) // 2, now, lost_time)
     stuck = offline_hangs.HangVerdict()
     if not (trace.is_timed and trace.truncation_note):  # a call that seems to be missing may just be cut off
         last_calls = LastCalls(trace)
