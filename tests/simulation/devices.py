@@ -94,8 +94,11 @@ class DeviceRank(Rank):
 
     def busy_share(self, begin_ns, end_ns):
         busy_ns = 0
-        for to_ns, from_ns in self.kernels[(first := bisect_right(self.kernels, (begin_ns,))) : first + 256]:
-            busy_ns += max(0, min(to_ns, end_ns) - max(from_ns, begin_ns))
+        for index in range(bisect_right(self.kernels, (begin_ns,)), len(self.kernels)):
+            to_ns, from_ns = self.kernels[index]
+            if from_ns >= end_ns:
+                break
+            busy_ns += min(to_ns, end_ns) - max(from_ns, begin_ns)
         return busy_ns / (end_ns - begin_ns)
 
     def all_events(self, unknown_ends=0.0):

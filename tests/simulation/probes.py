@@ -1,7 +1,7 @@
 """What the probe of a simulated rank sends."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from collexport.protocol.events import SAMPLE_NS, SECOND_NS, Batch, Event, JobInfo, RankIdentity, Sample
 from tests.simulation.ranks import BOOT_NS, Doing
@@ -80,7 +80,7 @@ def _samples(rank, begin_ns, until_ns, dense, clock):
         end_ns = (
             min(until_ns, begin_ns + int(rank.random.uniform(0.5, 1.5) * SAMPLE_NS)) if dense else until_ns
         )
-        spent, last, holder = Counter(), WAITING, None
+        spent, last, holder = defaultdict(int), WAITING, None
         for index in range(bisect_left(rank.doings, (begin_ns,)), len(rank.doings)):
             to_ns, from_ns, doing = rank.doings[index]
             if from_ns >= end_ns:
@@ -89,5 +89,6 @@ def _samples(rank, begin_ns, until_ns, dense, clock):
             last, holder = doing if to_ns >= end_ns else WAITING, doing.holder or holder
         times = (clock(begin_ns), clock(end_ns), dense, spent["cpu"], spent["run_queue"], spent["gil"])
         held = holder, holder and "train.py:20 in summarise"
-        yield Sample(*times, last.activity, last.where, *held, rank.busy_share(begin_ns, end_ns) * dense)
+        busy_share = rank.busy_share(begin_ns, end_ns) if dense else 0.0
+        yield Sample(*times, last.activity, last.where, *held, busy_share)
         begin_ns = end_ns

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
 
@@ -58,40 +59,68 @@ class Window:
 class DelayComponent:
     """Describes either the GC delays of an origin, or its other delays.
 
-    `raw_ns` is their sum in the window, and `repeated_ns` that sum with outliers capped. `delay_ns` is the
-    size of one delay. `notable` has the buckets that are large enough to show when the fault was there.
+    `raw_ns` is their sum in the window, and `repeated_ns` that sum with outliers capped. For most origins
+    a verdict needs no more than those two, so the rest is computed on demand.
     """
 
     def __init__(self, amounts: list[tuple[DelayBucket, int]], repeats: int, window: Window) -> None:
-        inside = [(bucket, amount) for bucket, amount in amounts if bucket.first_ns >= window.since_ns]
+        self._window = window
+        self._inside = inside = [pair for pair in amounts if pair[0].first_ns >= window.since_ns]
         self.raw_ns = sum(amount for _, amount in inside)
-        self.delay_ns = _delay_ns(inside)
-        flushes = [bucket.flush for bucket, _ in inside if bucket.flush]
-        self.pipeline_steps = steps = flushes[-1] - flushes[0] + 1 if flushes else 0
-        self.is_steady = steps >= OTHER_REPEATS and self.raw_ns >= STEADY_SHARE * steps * self.delay_ns
-        is_regular = _is_regular(inside)
-        repeats = GC_REPEATS if is_regular else repeats
+        self._is_regular = len(inside) >= GC_REPEATS and _is_regular(inside)
+        self._repeats = GC_REPEATS if self._is_regular else repeats
         for known in (inside, amounts):
-            typical_ns = _typical_ns(known, repeats)
-            self.capped = [(bucket, min(amount, OUTLIER_RATIO * typical_ns)) for bucket, amount in inside]
-            self.repeated_ns = sum(amount for _, amount in self.capped)
+            self._known, self._typical_ns = known, _typical_ns(known, self._repeats)
+            self._cap_ns = cap_ns = OUTLIER_RATIO * self._typical_ns
+            self.repeated_ns = sum([ns if ns < cap_ns else cap_ns for _, ns in inside])
             if 2 * self.repeated_ns >= self.raw_ns:
                 break
-        self.notable = _notable(known, typical_ns)
-        self.lasted_ns = self.notable[-1].last_ns - self.notable[0].first_ns if self.notable else 0
-        if is_regular:  # the last delay, too, will be followed by a quiet time
-            self.lasted_ns += min((b.first_ns - a.last_ns for a, b in pairwise(self.notable)), default=0)
-        warm_up = sum(bucket.is_warm_up for bucket in self.notable)
-        latest = self.notable[-OTHER_REPEATS:]
-        is_periodic = len(latest) == OTHER_REPEATS and not latest[-1].is_warm_up and _is_evenly_spaced(latest)
-        self.outlives_warm_up = is_periodic or len(self.notable) - warm_up + min(1, warm_up) >= repeats
 
-        # A fault that is overdue has stopped, and need not wait until it has left the window.
-        times = [bucket.first_ns for bucket in self.notable[-repeats:]]
+    @property
+    def capped(self) -> list[tuple[DelayBucket, int]]:
+        return [(bucket, min(amount, self._cap_ns)) for bucket, amount in self._inside]
+
+    @cached_property
+    def delay_ns(self) -> int:
+        """Returns the size of one delay."""
+        return _delay_ns(self._inside)
+
+    @cached_property
+    def notable(self) -> list[DelayBucket]:
+        """Returns the buckets that are large enough to show when the fault was there."""
+        return _notable(self._known, self._typical_ns)
+
+    @property
+    def pipeline_steps(self) -> int:
+        flushes = [bucket.flush for bucket, _ in self._inside if bucket.flush]
+        return flushes[-1] - flushes[0] + 1 if flushes else 0
+
+    @property
+    def is_steady(self) -> bool:
+        steps = self.pipeline_steps
+        return steps >= OTHER_REPEATS and self.raw_ns >= STEADY_SHARE * steps * self.delay_ns
+
+    @property
+    def lasted_ns(self) -> int:
+        lasted_ns = self.notable[-1].last_ns - self.notable[0].first_ns if self.notable else 0
+        if self._is_regular:  # the last delay, too, will be followed by a quiet time
+            lasted_ns += min((b.first_ns - a.last_ns for a, b in pairwise(self.notable)), default=0)
+        return lasted_ns
+
+    @property
+    def outlives_warm_up(self) -> bool:
+        warm_up, latest = sum(bucket.is_warm_up for bucket in self.notable), self.notable[-OTHER_REPEATS:]
+        is_periodic = len(latest) == OTHER_REPEATS and not latest[-1].is_warm_up and _is_evenly_spaced(latest)
+        return is_periodic or len(self.notable) - warm_up + min(1, warm_up) >= self._repeats
+
+    @property
+    def is_ongoing(self) -> bool:
+        """A fault that is overdue has stopped, and need not wait until it has left the window."""
+        window, times = self._window, [bucket.first_ns for bucket in self.notable[-self._repeats :]]
         interval_ns = max((later - earlier for earlier, later in pairwise(times)), default=0)
         timeout_ns = max(MIN_TIMEOUT_SPAN * window.length_ns, OVERDUE_RATIO * interval_ns)
         timeout_ns = min(timeout_ns, MAX_TIMEOUT_SPAN * window.length_ns)
-        self.is_ongoing = bool(times) and (window.is_whole_job or window.end_ns - times[-1] <= timeout_ns)
+        return bool(times) and (window.is_whole_job or window.end_ns - times[-1] <= timeout_ns)
 
 
 class DelayStats:
@@ -198,5 +227,4 @@ def _notable(amounts: list[tuple[DelayBucket, int]], typical_ns: int) -> list[De
 
 def _typical_ns(amounts: list[tuple[DelayBucket, int]], repeats: int) -> int:
     """Returns the largest amount that has come this often."""
-    largest = heapq.nlargest(repeats, (amount for _, amount in amounts))
-    return largest[-1] if len(largest) == repeats else 0
+    return sorted([amount for _, amount in amounts])[-repeats] if len(amounts) >= repeats else 0
