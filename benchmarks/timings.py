@@ -93,12 +93,12 @@ def enable(runs):
         "before init_process_group": [torch, timed, init],
         "after init_process_group": [torch, init, timed],
     }
+    # Without the barrier, a rank can close its sockets while another is still connecting to them.
+    end = "dist.barrier(); dist.destroy_process_group()"
     for name, lines in orders.items():
         took = []
         for _ in range(runs):
-            with running(
-                "\n".join(["import time, collexport", *lines, "dist.destroy_process_group()"])
-            ) as job:
+            with running("\n".join(["import time, collexport", *lines, end])) as job:
                 job.finish()
                 took += [1000 * float(seconds) for seconds in re.findall(r"took (\d+\.\d{6})", job.log)]
         show(f"enable() {name}", took, "ms")

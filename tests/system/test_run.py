@@ -165,7 +165,8 @@ def test_a_signal_reaches_the_command_once_whether_it_goes_to_us_or_to_the_group
             got.append(int(signal.sigwait(wanted)))
     """
     command = [*RUN, sys.executable, "-c", textwrap.dedent(source)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+    options = {"env": clean_environment(), "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(command, **options) as process:
         try:
             process.stdout.readline()
             send(process.pid, signal.SIGINT)

@@ -102,79 +102,110 @@ class MessageContext:
         return nodes if is_whole and len(nodes) < len(members) else []
 
 
+@dataclass
+class _Text:
+    summary: str
+    details: list[str]
+    remedy: str
+    where: str | None
+
+
 def finding(candidate: Candidate, id: str, since: str, context: MessageContext) -> Finding:
-    ranks, diagnosis, observed_ns = candidate.ranks, candidate.diagnosis, candidate.window.observed_ns
-    nodes = tuple(context.latest[rank].source.node if rank in context.latest else "" for rank in ranks)
-    period = f"in the last {observed_ns / SECOND_NS:.0f} s"
-    cost = f"this job {candidate.lost_fraction:.0%} of its time"
-    seconds = {"observed_seconds": _seconds(observed_ns), "excess_seconds": _seconds(candidate.excess_ns)}
-    evidence, where = seconds | diagnosis.evidence, diagnosis.where
+    nodes = tuple(context.latest[r].source.node if r in context.latest else "" for r in candidate.ranks)
+    evidence = {
+        "observed_seconds": _seconds(candidate.window.observed_ns),
+        "excess_seconds": _seconds(candidate.excess_ns),
+        **candidate.diagnosis.evidence,
+    }
     if candidate.kind == "slow_transfer":
-        summary = f"slow transfers{f' of {who(ranks, nodes)}' if ranks else ''} cost {cost}"
-        details = [_transfer_detail(evidence)]
-        remedy = _CHECK_LINKS.format(links="the link of those ranks" if ranks else "that group's links")
+        text = _transfer_text(candidate, nodes, evidence)
     else:
-        evidence.update(gc_share=round(candidate.gc_share, 3), ranks_involved=len(candidate.involved))
-        if diagnosis.cause == "gc":
-            why, where = "Python garbage collection", _add_gc_evidence(candidate, evidence)
-            details = [_gc_detail(candidate, evidence, period, where)]
-            remedy = _gc_remedy(candidate, evidence, context)
-        else:
-            why, doing, remedy = _ON_DEVICE if evidence.get("on_device") else _CAUSES[diagnosis.cause]
-            details = [_cause_detail(candidate, evidence, period, doing)]
-            if candidate.is_stage and diagnosis.cause in ("compute", "unknown"):
-                remedy = _REBALANCE
-            elif not ranks and diagnosis.cause in ("compute", "blocked", "unknown"):
-                remedy = _EVEN_OUT
-        named_ranks = who(ranks, nodes) if ranks else "a different rank each time"
-        subject = f"{named_ranks} {agree(ranks, 'costs') if ranks else 'costs'}"
-        if whole := context.whole_nodes(ranks):
-            evidence["whole_nodes"] = whole
-            named = ", ".join(whole[:MAX_NAMED_NODES]) + ", …" * (len(whole) > MAX_NAMED_NODES)
-            details.append(f"All ranks of {named} are late together.")
-            if not candidate.is_stage:  # a stage often fills a node, and has work of its own
-                place = f"the whole node {whole[0]}" if len(whole) == 1 else f"{len(whole)} whole nodes"
-                subject = f"{place} ({rank_list(ranks)}) {agree(whole, 'costs')}"
-                if diagnosis.cause in ("compute", "blocked", "unknown"):
-                    remedy = _CHECK_NODE
-        summary = f"{subject} {cost}: {why}"
-        if candidate.balanced_ns is not None:
-            evidence["rebalancing_gain"] = gain = round(candidate.balanced_ns / observed_ns, 4)
-            details += [f"Spreading that over all stages would gain {gain:.0%}."] * (remedy == _REBALANCE)
-        elif ranks and candidate.lost_ns < LIMITED_SHARE * candidate.excess_ns:
-            late = f"{candidate.excess_ns / observed_ns:.0%}"
-            details.append(f"It is late by {late} of the time, but {_runner_up(candidate)} would be next.")
-            if candidate.lost_fraction < candidate.window.min_lost_fraction:
-                holds = agree(ranks, "holds")
-                summary = f"{named_ranks} {holds} this job up for {late} of its time, but not alone: {why}"
+        text = _cause_text(candidate, evidence, context)
+        _add_who_and_cost(text, candidate, nodes, evidence, context)
     return Finding(
         id=id,
         since=since,
         kind=candidate.kind,
-        ranks=ranks,
+        ranks=candidate.ranks,
         nodes=nodes,
-        cause=diagnosis.cause,
+        cause=candidate.diagnosis.cause,
         lost_seconds=_seconds(candidate.lost_ns),
         lost_fraction=round(candidate.lost_fraction, 4),
-        where=where,
-        summary=summary,
-        remedy=remedy,
-        evidence={**evidence, "details": details},
+        where=text.where,
+        summary=text.summary,
+        remedy=text.remedy,
+        evidence={**evidence, "details": text.details},
     )
+
+
+def _transfer_text(candidate: Candidate, nodes: tuple[str, ...], evidence: dict[str, Any]) -> _Text:
+    ranks = candidate.ranks
+    summary = f"slow transfers{f' of {who(ranks, nodes)}' if ranks else ''} cost {_cost(candidate)}"
+    detail = (
+        f"Once all have arrived, {evidence['operation']} on {evidence['group']} takes "
+        f"{evidence['transfer_seconds']:.2g} s for {evidence['bytes']:,} bytes. "
+        f"It used to take {evidence['usual_transfer_seconds']:.2g} s."
+    )
+    remedy = _CHECK_LINKS.format(links="the link of those ranks" if ranks else "that group's links")
+    return _Text(summary, [detail], remedy, candidate.diagnosis.where)
+
+
+def _cause_text(candidate: Candidate, evidence: dict[str, Any], context: MessageContext) -> _Text:
+    """Describes why ranks are late. So far, the summary names only the cause."""
+    cause, period = candidate.diagnosis.cause, f"in the last {candidate.window.observed_ns / SECOND_NS:.0f} s"
+    evidence.update(gc_share=round(candidate.gc_share, 3), ranks_involved=len(candidate.involved))
+    if cause == "gc":
+        where = _add_gc_evidence(candidate, evidence)
+        detail = _gc_detail(candidate, evidence, period, where)
+        return _Text("Python garbage collection", [detail], _gc_remedy(candidate, evidence, context), where)
+    why, doing, remedy = _ON_DEVICE if evidence.get("on_device") else _CAUSES[cause]
+    if candidate.is_stage and cause in ("compute", "unknown"):
+        remedy = _REBALANCE
+    elif not candidate.ranks and cause in ("compute", "blocked", "unknown"):
+        remedy = _EVEN_OUT
+    return _Text(why, [_cause_detail(candidate, evidence, period, doing)], remedy, candidate.diagnosis.where)
+
+
+def _add_who_and_cost(
+    text: _Text,
+    candidate: Candidate,
+    nodes: tuple[str, ...],
+    evidence: dict[str, Any],
+    context: MessageContext,
+) -> None:
+    ranks, why, observed_ns = candidate.ranks, text.summary, candidate.window.observed_ns
+    named_ranks = who(ranks, nodes) if ranks else "a different rank each time"
+    subject = f"{named_ranks} {agree(ranks, 'costs') if ranks else 'costs'}"
+    if whole := context.whole_nodes(ranks):
+        evidence["whole_nodes"] = whole
+        named = ", ".join(whole[:MAX_NAMED_NODES]) + ", …" * (len(whole) > MAX_NAMED_NODES)
+        text.details.append(f"All ranks of {named} are late together.")
+        if not candidate.is_stage:  # a stage often fills a node, and has work of its own
+            place = f"the whole node {whole[0]}" if len(whole) == 1 else f"{len(whole)} whole nodes"
+            subject = f"{place} ({rank_list(ranks)}) {agree(whole, 'costs')}"
+            if candidate.diagnosis.cause in ("compute", "blocked", "unknown"):
+                text.remedy = _CHECK_NODE
+    text.summary = f"{subject} {_cost(candidate)}: {why}"
+    if candidate.balanced_ns is not None:
+        evidence["rebalancing_gain"] = gain = round(candidate.balanced_ns / observed_ns, 4)
+        if text.remedy == _REBALANCE:
+            text.details.append(f"Spreading that over all stages would gain {gain:.0%}.")
+    elif ranks and candidate.lost_ns < LIMITED_SHARE * candidate.excess_ns:
+        late = f"{candidate.excess_ns / observed_ns:.0%}"
+        text.details.append(f"It is late by {late} of the time, but {_runner_up(candidate)} would be next.")
+        if candidate.lost_fraction < candidate.window.min_lost_fraction:
+            holds = agree(ranks, "holds")
+            text.summary = f"{named_ranks} {holds} this job up for {late} of its time, but not alone: {why}"
+
+
+def _cost(candidate: Candidate) -> str:
+    return f"this job {candidate.lost_fraction:.0%} of its time"
 
 
 def _runner_up(candidate: Candidate) -> str:
     rank, count = Counter(bucket.runner_up for bucket in candidate.buckets).most_common(1)[0]
     return (
         "other ranks or transfers" if rank is None or 2 * count < len(candidate.buckets) else f"rank {rank}"
-    )
-
-
-def _transfer_detail(evidence: dict[str, Any]) -> str:
-    return (
-        f"Once all have arrived, {evidence['operation']} on {evidence['group']} takes "
-        f"{evidence['transfer_seconds']:.2g} s for {evidence['bytes']:,} bytes. "
-        f"It used to take {evidence['usual_transfer_seconds']:.2g} s."
     )
 
 
