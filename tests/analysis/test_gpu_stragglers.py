@@ -5,6 +5,7 @@ import pytest
 from tests.simulation import devices
 from tests.simulation.devices import DeviceRank, PolledRank, PolledWithGilRank, watched
 from tests.simulation.faults import both, collects, during, nothing, slows, spends
+from tests.simulation.ranks import steps
 from tests.simulation.watching import Played
 
 SHAPES = [devices.ddp, devices.fsdp, devices.tensor_parallel]
@@ -77,3 +78,30 @@ def test_a_gpu_that_slows_inside_a_graph_is_no_slow_link_and_the_job_is_not_heal
     job = watched(devices.graph_on_a_mesh(fault), has_graphs=True)
     assert job.ever_found() <= {("straggler", (2,), "compute")}
     assert "healthy" not in {report.state for report in job.reports}
+
+
+def overlapping(hidden_seconds):
+    """Work on the GPU hides a transfer for this long, by the job's age."""
+
+    @steps(40)
+    def program(rank, step):
+        rank.kernel(0.08)
+        handle = rank.issue()
+        rank.kernel(hidden_seconds(step * 0.12))
+        yield from rank.wait(handle)
+        rank.end_step(ahead=0)
+
+    return program
+
+
+def test_a_link_whose_transfers_were_always_hidden_is_found_when_it_slows():
+    program, kind = overlapping(lambda age: 0.04), devices.UnknownEndsRank
+    job = watched(program, kind, transfer=lambda members, age: 0.001 if age < 10 else 0.1)
+    assert job.ever_found() == {("slow_transfer", (), "unknown")}
+    fixed, slow = (Played(program, kind=kind, transfer=lambda *_, s=s: s) for s in (0.001, 0.1))
+    assert job.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.04)
+
+
+def test_a_transfer_that_less_work_no_longer_hides_is_no_slow_link():
+    program = overlapping(lambda age: 0.04 if age < 10 else 0.001)
+    assert watched(program, devices.UnknownEndsRank, transfer=lambda *_: 0.03).ever_found() == set()

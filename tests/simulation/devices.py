@@ -130,6 +130,24 @@ class DeviceRank(Rank):
         self.now_ns, self.host_ns, self.is_on_host = device_ns, self.now_ns, False
 
 
+@dataclass
+class UnknownEndsRank(DeviceRank):
+    """It learns when an asynchronous call ended only if its GPU had to wait, as on the older NCCL backend."""
+
+    idle_waits: dict = field(default_factory=dict)  # the times of those that did not block, by call
+
+    def wait(self, handle, in_sight=True):
+        before_ns = max(self.now_ns, self.host_ns)
+        yield from super().wait(handle, in_sight)
+        if in_sight and self.now_ns == before_ns:
+            self.idle_waits[handle.start.call] = before_ns
+
+    def as_read(self, event):
+        if event.phase != END or event.call not in self.idle_waits:
+            return event
+        return event._replace(time_ns=self.idle_waits[event.call], flags=event.flags | UNTIMED)
+
+
 class PolledRank(DeviceRank):
     """Its events have no timestamps."""
 

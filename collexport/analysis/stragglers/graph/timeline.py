@@ -162,6 +162,9 @@ class Timeline:
             nbytes += source.nbytes if isinstance(source, Collective) else source.start.nbytes
             until_ns = max(until_ns, done_ns)
         call = collective.calls[self.rank]
+        if not busy_ns and call.ended_by_ns is not None:
+            self._transfer_times.note_bound(call, nbytes, call.ended_by_ns - collective.last_arrival.start_ns)
+            return
         usual_ns = self._transfer_times.usual_if_slow(call, nbytes, busy_ns)
         if usual_ns is not None and busy_ns > usual_ns:
             excess_ns = max(0, min(busy_ns - usual_ns, segment.begin_ns - arrived_ns))

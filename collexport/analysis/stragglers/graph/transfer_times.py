@@ -46,6 +46,7 @@ class _Channel:
     block_began_ns: int
     block: deque[int] = field(default_factory=lambda: deque(maxlen=4 * BLOCK_SIZE))
     blocks: deque[int] = field(default_factory=lambda: deque(maxlen=KEPT_BLOCKS))
+    bounds: deque[int] = field(default_factory=lambda: deque(maxlen=KEPT_BLOCKS))
     usual_ns: int | None = None
     is_slow: bool = False
     is_clearly_slow: bool = False
@@ -62,15 +63,15 @@ class TransferTimes:
     def __init__(self) -> None:
         self._channels: OrderedDict[tuple[Hashable, ...], _Channel] = OrderedDict()
 
+    def note_bound(self, call: RankCall, nbytes: int, at_most_ns: int) -> None:
+        """Notes a transfer that work on the GPU hid, so that only an upper bound on its time is known."""
+        self._channel(call, nbytes).bounds.append(at_most_ns)
+
     def usual_if_slow(self, call: RankCall, nbytes: int, transfer_ns: int) -> int | None:
         """Notes a transfer. If those like it have become slow, returns what they used to take."""
-        size = int(SIZES_PER_DOUBLING * math.log2(nbytes + 1))
-        key = (call.group.key, call.start.peer, call.start.operation, size)
-        channel = self._channels.get(key) or self._channels.setdefault(key, _Channel(call.start_ns))
-        self._channels.move_to_end(key)
-        if len(self._channels) > MAX_CHANNELS:
-            self._channels.popitem(last=False)
-
+        channel = self._channel(call, nbytes)
+        if not channel.blocks and channel.bounds:
+            channel.usual_ns = median_high(channel.bounds)
         channel.block.append(transfer_ns)
         if len(channel.block) >= BLOCK_SIZE and call.start_ns - channel.block_began_ns >= BLOCK_NS:
             typical_ns = median_low(channel.block)
@@ -86,6 +87,15 @@ class TransferTimes:
             channel.block.clear()
             channel.block_began_ns = call.start_ns
         return channel.usual_ns if channel.is_slow else None
+
+    def _channel(self, call: RankCall, nbytes: int) -> _Channel:
+        size = int(SIZES_PER_DOUBLING * math.log2(nbytes + 1))
+        key = (call.group.key, call.start.peer, call.start.operation, size)
+        channel = self._channels.get(key) or self._channels.setdefault(key, _Channel(call.start_ns))
+        self._channels.move_to_end(key)
+        if len(self._channels) > MAX_CHANNELS:
+            self._channels.popitem(last=False)
+        return channel
 
     def _is_link_slow(self, call: RankCall) -> bool:
         """Returns whether other transfers over the same links are slow."""
