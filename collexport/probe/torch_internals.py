@@ -98,7 +98,7 @@ def nccl2_stream(library: ctypes.CDLL, backend: Any) -> int | None:
 def reduce_op_number(boxed: Any) -> int | None:
     try:
         return int(boxed.op())
-    except AttributeError:  # torch 2.8 does not expose it
+    except AttributeError:  # torch exposes it from 2.10 on
         return None
 
 

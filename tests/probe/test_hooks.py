@@ -105,7 +105,7 @@ def test_each_call_gives_one_start_and_one_end_and_nothing_else_is_started(start
         assert [bool(status.error) for status in ends] == [False] * 5 + [True] and "BAND" in ends[5].error
         found = starts[1].fingerprint
         assert (found.dtypes, found.shapes) == (("int64",), ((4,),))
-        assert (found.reduce_op, found.device_type) == ("MAX" if torch.__version__ >= "2.9" else None, "cpu")
+        assert (found.reduce_op, found.device_type) == ("MAX" if torch.__version__ >= "2.10" else None, "cpu")
         assert starts[2].fingerprint.root == 1
         assert dataclasses.replace(found, thread="other", call_site=None, gc_counts=(), timestamp=0) == found
         assert len(threads) == 1 and threading.get_ident() not in threads

@@ -28,7 +28,8 @@ def test_calls_that_differ_in_one_thing_are_told_apart_also_when_they_repeat(sta
             for root in range(2):
                 dist.broadcast(torch.ones(4), root)
         ids = [start.description for start, _ in recorded.calls()[1:]]
-        assert len(set(ids)) == 8 and ids == ids[:8] * 3
+        distinct = 8 if torch.__version__ >= "2.10" else 7  # before that, torch hides the reduce operation
+        assert len(set(ids)) == distinct and ids == ids[:8] * 3
         first, *_, from_another_line = [descriptions.lookup({id})[0] for id in ids[:6]]
         assert first.site != from_another_line.site and first.shapes == from_another_line.shapes
     """

@@ -1,11 +1,15 @@
 """Real ranks that disagree about a collective, and ones that only seem to."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.harness import wait_for
 from tests.system.stuck import END, PRELUDE, line_of, only_finding
 
 pytestmark = [pytest.mark.job, pytest.mark.parallel]
+
+HIDES_REDUCE_OP = version("torch").startswith(("2.8.", "2.9."))
 
 
 def sides(finding):
@@ -40,11 +44,12 @@ def test_shapes_that_differ_are_found_although_the_launcher_kills_all_ranks(star
             "float32",
             "int32",
         ),
-        (
+        pytest.param(
             "all_reduce(torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)",
             "reduce_op",
             "SUM",
             "MAX",
+            marks=pytest.mark.skipif(HIDES_REDUCE_OP, reason="this torch hides the reduce operation"),
         ),
         ("broadcast(torch.ones(4), 2 if odd else 0)", "root", 0, 2),
         ("barrier() if odd else steps(1)", "operation", "ALLREDUCE", "BARRIER"),
