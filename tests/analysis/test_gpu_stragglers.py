@@ -2,6 +2,7 @@
 
 import pytest
 
+from collexport.protocol.events import SIDE_STREAM, WAIT, Operation
 from tests.simulation import devices
 from tests.simulation.devices import DeviceRank, PolledRank, PolledWithGilRank, watched
 from tests.simulation.faults import both, collects, during, nothing, slows, spends
@@ -78,6 +79,23 @@ def test_a_gpu_that_slows_inside_a_graph_is_no_slow_link_and_the_job_is_not_heal
     job = watched(devices.graph_on_a_mesh(fault), has_graphs=True)
     assert job.ever_found() <= {("straggler", (2,), "compute")}
     assert "healthy" not in {report.state for report in job.reports}
+
+
+def test_a_wait_whose_end_is_recorded_a_little_late_does_not_lower_the_cost():
+    @devices.shape
+    def gathers_twice(rank):
+        rank.kernel(0.002)
+        first = rank.issue(Operation.ALLGATHER, flags=SIDE_STREAM)
+        rank.kernel(0.0008)  # so the late rank finds the transfer over
+        rank.events.append(first.start._replace(phase=WAIT, time_ns=rank.now_ns))
+        yield from rank.wait(first, in_sight=False)
+        second = rank.aside(Operation.ALLGATHER)
+        rank.kernel(0.1)
+        yield from rank.wait(second, in_sight=False)
+        yield from rank.collective()
+
+    fault, kind = collects(seconds=0.08, every=1), devices.LateEndsRank
+    check(gathers_twice, fault, "gc", kind=kind, transfer=lambda *_: 0.0001)
 
 
 def overlapping(hidden_seconds):

@@ -148,6 +148,14 @@ class UnknownEndsRank(DeviceRank):
         return event._replace(time_ns=self.idle_waits[event.call], flags=event.flags | UNTIMED)
 
 
+class LateEndsRank(DeviceRank):
+    """Now and then, the main stream has gone on before a side stream records the end of its call."""
+
+    def as_read(self, event):
+        is_late = event.phase == END and event.flags & SIDE_STREAM and self.random.random() < 0.2
+        return event._replace(time_ns=event.time_ns + 300_000) if is_late else event
+
+
 class PolledRank(DeviceRank):
     """Its events have no timestamps."""
 

@@ -75,7 +75,7 @@ class AwaitedCalls:
             self._on_side_streams.append(before.call)
         calls, self._on_side_streams, awaited = self._on_side_streams[-MAX_OPEN_CALLS:], [], []
         for call in calls:
-            if call.end_ns is None or call.end_ns > segment.end_ns + _poll_error_ns(call, before):
+            if call.end_ns is None or call.end_ns > segment.end_ns + _end_error_ns(call, before):
                 if call.end_ns is not None or not call.has_ended:
                     self._on_side_streams.append(call)
             elif _is_awaited_after_work(call, call.end_ns, before, segment):
@@ -107,10 +107,14 @@ def _is_late_fetch(call: RankCall, before: Segment) -> bool:
     return is_fetch and _last_arrival_after_ns(call, before) > AHEAD_NS
 
 
-def _poll_error_ns(call: RankCall, before: Segment) -> int:
-    """Returns how far late polls may put the end of a long wait behind the segment that it has ended."""
-    is_long = call.start.flags & events.POLLED and _last_arrival_after_ns(call, before) > MAX_POLL_GAP_NS
-    return MAX_POLL_GAP_NS if is_long else 0
+def _end_error_ns(call: RankCall, before: Segment) -> int:
+    """Returns how far the end of a long wait may seem to lie behind the segment that it has ended.
+
+    That end is recorded on another stream than the segment's, and a poll may see it later still.
+    """
+    if _last_arrival_after_ns(call, before) <= MAX_POLL_GAP_NS:
+        return 0
+    return MAX_POLL_GAP_NS if call.start.flags & events.POLLED else RESUMED_NS
 
 
 def _last_arrival_after_ns(call: RankCall, before: Segment) -> int:
