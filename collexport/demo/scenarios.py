@@ -9,7 +9,7 @@ FAULTY_RANK = 2
 
 
 @dataclass(frozen=True)
-class Scenario:
+class DemoScenario:
     description: str
     fault: str  # This names a class in `faults`, a module that only the ranks import.
     expected: tuple[Kind, tuple[int, ...], Cause] | None
@@ -20,13 +20,13 @@ class Scenario:
         return found == [self.expected] if self.expected else not found and report.state == "healthy"
 
 
-def _one_rank(description: str, fault: str, cause: Cause, kind: Kind = "straggler") -> Scenario:
-    return Scenario(f"rank {FAULTY_RANK} {description}", fault, (kind, (FAULTY_RANK,), cause))
+def _one_rank(description: str, fault: str, cause: Cause, kind: Kind = "straggler") -> DemoScenario:
+    return DemoScenario(f"rank {FAULTY_RANK} {description}", fault, (kind, (FAULTY_RANK,), cause))
 
 
 SCENARIOS = {
     "gc": _one_rank("keeps many cyclic objects", "KeepsAGraph", "gc"),
-    "rotating": Scenario(
+    "rotating": DemoScenario(
         "each rank collects garbage on other steps", "CollectsInTurn", ("rotating", (), "gc")
     ),
     "loader": _one_rank("has a slow DataLoader", "ReadsSlowly", "data_loading"),
@@ -36,10 +36,10 @@ SCENARIOS = {
     "compile": _one_rank("recompiles again and again", "Recompiles", "compiling"),
     "checkpoint": _one_rank("saves a checkpoint every few steps", "Checkpoints", "checkpoint"),
     "compute": _one_rank("computes statistics in each step", "Computes", "compute"),
-    "uneven": Scenario(
+    "uneven": DemoScenario(
         "a different rank has the longest batch in each step", "HasUnevenBatches", ("rotating", (), "compute")
     ),
-    "link": Scenario(
+    "link": DemoScenario(
         f"rank {FAULTY_RANK}'s link becomes slow",
         "LosesBandwidth",
         ("slow_transfer", (), "unknown"),
@@ -47,5 +47,5 @@ SCENARIOS = {
     ),
     "hang": _one_rank("waits for a server that does not answer", "UploadsForEver", "blocked", "hang"),
     "mismatch": _one_rank("once sums integers and the others floats", "SumsIntegers", "unknown", "mismatch"),
-    "healthy": Scenario("nothing is wrong", "Fault", None),
+    "healthy": DemoScenario("nothing is wrong", "Fault", None),
 }

@@ -17,7 +17,7 @@ MAX_SINGLED_OUT = 8
 
 
 @dataclass(frozen=True)
-class Row:
+class HeatMapRow:
     """The shares of time that one rank, or a range of ranks, has cost the job."""
 
     label: str
@@ -30,8 +30,8 @@ class Row:
 
 @dataclass(frozen=True)
 class HeatMap:
-    singled_out: list[Row]  # empty if `rows` has one for each rank
-    rows: list[Row]
+    singled_out: list[HeatMapRow]  # empty if `rows` has one for each rank
+    rows: list[HeatMapRow]
     states: list[State]  # for each column; empty for a table
     times: list[str]  # at which each column begins, and the last one ends
     column_seconds: float
@@ -56,11 +56,11 @@ def heat_map(report: Report, history: LostTimeHistory | None, max_rows: int) -> 
         r: f.lost_seconds for f in report.findings if f.kind == "hang" and not f.cleared for r in f.ranks
     }
 
-    def row(ranks: range) -> Row:
+    def row(ranks: range) -> HeatMapRow:
         own = [history.lost_ns[rank] for rank in ranks if rank in history.lost_ns]
         lost_ns = [sum(column) for column in zip(*own, strict=True)] or [0.0] * count
         hung_ns = max(hung_seconds.get(rank, 0) for rank in ranks) * SECOND_NS
-        return Row(
+        return HeatMapRow(
             label=f"rank {ranks[0]}" if len(ranks) == 1 else f"{ranks[0]}-{ranks[-1]}",
             node=nodes.get(ranks[0], "") if len(ranks) == 1 else "",
             is_culprit=len(ranks) == 1 and ranks[0] in culprits,

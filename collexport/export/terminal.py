@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from collexport.export.heat_map import LEVELS, HeatMap, Row, level
+from collexport.export.heat_map import LEVELS, HeatMap, HeatMapRow, level
 from collexport.export.text import printable
 from collexport.report import Finding, Report
 
@@ -87,7 +87,7 @@ def _heat_table(heat: HeatMap, width: int) -> Table:
     return table
 
 
-def _cell(row: Row, columns: Sequence[int]) -> tuple[str, str]:
+def _cell(row: HeatMapRow, columns: Sequence[int]) -> tuple[str, str]:
     if columns[-1] >= len(row.cells) - row.awaited:
         return _AWAITED
     known = [share for column in columns if (share := row.cells[column]) is not None]

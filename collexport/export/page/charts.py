@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from collexport.analysis.example_collective import Arrivals
 from collexport.analysis.lost_time_history import LostTimeHistory
-from collexport.export.heat_map import HeatMap, Row, level, time_at
+from collexport.export.heat_map import HeatMap, HeatMapRow, level, time_at
 from collexport.export.text import duration
 from collexport.protocol.events import SECOND_NS
 from collexport.report import Report
@@ -51,7 +51,7 @@ def state_bars(heat: HeatMap) -> Iterator[Bar]:
         yield Bar(f"state {state}", begin / count, end / count, f"{state}, {_period(heat, begin, end)}")
 
 
-def loss_bars(heat: HeatMap, row: Row) -> Iterator[Bar]:
+def loss_bars(heat: HeatMap, row: HeatMapRow) -> Iterator[Bar]:
     count = len(row.cells)
     for colour, begin, end in _runs(["" if share is None else f"l{level(share)}" for share in row.cells]):
         if colour:

@@ -19,7 +19,7 @@ from collexport.hub.jobs.ranks import (
     IN_TRANSIT_NS,
     NOT_REPORTING_NS,
     SILENT_NS,
-    RankExit,
+    DetectedExit,
     RankTracker,
     TrackedRank,
 )
@@ -175,7 +175,7 @@ class Job:
         """End the run, whether or not its ranks have reported their exits."""
         for tracked in self.ranks.values():
             if tracked.is_present:
-                self._note_gone(RankExit(tracked, tracked.closed_ns or self.last_seen_ns, None), now_ns)
+                self._note_gone(DetectedExit(tracked, tracked.closed_ns or self.last_seen_ns, None), now_ns)
 
     def tick(self, now_ns: int) -> list[Collective]:
         """Analyse what has arrived and renew the report. Returns the newly finalized collectives."""
@@ -234,7 +234,7 @@ class Job:
         until_ns = self._watermark_ns(now_ns)
         return Tick(now_ns, datetime.now(), self.ranks.reporting(now_ns), until_ns, silent, exits_known)
 
-    def _note_gone(self, gone: RankExit, now_ns: int) -> None:
+    def _note_gone(self, gone: DetectedExit, now_ns: int) -> None:
         gone.tracked.is_gone = True
         if batch := gone.tracked.unsent(now_ns):
             self.analyzer.ingest(BatchReceived(batch))

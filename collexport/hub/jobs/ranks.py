@@ -93,7 +93,7 @@ def _without_events(batch: Batch, position: int, dropped: int) -> Batch:
     return Batch(**fields, position=position, dropped=dropped, columns=[()] * len(Event._fields))
 
 
-class RankExit(NamedTuple):
+class DetectedExit(NamedTuple):
     tracked: TrackedRank
     time_ns: int
     exit_code: int | None
@@ -130,7 +130,7 @@ class RankTracker(dict[int, TrackedRank]):
         """Ranks cannot get through just now, so one that has closed its connection may well be alive."""
         self._cut_off_ns = now_ns
 
-    def look_for_exits(self, now_ns: int, followed_ns: int) -> tuple[list[RankExit], bool]:
+    def look_for_exits(self, now_ns: int, followed_ns: int) -> tuple[list[DetectedExit], bool]:
         """Return the new exits, and False while a closed connection may still be a reconnection.
 
         `followed_ns` is when `collexport run` last reached the hub, which shows that a proxy was up.
@@ -142,10 +142,10 @@ class RankTracker(dict[int, TrackedRank]):
             if tracked.is_gone:
                 continue
             if tracked.local is not None and tracked.local.gone_ns is not None:
-                gone.append(RankExit(tracked, tracked.local.gone_ns, tracked.local.exit_code))
+                gone.append(DetectedExit(tracked, tracked.local.gone_ns, tracked.local.exit_code))
             elif tracked.closed_ns is not None and not (tracked.has_pidfd or tracked.has_left):
                 if now_ns - max(tracked.closed_ns, self._cut_off_ns) > SILENT_NS + self._interval_ns:
-                    gone.append(RankExit(tracked, tracked.closed_ns, None))
+                    gone.append(DetectedExit(tracked, tracked.closed_ns, None))
                 else:
                     exits_known = False
         return gone, exits_known

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from collexport.importers.flight_recorder.dump import WORLD, Dump, Entry, GroupConfig, GroupStatus
+from collexport.importers.flight_recorder.dump import WORLD, Dump, DumpEntry, GroupConfig, GroupStatus
 from collexport.importers.trace import MAX_RANKS, Row, operation_named
 from collexport.protocol.events import MILLISECOND_NS, NO_PEER, POINT_TO_POINT, CallMetadata, Operation
 
@@ -73,7 +73,7 @@ def extract_calls(dump: Dump, written_ns: int) -> RankDump:
     )
 
 
-def _trim(calls: _Calls, entries: Sequence[Entry], has_wrapped: bool) -> tuple[_Calls, int | None]:
+def _trim(calls: _Calls, entries: Sequence[DumpEntry], has_wrapped: bool) -> tuple[_Calls, int | None]:
     """Drops old finished calls. Returns the rest, and their `complete_from`."""
     latest = {call.row.group: index for index, call in enumerate(calls) if call.row.peer == NO_PEER}
     # Presumed messages can be checked only by counting them from far back.
@@ -85,11 +85,11 @@ def _trim(calls: _Calls, entries: Sequence[Entry], has_wrapped: bool) -> tuple[_
     return kept, max(0, len(kept) - most) if has_wrapped or len(calls) > most else None
 
 
-def _has_timed_out(entry: Entry, written_ns: int) -> bool:
+def _has_timed_out(entry: DumpEntry, written_ns: int) -> bool:
     return 0 < entry.timeout_ms * MILLISECOND_NS <= written_ns + FILE_CLOCK_TICK_NS - entry.time_created_ns
 
 
-def _last_wait(entries: Sequence[Entry], calls: _Calls, written_ns: int) -> tuple[int, int] | None:
+def _last_wait(entries: Sequence[DumpEntry], calls: _Calls, written_ns: int) -> tuple[int, int] | None:
     """An entry has the group's original timeout, which the job may have shortened since."""
     unfinished = takewhile(lambda call: call.row.end_ns is None, reversed(calls))
     if not (waiting := [entries[c.row.description.id - 1] for c in unfinished if c.row.description]):
@@ -119,7 +119,7 @@ def _statuses(dump: Dump) -> dict[str, GroupStatus]:
     return {names[number]: status for number, status in dump.pg_status.items() if number in names}
 
 
-def _with_batches_as_messages(entries: Sequence[Entry]) -> list[Entry]:
+def _with_batches_as_messages(entries: Sequence[DumpEntry]) -> list[DumpEntry]:
     """The entry that ends a batch of messages passes for a collective, with the number of the one before."""
     numbers = {_sequence_ids(entry) for entry in entries if entry.is_p2p}
     # The messages of the first entry may have left the ring.
@@ -132,11 +132,11 @@ def _with_batches_as_messages(entries: Sequence[Entry]) -> list[Entry]:
     ]
 
 
-def _sequence_ids(entry: Entry) -> tuple[str, int, int]:
+def _sequence_ids(entry: DumpEntry) -> tuple[str, int, int]:
     return entry.process_group[0], entry.collective_seq_id, entry.p2p_seq_id
 
 
-def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterator[DumpedCall]:
+def _calls(entries: Sequence[DumpEntry], statuses: dict[str, GroupStatus]) -> Iterator[DumpedCall]:
     # The calls of a batch share its number, and only its last entry ever changes its state.
     batches = {_call_key(entry): entry for entry in entries}
     finished = _finished(entries, batches, statuses)
@@ -163,7 +163,7 @@ def _calls(entries: Sequence[Entry], statuses: dict[str, GroupStatus]) -> Iterat
 
 
 def _finished(
-    entries: Sequence[Entry], batches: dict[_CallKey, Entry], statuses: dict[str, GroupStatus]
+    entries: Sequence[DumpEntry], batches: dict[_CallKey, DumpEntry], statuses: dict[str, GroupStatus]
 ) -> set[_CallKey]:
     finished = {key for key, entry in batches.items() if entry.state == "completed"}
     # A backend that does not report completion only retires its entries, as the others do after a failure.
@@ -183,19 +183,19 @@ def _finished(
     }
 
 
-def _call_key(entry: Entry) -> _CallKey:
+def _call_key(entry: DumpEntry) -> _CallKey:
     return entry.process_group[0], entry.is_p2p, entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id
 
 
-def _is_gloo(entry: Entry) -> bool:
+def _is_gloo(entry: DumpEntry) -> bool:
     return entry.profiling_name.startswith("gloo")
 
 
-def _is_nccl2(entry: Entry) -> bool:
+def _is_nccl2(entry: DumpEntry) -> bool:
     return entry.profiling_name.startswith(("nccl2:", "nccl-lazy:"))
 
 
-def _metadata(entry: Entry, id: int) -> CallMetadata:
+def _metadata(entry: DumpEntry, id: int) -> CallMetadata:
     description = CallMetadata(id, entry.profiling_name, thread=entry.thread_name, site=entry.site)
     if _SAME_INPUTS.search(entry.profiling_name):
         return description._replace(dtypes=tuple(dict.fromkeys(entry.input_dtypes)), shapes=entry.input_sizes)

@@ -26,7 +26,7 @@ class NewerFormat(UnreadableInput):
     """This ends the whole import, whereas a damaged dump is only left out."""
 
 
-class Entry(BaseModel):
+class DumpEntry(BaseModel):
     record_id: Count = 0
     process_group: tuple[str, str]  # the group's name and description
     pg_id: int | None = None  # the group's number on this rank
@@ -80,7 +80,7 @@ class Dump(BaseModel):
     version: str
     pg_config: dict[str, GroupConfig] = {}  # by name
     pg_status: dict[int, GroupStatus] = {}  # by the number on this rank
-    entries: list[Entry] = []
+    entries: list[DumpEntry] = []
 
 
 def is_dump(path: Path) -> bool:
