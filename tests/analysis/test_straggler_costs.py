@@ -94,6 +94,24 @@ def test_a_transfer_that_hides_behind_the_fault_limits_the_gain():
     assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.03)
 
 
+def test_a_late_rank_that_need_not_wait_itself_has_not_made_up_its_delay():
+    def program(fault):
+        @steps(20)
+        def step(rank, number):
+            fault(rank, number)
+            handle = rank.issue()
+            rank.work(0.002)  # which hides the transfer from the last rank
+            yield from rank.wait(handle)
+            rank.work(0.1)
+            yield from rank.collective()
+
+        return step
+
+    slow, fixed = Watched(program(sleeps(0.06, 2)), noise=0), Played(program(nothing), noise=0)
+    assert slow.ever_found() == {("straggler", (2,), "blocked")}
+    assert slow.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.02)
+
+
 def test_the_ranks_of_a_slow_node_are_one_finding():
     slow = Watched(ddp(sleeps(0.02, *range(8, 16)), 25), size=32, noise=0.05)
     fixed = Played(ddp(nothing, 25), size=32, noise=0.05)

@@ -77,6 +77,9 @@ class DelayAttribution:
                     yield from self._own_delays(segment, peer_set, own_ns)
                 if segment.balance.excess_ns:
                     yield self._stage_delay(segment, peer_set)
+                # If its peers had to wait, the rank is level with them without having made up any time.
+                if peer_set and any(peer.wait.blocker is not Blocker.NONE for peer in peer_set.members):
+                    lateness_ns = float("inf")
             if segment.wait.blocker is not Blocker.NONE:
                 on_path, lateness_ns = segment.wait.blocker is Blocker.LAST_ARRIVAL, float("inf")
 
