@@ -118,7 +118,7 @@ class Analyzer:
         report = self._report(tick, failures)
         if self._lost_time is not None and not self._had_ended:
             self._lost_time.add_delays(stragglers, collectives, tick.now_ns)
-            self._lost_time.add_state(report.state, tick)
+            self._lost_time.add_report(report, tick)
         self._had_ended = report.state in ENDED_STATES
         self._record(tick)
         return Snapshot(

@@ -10,7 +10,7 @@ from collexport.analysis.inputs import Tick
 from collexport.analysis.stragglers.detector import StragglerDetector
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.protocol.events import SECOND_NS
-from collexport.report import State
+from collexport.report import Report, State
 
 COLUMNS = 120
 # Columns double in length as the job goes on. Live, they stop at 16 minutes in all, or at two windows.
@@ -54,9 +54,9 @@ class LostTimeHistory:
         self._totals, self.analysed_ns = dict(detector.caused_delay_ns), until_ns
         self.costliest.add(analysed, begin_ns if self.is_whole else until_ns - detector.window_ns)
 
-    def add_state(self, state: State, tick: Tick) -> None:
+    def add_report(self, report: Report, tick: Tick) -> None:
         """Call this after `add_delays` for the same moment."""
-        self.now = tick.now
+        self.now, state = tick.now, report.state
         if self.begin_ns is not None:
             self.states += [state] * ((self.now_ns - self.begin_ns) // self.column_ns + 1 - len(self.states))
             self.states[-1] = _most_severe([self.states[-1], state])

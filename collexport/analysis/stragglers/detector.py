@@ -88,6 +88,11 @@ class StragglerDetector:
     def window_ns(self) -> int:
         return max(int(self._job.window_seconds * SECOND_NS), STEPS_IN_WINDOW * self._path.step_ns)
 
+    @property
+    def followed(self) -> Collection[int]:
+        """These ranks' events are all analysed. Of the others, only delays on the critical path are seen."""
+        return self._path.followed or self.ranks.keys()
+
     def waited_ns(self) -> dict[int, int]:
         """Returns how long each rank has waited for others to arrive."""
         return {rank: ingest.timeline.waited_ns for rank, ingest in self.ranks.items()}
