@@ -1,35 +1,49 @@
 """How often the verdict is right: `python -m benchmarks.accuracy PART [--faulty N] [--healthy N]`.
 
+`recorded` replays stored runs of `real`. `shared` simulates jobs in which many ranks are late.
 `excerpts` and `slices` are simulated jobs that make more events than the analysis may take.
 Each run is made from its number, so `--first N --faulty 1` repeats one.
 """
 
 import argparse
+from functools import partial
+from pathlib import Path
 
-from benchmarks import real_runs, simulated_runs
+from benchmarks import real_runs, recorded_runs, simulated_runs
 from benchmarks.scores import table
 
-PARTS = {
-    "real": (real_runs, 112, 8),
-    "simulated": (simulated_runs, 240, 1000),
-    "excerpts": (simulated_runs, 52, 50, simulated_runs.EXCERPTS),
-    "slices": (simulated_runs, 52, 50, simulated_runs.SLICES),
-}
+
+def simulated(load, faulty, healthy):
+    return [
+        (partial(simulated_runs.faulty, load=load), faulty),
+        (partial(simulated_runs.healthy, load=load), healthy),
+    ]
+
+
+def parts(keep):
+    """Each part has a function for a faulty run and one for a healthy run, each with its count."""
+    stored = recorded_runs
+    return {
+        "real": [(partial(real_runs.faulty, keep=keep), 112), (partial(real_runs.healthy, keep=keep), 8)],
+        "recorded": [(stored.faulty, len(stored.FAULTY)), (stored.healthy, len(stored.HEALTHY))],
+        "simulated": simulated(simulated_runs.WHOLE, 240, 1000),
+        "shared": [(simulated_runs.shared, 200)],
+        "excerpts": simulated(simulated_runs.EXCERPTS, 52, 50),
+        "slices": simulated(simulated_runs.SLICES, 52, 50),
+    }
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("part", choices=parts(None))
     parser.add_argument("--faulty", type=int, help="runs with a planted fault")
     parser.add_argument("--healthy", type=int, help="runs without; a real one lasts four minutes")
     parser.add_argument("--first", type=int, default=0, help="the number of the first run")
+    parser.add_argument("--keep", type=Path, help="a folder for the recordings of real runs")
     options = parser.parse_args()
-    runs, faulty, healthy, *how = PARTS[options.part]
-    outcomes = []
-    for run, given, default in (
-        (runs.faulty, options.faulty, faulty),
-        (runs.healthy, options.healthy, healthy),
-    ):
-        for number in range(options.first, options.first + (default if given is None else given)):
-            outcomes.append(run(number, *how))
+    outcomes, counts = [], (options.faulty, options.healthy)
+    for (run, default), given in zip(parts(options.keep)[options.part], counts, strict=False):
+        for number in range(options.first, default if given is None else options.first + given):
+            outcomes.append(run(number))
             print(f"{number:4} {outcomes[-1]}", flush=True)
     print(f"\n{table(outcomes)}")

@@ -1,7 +1,9 @@
 """Four-rank gloo jobs for the accuracy benchmark. Each runs with and without its fault."""
 
+import json
 import os
 import random
+import shutil
 import tempfile
 import time
 from collections import defaultdict
@@ -34,18 +36,19 @@ STRAGGLERS = {
 FAULTS = [*STRAGGLERS, "slow stage", "two culprits", "rotating gc", "rotating compute", "slow link"]
 
 
-def faulty(number):
+def faulty(number, keep=None):
     chance, fault = random.Random(number), FAULTS[number % len(FAULTS)]
     shape, planted, expected = _plan(fault, chance)
     in_turns = fault == "comes and goes"
     is_late = fault == "slow link" or chance.random() < 0.5
-    with _running(shape, *planted, fault=not is_late) as job:
+    kept = keep and keep / f"faulty-{number}"
+    with _running(shape, *planted, fault=not is_late, kept=kept) as job:
         without = _watch(job, WITHOUT_SECONDS) if is_late else None
         during = _watch(job, 4 * TURN_SECONDS + 4 if in_turns else WITH_SECONDS, True, in_turns)
         baselines = _baselines(job.folder, during.began)
         without = without or _watch(job, WITHOUT_SECONDS)
         steps = _steps(job)
-    return Outcome(
+    outcome = Outcome(
         fault,
         f"{shape} with {' '.join(planted)}, {'late' if is_late else 'from the start'}",
         expected,
@@ -59,14 +62,16 @@ def faulty(number):
         baselines=baselines,
         stolen=max(during.stolen, without.stolen),
     )
+    return _with_truth(outcome, during, kept)
 
 
-def healthy(number):
+def healthy(number, keep=None):
     shape = SHAPES[number % len(SHAPES)]
-    with _running(shape, fault=False) as job:
+    kept = keep and keep / f"healthy-{number}"
+    with _running(shape, fault=False, kept=kept) as job:
         period = _watch(job, HEALTHY_SECONDS)
         steps = _steps(job)
-    return Outcome(
+    outcome = Outcome(
         "none",
         shape,
         expected=set(),
@@ -77,6 +82,16 @@ def healthy(number):
         predicted=period.report["lost_fraction"],
         gained=largest_chance_gain(steps),
     )
+    return _with_truth(outcome, period, kept)
+
+
+def _with_truth(outcome, period, kept):
+    """Notes beside a kept recording what `recorded_runs` must find in it."""
+    if kept:
+        truth = {"fault": outcome.fault, "job": outcome.job, "expected": sorted(outcome.expected)}
+        times = {"began_ns": int(period.began * 1e9), "ended_ns": int(period.ended * 1e9)}
+        (kept / "truth.json").write_text(json.dumps(truth | {"gained": round(outcome.gained, 3)} | times))
+    return outcome
 
 
 def largest_chance_gain(steps):
@@ -134,7 +149,7 @@ class _Period:
 
 
 @contextmanager
-def _running(*arguments, fault):
+def _running(*arguments, fault, kept):
     with tempfile.TemporaryDirectory() as folder:
         if fault:
             Path(folder, "fault").touch()
@@ -142,6 +157,8 @@ def _running(*arguments, fault):
         try:
             wait_for(lambda: _steps(job), lambda: f"the first step:\n{job.log}")
             yield job
+            if kept:
+                shutil.copytree(next((job.folder / "recordings").iterdir()), kept)
         finally:
             job.kill()
 

@@ -12,6 +12,7 @@ from tests.simulation.watching import Played, Watched
 
 SHAPES = [*shapes.SHAPES, functools.partial(shapes.pipelined, microbatches=4), shapes.three_dimensions]
 FAULTS = ["gc", *faults.DOINGS, "slow node", "slow stage", "two culprits", "rotating gc", "slow link"]
+SHARED_FAULTS = ["noisy", "stumbling", "alike in waste", "slow loaders", "mostly slow"]
 STEPS = 40
 FIRST_FAULTY_STEP = 10
 
@@ -120,6 +121,41 @@ def healthy(number, load=WHOLE):
         last.state,
         None,
         last.lost_fraction,
+    )
+
+
+def shared(number):
+    """In these jobs many ranks are late, in turn or together. Their steps take up to 16 s."""
+    chance, name = random.Random(number), SHARED_FAULTS[number % len(SHARED_FAULTS)]
+    size, step_seconds = chance.choice([2, 4, 4, 8, 16]), 2 ** chance.uniform(-2, 4)
+    shape, seconds = chance.choice(shapes.SHAPES[:4]), chance.uniform(0.3, 1) * step_seconds
+    cause, most = chance.choice(["data_loading", "checkpoint"]), tuple(range(max(1, size // 4), size))
+    fault = {
+        "noisy": faults.varies(seconds / 4),
+        "stumbling": faults.stumbles(seconds, chance.uniform(0.02, 0.2)),
+        "alike in waste": faults.varies(seconds, cause, sigma=0.2),
+        "slow loaders": faults.prefetches(
+            lambda rank: 2 * (step_seconds + seconds) * rank.random.uniform(0.9, 1.1)
+        ),
+        "mostly slow": faults.spends(cause, seconds, *most),
+    }[name]
+    slow, cured = (
+        shape(f, max(45, STEPS * step_seconds), scale=10 * step_seconds) for f in (fault, faults.nothing)
+    )
+    watched, has_culprits = Watched(slow, size, seed=number), name == "mostly slow"
+    expected = {("straggler", most, cause)} if has_culprits else set()
+    # Any of them may get a `rotating` finding, which names no rank.
+    return Outcome(
+        name,
+        f"{shape.__name__} of {size} ranks, with steps of {step_seconds:.1f} s",
+        expected,
+        {found for found in watched.ever_found() if found[1]},
+        {(f.kind, f.ranks, f.cause) for f in watched.last.findings if f.ranks},
+        watched.seconds,
+        watched.last.state,
+        next(iter(watched.seconds_with_finding()), None),
+        predicted(watched.last.to_dict(), expected),
+        Played(cured, size).gain_over(watched) * has_culprits,
     )
 
 

@@ -10,6 +10,8 @@ pytestmark = [pytest.mark.job, pytest.mark.parallel]
 BRIEF_RUNS = {
     "accuracy real --faulty 1 --healthy 0": "\n| ",
     "accuracy simulated --faulty 1 --healthy 1": "\n| ",
+    "accuracy recorded --faulty 1 --healthy 0": "\n| ",
+    "accuracy shared --faulty 1": "Healthy: 0 of 1 ",
     "analyze 3000": "peak memory",
     "hub --ranks 8 --sound-seconds 4 --seconds 2": "ranks: 8",
     "overhead steps --rounds 1": "\n  python ",

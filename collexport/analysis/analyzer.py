@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 
 from collexport.analysis import rank_metadata
 from collexport.analysis.counters import Counters
@@ -23,10 +24,12 @@ from collexport.analysis.inputs import (
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.network_findings import NetworkFindings
 from collexport.analysis.rank_metadata import Nodes, ProbeErrors
+from collexport.analysis.rank_names import who
 from collexport.analysis.snapshot import Snapshot
+from collexport.analysis.state import Evidence, decide
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.protocol.events import SECOND_NS, Batch, Device, JobInfo, RankIdentity
-from collexport.report import ENDED_STATES, Report, timestamp
+from collexport.report import ENDED_STATES, Report, State, timestamp
 
 # Ranks do not leave at quite the same moment. The straggler verdict is kept for this long after the first.
 LEAVING_NS = 5 * SECOND_NS
@@ -49,6 +52,7 @@ class Analyzer:
     ) -> None:
         self.job = job
         self.run_id = run_id
+        self.state: State = "starting"
         self.notes: tuple[str, ...] = ()
         self.received_until_ns: dict[int, int] = {}  # by rank, on the common clock
         self._lost_time = lost_time
@@ -63,6 +67,7 @@ class Analyzer:
         self._devices: dict[int, Device] = {}
         self._downsampling_note: str | None = None
         self._slow: StragglerVerdict | None = None
+        self._absent = ""
         self._had_ended = False
 
     @property
@@ -171,23 +176,47 @@ class Analyzer:
         source = self.identify(batch.source)
         return batch if source is batch.source else replace(batch, source=source)
 
+    def _describe_absent(self, tick: Tick) -> str:
+        size, heard = self.job.world_size, self._counters.ranks
+        if tick.reporting >= size or tick.whole_until_ns is None:
+            return ""
+        absent = sorted(
+            {*tick.silent, *self.unmonitored, *self._failures.exits, *set(range(size)).difference(heard)}
+        )
+        whom = who(absent, (heard[rank].info.node for rank in absent if rank in heard))
+        return f"only {tick.reporting} of {size} ranks report" + f": nothing comes from {whom}" * bool(absent)
+
     def _report(self, tick: Tick, failures: FailureVerdict) -> Report:
+        def date_of(time_ns: int) -> str:
+            return timestamp(tick.now - timedelta(seconds=(tick.now_ns - time_ns) / SECOND_NS))
+
         now, window_ns = timestamp(tick.now), self._stragglers.window_ns
         # The report of a job that has ended keeps the last verdict on its stragglers.
         left_ns = min((rank_exit.time_ns for rank_exit in self.exits), default=None)
         has_ended = failures.state in ENDED_STATES
         if self._slow is None or not (has_ended or (left_ns and tick.now_ns - left_ns < LEAVING_NS)):
-            self._slow = self._stragglers.verdict(now, tick.reporting)
+            self._slow = self._stragglers.verdict(date_of)
+            self._absent = self._describe_absent(tick)
 
-        network = self._network.findings(now)
-        found = failures.findings + self._slow.findings
+        slow, network = self._slow, self._network.findings(now)
+        found = failures.findings + slow.findings
         findings = (*(rank_metadata.with_devices(finding, self._devices) for finding in found), *network)
-        state, summary = self._slow.state, self._slow.summary
-        if failures.state is not None and not (failures.state == "healthy" and state == "degraded"):
-            state, summary = failures.state, failures.summary
-        if failures.findings or (network and not has_ended):
+        lost_fraction = max([slow.lost_fraction, *(finding.lost_fraction for finding in findings)])
+        is_expected = failures.state == "healthy"
+        evidence = Evidence(
+            findings=findings,
+            lost_fraction=lost_fraction,
+            min_lost_fraction=self.job.min_lost_fraction,
+            stopped=None if failures.state is None or is_expected else (failures.state, failures.summary),
+            missing=slow.missing or self._absent or ("" if is_expected else slow.idle),
+            too_early="" if is_expected else slow.too_early,
+            blind_spot=slow.blind_spot,
+            expected_wait=failures.summary if is_expected else "",
+        )
+        state, summary = decide(evidence, self.state)
+        self.state = state
+        if failures.findings:
             summary = findings[0].summary
-            state = state if has_ended or state == "hung" else "degraded"
         elif findings and has_ended:
             summary += f"; until then, {findings[0].summary}"
         ranks = self._counters.ranks
@@ -202,7 +231,7 @@ class Analyzer:
             world_size=self.job.world_size,
             ranks_reporting=len(ranks) if state == "finished" else tick.reporting,
             window_seconds=round(window_ns / SECOND_NS, 3),
-            lost_fraction=max([self._slow.lost_fraction, *(finding.lost_fraction for finding in findings)]),
+            lost_fraction=lost_fraction,
             findings=findings,
             ranks=tuple(ranks[rank].info for rank in sorted(ranks)),
             notes=(*self.notes, *filter(None, [self._downsampling_note]), *gaps),

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from collexport.analysis.counters import Counters
 from collexport.analysis.failures.offline_hangs import HangVerdict
 from collexport.analysis.lost_time_history import COLUMNS, LostTimeHistory
+from collexport.analysis.state import Evidence, decide
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.protocol.events import SECOND_NS, Batch, JobInfo
-from collexport.report import Finding, RankInfo, Report, State
+from collexport.report import Finding, RankInfo, Report
 
 # The suspects for a what-if are chosen this many times. Each time goes through all delays so far.
 SUSPECT_CHOICES = 24
@@ -35,7 +36,7 @@ def find_stragglers(
             and detector.update_suspects()
         ):
             chosen_ns = until_ns
-    return detector.verdict(now, len(detector.ranks))
+    return detector.verdict(lambda time_ns: now)
 
 
 def report(
@@ -43,17 +44,19 @@ def report(
 ) -> Report:
     """`slow` is None if the trace has no times to go by."""
     findings: tuple[Finding, ...] = stuck.findings + (slow.findings if slow else ())
-    state: State = "hung" if stuck.is_stuck else "degraded"
-    if findings:
-        summary = findings[0].summary
-    elif stuck.doubt or len(ranks) < job.world_size:
-        state, summary = "unknown", stuck.doubt or f"only {len(ranks)} of {job.world_size} ranks left a trace"
-    elif slow is None:
-        state, summary = "healthy", "no rank waits for another; this input says nothing of the job's pace"
-    elif slow.state == "starting":
-        state, summary = "unknown", "the trace has too few steps for a verdict"
-    else:
-        state, summary = slow.state, slow.summary
+    absent = f"only {len(ranks)} of {job.world_size} ranks left a trace" * (len(ranks) < job.world_size)
+    pace = slow or StragglerVerdict()
+    evidence = Evidence(
+        findings=findings,
+        lost_fraction=pace.lost_fraction,
+        min_lost_fraction=job.min_lost_fraction,
+        stopped=("hung", findings[0].summary) if stuck.is_stuck else None,
+        missing=stuck.doubt or absent or pace.missing or pace.idle,
+        too_early=pace.too_early and "the trace has too few steps for a verdict",
+        blind_spot=pace.blind_spot,
+        expected_wait="" if slow else "no rank waits for another; this input says nothing of the job's pace",
+    )
+    state, summary = decide(evidence, previous="healthy")  # so it cannot be starting
     return Report(
         job=job.name,
         generated_at=now,

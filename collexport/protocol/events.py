@@ -158,6 +158,7 @@ class Sample(NamedTuple):
     holder: str | None = None
     holder_where: str | None = None
     device_share: float = 0.0  # the share of the period in which the GPU had work, which hides host delays
+    waits_for_queue: bool = False  # it is blocked on an empty queue, such as that of a loader's workers
 
 
 # `spare` is one of the others on an interface that NCCL uses beside its main one.

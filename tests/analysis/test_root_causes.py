@@ -125,7 +125,7 @@ def test_warm_up_an_evaluation_and_a_checkpoint_on_one_rank_are_no_finding():
     ("collector", "advice"),
     [
         ({}, "collexport.planned_gc(every=200)"),
-        ({"gc_threshold": 0}, "--training.gc_freq"),
+        ({"gc_threshold": 0}, " training.gc_freq in torchtitan's config"),
         ({"gc_planned_every": 5}, "planned_gc(every=5) is in force"),
     ],
 )
@@ -133,3 +133,11 @@ def test_the_remedy_for_gc_fits_how_the_job_collects(collector, advice):
     (finding,) = Watched(ddp(collects(seconds=0.15), seconds=15), **collector).last.findings
     assert advice in finding.remedy
     assert finding.evidence["suggested_every"] == 200  # 0.15 s is then under 1% of the time
+
+
+def test_a_rank_that_loses_as_much_to_gc_as_to_something_else_keeps_one_cause():
+    def fault(rank, step):
+        spends("gc", 0.1, 1)(rank, step)
+        sleeps(rank.random.uniform(0.02, 0.18), 1)(rank, step)
+
+    assert len(Watched(ddp(fault, 60, scale=3)).ever_found()) == 1

@@ -262,7 +262,10 @@ def test_with_a_rank_that_does_not_report_nobody_is_blamed_and_the_job_is_not_he
 
     job = Watched(ddp(fault), silent=[3])
     assert job.ever_found() == set()
-    assert (job.last.state, job.last.summary) == ("unknown", "only 3 of 4 ranks report")
+    assert (job.last.state, job.last.summary) == (
+        "unknown",
+        "only 3 of 4 ranks report: nothing comes from rank 3",
+    )
 
 
 def test_a_job_that_has_stopped_moving_is_not_healthy():

@@ -11,6 +11,7 @@ DOINGS = {
     "blocked": Doing("asleep", where="train.py:60 in upload"),
     "compute": Doing("cpu", where="train.py:50 in histogram"),
 }
+WAITS_FOR_WORKERS = DOINGS["data_loading"]._replace(waits_for_queue=True)
 
 
 def nothing(rank, step):
@@ -41,6 +42,30 @@ def sleeps(seconds, *culprits):
 
 def slows(factor, *culprits):
     return lambda rank, step: setattr(rank, "stall", (factor - 1) * (rank.rank in culprits))
+
+
+def prefetches(batch_seconds, workers=2, depth=2):
+    """Each step takes a batch from a DataLoader whose workers need `batch_seconds(rank)` for each."""
+    ready = {}  # for each rank, when its batches are ready
+
+    def fault(rank, step):
+        times = ready[rank.rank] = ready[rank.rank] if step else []
+        while len(times) <= step + workers * depth:
+            idle_since = times[-workers] if len(times) >= workers else 0
+            times.append(max(idle_since, rank.seconds) + batch_seconds(rank))
+        rank.work(max(0, times[step] - rank.seconds) / (1 + rank.noise / 2), WAITS_FOR_WORKERS)
+
+    return fault
+
+
+def varies(seconds, cause="compute", sigma=1.0):
+    """Each rank takes a random extra time in each step, with a long tail and a median of `seconds`."""
+    return lambda rank, step: rank.work(seconds * rank.random.lognormvariate(0, sigma), DOINGS[cause])
+
+
+def stumbles(seconds, chance, cause="blocked"):
+    """Any rank may lose this same time in any step."""
+    return lambda rank, step: rank.random.random() < chance and spends(cause, seconds, rank.rank)(rank, step)
 
 
 def both(*faults):

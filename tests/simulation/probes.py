@@ -64,7 +64,7 @@ def batches(
             until_ns=clock(begin_ns + batch_ns),
             position=position,
             columns=list(zip(*kept, strict=True)) or [() for _ in Event._fields],
-            groups=list(rank.groups.values()),
+            groups=[rank.all_groups[index] for index in sorted({event.group for event in made})],
             pauses=[p._replace(start_ns=clock(p.start_ns), end_ns=clock(p.end_ns)) for p in pauses[number]],
             dropped=dropped,
             run_queue_ns=run_queue_ns,
@@ -90,5 +90,5 @@ def _samples(rank, begin_ns, until_ns, dense, clock):
         times = (clock(begin_ns), clock(end_ns), dense, spent["cpu"], spent["run_queue"], spent["gil"])
         held = holder, holder and "train.py:20 in summarise"
         busy_share = rank.busy_share(begin_ns, end_ns) if dense else 0.0
-        yield Sample(*times, last.activity, last.where, *held, busy_share)
+        yield Sample(*times, last.activity, last.where, *held, busy_share, last.waits_for_queue)
         begin_ns = end_ns

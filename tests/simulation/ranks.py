@@ -35,6 +35,7 @@ class Doing(NamedTuple):
     activity: str | None = None
     where: str | None = "train.py:40 in step"
     holder: str | None = None
+    waits_for_queue: bool = False
 
 
 COMPUTING = Doing()
@@ -70,7 +71,9 @@ class Rank:
     handles: list = field(default_factory=list)
     pauses: list = field(default_factory=list)
     doings: list = field(default_factory=list)  # with their ends and beginnings; between them it waits
-    groups: dict = field(default_factory=dict)
+    groups: dict = field(default_factory=dict)  # the current ones, by their ranks
+    all_groups: list = field(default_factory=list)
+    generations: Counter = field(default_factory=Counter)
     counts: Counter = field(default_factory=Counter)
 
     @property
@@ -90,6 +93,11 @@ class Rank:
         self.work(seconds, Doing(where=where))
         self.pauses.append(Pause(start_ns, self.now_ns, 2, where))
 
+    def make_group(self, ranks=None):
+        """From now on, calls among these ranks use a new group."""
+        self.generations[ranks] += 1
+        self.groups.pop(ranks, None)
+
     def meet(self, channel, members):
         """Without a call, this is a collective that we do not see."""
         sequence = self.counts[channel]
@@ -105,8 +113,11 @@ class Rank:
 
     def issue(self, operation=Operation.ALLREDUCE, ranks=None, peer=NO_PEER, nbytes=4096, flags=0):
         ranks = tuple(ranks) if isinstance(ranks, list) else ranks
-        group = self.groups.get(ranks) or self.groups.setdefault(ranks, _group(len(self.groups), ranks))
-        channel, members = ranks, ranks or range(self.size)
+        if ranks not in self.groups:
+            self.groups[ranks] = _group(len(self.all_groups), ranks, self.generations[ranks])
+            self.all_groups.append(self.groups[ranks])
+        group = self.groups[ranks]
+        channel, members = group.key, ranks or range(self.size)
         if peer != NO_PEER:
             members = (self.rank, peer) if operation == Operation.SEND else (peer, self.rank)
             channel = (members, "message")
@@ -165,8 +176,10 @@ class Rank:
 
 
 @functools.cache
-def _group(index, ranks):
-    return Group(index, str(ranks), "other" if ranks else "world", ranks)
+def _group(index, ranks, generation):
+    return Group(
+        index, str(ranks) + f"/{generation}" * bool(generation), "other" if ranks else "world", ranks
+    )
 
 
 def steps(seconds):

@@ -84,7 +84,8 @@ class EventStore:
         batch, rank = received.batch, received.batch.source.rank
         buffer = self.buffers[rank]
         groups = [self._groups.setdefault((*g[:3], g.unseen), g) for g in batch.groups]
-        buffer.groups.update((group.index_on_rank, group) for group in groups)
+        for group in groups:
+            buffer.groups[group.index_on_rank] = group
         waited_ns = self.waits[rank].count(batch.until_ns + received.offset_ns)
         seen = max(0, self._positions.get(rank, 0) - batch.position)
         self._positions[rank] = max(self._positions.get(rank, 0), batch.end_position)

@@ -2,17 +2,22 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from collexport.analysis.inputs import SampledEvents
+from collexport.analysis.rank_names import agree, rank_list
+from collexport.analysis.stragglers import thresholds
 from collexport.analysis.stragglers.attribution.baseline import PeerComparison
 from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayAttribution
-from collexport.analysis.stragglers.attribution.pipeline_stages import StageComparison
+from collexport.analysis.stragglers.attribution.pipeline_stages import MIN_PERIOD_NS, StageComparison
+from collexport.analysis.stragglers.attribution.prefetching import QueueWaits
+from collexport.analysis.stragglers.attribution.slow_majority import SlowMajority
+from collexport.analysis.stragglers.attribution.wait_shares import WaitShares
 from collexport.analysis.stragglers.attribution.what_if import Scenario, ScenarioOrRanks, WhatIf
 from collexport.analysis.stragglers.detection.debounce import Debouncer
-from collexport.analysis.stragglers.detection.delay_history import DelayHistory
-from collexport.analysis.stragglers.detection.delay_stats import REMEMBERED_WINDOWS, Window
+from collexport.analysis.stragglers.detection.delay_history import DelayHistory, bucket_ns
+from collexport.analysis.stragglers.detection.delay_stats import Window
 from collexport.analysis.stragglers.detection.messages import MessageContext
 from collexport.analysis.stragglers.detection.rules import StragglerRules
 from collexport.analysis.stragglers.detection.suspects import choose_suspects
@@ -24,17 +29,13 @@ from collexport.analysis.stragglers.graph.ingest import RankIngest
 from collexport.analysis.stragglers.graph.matching import Collective, Matcher
 from collexport.analysis.stragglers.graph.steps import STEPS_IN_WINDOW
 from collexport.protocol.events import SECOND_NS, Batch, JobInfo
-from collexport.report import Cause, Finding, State
+from collexport.report import Cause, Finding
 
-# There is no verdict until the job has been observed for this long, or for a quarter of a window.
-WARM_UP_NS = 3 * SECOND_NS
-# A job is called healthy only if this much of its critical path could be compared between ranks.
-MIN_COMPARED_SHARE = 0.5
 # How long after the path has passed a collective its missing calls may still come.
 UNMATCHED_NS = 30 * SECOND_NS
 MAX_UNEXPORTED = 100_000
 # In an offline analysis there is no hurry, and a job's first steps may be this long.
-LONG_STEP_SECONDS = 120
+LONG_STEP_NS = 120 * SECOND_NS
 # Comparing pipeline stages takes this many times as long as finalizing the path.
 PIPELINE_SLICES = 3
 
@@ -51,10 +52,14 @@ class Focus(NamedTuple):
 
 @dataclass(frozen=True)
 class StragglerVerdict:
-    findings: tuple[Finding, ...]
-    state: State
-    summary: str
-    lost_fraction: float
+    """The texts are reasons why the job may not be healthy even without a finding, as in `Evidence`."""
+
+    findings: tuple[Finding, ...] = ()
+    lost_fraction: float = 0.0
+    missing: str = ""
+    too_early: str = ""
+    blind_spot: str = ""
+    idle: str = ""
 
 
 class StragglerDetector:
@@ -68,10 +73,14 @@ class StragglerDetector:
         self.densely_sampled: set[int] = set()  # the ranks whose threads should be sampled often
         self._suspects: list[int] = []
         self._matcher = Matcher(job.world_size)
-        first_timeout_ns = int(min(LONG_STEP_SECONDS, job.window_seconds / 3) * SECOND_NS)
+        first_timeout_ns = min(LONG_STEP_NS, int(job.window_seconds * SECOND_NS / 3))
         self._path = CriticalPath(first_timeout_ns if is_offline else 0)
         self._history = DelayHistory()
         self._expected_waits = ExpectedWaits()
+        self._wait_shares = WaitShares(self._expected_waits)
+        self._majority = SlowMajority()
+        self._queue_waits = QueueWaits()
+        self._fast_loaders: set[int] = set()  # these ranks, if they are a minority
         self._stages = StageComparison()
         self._masked_work = MaskedWork()
         self._hidden_pauses = HiddenPauses()
@@ -105,6 +114,7 @@ class StragglerDetector:
         if (dropped_at_ns := self.ranks[rank].dropped_at_ns) is not None:
             self._drops_ns[rank] = dropped_at_ns
         self._history.note_scheduling(batch, batch.until_ns + offset_ns)
+        self._queue_waits.add(batch, batch.until_ns + offset_ns)
 
     def add_sampled(self, sampled: SampledEvents) -> None:
         """Takes the events that downsampling has chosen. Meanwhile, `add` gets only summaries."""
@@ -138,7 +148,9 @@ class StragglerDetector:
             elif part.path:
                 self._analyse(part, since_ns)
         window_ns = self.window_ns
-        self._history.forget(self._until_ns - window_ns, self._until_ns - REMEMBERED_WINDOWS * window_ns)
+        remembered_ns = self._until_ns - thresholds.REMEMBERED_WINDOWS * window_ns
+        self._history.forget(self._until_ns - window_ns, remembered_ns)
+        self._queue_waits.forget(remembered_ns)
         self._matcher.forget((self._path.finalized_ns or 0) - UNMATCHED_NS - self._path.timeout_ns)
 
         analysed = []
@@ -152,27 +164,33 @@ class StragglerDetector:
         rest, self._completed = self._completed, deque(maxlen=MAX_UNEXPORTED)
         return [collective for collective in rest if collective.plausible]
 
-    def verdict(self, now: str, ranks_reporting: int) -> StragglerVerdict:
-        """Returns the verdict as of the latest `advance`."""
-        if (stats := self._window_stats()) is None:
-            return StragglerVerdict((), *self._state(None, 0.0, ranks_reporting), 0.0)
+    def verdict(self, date_of: Callable[[int], str]) -> StragglerVerdict:
+        """Returns the verdict as of the latest `advance`. `date_of` gives the timestamp of a time."""
+        stats, idle_ns = self._window_stats(), self._until_ns - (self._path.finalized_ns or self._until_ns)
+        is_idle = idle_ns > (2 * self._path.timeout_ns if not self._too_early() else 2 * self.window_ns)
+        remedy = "so a straggler could go unseen: raise COLLEXPORT_QUEUE_SIZE"
+        doubts = StragglerVerdict(
+            missing=f"events were dropped, {remedy}" * self._has_drops(self._until_ns - self.window_ns),
+            too_early=self._too_early(),
+            idle=f"the ranks have finished no collective together for {idle_ns // SECOND_NS} s" * is_idle,
+        )
+        if stats is None:
+            return replace(doubts, too_early=doubts.too_early or "no collective has finished in the window")
         rules = StragglerRules(stats, self._debouncer.active)
         candidates = rules.candidates()
         ranks = self.ranks if candidates else {}
         late = {rank: c.diagnosis.cause for c in candidates if c.kind == "straggler" for rank in c.ranks}
         latest, rates = {r: i.latest for r, i in ranks.items()}, {r: i.gc_rate() for r, i in ranks.items()}
-        findings = self._debouncer.update(candidates, MessageContext(latest, rates, late), now)
+        findings = self._debouncer.update(candidates, MessageContext(latest, rates, late), date_of)
         lost_fraction = round(min(1.0, rules.lost_fraction(candidates)), 4)
 
         self._choose_suspects(stats)
         not_gc = (c for c in candidates if c.diagnosis.cause != "gc")
         self._causes = {rank: c.diagnosis.cause for c in not_gc for rank in c.involved}
-        if findings:
-            return StragglerVerdict(findings, "degraded", findings[0].summary, lost_fraction)
-        state, summary = self._state(stats.window, lost_fraction, ranks_reporting)
-        if state == "healthy" and (reason := rules.why_unknown(candidates)):
-            state, summary = "unknown", reason
-        return StragglerVerdict((), state, summary, lost_fraction)
+        blind_spot = (
+            "a loss has just been seen, and is not yet confirmed" if candidates else self._blind_spot(stats)
+        )
+        return replace(doubts, findings=findings, lost_fraction=lost_fraction, blind_spot=blind_spot)
 
     def update_suspects(self) -> bool:
         """Chooses the suspects, as each verdict does. Returns False if it is too early for that."""
@@ -190,6 +208,9 @@ class StragglerDetector:
 
     def _choose_suspects(self, stats: WindowStats) -> None:
         self._suspects, self.densely_sampled, scenarios = choose_suspects(stats)
+        self.densely_sampled.update(self._majority.sampled)
+        slow = stats.loaders.ranks
+        self._fast_loaders = self.ranks.keys() - slow if 2 * len(slow) > len(self.ranks) else set()
         self._what_ifs = {s: self._what_ifs.get(s) or WhatIf(s) for s in scenarios}
 
     def _window_stats(self) -> WindowStats | None:
@@ -197,7 +218,15 @@ class StragglerDetector:
         if window is None or finalized_ns is None:
             return None
         origins = {*((rank,) for rank in self.ranks), *self._path.pipelines.ranks_by_stage().values()}
-        return WindowStats(self._history, sorted(origins), self._what_ifs, window, finalized_ns)
+        return WindowStats(
+            self._history,
+            sorted(origins),
+            self._what_ifs,
+            window,
+            finalized_ns,
+            self._queue_waits,
+            self._majority,
+        )
 
     def _analyse(self, part: FinalizedPath, since_ns: int | None) -> None:
         """Compares the part's segments, attributes and records its delays, and simulates each what-if."""
@@ -205,7 +234,13 @@ class StragglerDetector:
         self._began_ns = self._began_ns or part.path[-1].begin_ns
         self._masked_work.restore(part.segments)
         self._hidden_pauses.discount(part.segments)
-        peers = PeerComparison(part.timelines, self._expected_waits)
+        least_share = self._job.min_lost_fraction
+        self._wait_shares.add(part.segments, set(self.followed), window_ns)
+        imbalance = self._wait_shares.imbalance(pipelines.stages, thresholds.LARGE_RATIO * least_share)
+        self._majority.add(part, imbalance, bucket_ns(window_ns), least_share)
+        peers = PeerComparison(
+            part.timelines, self._expected_waits, self._fast_loaders or self._majority.norm
+        )
         for segment in part.segments:
             peers.compare(segment)
         # The first rank of each stage represents it, so it should be one whose calls are all there.
@@ -217,7 +252,9 @@ class StragglerDetector:
         _mark_late_collectives(part, delays)
 
         untraced_ns = max(0, part.path[-1].end_ns - since_ns) if part.path[-1].follows_gap and since_ns else 0
-        self._history.note_path(last, attribution.compared_ns, attribution.uncompared_ns + untraced_ns)
+        self._history.note_path(
+            last, attribution.compared_ns, attribution.uncompared_ns + untraced_ns, window_ns
+        )
         if self._has_drops(part.path[-1].end_ns - self._path.timeout_ns):
             self._history.note_gap(last.end_ns, attribution.missed_ns)
         for delay in reversed(delays):
@@ -251,38 +288,40 @@ class StragglerDetector:
             return None
         since_ns, min_fraction = self._until_ns - length_ns, self._job.min_lost_fraction
         observed_ns = finalized_ns - max(self._began_ns, since_ns)
-        if observed_ns < min(WARM_UP_NS, length_ns // 4):
+        if observed_ns <= 0:
             return None
         return Window(self._until_ns, length_ns, since_ns, observed_ns, min_fraction, self._is_offline)
 
-    def _state(self, window: Window | None, lost_fraction: float, reporting: int) -> tuple[State, str]:
-        """Returns the state of a job with no finding. It is healthy only if a straggler would have shown."""
-        size, finalized_ns = self._job.world_size, self._path.finalized_ns
-        idle_ns = 0 if finalized_ns is None else self._until_ns - finalized_ns
-        if self._has_drops(self._until_ns - self.window_ns):
-            remedy = "raise COLLEXPORT_QUEUE_SIZE"
-            return "unknown", f"events were dropped, so a straggler could go unseen: {remedy}"
-        if self._until_ns and reporting < size:
-            return "unknown", f"only {reporting} of {size} ranks report"
-        if idle_ns > 2 * self._path.timeout_ns:
-            return "unknown", f"the ranks have finished no collective together for {idle_ns // SECOND_NS} s"
-        if window is None:
-            return "starting", "too few collectives for a verdict yet"
-        if lost_fraction > window.min_lost_fraction and window.is_young:
-            return "starting", "some ranks were late; it is too early to say whether that repeats"
+    def _too_early(self) -> str:
+        """A job is healthy only if a straggler would have shown by now."""
+        if len(self._history.judged) <= thresholds.MIN_REPEATS:
+            return "too few collectives for a verdict yet"
+        # Replicas that are equally fast may still form a slow stage.
+        if self._path.pipelines.stages and self._stages.compared_ns < MIN_PERIOD_NS:
+            return "the pipeline's stages have not been compared for long enough"
+        return ""
+
+    def _blind_spot(self, stats: WindowStats) -> str:
         if any(ingest.latest.device and ingest.latest.device.has_graphs for ingest in self.ranks.values()):
             limit = "a slow GPU inside a CUDA graph could go unseen: set COLLEXPORT_TIMING=device"
-            return "unknown", f"no straggler was seen, but {limit}"
-        if self._history.compared_share() >= MIN_COMPARED_SHARE:
-            # Replicas that are equally fast may still form a slow stage.
-            if self._path.pipelines.stages and self._stages.compared_ns < WARM_UP_NS:
-                state: State = "starting" if window.is_young else "unknown"
-                return state, "the pipeline's stages have not been compared for long enough"
-            return "healthy", "no rank holds this job up"
-        if any(ingest.has_untimed_device for ingest in self.ranks.values()):
-            return "unknown", "stragglers cannot be seen, as the calls on GPUs are not timed there"
-        limit = "most of the ranks' calls cannot be compared with each other"
-        return "unknown", f"no straggler was seen, but {limit}"
+            return f"no straggler was seen, but {limit}"
+        if self._history.compared_share() < thresholds.MIN_SEEN_SHARE:
+            if any(ingest.has_untimed_device for ingest in self.ranks.values()):
+                return "stragglers cannot be seen, as the calls on GPUs are not timed there"
+            return "no straggler was seen, but most of the ranks' calls cannot be compared with each other"
+        if slow := stats.loaders.ranks:
+            return (
+                f"{rank_list(slow)} keep waiting for their loaders' workers, so curing one would gain nothing"
+            )
+        transfers, lost_ns = stats.transfers
+        if transfers.is_reportable(False, lost_ns / thresholds.LARGE_RATIO, 0, is_active=False):
+            return (
+                "transfers have become slow, but it is not clear whether for their links or for want of cores"
+            )
+        if found := self._majority.imbalance:
+            waits = f"{rank_list(found.fast)} {agree(found.fast, 'waits')} for {rank_list(found.slow)}"
+            return f"{waits} for up to {found.share:.0%} of the time, but that is no proven delay"
+        return ""
 
 
 def _is_fixed(delay: AttributedDelay, scenario: ScenarioOrRanks) -> bool:

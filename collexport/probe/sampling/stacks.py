@@ -33,12 +33,14 @@ _ACTIVITIES: dict[Activity, re.Pattern[str]] = {
 }
 # Where torch waits for collectives in C++, out of our sight.
 _TORCH_WAITS = re.compile(r"/torch/(autograd/(graph|__init__)\.py|distributed/|futures/|nn/parallel/)")
+# The `get` of a standard queue blocks within this many frames.
+_QUEUE_FRAMES = 5
 
 
-def current_activity(ident: int) -> tuple[str | None, Activity | None]:
-    """Returns the user's line that a thread is at, and its activity."""
+def current_activity(ident: int) -> tuple[str | None, Activity | None, bool]:
+    """Returns the user's line that a thread is at, its activity, and whether it waits on an empty queue."""
     stack = list(walk_stack(_frames().get(ident)))
-    return user_line(stack), _activity(stack)
+    return user_line(stack), _activity(stack), _waits_for_queue([code for code, _ in stack[:_QUEUE_FRAMES]])
 
 
 def sample(training_thread: int) -> Stack | None:
@@ -80,6 +82,13 @@ def _activity(stack: list[CodeLine]) -> Activity | None:
 @functools.lru_cache(maxsize=4096)
 def _activity_at(path: str, function: str) -> Activity | None:
     return next((name for name, pattern in _ACTIVITIES.items() if pattern.search(f"{path}:{function}")), None)
+
+
+def _waits_for_queue(innermost: list[CodeType]) -> bool:
+    """A `get` that reads or unpickles an item does not count, as its queue was not empty."""
+    is_blocked = bool(innermost) and innermost[0].co_name in ("wait", "select")
+    getters = (os.path.basename(code.co_filename) for code in innermost if code.co_name == "get")
+    return is_blocked and any(name in ("queue.py", "queues.py") for name in getters)
 
 
 def _runs_users_code(stack: list[CodeLine]) -> bool:

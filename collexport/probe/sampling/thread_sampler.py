@@ -56,7 +56,7 @@ class ThreadSampler:
             if (id := native_id_of(thread)) not in (None, self.thread.native_id) and thread.ident
         }
         now_ns = time.monotonic_ns()
-        where, activity = stacks.current_activity(self.thread.ident)
+        where, activity, waits_for_queue = stacks.current_activity(self.thread.ident)
         cpu_ns = {id: thread_stats.thread_cpu_ns(id) for id in others if id}
         process_cpu_ns = time.process_time_ns()
         now = _Reading(now_ns, self.thread, scheduling(self.thread.native_id), cpu_ns, process_cpu_ns)
@@ -92,7 +92,8 @@ class ThreadSampler:
             queued_ns += int(helped_ns * self._starved_share)
             running_ns += int(helped_ns * (1 - self._starved_share))
         timing = (then.time_ns, now_ns, self.dense, running_ns, queued_ns, gil_ns)
-        self._samples.append(Sample(*timing, activity, where, holder, holder_where, self._device_share()))
+        places = (activity, where, holder, holder_where)
+        self._samples.append(Sample(*timing, *places, self._device_share(), waits_for_queue))
 
     def take(self) -> tuple[list[Sample], int | None]:
         """Returns the new samples and, while they are dense, how long native threads waited for a core."""

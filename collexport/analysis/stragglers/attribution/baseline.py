@@ -1,7 +1,7 @@
 """Compares each segment with its peers: the same segment of the program on other ranks."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from statistics import median
 
@@ -15,24 +15,38 @@ MAX_SAMPLED_RANKS = 16
 
 
 class PeerSet:
-    """Holds the sorted lengths, ends and pauses of segments that are each other's peers."""
+    """Holds segments that are each other's peers, and the sorted lengths, ends and pauses of the usual ones.
 
-    def __init__(self, members: list[Segment]) -> None:
+    Those are the segments of the ranks in `norm`, or all if none of those is a member.
+    """
+
+    def __init__(self, members: list[Segment], norm: Collection[int]) -> None:
         self.members = members
-        self.lengths = sorted([member.end_ns - member.begin_ns for member in members])
-        self.ends = sorted([member.end_ns for member in members])
-        self.pauses = sorted([member.paused_ns for member in members])
-        unpaused = sorted([member.end_ns - member.begin_ns - member.paused_ns for member in members])
-        self.typical_work_ns = unpaused[(len(members) - 1) // 2]
+        usual = [member for member in members if member.rank in norm] if norm else None
+        self._norm, usual = norm if usual else (), usual or members
+        self.lengths = sorted([member.end_ns - member.begin_ns for member in usual])
+        self.ends = sorted([member.end_ns for member in usual])
+        self.pauses = sorted([member.paused_ns for member in usual])
+        unpaused = sorted([member.end_ns - member.begin_ns - member.paused_ns for member in usual])
+        self.typical_work_ns = unpaused[(len(usual) - 1) // 2]
         # A median, so that one slow rank does not set the norm.
-        self.mean_work_ns = (self.typical_work_ns + unpaused[len(members) // 2]) // 2
+        self.mean_work_ns = (self.typical_work_ns + unpaused[len(usual) // 2]) // 2
+
+    def median_of_others(self, ordered: Sequence[int], own: int) -> int:
+        """Returns the median of one of the sorted lists. Without a norm, a member's own value is left out."""
+        place, count = (len(ordered),) * 2 if self._norm else (bisect_left(ordered, own), len(ordered) - 1)
+        low, high = (count - 1) // 2, count // 2
+        return (ordered[low + (low >= place)] + ordered[high + (high >= place)]) // 2
 
 
 class PeerComparison:
     """Gives each segment of one finalized part its `Baseline`. `timelines` has the ranks of that part."""
 
-    def __init__(self, timelines: Mapping[int, Timeline], expected_waits: ExpectedWaits) -> None:
+    def __init__(
+        self, timelines: Mapping[int, Timeline], expected_waits: ExpectedWaits, norm: Collection[int]
+    ) -> None:
         self.timelines = timelines
+        self._norm = norm
         self._expected_waits = expected_waits
         self._peer_sets: dict[int, PeerSet] = {}
         self._some_ranks = list(
@@ -45,7 +59,8 @@ class PeerComparison:
         for members in segment.peer_sets:
             if len(members) > (1 if best is None else len(best.members)):
                 if id(members) not in self._peer_sets:
-                    self._peer_sets[id(members)] = PeerSet([m for m in members if m.rank in self.timelines])
+                    present = [member for member in members if member.rank in self.timelines]
+                    self._peer_sets[id(members)] = PeerSet(present, self._norm)
                 if len(self._peer_sets[id(members)].members) > (len(best.members) if best else 1):
                     best = self._peer_sets[id(members)]
         return best
@@ -61,8 +76,8 @@ class PeerComparison:
         if peer_set is not None and segment.comparable:
             has_peers, typical_ns = True, peer_set.typical_work_ns
             equal_ns = peer_set.mean_work_ns + shared_pause_ns
-            work_ns = median_without(peer_set.lengths, length_ns)
-            work_ns -= median_without(peer_set.pauses, paused_ns) if has_pauses else 0
+            work_ns = peer_set.median_of_others(peer_set.lengths, length_ns)
+            work_ns -= peer_set.median_of_others(peer_set.pauses, paused_ns) if has_pauses else 0
             fixed_ns = max(0, work_ns) + usual_paused_ns
         fast_ns = typical_ns + shared_pause_ns
 
@@ -78,7 +93,9 @@ class PeerComparison:
 
     def _usual_pause_ns(self, segment: Segment, peer_set: PeerSet | None) -> int:
         usual_ns = (
-            segment.paused_ns if peer_set is None else median_without(peer_set.pauses, segment.paused_ns)
+            segment.paused_ns
+            if peer_set is None
+            else peer_set.median_of_others(peer_set.pauses, segment.paused_ns)
         )
         in_pipeline = self.timelines[segment.rank].stage is not None
         if min(usual_ns, segment.paused_ns) >= LONG_PAUSE_NS and (peer_set is None or in_pipeline):
@@ -87,10 +104,3 @@ class PeerComparison:
             others = [line.pauses.total_ns(*around) for line in self._some_ranks if line.rank != segment.rank]
             usual_ns = min(usual_ns, int(median(others or [usual_ns])))
         return usual_ns
-
-
-def median_without(ordered: Sequence[int], own: int) -> int:
-    """Returns the median of the sorted values, leaving out one that equals `own`."""
-    place, count = bisect_left(ordered, own), len(ordered) - 1
-    low, high = (count - 1) // 2, count // 2
-    return (ordered[low + (low >= place)] + ordered[high + (high >= place)]) // 2

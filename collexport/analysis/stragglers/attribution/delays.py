@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 
-from collexport.analysis.stragglers.attribution.baseline import PeerComparison, PeerSet, median_without
+from collexport.analysis.stragglers.attribution.baseline import PeerComparison, PeerSet
 from collexport.analysis.stragglers.graph.pipelines import Stage
 from collexport.analysis.stragglers.graph.segment import Blocker, Segment
-from collexport.analysis.stragglers.graph.thread_samples import MIN_COVERAGE, Profile
+from collexport.analysis.stragglers.graph.thread_samples import Profile
 from collexport.protocol.events import Pause
 
 # A pause counts only if it is this many times the peers': ranks that collect together never take
@@ -140,14 +140,7 @@ class DelayAttribution:
             delay.profiles[1].add(usual, weight * max(0, usual_ns) / max(1, usual.total_ns))
 
     def _profile(self, segment: Segment) -> Profile | None:
-        profile = self._timelines[segment.rank].samples.profile(*segment.on_host)
-        if not segment.queued_ns:
-            return profile
-        if profile is None and segment.queued_ns < MIN_COVERAGE * (segment.length_ns - segment.paused_ns):
-            return None
-        profile = profile or Profile()
-        profile.states["device"] += segment.queued_ns
-        return profile
+        return self._timelines[segment.rank].profile(segment)
 
     def _rank_profile(self, rank: int) -> Profile | None:
         """Returns the profile of all the rank's work, since stages have no segments in common."""
@@ -181,7 +174,7 @@ def _lateness_ns(segment: Segment, peers: PeerSet) -> int:
     uncertainty_ns = segment.call.uncertainty_ns + max(peer.call.uncertainty_ns for peer in peers.members)
     late_ns = segment.end_ns - peers.ends[len(peers.ends) // 8]
     # Peers in one pipeline stage may all have paused, and be late together.
-    late_ns += median_without(peers.pauses, segment.paused_ns) - segment.baseline.usual_paused_ns
+    late_ns += peers.median_of_others(peers.pauses, segment.paused_ns) - segment.baseline.usual_paused_ns
     # Subtracting the uncertainty would make equal delays look unequal while a clock's offset converges.
     return late_ns if late_ns >= uncertainty_ns else 0
 

@@ -4,25 +4,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from collexport.analysis.stragglers import thresholds
 from collexport.analysis.stragglers.graph.thread_samples import Profile
-from collexport.protocol.events import SAMPLE_NS
 from collexport.report import Cause
-
-# An excess must have been seen in about this many samples.
-MIN_SAMPLED_NS = 10 * SAMPLE_NS
-# The share of the whole excess that a cause must explain, and must go on explaining once it is named.
-MIN_SHARE = 0.5
-MIN_ACTIVE_SHARE = 0.35
-# Loading, saving and compiling all run or sleep too, and threads that lack cores spin. With more of
-# either than this, `compute` and `blocked` might be true and still mislead.
-MAX_RIVAL_SHARE = 0.3
-# A line with less of the excess than this is only one of many.
-MIN_LINE_SHARE = 0.25
 
 # Whatever a thread does takes longer without a core or the GIL, so those come first.
 CONTENTION: tuple[Cause, ...] = ("gil_contention", "cpu_starved")
 _ACTIVITIES: tuple[Cause, ...] = ("compiling", "checkpoint", "data_loading")
 _STATES: tuple[Cause, ...] = ("blocked", "compute")
+WASTE: tuple[Cause, ...] = ("gc", *CONTENTION, *_ACTIVITIES)  # the other causes may be the job's real work
 
 
 @dataclass(frozen=True)
@@ -35,7 +25,7 @@ class Diagnosis:
 def diagnose(own: Profile, usual: Profile, non_gc_share: float, active: Cause | None) -> Diagnosis:
     """`non_gc_share` is a share of the rank's excess, and `active` is the cause of its active finding."""
     excess_ns = own.total_ns - usual.total_ns
-    if excess_ns < MIN_SAMPLED_NS:
+    if excess_ns < thresholds.MIN_SAMPLED_NS:
         return Diagnosis("unknown")
     places = Counter(own.places)
     places.subtract(usual.places)
@@ -48,9 +38,12 @@ def diagnose(own: Profile, usual: Profile, non_gc_share: float, active: Cause | 
 
     candidates = [*CONTENTION, *_ACTIVITIES]
     rival_share = max(sum(shares.get(cause, 0) for cause in some) for some in (CONTENTION, _ACTIVITIES))
-    if active in _STATES or rival_share <= MAX_RIVAL_SHARE:
+    if rival_share <= thresholds.MAX_RIVAL_SHARE:
         candidates += _STATES
-    enough = (c for c in candidates if shares.get(c, 0) > (MIN_ACTIVE_SHARE if c == active else MIN_SHARE))
+    least = thresholds.MIN_CAUSE_SHARE
+    enough = (
+        c for c in candidates if shares.get(c, 0) > least * (thresholds.HYSTERESIS if c == active else 1)
+    )
     if (cause := next(enough, None)) is None:
         return Diagnosis("unknown", None, evidence)
     device_share = non_gc_share * min(1.0, (own.states["device"] - usual.states["device"]) / excess_ns)
@@ -68,7 +61,7 @@ def diagnose(own: Profile, usual: Profile, non_gc_share: float, active: Cause | 
             evidence[name] = round(profile.states["run_queue"] / max(1, profile.total_ns), 3)
         return Diagnosis(cause, None, evidence)
 
-    wanted, least_ns = (cause, 0.0) if cause in _ACTIVITIES else (None, MIN_LINE_SHARE * excess_ns)
+    wanted, least_ns = (cause, 0.0) if cause in _ACTIVITIES else (None, thresholds.MIN_LINE_SHARE * excess_ns)
     lines = (where for (at, where), ns in places.most_common() if at == wanted and where and ns > least_ns)
     return Diagnosis(cause, next(lines, None), evidence)
 

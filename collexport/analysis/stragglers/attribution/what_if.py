@@ -4,11 +4,12 @@ That can be less than the delays: a second-slowest rank, a transfer that no long
 or a pipeline's bubble can each take their place.
 """
 
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Hashable, Sequence
 from enum import Enum, auto
 from statistics import median
 
+from collexport.analysis.recent import Recent
 from collexport.analysis.stragglers.graph.critical_path import FinalizedPath
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
 from collexport.analysis.stragglers.graph.segment import Dependency, Segment
@@ -42,7 +43,7 @@ class ContentionModel:
 
     def __init__(self, fixed: Collection[int]) -> None:
         self._fixed = fixed
-        self._latest: dict[Hashable, deque[int]] = defaultdict(lambda: deque(maxlen=KEPT_TRANSFERS))
+        self._latest = Recent[Hashable, deque[int]]()
 
     def transfers_ns(self, part: FinalizedPath) -> dict[RankCall | Collective, int]:
         samples = {rank: line.samples for rank, line in part.timelines.items()} if self._fixed else {}
@@ -80,7 +81,8 @@ class ContentionModel:
         source = dependency.source
         call = source.last_arrival if isinstance(source, Collective) else source
         start = call.start
-        latest = self._latest[rank, call.group.key, start.operation, start.peer, start.nbytes.bit_length()]
+        key = (rank, call.group.key, start.operation, start.peer, start.nbytes.bit_length())
+        self._latest[key] = latest = self._latest.get(key) or deque(maxlen=KEPT_TRANSFERS)
         latest.append(dependency.transfer_ns)
         return sorted(latest)
 

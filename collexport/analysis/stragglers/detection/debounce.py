@@ -1,16 +1,13 @@
 """Turns candidates that last into findings, which keep their id for as long as they are active."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from collexport.analysis.stragglers.detection.messages import MessageContext, finding
 from collexport.analysis.stragglers.detection.rules import Candidate, FindingKey
-from collexport.protocol.events import SECOND_NS
+from collexport.analysis.stragglers.thresholds import CONFIRM_NS
 from collexport.report import Finding
-
-# A candidate must last this long to become a finding.
-CONFIRM_NS = SECOND_NS
 
 
 @dataclass
@@ -29,7 +26,9 @@ class Debouncer:
     def active(self) -> set[FindingKey]:
         return {key for key, tracked in self._tracked.items() if tracked.id}
 
-    def update(self, found: Sequence[Candidate], context: MessageContext, now: str) -> tuple[Finding, ...]:
+    def update(
+        self, found: Sequence[Candidate], context: MessageContext, date_of: Callable[[int], str]
+    ) -> tuple[Finding, ...]:
         active = self.active
         self._tracked = {c.key: self._tracked.get(c.key) or _Tracked(c.window.end_ns) for c in found}
         findings = []
@@ -37,8 +36,9 @@ class Debouncer:
             tracked, window = self._tracked[candidate.key], candidate.window
             replaces_one = any(key[:2] == candidate.key[:2] for key in active)
             has_lasted = window.is_whole_job or window.end_ns - tracked.first_ns >= CONFIRM_NS
-            if tracked.id is None and (replaces_one or has_lasted):
-                tracked.id, tracked.since = f"{candidate.kind}-{next(self._numbers)}", now
+            if tracked.id is None and (replaces_one or has_lasted or candidate.is_plain):
+                began_ns = candidate.stats.part(candidate.diagnosis.cause == "gc").began_ns
+                tracked.id, tracked.since = f"{candidate.kind}-{next(self._numbers)}", date_of(began_ns)
             if tracked.id is not None:
                 findings.append(finding(candidate, tracked.id, tracked.since, context))
         return tuple(findings)

@@ -8,17 +8,14 @@ from functools import cached_property
 from math import inf
 
 from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayOrigin
+from collexport.analysis.stragglers.attribution.root_cause import Diagnosis, diagnose
 from collexport.analysis.stragglers.graph.segment import Segment
 from collexport.analysis.stragglers.graph.thread_samples import Profile
 from collexport.analysis.stragglers.graph.transfer_times import Slowdown
-from collexport.protocol.events import SECOND_NS, Batch
+from collexport.analysis.stragglers.thresholds import BUCKET_NS, LASTING_SPAN
+from collexport.protocol.events import Batch
 
-# Delays count as separate only if they come in different steps and this far apart, so that one
-# checkpoint with many collectives is a single bucket.
-BUCKET_NS = SECOND_NS
-MIN_BUCKETS_IN_WINDOW = 10
-# Caches fill and GPU kernels get compiled in a job's first steps, which last this share of a window.
-WARM_UP_SPAN = 1 / 12
+PACE_BUCKETS = 20
 MAX_LINES = 16
 MAX_CHANNELS = 64
 
@@ -48,7 +45,6 @@ class DelayBucket:
     last_ns: int
     step: int
     is_warm_up: bool
-    flush: int = 0
     gc_ns: int = 0
     other_ns: int = 0
     stage_ns: int = 0
@@ -66,11 +62,9 @@ class DelayBucket:
     def lost_ns(self) -> int:
         return self.gc_ns + self.other_ns
 
-    @property
-    def line(self) -> str | None:
-        """Returns the line at which the origin was seen most while it was late."""
-        places = self.profiles[0].places - self.profiles[1].places if self.profiles else Counter()
-        return next((where for (_, where), _ in places.most_common(1)), None)
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return diagnose(*self.profiles or (Profile(), Profile()), 1, None)
 
     # Most buckets are jitter and need neither of these.
     @cached_property
@@ -80,6 +74,10 @@ class DelayBucket:
     @cached_property
     def channels(self) -> dict[object, SlowChannel]:
         return {}
+
+
+def bucket_ns(window_ns: int) -> int:
+    return min(BUCKET_NS, window_ns // 10)
 
 
 def profiles(buckets: Iterable[DelayBucket]) -> tuple[Profile, Profile]:
@@ -96,6 +94,8 @@ class DelayHistory:
     def __init__(self) -> None:
         self.buckets: defaultdict[DelayOrigin, deque[DelayBucket]] = defaultdict(deque)
         self.transfers: deque[DelayBucket] = deque()
+        # This has the time and step at which a rank that was late in every step would have begun each bucket.
+        self.judged: deque[tuple[int, int]] = deque(maxlen=PACE_BUCKETS)
         self._coverage: deque[tuple[int, int, int]] = deque()  # when, compared time and uncompared time
         self._gaps: deque[tuple[int, int]] = deque()  # when, and the time that dropped events hid
         self._run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
@@ -104,14 +104,13 @@ class DelayHistory:
 
     def add(self, delay: AttributedDelay, window_ns: int) -> None:
         """Adds a delay to its origin's latest bucket. Delays must come in the order of time."""
-        bucket = self._bucket_for(self.buckets[delay.origin], delay.segment, window_ns)
+        bucket = self._bucket_for(
+            self.buckets[delay.origin], delay.segment, delay.gc_ns + delay.other_ns, window_ns
+        )
         bucket.gc_ns += delay.gc_ns
         bucket.other_ns += delay.other_ns
         bucket.stage_ns += delay.other_ns * delay.of_stage
         bucket.sole_ns += delay.sole_ns
-        bucket.last_step_ns += delay.gc_ns + delay.other_ns
-        if bucket.last_step_ns > bucket.worst_step_ns:
-            bucket.worst_step_ns, bucket.worst_at_ns = bucket.last_step_ns, delay.segment.end_ns
         is_major = 4 * delay.other_ns > bucket.other_ns
         if delay.baseline_rank is not None and (bucket.baseline_rank is None or is_major):
             bucket.baseline_rank = delay.baseline_rank
@@ -121,6 +120,7 @@ class DelayHistory:
             before_ns = bucket.tied_ns.get(delay.tied_with, 0)
             bucket.tied_ns[delay.tied_with] = before_ns + delay.gc_ns + delay.other_ns
         if delay.profiles is not None:
+            vars(bucket).pop("diagnosis", None)
             bucket.profiles = bucket.profiles or (Profile(), Profile())
             for total, profile in zip(bucket.profiles, delay.profiles, strict=True):
                 total.add(profile)
@@ -132,14 +132,17 @@ class DelayHistory:
                 totals.line_ns[pause.where] += pause_ns
 
     def add_slowdown(self, segment: Segment, slowdown: Slowdown, window_ns: int) -> None:
-        bucket = self._bucket_for(self.transfers, segment, window_ns)
+        bucket = self._bucket_for(self.transfers, segment, slowdown.excess_ns, window_ns)
         bucket.other_ns += slowdown.excess_ns
         key = frozenset(slowdown.members) if len(slowdown.members) <= 2 else slowdown.group.key
         if key in bucket.channels or len(bucket.channels) < MAX_CHANNELS:
             bucket.channels.setdefault(key, SlowChannel(slowdown)).excess_ns += slowdown.excess_ns
 
-    def note_path(self, last: Segment, compared_ns: int, uncompared_ns: int) -> None:
+    def note_path(self, last: Segment, compared_ns: int, uncompared_ns: int, window_ns: int) -> None:
         self._coverage.append((last.end_ns, compared_ns, uncompared_ns))
+        judged_ns, step = self.judged[-1] if self.judged else (0, -1)
+        if last.step != step and last.end_ns - judged_ns >= bucket_ns(window_ns):
+            self.judged.append((last.end_ns, last.step))
         if self._first_step_ns is None and last.step:
             self._first_step_ns = last.end_ns
 
@@ -173,7 +176,7 @@ class DelayHistory:
             for bucket in buckets:
                 bucket.first_ns += by_ns
                 bucket.last_ns += by_ns
-                bucket.worst_at_ns += by_ns if bucket.worst_at_ns else 0
+                bucket.worst_at_ns += by_ns
         self._coverage = deque((when_ns + by_ns, own, rest) for when_ns, own, rest in self._coverage)
         self._gaps = deque((when_ns + by_ns, missed_ns) for when_ns, missed_ns in self._gaps)
         self._first_step_ns = self._first_step_ns and self._first_step_ns + by_ns
@@ -182,6 +185,11 @@ class DelayHistory:
         """Returns the share of the work on the critical path that could be compared between ranks."""
         compared_ns = sum(compared for _, compared, _ in self._coverage)
         return compared_ns / max(1, compared_ns + sum(rest for _, _, rest in self._coverage))
+
+    def pace(self) -> float:
+        """Returns the latest steps per nanosecond."""
+        (first_ns, first), (last_ns, last) = self.judged[0], self.judged[-1]
+        return (last - first) / max(1, last_ns - first_ns)
 
     def missed_ns(self, since_ns: int) -> int:
         return sum(missed_ns for when_ns, missed_ns in self._gaps if when_ns > since_ns)
@@ -195,14 +203,18 @@ class DelayHistory:
             shares[rank] = max(0, last[1] - first[1]) / max(1, last[0] - first[0])
         return shares
 
-    def _bucket_for(self, buckets: deque[DelayBucket], segment: Segment, window_ns: int) -> DelayBucket:
-        end_ns, length_ns = segment.end_ns, min(BUCKET_NS, window_ns // MIN_BUCKETS_IN_WINDOW)
-        if not buckets or (segment.step != buckets[-1].step and end_ns - buckets[-1].first_ns >= length_ns):
-            is_warm_up = end_ns - (self._first_step_ns or end_ns) < WARM_UP_SPAN * window_ns
-            buckets.append(DelayBucket(end_ns, 0, segment.step, is_warm_up, segment.flush))
+    def _bucket_for(
+        self, buckets: deque[DelayBucket], segment: Segment, delay_ns: int, window_ns: int
+    ) -> DelayBucket:
+        """Returns the bucket for a delay, whose size it has noted."""
+        end_ns, is_new_step = segment.end_ns, not buckets or segment.step != buckets[-1].step
+        if not buckets or (is_new_step and end_ns - buckets[-1].first_ns >= bucket_ns(window_ns)):
+            is_warm_up = end_ns - (self._first_step_ns or end_ns) < LASTING_SPAN * window_ns
+            buckets.append(DelayBucket(end_ns, 0, segment.step, is_warm_up))
         bucket = buckets[-1]
-        if (segment.flush or segment.step) != (bucket.flush or bucket.step):
-            bucket.last_step_ns = 0
-        bucket.last_ns = max(bucket.last_ns, end_ns)
-        bucket.step, bucket.flush = segment.step, segment.flush
+        bucket.last_ns, bucket.step = max(bucket.last_ns, end_ns), segment.step
+        bucket.last_step_ns = delay_ns + (0 if is_new_step else bucket.last_step_ns)
+        if 2 * delay_ns > bucket.worst_step_ns:
+            bucket.worst_at_ns = end_ns
+        bucket.worst_step_ns = max(bucket.worst_step_ns, bucket.last_step_ns)
         return bucket

@@ -267,8 +267,8 @@ def _gc_remedy(candidate: Candidate, evidence: dict[str, Any], context: MessageC
     if latest.gc_threshold == 0:
         return (
             "Automatic collection is already off, so the job itself calls gc.collect(). Have all ranks do "
-            f"that at the same step, every {every} steps or so: torchtitan's --training.gc_freq and "
-            f"Megatron's --manual-gc-interval set this{fewer}"
+            f"that at the same step, every {every} steps or so: training.gc_freq in torchtitan's config "
+            f"and Megatron's --manual-gc-interval set this{fewer}"
         )
     return f"Collect on all ranks at the same step, with collexport.planned_gc(every={every}){fewer}"
 

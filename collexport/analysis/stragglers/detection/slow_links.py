@@ -1,17 +1,40 @@
-"""Works out from the slow transfers whose network link is to blame."""
+"""Works out from the slow transfers whether a network link is to blame, and whose."""
 
 from collections import Counter
 from collections.abc import Sequence
+from statistics import mean, median_low
 from typing import Any
 
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket
+from collexport.analysis.stragglers.detection.window_stats import WindowStats
 from collexport.analysis.stragglers.graph.transfer_times import Slowdown
+from collexport.analysis.stragglers.thresholds import LOAD_NS, LOAD_SLACK, MIN_INVOLVEMENT
 from collexport.protocol.events import SECOND_NS
 
-# A channel with less than this share of the worst one's excess may be chance.
-MIN_CHANNEL_SHARE = 0.1
-# A link has two ends. If more ranks are in all slow channels, any of them could be behind it.
-MAX_RANKS_BEHIND = 2
+
+def excess_without_cpu_wait_ns(job: WindowStats) -> float:
+    """A transfer on the host is as late as the threads that make it have had to wait for cores."""
+    window, excess_ns = job.transfers[0].window, job.transfers[0].repeated_ns
+    shares = job.history.starved_shares(window.since_ns, native=True)
+    waits_ns = mean(shares.values() or [0.0]) * window.observed_ns + job.jitter_ns(window)
+    # Even if they are as usual, they may have grown by a little unnoticed.
+    return excess_ns - waits_ns * (LOAD_SLACK - 1 if _has_usual_cpu_wait(job) else 1)
+
+
+def _has_usual_cpu_wait(job: WindowStats) -> bool:
+    """Returns whether ranks wait for cores no longer in each step than while transfers were fast.
+
+    The moments just before the loss will not do: it may have set in when the node had long been busy.
+    """
+    history, window, lost_ns = job.history, job.transfers[0].window, job.transfers[1]
+    loads = (
+        sum(history.starved_shares(end_ns - LOAD_NS, end_ns).values())
+        for end_ns in range(window.since_ns, job.window.since_ns, -LOAD_NS)
+        if not any(end_ns - LOAD_NS < slow.last_ns and slow.first_ns < end_ns for slow in history.transfers)
+    )
+    before = median_low([load for load in loads if load] or [0.0])
+    now = sum(history.starved_shares(window.since_ns).values())
+    return 0 < now <= LOAD_SLACK * (1 - lost_ns / window.observed_ns) * before
 
 
 def worst(buckets: Sequence[DelayBucket]) -> Slowdown:
@@ -30,7 +53,8 @@ def describe(buckets: Sequence[DelayBucket]) -> tuple[tuple[int, ...], dict[str,
         "usual_transfer_seconds": round(channels[0].usual_ns / SECOND_NS, 6),
         "slow_channels": len(channels),
     }
-    return tuple(sorted(common)) if len(common) <= MAX_RANKS_BEHIND else (), evidence
+    # A link has two ends. If more ranks are in all slow channels, any of them could be behind it.
+    return tuple(sorted(common)) if len(common) <= 2 else (), evidence
 
 
 def _channels(buckets: Sequence[DelayBucket]) -> list[Slowdown]:
@@ -41,4 +65,4 @@ def _channels(buckets: Sequence[DelayBucket]) -> list[Slowdown]:
             excess_ns[key] += channel.excess_ns
             latest[key] = channel.latest
     ranked = excess_ns.most_common()
-    return [latest[key] for key, ns in ranked if ns >= MIN_CHANNEL_SHARE * ranked[0][1]]
+    return [latest[key] for key, ns in ranked if ns >= MIN_INVOLVEMENT * ranked[0][1]]

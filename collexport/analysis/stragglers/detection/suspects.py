@@ -9,14 +9,9 @@ from collexport.analysis.stragglers.attribution.what_if import Scenario, Scenari
 from collexport.analysis.stragglers.detection import slow_links
 from collexport.analysis.stragglers.detection.delay_stats import Window
 from collexport.analysis.stragglers.detection.window_stats import WindowStats, ranks_of
+from collexport.analysis.stragglers.thresholds import MIN_INVOLVEMENT, RECENT_SPAN, SUSPICIOUS_SHARE
 
-# Sampling and what-ifs begin at this share of a loss that would be reported, in the window or in its
-# latest part, so that their results are there when the finding is.
-SUSPICIOUS_SHARE = 0.5
-RECENT_SPAN = 1 / 6
 MAX_SUSPECTS = 4
-# A suspect has at least this share of the worst one's loss.
-MIN_SUSPECT_SHARE = 0.15
 # Of a group of tied ranks, this many are sampled.
 MAX_SAMPLED_MEMBERS = 2
 
@@ -57,7 +52,7 @@ def _suspicious_groups(job: WindowStats) -> list[list[DelayOrigin]]:
         unusual_ns = max(worst_ns - median(lost_ns or [0]), sum(lost_ns) - jitter * span.observed_ns)
         if unusual_ns > _suspicious_ns(span):
             worst_first = sorted(zip(lost_ns, job.groups, strict=True), reverse=True)[:MAX_SUSPECTS]
-            found += [g for ns, g in worst_first if ns > MIN_SUSPECT_SHARE * worst_ns and g not in found]
+            found += [g for ns, g in worst_first if ns > MIN_INVOLVEMENT * worst_ns and g not in found]
     return found[: MAX_SUSPECTS + 1]
 
 

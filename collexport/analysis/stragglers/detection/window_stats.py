@@ -5,26 +5,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
-from statistics import median, median_low
+from statistics import median
 
+from collexport.analysis.stragglers import thresholds
 from collexport.analysis.stragglers.attribution.delays import DelayOrigin
-from collexport.analysis.stragglers.attribution.root_cause import diagnose
-from collexport.analysis.stragglers.attribution.what_if import ScenarioOrRanks, WhatIf
+from collexport.analysis.stragglers.attribution.prefetching import QueueWaits
+from collexport.analysis.stragglers.attribution.root_cause import Diagnosis, diagnose
+from collexport.analysis.stragglers.attribution.slow_majority import SlowMajority
+from collexport.analysis.stragglers.attribution.what_if import Scenario, ScenarioOrRanks, WhatIf
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket, DelayHistory, profiles
 from collexport.analysis.stragglers.detection.delay_stats import DelayStats, Window, pooled
-from collexport.protocol.events import SECOND_NS
 from collexport.report import Cause
-
-# Ranks are judged as one if they share this much of their delays, and each has this share of the worst one's.
-MIN_TIED_SHARE = 0.4
-MIN_MEMBER_SHARE = 0.3
-# A rank that waits for a core this many times as much as the typical rank lacks cores by more than chance.
-STARVED_RATIO = 1.4
-# A node's load is taken over this long, and is the same if it has grown by less than this factor.
-LOAD_NS = 3 * SECOND_NS
-LOAD_SLACK = 1.1
-# A loss is extrapolated as if at least this share of the time had been seen.
-MIN_SEEN_SHARE = 0.5
 
 
 class WindowStats:
@@ -37,6 +28,8 @@ class WindowStats:
         what_ifs: Mapping[ScenarioOrRanks, WhatIf],
         window: Window,
         finalized_ns: int,
+        queue_waits: QueueWaits,
+        majority: SlowMajority,
     ) -> None:
         self.history = history
         self.histories = {origin: list(history.buckets.get(origin, ())) for origin in origins}
@@ -46,8 +39,22 @@ class WindowStats:
         self.finalized_ns = finalized_ns
         self._starved_shares = functools.cache(history.starved_shares)
         self._stats: dict[tuple[DelayOrigin, int], DelayStats] = {}
+        self.loaders = queue_waits.slow_loaders(window.since_ns, history.pace(), self._delay_ns)
+        self.diagnoses: dict[tuple[int, ...], Diagnosis] = {}  # of a majority that is proved to be slow
+        together = set(self.loaders.ranks)
+        if majority.imbalance and majority.norm:
+            together.update(majority.imbalance.slow)
+            self.diagnoses[tuple(sorted(together))] = majority.diagnosis
         # Origins that are tied form a group, and are judged as one. Most are alone in theirs.
-        self.groups = [part for group in self._tied_groups() for part in self._by_cause(group)]
+        self.groups = [part for group in self._tied_groups(together) for part in self._by_cause(group)]
+        self.groups += [[(rank,) for rank in sorted(together)]] * bool(together)
+
+    @functools.cached_property
+    def transfers(self) -> tuple[DelayStats, float]:
+        """Returns the stats of the transfers that have become slow, and what they cost."""
+        stats = DelayStats(list(self.history.transfers), self.window).since_onset(self.finalized_ns)
+        gain_ns = self.gain_ns(Scenario.USUAL_LINKS, stats.repeated_ns, stats.window)
+        return stats, stats.repeated_ns if gain_ns is None else gain_ns
 
     def stats(self, group: list[DelayOrigin], window: Window) -> DelayStats:
         if len(group) != 1:
@@ -60,11 +67,18 @@ class WindowStats:
     def buckets(self, group: list[DelayOrigin], window: Window) -> list[DelayBucket]:
         return window.within(chain.from_iterable(map(self.histories.__getitem__, group)))
 
-    def stage_peers(self, group: list[DelayOrigin]) -> list[DelayOrigin]:
-        """Returns the other ranks of the pipeline stage that holds all of these."""
+    def peers(self, group: list[DelayOrigin]) -> list[DelayOrigin]:
+        """In a pipeline the path may keep to one stage, whose ranks then get all chance delays."""
         ranks = set(ranks_of(group))
-        stage = next((stage for stage in self._stages if ranks.issubset(stage)), ())
-        return [(rank,) for rank in stage if rank not in ranks and (rank,) in self.histories]
+        stage = next((stage for stage in self._stages if ranks < set(stage)), None)
+        others = [(rank,) for rank in stage] if stage else self.histories
+        return [o for o in others if len(o) == len(group[0]) and o[0] not in ranks and o in self.histories]
+
+    def needs_other_loaders(self, named: Collection[int], involved: Collection[int]) -> bool:
+        """Returns whether curing the named ranks may only make others wait for their own loaders."""
+        slow, has_fast_peer = self.loaders.ranks, len(named) < len(self.histories) - len(self._stages)
+        is_whole = self.loaders.are_all_known and slow.issubset(named) and has_fast_peer
+        return not slow.isdisjoint(involved) and not is_whole
 
     def gain_ns(self, scenario: ScenarioOrRanks, excess_ns: float, window: Window) -> float | None:
         what_if = self._what_ifs.get(scenario)
@@ -72,7 +86,9 @@ class WindowStats:
 
     def seen_share(self, window: Window) -> float:
         """Returns the share of the window that no dropped events hid. We take the rest to be like it."""
-        return max(MIN_SEEN_SHARE, 1 - self.history.missed_ns(window.since_ns) / window.observed_ns)
+        return max(
+            thresholds.MIN_SEEN_SHARE, 1 - self.history.missed_ns(window.since_ns) / window.observed_ns
+        )
 
     def jitter_ns(self, window: Window, ranks: Collection[int] = ()) -> float:
         """Returns the loss that the Linux scheduler explains, or 0 if these ranks lack cores unusually."""
@@ -82,29 +98,16 @@ class WindowStats:
         # A thread sleeps while it is its OpenMP helpers that wait.
         usual_native = _median_of_others(native, ranks) + usual if native.keys() - ranks else math.inf
         is_worse = any(
-            shares.get(rank, 0) > STARVED_RATIO * usual or native.get(rank, 0) > STARVED_RATIO * usual_native
+            shares.get(rank, 0) > thresholds.STARVED_RATIO * usual
+            or native.get(rank, 0) > thresholds.STARVED_RATIO * usual_native
             for rank in ranks
         )
         return 0 if is_worse else usual * window.observed_ns
 
-    def has_usual_cpu_wait(self, window: Window, lost_ns: float) -> bool:
-        """Returns whether ranks wait for cores no longer in each step than while transfers were fast.
+    def _delay_ns(self, ranks: Collection[int]) -> int:
+        return sum(bucket.lost_ns for rank in ranks for bucket in self.histories[rank,])
 
-        The moments just before the loss will not do: it may have set in when the node had long been busy.
-        """
-        history, known_ns = self.history, self.window.since_ns
-        spans = [(end_ns - LOAD_NS, end_ns) for end_ns in range(window.since_ns, known_ns, -LOAD_NS)]
-        loads = (
-            sum(history.starved_shares(begin_ns, end_ns).values())
-            for begin_ns, end_ns in spans
-            if not any(begin_ns < slow.last_ns and slow.first_ns < end_ns for slow in history.transfers)
-        )
-        before = median_low([load for load in loads if load] or [0.0])
-        now = sum(history.starved_shares(window.since_ns).values())
-        pace = 1 - lost_ns / window.observed_ns
-        return 0 < now <= LOAD_SLACK * pace * before
-
-    def _tied_groups(self) -> list[list[DelayOrigin]]:
+    def _tied_groups(self, left_out: Collection[int]) -> list[list[DelayOrigin]]:
         """Groups the origins that mostly share their delays, each under the lowest of their ranks."""
         lost_ns = dict.fromkeys(self.histories, 0)
         leaders: dict[DelayOrigin, DelayOrigin] = {}
@@ -115,27 +118,22 @@ class WindowStats:
             lost_ns[origin] = sum(bucket.lost_ns for bucket in buckets)
             for bucket in buckets:
                 tied_ns.update(bucket.tied_ns)
-            if tied_ns.total() > MIN_TIED_SHARE * lost_ns[origin]:
+            if tied_ns.total() > thresholds.MIN_TIED_SHARE * lost_ns[origin]:
                 lowest = max(tied_ns, key=tied_ns.__getitem__)
                 if lowest < origin[0]:
                     leaders[origin] = (lowest,)
 
         by_leader = defaultdict(list)
-        for origin in self.histories:
+        for origin in (o for o in self.histories if len(o) > 1 or o[0] not in left_out):
             leader = origin
             while leader in leaders:
                 leader = leaders[leader]
             by_leader[leader].append(origin)
         groups = []
         for tied in by_leader.values():
-            if len(tied) == 1:
-                groups.append(tied)
-                continue
-            floor_ns = MIN_MEMBER_SHARE * max(lost_ns[origin] for origin in tied)
-            together = [origin for origin in tied if lost_ns[origin] >= floor_ns]
-            if 2 * len(together) > len(self.histories):  # then they are the norm
-                together = []
-            groups += [[origin] for origin in set(tied).difference(together)] + [together] * bool(together)
+            floor_ns = thresholds.MIN_MEMBER_SHARE * max(map(lost_ns.__getitem__, tied))
+            groups.append([origin for origin in tied if lost_ns[origin] >= floor_ns])
+            groups += [[origin] for origin in tied if lost_ns[origin] < floor_ns]
         return groups
 
     def _by_cause(self, group: list[DelayOrigin]) -> list[list[DelayOrigin]]:

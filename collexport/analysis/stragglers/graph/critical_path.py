@@ -19,6 +19,8 @@ from collexport.protocol.events import POINT_TO_POINT, SECOND_NS
 # All ranks' paths meet within a step if the ranks depend on each other. After this long, or two
 # steps, we take it that they do not.
 TIMEOUT_NS = 5 * SECOND_NS
+# A step's length is not known at first, so this many times the longest segment must have passed too.
+TIMEOUT_SEGMENTS = 4
 # While events are downsampled, this many of the followed ranks show what the others' programs are like.
 MAX_EXAMPLE_RANKS = 16
 
@@ -43,7 +45,7 @@ class CriticalPath:
         self.step_ns = 0
         self.pipelines = Pipelines()
         self.followed: Sequence[int] = ()  # while downsampling, the ranks whose events are all sampled
-        self._step_count = (0, 0)  # the step and the flush of the first followed rank
+        self._step_count = 0  # of the first followed rank
         self._arrivals: dict[RankCall, Segment] = {}
         self._pending: dict[int, deque[Segment]] = {}
         self._peer_sets: OrderedDict[Hashable, list[Segment]] = OrderedDict()
@@ -100,7 +102,7 @@ class CriticalPath:
         meeting = self._meeting_point(heads.values())
         present = {*heads, *self.followed, *(rank for rank, queue in self._pending.items() if queue)}
         parts = [] if meeting is None else [(present, meeting)]
-        if not parts and max(head.end_ns for head in heads.values()) - self.finalized_ns > self.timeout_ns:
+        if not parts and self._is_overdue(max(head.end_ns for head in heads.values()) - self.finalized_ns):
             for ranks in _connected(self._communicating.values()):
                 if own := [heads[rank] for rank in ranks if rank in heads]:
                     parts.append((ranks, self._meeting_point(own) or max(own, key=lambda head: head.end_ns)))
@@ -116,6 +118,10 @@ class CriticalPath:
         if parts:
             self._communicating.clear()
             self._forget(self.finalized_ns - self.timeout_ns)
+
+    def _is_overdue(self, pending_ns: int) -> bool:
+        lengths = (segment.length_ns for queue in self._pending.values() for segment in queue)
+        return pending_ns > self.timeout_ns and pending_ns > TIMEOUT_SEGMENTS * max(lengths, default=0)
 
     def _link(self, timeline: Timeline, until_ns: int, grown: dict[int, list[Segment]]) -> None:
         for rank in self.followed[:MAX_EXAMPLE_RANKS]:
@@ -137,8 +143,8 @@ class CriticalPath:
         slowdowns = {}
         for segment in segments:
             if segment.rank == self.followed[0]:
-                self._step_count = segment.step, segment.flush
-            segment.step, segment.flush = self._step_count
+                self._step_count = segment.step
+            segment.step = self._step_count
             if segment.wait.slowdown:
                 slowdowns[segment.wait.dependencies[-1].source] = segment.wait.slowdown
         for wait in (segment.wait for segment in segments) if slowdowns else ():

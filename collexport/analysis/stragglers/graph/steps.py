@@ -12,7 +12,7 @@ STEPS_IN_WINDOW = 5
 MAX_SERIES = 256
 # Calls that carry less of the traffic do not mark steps: for example, the gather before each checkpoint.
 MIN_TRAFFIC_SHARE = 0.05
-# The first steps of a job are all taken for one, since they are often slow for reasons that pass.
+# A kind of call may mark the steps once it has come this often.
 MIN_RECURRENCES = 3
 # After this long without a backward pass, or five steps, the job has gone over to other work.
 TRAINING_GAP_NS = 60 * SECOND_NS
@@ -43,20 +43,22 @@ class _PipelineFlushes:
     """Counts a pipeline's steps by the collectives that end them, as each microbatch has a backward pass."""
 
     def __init__(self) -> None:
-        self.count = self.messages = self.overdue_ns = 0
+        self.messages = self.overdue_ns = 0
         self._latest = _Series()
 
     @property
     def period_ns(self) -> int:
         return median_low([later - earlier for earlier, later in pairwise(self._latest.times_ns)] or [0])
 
-    def note(self, series: _Series, time_ns: int) -> None:
-        if self.messages - max(series.messages_before, self._latest.messages_before) >= MESSAGES_IN_STEP:
-            self.count += 1
+    def note(self, series: _Series, time_ns: int) -> bool:
+        """Takes a collective, and returns whether it ends a step."""
+        messages = self.messages - max(series.messages_before, self._latest.messages_before)
+        if is_flush := messages >= MESSAGES_IN_STEP:
             self._latest.times_ns.append(time_ns)
             self.overdue_ns = time_ns + (STEPS_IN_WINDOW * self.period_ns or TRAINING_GAP_NS)
             self._latest.messages_before = self.messages
         series.messages_before = self.messages
+        return is_flush
 
 
 class StepCounter:
@@ -79,11 +81,6 @@ class StepCounter:
     def period_ns(self) -> int:
         return max(self._period_ns, self._flushes.period_ns)
 
-    @property
-    def flushes(self) -> int:
-        """Returns a pipeline's count of batches, where `count` may be that of microbatches, or else 0."""
-        return self._flushes.count if self._latest_ns <= self._flushes.overdue_ns else 0
-
     def note(self, kind_id: int, nbytes: int, is_message: bool, backward: int, time_ns: int) -> None:
         key = (kind_id, nbytes.bit_length())  # sizes may vary a little from step to step
         series = self._series.get(key) or self._series.setdefault(key, _Series())
@@ -93,19 +90,16 @@ class StepCounter:
         series.traffic += nbytes + 1
         series.times_ns.append(time_ns)
         self._latest_ns = time_ns
-        if is_message:
-            self._flushes.messages += 1
-        else:
-            self._flushes.note(series, time_ns)
-
-        if backward not in (NO_BACKWARD, self._backward):
+        self._flushes.messages += is_message
+        is_flush = not is_message and self._flushes.note(series, time_ns)
+        if is_step := backward not in (NO_BACKWARD, self._backward):
             self._backward = backward
             self._passes.times_ns.append(time_ns)
-            self.count += len(self._passes.times_ns) > MIN_RECURRENCES
-        elif series is self._marker:
-            self.count += not self._is_training()
-        elif self._marker is None and len(series.times_ns) == MIN_RECURRENCES:
-            self.update_period()
+        elif not self._is_training():
+            is_step = series is self._marker if self._marker else len(series.times_ns) > 1
+            if self._marker is None and len(series.times_ns) == MIN_RECURRENCES:
+                self.update_period()
+        self.count += is_flush if time_ns <= self._flushes.overdue_ns else is_step
 
     def update_period(self) -> None:
         if self._is_training():
@@ -121,8 +115,8 @@ class StepCounter:
         # Several kinds come once a step. Changing between them would count steps twice.
         marker = self._marker
         if marker is None or marker not in heavy or rarest.period_ns > 1.5 * marker.period_ns:
-            self._marker = marker = rarest
-        self._period_ns = marker.period_ns
+            self._marker = rarest
+        self._period_ns = rarest.period_ns
 
     def _is_training(self) -> bool:
         times_ns = self._passes.times_ns

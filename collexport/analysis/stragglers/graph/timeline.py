@@ -2,22 +2,23 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
+from itertools import count
 from operator import attrgetter
 
+from collexport.analysis.recent import Recent
 from collexport.analysis.stragglers.graph.awaited_calls import BLOCKED_NS, AwaitedCalls
 from collexport.analysis.stragglers.graph.gc_pauses import GcPauses
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
 from collexport.analysis.stragglers.graph.pipelines import Stage
 from collexport.analysis.stragglers.graph.segment import Blocker, Dependency, PrecedingWait, Segment
 from collexport.analysis.stragglers.graph.steps import StepCounter
-from collexport.analysis.stragglers.graph.thread_samples import ThreadSamples
+from collexport.analysis.stragglers.graph.thread_samples import MIN_COVERAGE, Profile, ThreadSamples
 from collexport.analysis.stragglers.graph.transfer_times import Slowdown, TransferTimes
 from collexport.protocol.events import MILLISECOND_NS, POINT_TO_POINT, REPLAY, UNTIMED
 
 # Peers were in an implicit wait if they began this far apart, and ended this many times closer together.
 MIN_APART_NS = 5 * MILLISECOND_NS
 TOGETHER_RATIO = 4
-MAX_CALL_KINDS = 4096
 _START = attrgetter("start_ns")
 
 
@@ -37,14 +38,16 @@ class Timeline:
         self._arrival_of = arrival_of
         self._transfer_times = TransferTimes()
         self._awaited = AwaitedCalls()
-        self._kind_ids: dict[Hashable, int] = {}
+        self._kind_ids = Recent[Hashable, int]()
+        self._new_kind_id = count().__next__
         self._program_hash = 0  # equal on ranks that make the same kinds of call in the same order
         self._position: Hashable = None  # where in the program the head ends
 
     def learn_from(self, other: "Timeline") -> None:
         """Copies which calls get a WAIT from a rank with the same program. A few segments do not show it."""
         if other._program_hash == self._program_hash:
-            self._awaited.explicit_kinds |= other._awaited.explicit_kinds
+            for kind in other._awaited.explicit_kinds.keys() - self._awaited.explicit_kinds:
+                self._awaited.explicit_kinds[kind] = True
 
     def add(self, segment: Segment) -> None:
         """Queues a segment in the order of time. A device's events come a little later than the host's."""
@@ -68,7 +71,7 @@ class Timeline:
             self.steps.note(call.kind_id, start.nbytes, is_message, segment.backward, segment.end_ns)
         previous_position = self._position
         self._position = (call.kind_id, start.tag, start.sequence, segment.ends_in_wait)
-        segment.step, segment.flush = self.steps.count, self.steps.flushes
+        segment.step = self.steps.count
         if before is None:
             segment.begin_ns = segment.wait.ready_ns = segment.end_ns
             return segment, ()
@@ -175,10 +178,21 @@ class Timeline:
     def kind_id(self, call: RankCall) -> int:
         """Numbers the kinds of call in the order of their first use, so that like programs agree."""
         key = (call.group.key, call.start.operation, call.start.peer)
-        if key not in self._kind_ids and len(self._kind_ids) < MAX_CALL_KINDS:
-            self._kind_ids[key] = len(self._kind_ids)
+        if key not in self._kind_ids:
+            self._kind_ids[key] = self._new_kind_id()
             self._program_hash = hash((self._program_hash, call.start.operation, len(call.group.ranks or ())))
-        return self._kind_ids.get(key, MAX_CALL_KINDS)
+        return self._kind_ids[key]
+
+    def profile(self, segment: Segment) -> Profile | None:
+        """Returns how the rank spent one of its segments, or None if it was sampled too seldom."""
+        profile = self.samples.profile(*segment.on_host)
+        if not segment.queued_ns:
+            return profile
+        if profile is None and segment.queued_ns < MIN_COVERAGE * (segment.length_ns - segment.paused_ns):
+            return None
+        profile = profile or Profile()
+        profile.states["device"] += segment.queued_ns
+        return profile
 
 
 def relink_implicit_wait(peers: list[Segment], timelines: Mapping[int, Timeline]) -> None:

@@ -1,0 +1,89 @@
+"""Holds every threshold by which stragglers are named and a job's pace is judged.
+
+A span is a share of the window. docs/figures.md says how they were tested.
+"""
+
+from collexport.protocol.events import SAMPLE_NS, SECOND_NS
+
+# What counts as evidence.
+
+# Delays are separate only if they come in different steps and this far apart, or a tenth of a short window.
+BUCKET_NS = SECOND_NS
+# A delay must have come this often. Unless it is a GC pause or regular, naming a rank takes one more.
+MIN_REPEATS = 3
+# Delays are regular if their sizes, and the gaps between them, differ by no more than this factor.
+REGULAR_RATIO = 1.3
+# Full collections and checkpoints can be long and rare, so their repetition may take this many windows.
+REMEMBERED_WINDOWS = 3
+# No delay counts for more than this many times the largest that repeats, so a one-off counts for little.
+OUTLIER_RATIO = 2
+# A fault began within the window if that fits its losses this much better than a steady one does.
+ONSET_RATIO = 1.1
+# What is new is also looked for in this last span alone, since older delays could hide it.
+RECENT_SPAN = 1 / 6
+
+# When a loss is a finding.
+
+# Over a short time a few chance delays are a large fraction. So a loss must also be worth reporting if it
+# is spread over this span. Half of it is enough for a cause that a noisy machine cannot mimic.
+MIN_SPAN = 1 / 2
+# A loss must have gone on for this span, or for half of it in GC pauses. A job's first such span is its
+# warm-up, in which caches fill and GPU kernels get compiled, and all its delays count as one.
+LASTING_SPAN = 1 / 8
+# A loss of this many times MIN_LOST_FRACTION is large. It needs neither span if its delays are regular.
+# Slow transfers, or a difference in the ranks' waits, must be large to cast doubt on a job's health.
+LARGE_RATIO = 2
+# A candidate must last this long to become a finding, unless it is regular and large.
+CONFIRM_NS = SECOND_NS
+# An active finding, or a job that is not healthy, need reach only this share of a threshold to stay so.
+HYSTERESIS = 0.7
+# A fault is over after this span without a delay, or after this many of its longest gaps.
+QUIET_SPAN = 1 / 2
+OVERDUE_RATIO = 1.5
+
+# Who is to blame.
+
+# How unlikely a rank's share of the delays must be, given that we look again twice a second. The lower
+# bar is for an active finding, and for a job in which no other rank has had such delays.
+MAX_CHANCE = 1e-5
+SOLE_MAX_CHANCE = 1e-3
+# The lead of a fast minority must be this many times its standard error.
+MIN_T_VALUE = 8
+# A rank is late while it would be waiting anyway if another costs twice as much, and less than this share
+# of its own delays holds up all ranks.
+MIN_SOLE_SHARE = 0.25
+# Ranks are judged as one if they share this much of their delays, and each has this share of the worst's.
+MIN_TIED_SHARE = 0.4
+MIN_MEMBER_SHARE = 0.3
+# Delays rotate if at least this many ranks have a part in them, and none has more than this share.
+MIN_ROTATING_RANKS = 3
+MAX_ROTATING_SHARE = 0.78
+# A rank, or a channel, has a part in a loss if it has this share of the worst one's.
+MIN_INVOLVEMENT = 0.1
+# A job is healthy only if this share of its critical path could be compared between ranks. No loss is
+# extrapolated from less.
+MIN_SEEN_SHARE = 0.5
+# Sampling and what-ifs begin at this share of a loss that would be reported, so that they are ready in time.
+SUSPICIOUS_SHARE = 0.5
+
+# Cores and links.
+
+# A rank that waits for a core this many times as much as the typical rank lacks cores by more than chance.
+STARVED_RATIO = 1.4
+# A node's load is taken over this long, and is the same if it has grown by less than this factor.
+LOAD_NS = 3 * SECOND_NS
+LOAD_SLACK = 1.1
+# A rank without a core or the GIL does not explain transfers that have slowed by this many times its excess.
+MAX_TRANSFER_RATIO = 2
+
+# The cause.
+
+# An excess must have been seen in about ten samples.
+MIN_SAMPLED_NS = 10 * SAMPLE_NS
+# A cause must explain this share of the excess.
+MIN_CAUSE_SHARE = 0.5
+# Loading, saving and compiling all run or sleep too, and threads that lack cores spin. With more of
+# either than this, `compute` and `blocked` might be true and still mislead.
+MAX_RIVAL_SHARE = 0.3
+# A line with less of the excess than this is only one of many.
+MIN_LINE_SHARE = 0.25
