@@ -3,6 +3,7 @@
 import gc
 import mmap
 import os
+import sys
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -11,11 +12,12 @@ from collexport.probe.integrations.import_hook import after_import
 from collexport.probe.sampling import gc_monitor
 from collexport.protocol.events import PLANNED_GC_MAX_OBJECTS
 
-# A few cycles can hold large tensors. So a rank also collects off schedule if its memory has grown
-# by this much, and by half, since its last collection.
+# A few cycles can hold large tensors. So a rank also collects off schedule if its memory has grown by this
+# much. The host's must also have grown by half, whereas a GPU seldom has that much to spare.
 MAX_GROWTH_BYTES = 512 * 2**20
 # Python 3.12 starts with a few hundred frozen objects of its own.
 FROZEN_BY_PYTHON = 1000
+_HAS_YOUNG_COLLECTIONS = gc_monitor.AUTOMATIC_FULL == gc_monitor.FULL
 
 _current: list["PlannedGc"] = []
 
@@ -33,6 +35,7 @@ class PlannedGc:
         self._in_step = False
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_suspended = False
+        self._gpu_limits: dict[int, int] = {}  # in bytes, for each GPU that the job uses
 
         self._collect(whole_heap=True)
         self._activate()
@@ -57,10 +60,12 @@ class PlannedGc:
             gc.unfreeze()
 
     def _activate(self) -> None:
-        young, middle, self._full_threshold = gc.get_threshold()
+        young, middle, full = self._thresholds = gc.get_threshold()
         # The collector itself keeps the bound on objects, so that it holds even if no step ever comes.
-        bound = PLANNED_GC_MAX_OBJECTS // max(1, young * (middle + 1))
-        gc.set_threshold(young, middle, max(self._full_threshold, bound))
+        if _HAS_YOUNG_COLLECTIONS:
+            gc.set_threshold(young, middle, max(full, PLANNED_GC_MAX_OBJECTS // max(1, young * (middle + 1))))
+        elif young:  # With 0, the job has switched the collector off.
+            gc.set_threshold(max(young, PLANNED_GC_MAX_OBJECTS))
         gc_monitor.planned_every[:] = [self._every]
         self._is_suspended = False
 
@@ -68,7 +73,10 @@ class PlannedGc:
         if not self._is_suspended:
             self._is_suspended = True
             gc_monitor.planned_every.clear()
-            gc.set_threshold(*gc.get_threshold()[:2], self._full_threshold)
+            if _HAS_YOUNG_COLLECTIONS:
+                gc.set_threshold(*gc.get_threshold()[:2], self._thresholds[2])
+            else:
+                gc.set_threshold(self._thresholds[0])
 
     def _watch_optimizers(self) -> None:
         from collexport.probe.torch_patches import watch_optimizers
@@ -98,18 +106,26 @@ class PlannedGc:
         # Only after the first step do the model, the optimizer's state and the loader all exist.
         if self._steps == 1 or _resident_bytes() > self._limit_bytes:
             self._collect(whole_heap=True)
-        elif self._steps % self._every == 0:
+        elif self._steps % self._every == 0 or self._has_gpu_grown():
             self._collect(whole_heap=False)
 
+    def _has_gpu_grown(self) -> bool:
+        return any(_gpu_bytes(gpu) > limit for gpu, limit in self._gpu_limits.items())
+
     def _collect(self, whole_heap: bool) -> None:
-        refreezes = whole_heap and self._freezes
-        if refreezes:
+        """Collects the frozen objects too if that is asked for, or if they may be what fills a GPU."""
+        if not (whole_heap and self._freezes):
+            gc.collect()
+        if self._freezes and (whole_heap or self._has_gpu_grown()):
             gc.unfreeze()
-        gc.collect()
-        if refreezes:
+            gc.collect()
             gc.freeze()
         resident = _resident_bytes()
         self._limit_bytes = resident + max(MAX_GROWTH_BYTES, resident // 2)
+        # A GPU's limit never falls, or batches of varying sizes would pass it again after each collection.
+        for gpu in range(_gpu_count()):
+            if used := _gpu_bytes(gpu):
+                self._gpu_limits[gpu] = max(used + MAX_GROWTH_BYTES, self._gpu_limits.get(gpu, 0))
 
 
 def planned_gc(every: int = 50, *, manual: bool = False) -> PlannedGc:
@@ -130,6 +146,22 @@ def planned_gc(every: int = 50, *, manual: bool = False) -> PlannedGc:
 def _resident_bytes() -> int:
     with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
         return int(file.read(256).split()[1]) * mmap.PAGESIZE
+    return 0
+
+
+def _gpu_count() -> int:
+    """Returns 0 until the job itself has initialised CUDA, and in a forked child."""
+    with suppress(KeyError, AttributeError):  # torch is not imported, or only half
+        if (cuda := sys.modules["torch.cuda"]).is_initialized():
+            return int(cuda.device_count())
+    return 0
+
+
+def _gpu_bytes(gpu: int) -> int:
+    """Returns what tensors take up. The allocator keeps that count, so the GPU is not asked."""
+    with suppress(KeyError, RuntimeError):  # A pluggable allocator has no statistics.
+        stats = sys.modules["torch.cuda"].memory_stats_as_nested_dict(gpu)
+        return int(stats["allocated_bytes"]["all"]["current"])
     return 0
 
 

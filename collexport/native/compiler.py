@@ -52,6 +52,8 @@ def find_compiler() -> list[str]:
     """Returns the compiler's command. Raises BuildError if anything that a build needs is missing."""
     if sys.platform != "linux":
         raise BuildError("native capture needs Linux.")
+    if ring.IS_FREE_THREADED:
+        raise BuildError("native capture would turn the GIL of this free-threaded Python back on.")
     wanted = [shlex.split(given)] if (given := os.environ.get("CXX", "").strip()) else [["c++"], ["clang++"]]
     if (command := next((words for words in wanted if shutil.which(words[0])), None)) is None:
         raise BuildError(f"there is no compiler {wanted[0][0]!r}. Install g++, or name one in CXX.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from collexport.native import builds, compiler, work_methods
-from tests.harness import PATIENCE_SECONDS, RUN, clean_environment, wait_for
+from tests.harness import PATIENCE_SECONDS, ROOT, RUN, clean_environment, wait_for
 
 pytestmark = [pytest.mark.job, pytest.mark.parallel]
 
@@ -124,6 +124,13 @@ def test_without_a_compiler_the_job_runs_and_says_why_it_is_in_python(env, start
     assert "there is no compiler 'no-such-compiler'" in warning
     code, _, errors = outcome(build(env))
     assert (code, "Install g++" in errors) == (2, True)
+
+
+def test_free_threaded_python_gets_no_library_that_would_turn_its_gil_on(program):
+    source = "from collexport.native import compiler; compiler.find_compiler()"
+    python = program("python3.14t", "see .ci/install-programs")
+    done = subprocess.run([python, "-c", source], cwd=ROOT, capture_output=True, text=True)
+    assert "BuildError: native capture would turn the GIL" in done.stderr
 
 
 def test_a_cache_that_cannot_be_written_is_named(env):

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 import collexport
-from tests.harness import PATIENCE_SECONDS
+from tests.harness import PATIENCE_SECONDS, ROOT
 
 PRELUDE = """
 import gc, os, sys, collexport
@@ -36,10 +36,15 @@ class Subclass(torch.optim.SGD):
 """
 
 
-def run(*sources):
+@pytest.fixture(params=["python3.14.0", "python3.14t"])
+def other_python(request, program):
+    return program(request.param, "see .ci/install-programs")
+
+
+def run(*sources, python=sys.executable):
     source = "\n".join(map(textwrap.dedent, (PRELUDE, *sources)))
     done = subprocess.run(
-        [sys.executable, "-c", source], capture_output=True, text=True, timeout=PATIENCE_SECONDS
+        [python, "-c", source], cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE_SECONDS
     )
     assert done.returncode == 0, done.stderr
 
@@ -90,6 +95,38 @@ def test_no_full_collection_comes_out_of_turn():
         assert len(train(lambda: None)) > 2
         assert train(collexport.planned_gc(every=15, manual=True).step) == [1, 15, 30]
     """)
+
+
+def test_the_pauses_of_a_collector_with_no_young_collections_count_as_full_ones(other_python):
+    run("""
+        from collexport.probe.sampling.gc_monitor import GcMonitor
+        (monitor := GcMonitor()).install()
+        kept = cycles(200_000)
+        monitor.remove()
+        pauses = monitor.take_pauses()
+        assert {pause.generation for pause in pauses} == {2}, pauses
+        assert all(pause.where for pause in pauses), pauses
+    """, python=other_python)  # fmt: skip
+
+
+def test_a_collector_with_no_young_collections_keeps_to_the_plan_too(other_python):
+    run("""
+        thresholds, any_kind = gc.get_threshold(), set()
+        plan = collexport.planned_gc(every=15, manual=True)
+        gc.callbacks.append(lambda phase, info: any_kind.add(step))
+        kept = []
+        for step in range(1, 31):
+            kept.append(cycles(20_000))
+            plan.step()
+        assert any_kind == {1, 15, 30}, any_kind
+
+        step = "none comes"
+        for _ in range(40):
+            cycles(100_000)
+        assert step in any_kind
+        plan.close()
+        assert gc.get_threshold() == thresholds
+    """, python=other_python)  # fmt: skip
 
 
 def test_the_start_up_heap_is_frozen_and_close_restores_all():

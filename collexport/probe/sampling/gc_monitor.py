@@ -15,11 +15,15 @@ from typing import Any
 
 from collexport.probe.capture.call_site import user_line
 from collexport.protocol.events import GENERATIONS, Pause
+from collexport.protocol.ring import IS_FREE_THREADED
 
 # At most this many starts and stops wait to be read. The oldest are dropped, but the counts stay right.
 MAX_STAMPS = 32768
 MAX_INSTALLS = 3
 FULL = GENERATIONS[-1]
+# Python reports an automatic collection that reaches the old objects under this generation. Free-threaded
+# Python, and the incremental collector of 3.14.0 to 3.14.4, make no other automatic collections.
+AUTOMATIC_FULL = 0 if IS_FREE_THREADED else 1 if (3, 14) <= sys.version_info < (3, 14, 5) else FULL
 
 planned_every: list[int] = []  # the interval of `planned_gc`, while that is in force
 
@@ -62,7 +66,7 @@ class GcMonitor:
         Only Python's own threads are sure to have a stack, and a native one may get an ended one's ident.
         """
         living = {thread.ident for thread in threading.enumerate() if thread.ident}
-        wanted = {(FULL, one) for one in {threading.main_thread().ident, ident} & living}
+        wanted = set(it.product((FULL, AUTOMATIC_FULL), {threading.main_thread().ident, ident} & living))
         for key in self._stack_sources.keys() - wanted:
             self._stack_sources.pop(key, None)
         self._stack_sources.update({key: _stacks() for key in wanted - self._stack_sources.keys()})
@@ -90,6 +94,7 @@ class GcMonitor:
             elif self._running is not None:
                 start_ns, generation, _, stack = self._running
                 self.pause_ns[generation] += stamp - start_ns
+                generation = FULL if generation == AUTOMATIC_FULL else generation
                 pauses.append(Pause(start_ns, stamp, generation, user_line(stack)))
                 self._running = None
         return pauses
