@@ -4,8 +4,10 @@ import argparse
 import atexit
 import gc
 import itertools
+import mmap
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from collexport.cli import options
 from collexport.cli.output import CommandError, print_report, progress_display
 from collexport.export.page.document import saved_page
 from collexport.importers import event_table, trace_to_batches
-from collexport.importers.flight_recorder import files, merge
+from collexport.importers.flight_recorder import dump, files, merge
 from collexport.reader_types import Progress, UnreadableInput
 from collexport.recording.replay import replay
 from collexport.recording.runs import Run, is_run, runs_in
@@ -23,6 +25,9 @@ from collexport.settings import Settings
 
 # The input stays in memory to the end, and the collector would go through it again and again.
 GC_THRESHOLD = 200_000
+# We give up while this much memory is left. With none at all, Python can loop for ever as it raises an error.
+SPARE_BYTES = 8 * 2**20
+_RECORDED_SUFFIXES = (".json", ".gz")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,29 +45,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, thresholds = options.load_settings(), gc.get_threshold()
     path = arguments.path or _recording_folder(settings)
-    history = None if arguments.html is None else LostTimeHistory(is_whole=True)
-    if arguments.html is not None:
-        _check_target(arguments.html, path)
     gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # Otherwise Python would go through the input once more as it exits.
     try:
+        with suppress(MemoryError):
+            return print_report(_report_and_save_page(path, arguments, settings), arguments)
+    finally:
+        gc.set_threshold(*thresholds)
+    gc.collect()  # Only now has the error let go of the input, and the message needs memory too.
+    raise CommandError(f"{path} is too large for this machine's memory. Give a part of it.")
+
+
+def _report_and_save_page(path: Path, arguments: argparse.Namespace, settings: Settings) -> Report:
+    history = None if arguments.html is None else LostTimeHistory(is_whole=True)
+    try:
+        if arguments.html is not None:
+            _check_target(arguments.html, path)
         with progress_display() as progress:
-            report = _analyze(path, arguments.job, settings, progress, history)
+            report = _analyze(path, arguments.job, settings, _with_memory_check(progress), history)
     except UnreadableInput as error:
         raise CommandError(error) from None
     except OSError as error:
         problem = f"cannot read {error.filename or path} ({error.strerror})."
         raise CommandError(f"{problem} Check the path and its permissions.") from None
-    except MemoryError:
-        raise CommandError(f"{path} is too large for this machine's memory. Give a part of it.") from None
-    finally:
-        gc.set_threshold(*thresholds)
     if history is not None:
         try:
             arguments.html.write_text(saved_page(report, history), encoding="utf-8")
         except OSError as error:
             raise _unwritable(arguments.html, error.strerror) from None
-    return print_report(report, arguments)
+    return report
+
+
+def _with_memory_check(progress: Progress) -> Progress:
+    def checked(task: str, share: float) -> None:
+        try:
+            mmap.mmap(-1, SPARE_BYTES, mmap.MAP_PRIVATE).close()
+        except OSError:
+            raise MemoryError from None
+        progress(task, share)
+
+    return checked
 
 
 def _check_target(target: Path, source: Path) -> None:
@@ -73,8 +95,20 @@ def _check_target(target: Path, source: Path) -> None:
         raise _unwritable(target, f"there is no folder {target.parent}")
     if not os.access(target if os.path.exists(target) else target.parent, os.W_OK):
         raise _unwritable(target, "permission denied")
-    if os.path.realpath(target) == os.path.realpath(source):
-        raise _unwritable(target, "it is the input")
+    if _is_input(Path(os.path.realpath(target)), source):
+        raise _unwritable(target, "it is part of the input")
+
+
+def _is_input(target: Path, source: Path) -> bool:
+    """Any dump and any recording's file counts. A hard link shows only when the files are compared."""
+    if target.suffix in _RECORDED_SUFFIXES and is_run(target.parent):
+        return True
+    if not target.is_file():
+        return False
+    runs = filter(is_run, [source.parent, source, *source.glob("*")])
+    recorded = [file for folder in runs for file in folder.iterdir() if file.suffix in _RECORDED_SUFFIXES]
+    inputs = [source, *recorded, *(dumps.paths if (dumps := files.find(source)) else ())]
+    return dump.is_dump(target) or any(file.exists() and file.samefile(target) for file in inputs)
 
 
 def _unwritable(target: Path, reason: str | None) -> CommandError:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from collexport.cli import analyze, build, demo, doctor, run, serve, status
 from collexport.cli.output import INCONCLUSIVE, INTERRUPTED, CommandError, print_message
 from collexport.export.text import printable
+from collexport.version import __version__
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -16,6 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="collexport",
         description="Says which rank holds up a distributed PyTorch job, why, and what that costs.",
     )
+    parser.add_argument("--version", action="version", version=f"collexport {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for module in (demo, run, status, analyze, serve, doctor, build):
         name = module.__name__.rpartition(".")[2]

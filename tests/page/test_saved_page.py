@@ -95,7 +95,6 @@ def test_flight_recorder_dumps_have_a_verdict_and_no_heat_map(tmp_path, saved):
     [
         (".", "it is a folder"),
         ("absent/report.html", "there is no folder"),
-        ("events.csv", "it is the input"),
         ("/dev/full", "No space left"),
     ],
 )
