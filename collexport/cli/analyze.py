@@ -132,7 +132,7 @@ def _analyze(
     if is_run(folder):
         return replay(Run(folder), progress, history)
     if dumps := files.find(path):
-        trace = merge.read(dumps, progress)
+        trace = merge.read(dumps, settings.hang_after_seconds, progress)
     elif path.is_dir():
         return _replay_newest(path, job, progress, history)
     else:

@@ -4,20 +4,23 @@ import functools
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
 
+from collexport.analysis.rank_names import rank_list
 from collexport.importers import csv_reader
 from collexport.importers.csv_reader import CsvReader
 from collexport.importers.trace import MAX_RANKS, Row, Trace, operation_named
-from collexport.protocol.events import NO_PEER, POINT_TO_POINT, SECOND_NS, Group, Operation
+from collexport.protocol.events import NO_PEER, POINT_TO_POINT, SECOND_NS, SYNCHRONISING, Group, Operation
 from collexport.reader_types import Progress, UnreadableInput, no_progress
 
 COLUMNS = ("rank", "group", "operation", "sequence", "start", "end", "peer")
 # Seconds since 1970 fit. Milliseconds do not, and would pass for a job that is a thousand times slower.
 MAX_SECONDS = 4e9
 MAX_SEQUENCE = 2**62
+# A tracer does not stop on all ranks at once, so a rank's rows may end this share of the time early.
+MAX_RAGGED_SHARE = 0.05
 _SHIFT_NS = int(MAX_SECONDS) * SECOND_NS  # added to all times, since the analysis takes them to be positive
 
 _Cells = tuple[int, tuple[str, ...]]  # a row's line number and its cells
@@ -39,7 +42,11 @@ def read(path: Path, progress: Progress = no_progress) -> Trace:
     for rank in sorted(rows):
         for name in {row.group for row in rows[rank]}:
             members[name].append(rank)
-    note = f"The file is cut off at line {reader.line}. What is readable was used."
+    note = None
+    if reader.is_cut_off:
+        note = f"The file is cut off at line {reader.line}. What is readable was used."
+    elif short := _ending_early(rows, members):
+        note = f"The rows of {rank_list(short)} end before collectives that the others have finished."
     return Trace(
         name=path.name.removesuffix(".gz").removesuffix(".csv"),
         capture="event_table",
@@ -47,8 +54,29 @@ def read(path: Path, progress: Progress = no_progress) -> Trace:
         rows=rows,
         groups={name: Group(i, name, name, tuple(members[name])) for i, name in enumerate(sorted(members))},
         is_timed=True,
-        truncation_note=note if reader.is_cut_off else None,
+        truncation_note=note,
     )
+
+
+def _ending_early(rows: Mapping[int, Sequence[Row]], members: Mapping[str, Sequence[int]]) -> list[int]:
+    """Returns the ranks whose last rows must be missing, since a collective that needs them has finished."""
+    span_ns = max(own[-1].start_ns for own in rows.values()) - min(own[0].start_ns for own in rows.values())
+    finished: dict[str, Row] = {}
+    for own in rows.values():
+        latest = {row.group: row for row in own if row.end_ns is not None and row.operation in SYNCHRONISING}
+        finished |= {
+            name: max(row, finished.get(name, row), key=itemgetter(0)) for name, row in latest.items()
+        }
+    short = {
+        rank
+        for name, row in finished.items()
+        for rank in members[name]
+        if row.start_ns - rows[rank][-1].start_ns > MAX_RAGGED_SHARE * span_ns
+        and not any(
+            own.channel(rank) == name and own.sequence >= row.sequence for own in reversed(rows[rank])
+        )
+    }
+    return sorted(short)
 
 
 def _read_calls(reader: CsvReader) -> dict[int, list[Row]]:

@@ -42,6 +42,7 @@ class Trace:
     groups: Mapping[str, Group]  # by key
     is_timed: bool  # whether its times are on one clock, and show when calls ended
     suspects: Sequence[Sequence[int]] = ()  # sets of ranks that left no trace, the likeliest to blame first
+    may_be_running: bool = False  # its unfinished calls had only just begun when it was taken
     ranks_with_gaps: Sequence[int] = ()  # these may have finished calls that the trace does not show
     truncation_note: str | None = None  # set if a part of the input could not be read
     notes: Sequence[str] = ()

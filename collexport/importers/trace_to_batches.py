@@ -34,6 +34,10 @@ MIN_ROUNDS = 4 * offline.SUSPECT_CHOICES
 OVERLAP_NS = MILLISECOND_NS
 # Calls that end this long before their last member came do not belong together, whatever the clocks.
 MAX_SKEW_NS = 50 * MILLISECOND_NS
+_TOO_SOON = (
+    "no call had waited long enough to tell a hang from a running job; "
+    "if the job was stuck, analyse it again with COLLEXPORT_HANG_AFTER_SECONDS=0.1"
+)
 
 _Fields = tuple[int, ...]
 
@@ -60,6 +64,9 @@ def report(
         last_calls = LastCalls(trace)
         batches = (last_calls.batch(job, source) for source in sources.values())
         stuck = offline_hangs.find_hangs(batches, trace.suspects, now)
+    if trace.may_be_running:
+        mismatches = tuple(finding for finding in stuck.findings if finding.kind != "hang")
+        stuck = replace(stuck, findings=mismatches, is_stuck=False, doubt=_TOO_SOON)
 
     ranks = [
         RankInfo(

@@ -70,6 +70,9 @@ STUCK = [
 ]
 
 
+NO_WAIT = "no rank waits in a call that this input shows; it says nothing of the job's pace"
+
+
 @pytest.fixture
 def save(tmp_path):
     def save(calls=STUCK, name="trace_{}", only_active=False, pack=pickle.dumps):
@@ -188,7 +191,7 @@ def test_a_call_that_gloo_has_not_marked_yet_on_one_rank_has_finished(save):
     def as_gloo(content):
         return as_json(content).replace(b"nccl:", b"gloo:")
 
-    assert analyze(save([START, ["0 all_reduce 1"], START, START], pack=as_gloo))["state"] == "healthy"
+    assert analyze(save([START, ["0 all_reduce 1"], START, START], pack=as_gloo))["summary"] == NO_WAIT
 
 
 def test_a_dump_that_is_left_from_an_earlier_run_counts_as_missing(save):
@@ -196,6 +199,80 @@ def test_a_dump_that_is_left_from_an_earlier_run_counts_as_missing(save):
     (save() / "trace_3").write_bytes(pickle.dumps(dump_of(3, further, began_ns=10**18 - 600 * 10**9)))
     report = analyze(save(STUCK[:3]))
     assert (verdict(report), "earlier run" in report["notes"][0]) == ([("hang", [3], "unknown")], True)
+
+
+def test_dumps_without_a_hang_do_not_prove_a_job_healthy(save):
+    report = analyze(save([START] * 4))
+    assert (report["state"], report["summary"], report["findings"]) == ("unknown", NO_WAIT, [])
+
+
+def write_dump(folder, rank, calls, began, written=None, size=4, timeout=600, backend="nccl"):
+    """Writes a dump of a job with only the default group. Its calls are 10 ms apart. Times are in seconds."""
+    content = dump_of(0, calls)
+    content["pg_status"] = {"0": content["pg_status"]["0"]}
+    config = {"0": {"desc": "default_pg", "ranks": list(range(size))}}
+    content["pg_config"] = config if backend == "nccl" else {}
+    for entry in content["entries"]:
+        start_ns = 10**18 + int(began * 10**9) + entry["record_id"] * 10**7
+        name = entry["profiling_name"].replace("nccl", backend)
+        entry.update(time_created_ns=start_ns, timeout_ms=timeout * 1000, profiling_name=name)
+    (path := folder / f"comm_lib_trace_rank_{rank}").write_bytes(pickle.dumps(content))
+    if written is not None:
+        os.utime(path, (10**9 + written, 10**9 + written))
+
+
+WAITING = [*START, "0 all_reduce 2"]
+
+
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+@pytest.mark.parametrize(("old_size", "new_size"), [(16, 4), (6, 4), (2, 4)])
+def test_only_the_newest_job_under_a_prefix_is_judged(tmp_path, old_size, new_size, backend):
+    for rank in range(old_size):
+        write_dump(tmp_path, rank, START if rank == 5 else WAITING, 0, size=old_size, backend=backend)
+    for rank in range(new_size):
+        write_dump(tmp_path, rank, START if rank == 1 else WAITING, 3600, size=new_size, backend=backend)
+    report = analyze(tmp_path)
+    assert (verdict(report), report["world_size"]) == ([("hang", [1], "unknown")], new_size)
+    assert ("earlier run" in " ".join(report["notes"])) == (old_size > new_size)
+
+
+def test_a_job_of_another_size_is_another_job_however_soon_it_follows(tmp_path):
+    for rank in range(8):
+        write_dump(tmp_path, rank, WAITING, 0, size=8)
+    (tmp_path / "comm_lib_trace_rank_7").write_bytes(b"")
+    for rank in range(4):
+        write_dump(tmp_path, rank, START, 5)
+    report = analyze(tmp_path)
+    assert (report["summary"], report["world_size"]) == (NO_WAIT, 4)
+
+
+def test_most_dumps_may_be_those_of_an_earlier_run(tmp_path):
+    for rank in range(4):
+        write_dump(tmp_path, rank, WAITING if rank else START, 3600 if rank == 3 else 0)
+    report = analyze(tmp_path)
+    assert ([finding["ranks"] for finding in report["findings"]], report["ranks_reporting"]) == ([[]], 1)
+
+
+@pytest.mark.parametrize(
+    ("written", "timeout", "expected"),
+    [(2, 600, []), (2, 1, [("hang", [2])]), (61, 600, [("hang", [2])]), (-(10**8), 600, [("hang", [2])])],
+    ids=["just now", "after the timeout", "after the hang limit", "with no usable date"],
+)
+def test_a_wait_is_a_hang_only_if_it_had_lasted(tmp_path, written, timeout, expected):
+    for rank in range(4):
+        write_dump(tmp_path, rank, START if rank == 2 else WAITING, 0, written, timeout=timeout)
+    assert found(tmp_path) == expected
+    assert ("COLLEXPORT_HANG_AFTER_SECONDS" in analyze(tmp_path)["summary"]) == (not expected)
+
+
+@pytest.mark.parametrize("last", ["0 all_reduce 4", "0 all_reduce 4."])
+def test_a_rank_that_was_dumped_before_a_call_began_has_not_missed_it(tmp_path, last):
+    calls = [*START, "0 all_reduce 2.", "0 all_reduce 3.", last]
+    for rank in range(4):
+        write_dump(tmp_path, rank, START if rank == 2 else calls, 0, 0.005 if rank == 2 else 700)
+    report = analyze(tmp_path)
+    assert [rank for finding in report["findings"] for rank in finding["ranks"]] == []
+    assert report["notes"] == ["rank 2 was dumped before the rest, and left out."]
 
 
 def test_a_mismatch_that_the_job_has_outlived_does_not_hide_a_hang(save):

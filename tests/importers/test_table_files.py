@@ -186,3 +186,12 @@ def test_a_long_input_shows_progress(save, monkeypatch, capsys):
     monkeypatch.setattr(output, "PROGRESS_DELAY_SECONDS", 0)
     main(["analyze", str(save(CLEAN))])
     assert re.match(r"collexport: analysing, \d+%\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("lost_rows", "state"), [(1, "healthy"), (50, "unknown")])
+def test_a_table_that_is_cut_off_between_two_rows_of_a_rank(tmp_path, lost_rows, state):
+    rows = [f"{rank},world,ALLREDUCE,{step},{step}.1,{step}.2\n" for rank in range(4) for step in range(200)]
+    (path := tmp_path / "events.csv").write_text("rank,group,operation,sequence,start,end\n")
+    path.write_text(path.read_text() + "".join(rows[:-lost_rows]))
+    report = analyze(path)
+    assert (report["state"], "rows of rank 3 end" in " ".join(report["notes"])) == (state, state == "unknown")

@@ -46,6 +46,12 @@ class RankDump:
     world_size: int | None
     has_timed_out: bool  # the dump was written after the timeout of its last call had passed
     last_wait: tuple[int, int] | None  # when the wait began, and when the rank had given up at the latest
+    written_ns: int
+    timeout_ns: int | None  # the shortest that any of its calls had
+
+    @property
+    def last_call_ns(self) -> int:
+        return self.calls[-1].row.start_ns if self.calls else 0
 
 
 def extract_calls(dump: Dump, written_ns: int) -> RankDump:
@@ -70,6 +76,8 @@ def extract_calls(dump: Dump, written_ns: int) -> RankDump:
         world_size=_world_size(dump),
         has_timed_out=bool(entries) and _has_timed_out(entries[-1], written_ns),
         last_wait=_last_wait(entries, calls, written_ns),
+        written_ns=written_ns,
+        timeout_ns=min((e.timeout_ms * MILLISECOND_NS for e in entries if e.timeout_ms > 0), default=None),
     )
 
 

@@ -22,8 +22,11 @@ class DumpFiles:
     numberings: list[list[str]]
     is_exact: bool  # the prefix was given, so no digit that follows is part of it
 
-    def ranks(self, world_size: int | None) -> tuple[list[int], str]:
-        """Returns each path's rank, and any digits taken for the prefix, as `42` in `job420`, `job421`."""
+    def ranks(self, world_size: int) -> tuple[list[int], str]:
+        """Returns each path's rank, and any digits taken for the prefix, as `42` in `job420`, `job421`.
+
+        `world_size` is 0 if it is not known.
+        """
         choices = [(digits, "") for digits in self.numberings]
         if not self.is_exact:
             choices += [(digits, _shared_start(digits)) for digits in self.numberings]

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
-from statistics import median_high
 
 from collexport.analysis.rank_names import agree, rank_list
-from collexport.importers.flight_recorder import completion, dump
+from collexport.importers.flight_recorder import completion, dating, dump
 from collexport.importers.flight_recorder.calls import RankDump, extract_calls
 from collexport.importers.flight_recorder.dump import WORLD
 from collexport.importers.flight_recorder.files import DumpFiles
@@ -17,32 +16,37 @@ from collexport.importers.trace import Row, Trace
 from collexport.protocol.events import NO_PEER, SECOND_NS, Group, Operation
 from collexport.reader_types import Progress, UnreadableInput, no_progress
 
-# A dump that ends this long before the calls that most ranks have finished is left from another run.
-STALE_NS = 30 * SECOND_NS
 MAX_NAMED_FILES = 3
 
 _Dumps = Mapping[int, RankDump]
 
 
-def read(files: DumpFiles, progress: Progress = no_progress) -> Trace:
+def read(files: DumpFiles, hang_after_seconds: float, progress: Progress = no_progress) -> Trace:
     loaded, problems = _load(files.paths, progress)
-    known_size = max((own.world_size for own in loaded.values() if own.world_size), default=None)
-    ranks, prefix = files.ranks(known_size)
+    ranks, prefix = files.ranks(max(own.world_size or 0 for own in loaded.values()))
     rank_of = dict(zip(files.paths, ranks, strict=True))
-    stale = sorted(rank_of[path] for path in _stale_dumps(loaded))
-    dumps = {rank_of[path]: own for path, own in loaded.items() if rank_of[path] not in stale}
+    dumps = dating.of_newest_run({rank_of[path]: own for path, own in loaded.items()})
+    stale = sorted({rank_of[path] for path in loaded} - dumps.keys())
+    known_size = max(own.world_size or 0 for own in dumps.values())
     named = (rank for own in dumps.values() for c in own.configs.values() for rank in c.ranks)
-    size = max(max(ranks) + 1, max(named, default=0) + 1, known_size or 0)
+    size = max(known_size or max(set(ranks) - set(stale)) + 1, max(dumps) + 1, max(named, default=0) + 1)
+    problems = {path: problem for path, problem in problems.items() if rank_of[path] < size}
     missing, unreadable = sorted(set(range(size)) - set(ranks)), sorted(rank_of[path] for path in problems)
     # Where most dumps are missing, they have not been gathered, and their absence is no evidence.
-    suspects = [missing + stale, unreadable] if 2 * len(dumps) >= size else []
+    suspects = [missing + [r for r in stale if r < size], unreadable] if 2 * len(dumps) >= size else []
 
-    groups = _groups(dumps, size)
-    dumps = completion.with_messages_checked(_without_late_calls(dumps), groups)
+    groups, dumps = _groups(dumps, size), _without_late_calls(dumps)
+    still = dating.stood_still(dumps, int(hang_after_seconds * SECOND_NS))
+    outdated = dating.written_before_last_call(dumps) - still
+    dumps = completion.with_messages_checked(
+        {r: own for r, own in dumps.items() if r not in outdated}, groups
+    )
     rows = _rows(dumps, groups)
     completion.finish_unmarked_collectives(rows, dumps)
-    outdated = completion.reopen_incomplete_collectives(rows, dumps, groups)
+    outdated |= completion.reopen_incomplete_collectives(rows, dumps, groups)
     completion.reopen_last_gloo_calls(list(itertools.chain(*suspects)), rows, dumps, groups)
+    rows = {rank: own for rank, own in rows.items() if rank not in outdated}
+    waiting = {rank for rank, own in rows.items() if any(row.end_ns is None for row in own)}
 
     notes = {
         f"There is no dump of {rank_list(missing)}.": missing,
@@ -56,10 +60,11 @@ def read(files: DumpFiles, progress: Progress = no_progress) -> Trace:
         name=files.paths[0].resolve().parent.name,
         capture="flight_recorder",
         world_size=size,
-        rows={rank: own for rank, own in rows.items() if rank not in outdated},
+        rows=rows,
         groups=groups,
         is_timed=False,
         suspects=suspects,
+        may_be_running=bool(waiting) and waiting.isdisjoint(still),
         ranks_with_gaps=[rank for rank, own in dumps.items() if own.has_gaps],
         truncation_note=f"Nothing is known of {rank_list(unreadable)}: {shown}." if problems else None,
         notes=[note for note, applies in notes.items() if applies],
@@ -83,15 +88,6 @@ def _load(paths: list[Path], progress: Progress) -> tuple[dict[Path, RankDump], 
             f"the dumps in {paths[0].parent} hold no calls. Run the job with TORCH_FR_BUFFER_SIZE=2000."
         )
     return loaded, problems
-
-
-def _stale_dumps(dumps: Mapping[Path, RankDump]) -> list[Path]:
-    """A new run overwrites the old one's dumps, but not those of the ranks that fail to write theirs."""
-    firsts = [own.calls[0].row for own in dumps.values() if own.calls]
-    began_ns = median_high([0 if first.end_ns is None else first.start_ns for first in firsts] or [0])
-    return [
-        path for path, own in dumps.items() if own.calls and own.calls[-1].row.start_ns + STALE_NS < began_ns
-    ]
 
 
 def _without_late_calls(dumps: _Dumps) -> _Dumps:
