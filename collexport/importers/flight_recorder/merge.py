@@ -90,7 +90,7 @@ def _load(paths: list[Path], progress: Progress) -> tuple[dict[Path, RankDump], 
     return loaded, problems
 
 
-def _without_late_calls(dumps: _Dumps) -> _Dumps:
+def _without_late_calls(dumps: dict[int, RankDump]) -> dict[int, RankDump]:
     """nccl2 dumps a rank only when it times out itself. One that comes too late would seem to be ahead."""
     waits = [own.last_wait for own in dumps.values() if own.last_wait]
     since_ns, until_ns = min(waits, key=itemgetter(1), default=(0, 0))
