@@ -19,6 +19,7 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch  # Else each restart would open the recordings to the group.
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: hub
@@ -54,7 +55,18 @@ spec:
             - {name: data, mountPath: /data}
       volumes:
         - name: data
-          emptyDir: {}  # a PersistentVolumeClaim keeps recordings beyond the pod
+          persistentVolumeClaim: {claimName: collexport}
+---
+# The recordings outlive the pod. A running job takes up to 32 MB, and the hub deletes old runs.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: collexport
+  labels: {app.kubernetes.io/name: collexport}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 10Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -36,7 +36,14 @@ spec:
             - name: COLLEXPORT_TOKEN
               valueFrom:
                 secretKeyRef: {name: collexport, key: token}
-            - name: COLLEXPORT_JOB
+            # The first of these labels that the pod has gives the job's name.
+            - name: JOBSET_NAME
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['jobset.sigs.k8s.io/jobset-name']"}
+            - name: KUBEFLOW_JOB_NAME
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['training.kubeflow.org/job-name']"}
+            - name: KUBERNETES_JOB_NAME
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['job-name']"}
             # Else findings would name the pod, and not the machine to drain.

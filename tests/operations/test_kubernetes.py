@@ -1,10 +1,12 @@
 import json
+import re
 
 import pytest
 import yaml
 from kubernetes_validate import validate
 from kubernetes_validate.utils import ValidationError
 
+from collexport import settings
 from tests.harness import ROOT
 
 # The oldest that the manifests are meant for, and the newest that the validator knows.
@@ -71,3 +73,30 @@ def test_the_job_and_prometheus_reach_the_hub_with_its_tokens():
     assert of_job["COLLEXPORT_HUB"] == f"http://{service['metadata']['name']}:{port['port']}"
     assert of_job["COLLEXPORT_TOKEN"] == of_hub["COLLEXPORT_TOKEN"]
     assert of_job["COLLEXPORT_NODE"] == {"fieldRef": {"fieldPath": "spec.nodeName"}}
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"job-name": "llama"},
+        {"jobset.sigs.k8s.io/jobset-name": "llama", "job-name": "llama-workers-3"},
+        {"training.kubeflow.org/job-name": "llama"},
+    ],
+    ids=["Job", "JobSet", "PyTorchJob"],
+)
+def test_the_jobs_env_gives_all_pods_one_name_whatever_has_made_them(monkeypatch, labels):
+    monkeypatch.delenv("SLURM_JOB_NAME", raising=False)
+    for name, source in variables(resources()["Job/train"]).items():
+        if label := re.search(r"metadata\.labels\['(.*?)'\]", str(source)):
+            monkeypatch.setenv(name, labels.get(label[1], ""))  # as Kubernetes does for a missing label
+    assert settings.load({}, pytest.fail).job == "llama"
+
+
+def test_the_recordings_outlive_the_hubs_pod():
+    found = resources()
+    hub = found["Deployment/collexport"]
+    pod = hub["spec"]["template"]["spec"]
+    (volume,), (mount,) = pod["volumes"], pod["containers"][0]["volumeMounts"]
+    assert variables(hub)["COLLEXPORT_RECORDING_DIR"].startswith(f"{mount['mountPath']}/")
+    assert mount["name"] == volume["name"]
+    assert f"PersistentVolumeClaim/{volume['persistentVolumeClaim']['claimName']}" in found
