@@ -43,6 +43,7 @@ class Arrivals:
 
     name: str
     size: int
+    seen: int  # the number of members whose arrival is known
     late_rank: int
     delay_ns: int
     last_ns: int
@@ -91,6 +92,7 @@ def _copy(collective: Collective, key: _Key, delay_ns: int) -> Arrivals:
     return Arrivals(
         name=f"{collective.operation.name} #{collective.sequence} on {collective.group_label}",
         size=len(collective.members),
+        seen=len(collective.calls),
         late_rank=key.late_rank,
         delay_ns=delay_ns,
         last_ns=collective.last_arrival.start_ns,

@@ -33,6 +33,11 @@ class FindingHistory:
             cheapest = min(over, key=lambda key: _cost(self._costliest[key]))
             del self._costliest[cheapest], self._cleared_at[cheapest]
 
+    def forget(self, before: str) -> None:
+        """Forgets the findings that were over before this timestamp."""
+        for key in [key for key, at in self._cleared_at.items() if at < before and key not in self._active]:
+            del self._costliest[key], self._cleared_at[key]
+
     def cleared(self) -> list[Finding]:
         """Returns the findings that are no longer active, the costliest first."""
         over = [(self._costliest[k], at) for k, at in self._cleared_at.items() if k not in self._active]

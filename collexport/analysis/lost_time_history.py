@@ -1,21 +1,25 @@
-"""Keeps the time that each rank has cost, and the job's state, in columns of time for the heat map."""
+"""Keeps the job's past for the page: each rank's cost and the state in columns of time, and the findings."""
 
 import operator
 from array import array
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from collexport.analysis.example_collective import CostliestCollectives
+from collexport.analysis.finding_history import FindingHistory
 from collexport.analysis.inputs import Tick
 from collexport.analysis.stragglers.detector import StragglerDetector
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.protocol.events import SECOND_NS
-from collexport.report import Report, State
+from collexport.report import Report, State, timestamp
 
 COLUMNS = 120
 # Columns double in length as the job goes on. Live, they stop at 16 minutes in all, or at two windows.
 LIVE_COLUMN_NS = 8 * SECOND_NS
 LIVE_WINDOWS = 2
+# A finding that is over stays on the live page for this long.
+RECENT = timedelta(seconds=COLUMNS * LIVE_COLUMN_NS / SECOND_NS)
+_ALL_RANKS = -1  # as a bit mask
 # Of the states that fall into one column, it shows the one that comes last here.
 _SEVERITY = ("starting", "healthy", "unknown", "degraded", "hung", "finished", "stopped", "failed")
 
@@ -31,6 +35,9 @@ class LostTimeHistory:
         self.now: datetime | None = None  # the date at `now_ns`; an imported trace has none
         self.lost_ns: dict[int, array[float]] = {}  # by rank
         self.states: list[State] = []
+        # For each column, this has a bit for each rank that was followed whenever the column was analysed.
+        self.followed = [_ALL_RANKS] * COLUMNS
+        self.findings = FindingHistory()  # only live: the replay of a whole run puts them in its report
         self.costliest = CostliestCollectives()
         self._totals: dict[tuple[int, str], int] = {}
 
@@ -46,6 +53,9 @@ class LostTimeHistory:
         if (until_ns := max(times, default=self.analysed_ns)) <= self.analysed_ns:
             return
         shares = self._shares(self.analysed_ns - begin_ns, until_ns - begin_ns)
+        followed = sum(1 << rank for rank in detector.followed)
+        for column, _ in shares:
+            self.followed[column] &= followed
         for key, total_ns in detector.caused_delay_ns.items():
             if (new_ns := total_ns - self._totals.get(key, 0)) > 0:
                 row = self.lost_ns.get(key[0]) or self.lost_ns.setdefault(key[0], _zeros(COLUMNS))
@@ -57,6 +67,9 @@ class LostTimeHistory:
     def add_report(self, report: Report, tick: Tick) -> None:
         """Call this after `add_delays` for the same moment."""
         self.now, state = tick.now, report.state
+        if not self.is_whole and report.ranks_reporting:  # Silence does not show that a finding is over.
+            self.findings.add(report)
+            self.findings.forget(timestamp(tick.now - RECENT))
         if self.begin_ns is not None:
             self.states += [state] * ((self.now_ns - self.begin_ns) // self.column_ns + 1 - len(self.states))
             self.states[-1] = _most_severe([self.states[-1], state])
@@ -68,11 +81,14 @@ class LostTimeHistory:
             if self.is_whole or self.column_ns < longest_ns:
                 self.column_ns *= 2
                 self.states = [_most_severe(self.states[i : i + 2]) for i in range(0, len(self.states), 2)]
+                pairs = map(operator.and_, self.followed[::2], self.followed[1::2])
+                self.followed = [*pairs, *[_ALL_RANKS] * (COLUMNS // 2)]
                 for row in self.lost_ns.values():
                     row[:] = array("f", map(operator.add, row[::2], row[1::2])) + _zeros(COLUMNS // 2)
             else:
                 begin_ns += over * self.column_ns
                 del self.states[:over]
+                self.followed = self.followed[over:] + [_ALL_RANKS] * min(over, COLUMNS)
                 for row in self.lost_ns.values():
                     row[:] = row[over:] + _zeros(min(over, COLUMNS))
         return begin_ns

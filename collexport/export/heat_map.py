@@ -1,9 +1,12 @@
 """Computes the heat map of lost time by rank, in as few rows as a page or a terminal has room for."""
 
 import heapq
+import re
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta, timezone
+from itertools import takewhile
 
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.export.text import duration
@@ -14,6 +17,8 @@ from collexport.report import Report, State
 LEVELS = (0.01, 0.03, 0.07, 0.15, 0.3, 0.5)
 # In a large job, this many ranks get rows of their own: culprits, and then those that reach the first level.
 MAX_SINGLED_OUT = 8
+# A row has room for this many characters of a node's name.
+NODE_WIDTH = 14
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,9 @@ class HeatMapRow:
 
     label: str
     node: str
+    short_node: str
     is_culprit: bool
-    share: float  # of all the time shown
+    share: float | None  # of all the time shown
     cells: list[float | None]  # None where nothing is known
     awaited: int = 0  # how many of the last columns the others have hung for, waiting for this rank
 
@@ -44,13 +50,15 @@ def level(share: float) -> int:
 
 def heat_map(report: Report, history: LostTimeHistory | None, max_rows: int) -> HeatMap | None:
     """Return None if no time has been analysed yet. A row of several ranks has the sum of their losses."""
-    if history is None or history.begin_ns is None or history.analysed_ns <= history.begin_ns:
+    if history is None or history.begin_ns is None:
         return None
     begin_ns, column_ns, size = history.begin_ns, history.column_ns, report.world_size
-    count, analysed_ns = (history.now_ns - begin_ns) // column_ns + 1, history.analysed_ns - begin_ns
+    count = (history.now_ns - begin_ns) // column_ns + 1
+    analysed_ns = max(0, history.analysed_ns - begin_ns)  # A long hang pushes all of it off the map.
     known_ns = [min(column_ns, analysed_ns - column * column_ns) for column in range(count)]
     states = history.states or [report.state] * count
     nodes = {info.rank: info.node for info in report.ranks}
+    short_nodes = shortened(nodes)
     culprits = dict.fromkeys(rank for finding in report.findings for rank in finding.ranks)
     hung_seconds = {
         r: f.lost_seconds for f in report.findings if f.kind == "hang" and not f.cleared for r in f.ranks
@@ -60,12 +68,18 @@ def heat_map(report: Report, history: LostTimeHistory | None, max_rows: int) -> 
         own = [history.lost_ns[rank] for rank in ranks if rank in history.lost_ns]
         lost_ns = [sum(column) for column in zip(*own, strict=True)] or [0.0] * count
         hung_ns = max(hung_seconds.get(rank, 0) for rank in ranks) * SECOND_NS
+        bits = ((1 << len(ranks)) - 1) << ranks[0]
+        was_followed = [followed & bits == bits for followed in history.followed]
+        followed_ns = sum(max(0, ns) for ns, whole in zip(known_ns, was_followed, strict=False) if whole)
+        share = min(1.0, sum(lost_ns) / max(1, analysed_ns))
+        columns = zip(lost_ns, known_ns, states, was_followed, strict=False)
         return HeatMapRow(
             label=f"rank {ranks[0]}" if len(ranks) == 1 else f"{ranks[0]}-{ranks[-1]}",
             node=nodes.get(ranks[0], "") if len(ranks) == 1 else "",
+            short_node=short_nodes.get(ranks[0], "") if len(ranks) == 1 else "",
             is_culprit=len(ranks) == 1 and ranks[0] in culprits,
-            share=min(1.0, sum(lost_ns) / analysed_ns),
-            cells=[_cell(*each, column_ns) for each in zip(lost_ns, known_ns, states, strict=False)],
+            share=share if level(share) or 2 * followed_ns > analysed_ns else None,
+            cells=[_cell(*each, column_ns) for each in columns],
             awaited=min(count, -int(-hung_ns // column_ns)),
         )
 
@@ -92,14 +106,31 @@ def time_at(history: LostTimeHistory, time_ns: int) -> str:
     return f"{moment:%m-%d %H:%M}" if spans_days else f"{moment:%H:%M:%S}"
 
 
-def _cell(lost_ns: float, known_ns: int, state: State, column_ns: int) -> float | None:
+def shortened(nodes: Mapping[int, str]) -> dict[int, str]:
+    """Shorten each rank's long node name to its end, after dropping an ending that all nodes share."""
+    names = set(nodes.values())
+    from_the_end = zip(*map(reversed, names), strict=False)
+    shared = "".join(same[0] for same in takewhile(lambda own: len(set(own)) == 1, from_the_end))[::-1]
+    # Of a lone name, only the domain goes. No word or number is cut in two.
+    ending = re.search(r"[-._].*" if len(names) > 1 else r"\.\D.*", shared)
+
+    def short(name: str) -> str:
+        if len(name) > NODE_WIDTH and ending:
+            name = name.removesuffix(ending[0])
+        return name if len(name) <= NODE_WIDTH else f"…{name[1 - NODE_WIDTH :]}"
+
+    return {rank: short(name) for rank, name in nodes.items()}
+
+
+def _cell(lost_ns: float, known_ns: int, state: State, was_followed: bool, column_ns: int) -> float | None:
+    """A loss that was seen is always shown. That none was seen counts only if one would have shown."""
     if 2 * known_ns < column_ns:  # One step in a small part of a column would look like a trend.
         return None
     share = round(min(1.0, lost_ns / known_ns), 3)
-    return None if state == "unknown" and not level(share) else share
+    return share if level(share) or (was_followed and state != "unknown") else None
 
 
 def _costly_ranks(history: LostTimeHistory, analysed_ns: int) -> dict[int, None]:
     totals = {rank: sum(row) for rank, row in history.lost_ns.items()}
     worst = heapq.nlargest(MAX_SINGLED_OUT, totals, key=totals.__getitem__)
-    return dict.fromkeys(rank for rank in worst if totals[rank] >= LEVELS[0] * analysed_ns)
+    return dict.fromkeys(rank for rank in worst if totals[rank] > LEVELS[0] * analysed_ns)

@@ -50,9 +50,12 @@ def entry_of(report: Report, silence_seconds: float) -> Entry:
 
 def worst_first(entries: Iterable[Entry]) -> list[Entry]:
     """Sort by state, and the degraded jobs also by loss. Jitter would keep shuffling the healthy ones."""
-    return sorted(
-        entries, key=lambda e: (_ORDER.index(e.label), -e.lost_fraction * (e.state == "degraded"), e.job)
-    )
+
+    def severity(entry: Entry) -> tuple[int, float, str]:
+        place = min(_ORDER.index(entry.label), _ORDER.index(entry.state))  # A silent job may also hang.
+        return place, -entry.lost_fraction * (entry.state == "degraded"), entry.job
+
+    return sorted(entries, key=severity)
 
 
 def as_text(entries: Iterable[Entry]) -> str:

@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from collexport.export.heat_map import LEVELS, HeatMap, HeatMapRow, level
+from collexport.export.heat_map import LEVELS, NODE_WIDTH, HeatMap, HeatMapRow, level
 from collexport.export.text import printable
 from collexport.report import Finding, Report
 
@@ -27,7 +27,7 @@ _CELLS = (
     *(("▄", "dark_orange"), ("▆", "dark_orange3"), ("▇", "orange_red1")),
 )
 _UNKNOWN, _AWAITED = ("?", "dim"), ("x", "bold red")
-NAME_WIDTH, SUM_WIDTH = 20, 4
+NAME_WIDTH, SUM_WIDTH = len("rank 100000 ") + NODE_WIDTH, 4
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,9 @@ class Screen:
 
 def _heat_table(heat: HeatMap, width: int) -> Table:
     rows, count = [*heat.singled_out, *heat.rows], len(heat.times) - 1
-    names = [_text(f"{row.label} {row.node}".strip(), "bold dark_orange" * row.is_culprit) for row in rows]
+    names = [
+        _text(f"{row.label} {row.short_node}".strip(), "bold dark_orange" * row.is_culprit) for row in rows
+    ]
     name_width = min(NAME_WIDTH, max(name.cell_len for name in names))
     chart_width = max(1, width - name_width - SUM_WIDTH - 2)
     edges = [i * count // chart_width for i in range(chart_width + 1)]
@@ -77,7 +79,8 @@ def _heat_table(heat: HeatMap, width: int) -> Table:
         table.add_column(width=column_width, no_wrap=True)
     for name, row in zip(names, rows, strict=True):
         cells = Text.assemble(*(_cell(row, columns) for columns in columns_by_cell))
-        table.add_row(name, cells, Text("hang" if row.awaited else f"{row.share:4.0%}"))
+        total = "hang" if row.awaited else _UNKNOWN[0] if row.share is None else f"{row.share:.0%}"
+        table.add_row(name, cells, Text(total.rjust(SUM_WIDTH)))
     first, last = heat.times[0], f"{heat.times[-1]} UTC"
     table.add_row("", _text(first + last.rjust(chart_width - len(first)), "dim"))
     meanings = [(_CELLS[level(share)], f"{share:.0%}") for share in LEVELS] + [(_UNKNOWN, "not known")]

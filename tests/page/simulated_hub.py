@@ -77,12 +77,16 @@ class SimulatedHub:
         self._thread = threading.Thread(target=server.run, args=(self.jobs, apps, self._work), daemon=True)
         self._thread.start()
 
-    def add(self, program, name="sim", size=4, alter=lambda batch: batch):
-        """The job begins with the clock. `alter` may change a batch, or lose it."""
-        info, batch_ns = job_info(size, name=name, launch=str(next(self._launches))), batch_interval_ns(size)
+    def add(self, program, name="sim", size=4, alter=lambda batch: batch, launch=None, label=None):
+        """The job begins with the clock. `alter` may change a batch, or lose it.
+
+        `label` is the one that its ranks bring along from an earlier hub.
+        """
+        info = job_info(size, name=name, launch=launch or str(next(self._launches)))
+        batch_ns = batch_interval_ns(size)
         until_ns = BOOT_NS + 10_000 * SECOND_NS
         streams = [batches(rank, info, until_ns, batch_ns=batch_ns) for rank in play(program, size)]
-        self._feeds.append([BOOT_NS + batch_ns, batch_ns, zip(*streams, strict=True), alter])
+        self._feeds.append([BOOT_NS + batch_ns, batch_ns, zip(*streams, strict=True), alter, label])
 
     def run(self, seconds):
         self.do(lambda: self._run_until(self.jobs.now_ns + seconds * SECOND_NS))
@@ -115,12 +119,12 @@ class SimulatedHub:
         while self.jobs.now_ns < until_ns:
             self.jobs.now_ns = min([until_ns, *(feed[0] for feed in self._feeds)])
             for feed in self._feeds:
-                due_ns, batch_ns, rounds, alter = feed
+                due_ns, batch_ns, rounds, alter, label = feed
                 if due_ns == self.jobs.now_ns:
                     feed[0] += batch_ns
                     for batch in filter(None, map(alter, next(rounds))):
                         batch = replace(batch, source=replace(batch.source, clock=_CLOCK))
-                        self.jobs.receive(Request(batch, due_ns, None, ""), due_ns)
+                        self.jobs.receive(Request(batch, due_ns, None, ""), due_ns, label=label)
             self.jobs.tick(None)
 
 

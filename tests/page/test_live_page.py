@@ -2,15 +2,18 @@
 
 import re
 import threading
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
 from playwright.sync_api import expect
 
+from collexport.protocol.events import SECOND_NS
 from tests.harness import PATIENCE_SECONDS, TRAIN, get
 from tests.hub.feeding import leaving
 from tests.page.simulated_hub import NASTY, NASTY_AS_TEXT, hangs, training, with_nasty_names, with_stacks
 from tests.simulation.faults import collects, during
+from tests.simulation.ranks import BOOT_NS
 
 pytestmark = pytest.mark.job
 
@@ -82,6 +85,76 @@ def test_a_hung_job_shows_the_stack_of_the_missing_rank(hub, browse):
     assert page.locator("#collective").count() == 0
 
 
+def test_a_stall_that_is_over_stays_on_the_page_with_its_stack(hub, browse):
+    stall = during(lambda seconds: 15 < seconds < 16, lambda rank, step: rank.rank == 2 and rank.work(70))
+    hub.add(training(stall, 200, 0.5), alter=with_stacks())
+    hub.run(180)
+    page = browse(hub.url)
+    assert (hub.jobs.all[0].report.findings, is_green(page)) == ((), True)
+    assert list(facts(page)) == ["Ranks reporting", "Time lost"]
+    expect(page.locator("#verdict .earlier")).to_contain_text("Earlier, rank 2 (node-1)")
+    card = page.locator(".finding", has_text="over by").first
+    expect(card.locator(".pill")).to_have_text("hang, over")
+    expect(card.locator(".stack").first).to_contain_text("train.py:60 in upload")
+    assert page.locator("#heat .states rect.hung").count() == 1
+    assert {"healthy", "hung"} <= set(page.locator("#heat .legend span").all_text_contents())
+
+
+def test_a_hung_job_that_falls_silent_keeps_its_finding_as_stale(hub, browse):
+    hub.add(training(hangs()), "stuck", alter=with_stacks())
+    hub.add(training(seconds=120, step_seconds=1), "other")
+    hub.run(80)
+    hub.lose_all_ranks()
+    hub.run(20)
+    page = browse(hub.url)
+    expect(page.locator(".job").first).to_contain_text(re.compile("heard for 20 s; last seen, rank 2"))
+    page.locator(".job").first.click()
+    expect(page.locator("#verdict.stale")).to_contain_text("rank 2")
+    expect(page.locator(".finding")).to_contain_text("train.py:60 in upload")
+
+
+def test_neither_a_job_nor_the_list_turns_into_the_other_under_its_viewer(hub, browse):
+    def later(batch):
+        return leaving("finished", 15)(batch) if batch.until_ns > BOOT_NS + 10 * SECOND_NS else None
+
+    hub.add(training(step_seconds=1), "first")
+    hub.add(training(step_seconds=1), "second", alter=later)
+    hub.run(5)
+    page = browse(hub.url)
+    hub.run(7)
+    expect(page.get_by_text("All jobs")).to_be_visible()
+    assert page.url == f"{hub.url}/?job=first"
+
+    listing = browse(hub.url)
+    hub.run(5)
+    hub.lose_all_ranks()
+    hub.run(400)
+    expect(listing.locator(".job b")).to_have_text(["first"])
+
+
+def test_the_list_keeps_the_focus_on_a_job_that_moves(hub, browse):
+    hub.add(training(), "alpha")
+    hub.add(training(during(lambda seconds: seconds > 10, collects())), "beta")
+    hub.run(10)
+    page = browse(hub.url)
+    page.locator(".job", has_text="beta").focus()
+    hub.run(20)
+    expect(page.locator(".job b")).to_have_text(["beta", "alpha"])
+    expect(page.locator(".job", has_text="beta")).to_be_focused()
+
+
+def test_long_node_names_show_the_part_that_differs(hub, browse):
+    def named(batch):
+        node = f"gke-training-prod-a3-megagpu-pool-7f3a-x{batch.source.rank}.europe-west4.internal"
+        return replace(batch, source=replace(batch.source, node=node))
+
+    hub.add(training(collects()), alter=named)
+    hub.run(15)
+    names = browse(hub.url).locator(".row:not(.states) .name")
+    assert [name[-7:] for name in names.all_text_contents()] == [f"7f3a-x{rank}" for rank in range(4)] * 2
+    assert names.evaluate_all("all => all.every(name => name.scrollWidth <= name.clientWidth)")
+
+
 def test_a_job_that_vanishes_does_not_stay_green(hub, browse):
     hub.add(training())
     hub.run(20)
@@ -115,7 +188,7 @@ def test_a_hub_that_goes_leaves_a_stale_page_whatever_the_browsers_clock(start_h
     assert page.title().startswith("stale")
 
     start_hub(port=hub.port)
-    expect(page.locator("main")).to_contain_text("No job reports to this hub")
+    expect(page.locator("main")).to_contain_text("This hub has no job 'sim'")
     expect(page.locator("#lost")).to_be_hidden()
 
 
@@ -215,13 +288,16 @@ def test_names_from_the_job_stay_text(hub, browse):
     slow, hung = (job.run_id for job in hub.jobs.all)
     for query, places in [
         ("", [".job b"]),
-        (f"?job={slow}", [".subject b", "h1", ".facts", "#heat .culprit", "#collective header", ".story"]),
+        (f"?job={slow}", [".subject b", "h1", ".facts", "#collective header", ".story"]),
         (f"?job={hung}", ["h1", ".evidence", ".stack", ".places"]),
         ("?job=<script>window.hacked=1</script>", []),
     ]:
         page = browse(f"{hub.url}/{query}", may_fail_to_load=not places)
         for place in places:
             assert NASTY_AS_TEXT in page.locator(place).first.text_content()
+        for name in page.locator("#heat .culprit .name").all():
+            assert name.get_attribute("title") == f"rank 2 {NASTY_AS_TEXT}"
+            assert name.text_content().endswith(NASTY_AS_TEXT[-13:])
         assert page.locator("script, img").count() == 1
         assert page.evaluate("window.hacked") is None
     expect(page.locator("#warning")).to_contain_text("has no job '<script>window.hacked=1</script>'")

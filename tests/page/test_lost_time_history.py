@@ -1,13 +1,18 @@
 """Tests the cost history that the hub keeps, and the heat map that is drawn from it."""
 
+import io
 import pickle
+import re
 
 import pytest
+from rich.console import Console
 
 from collexport.analysis.lost_time_history import COLUMNS
 from collexport.export.heat_map import heat_map
+from collexport.export.page.document import saved_page
+from collexport.export.terminal import Screen
 from collexport.protocol.events import SECOND_NS
-from tests.page.simulated_hub import training
+from tests.page.simulated_hub import hangs, training
 from tests.simulation.faults import both, collects, during, sleeps
 from tests.simulation.ranks import BOOT_NS
 from tests.simulation.watching import Watched
@@ -66,3 +71,36 @@ def test_the_collective_shown_is_the_culprits_and_not_a_costlier_one_off():
     assert costliest.example_of(None).late_rank == 0
     shown = costliest.example_of(watched.last.findings[0])
     assert (shown.late_rank, len(shown.pauses)) == (2, 1)
+
+
+def test_a_hang_that_is_longer_than_the_map_fills_it(hub):
+    hub.add(training(hangs(), step_seconds=1))
+    hub.run(1100)
+    (job,) = hub.jobs.all
+    heat = heat_map(job.report, job.snapshot.lost_time, 32)
+    assert (set(heat.states), [row.awaited for row in heat.rows]) == ({"hung"}, [0, 0, COLUMNS, 0])
+    assert {row.share for row in heat.rows} == {None}
+
+
+@pytest.mark.parametrize(("seconds", "kept"), [(600, [(2,)]), (1400, [])])
+def test_a_finding_that_is_over_is_kept_for_as_long_as_the_map_reaches_back(seconds, kept):
+    program = training(during(lambda age: age < 100, sleeps(1, 2)), seconds, 2)
+    watched = Watched(program, batch_ns=4 * SECOND_NS)
+    assert [finding.ranks for finding in watched.snapshot.lost_time.findings.cleared()] == kept
+
+
+def test_ranks_that_were_not_followed_are_not_drawn_as_on_time():
+    watched = Watched(training(sleeps(0.2, 37), 30, 0.5), size=128, allowed_share=0.5)
+    followed, heat = set(watched.analyzer._stragglers.followed), heat_of(watched, max_rows=128)
+    assert len(followed) < 64
+    known = {rank for rank, row in enumerate(heat.rows) if row.cells[-5] is not None}
+    assert {37, 0} <= known <= followed
+    other = min(set(range(128)) - followed)
+    assert (heat.rows[other].share, heat.rows[37].share > 0.1) == (None, True)
+
+    console = Console(file=io.StringIO(), width=80)
+    console.print(Screen(watched.last, heat, None))
+    assert re.search(rf"^rank {other} .*\?{{20}} +\?$", console.file.getvalue(), re.MULTILINE)
+    assert re.search(
+        r"The arrival of \d+ more is not known", saved_page(watched.last, watched.snapshot.lost_time)
+    )

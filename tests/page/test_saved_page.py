@@ -2,9 +2,11 @@
 
 import json
 import pickle
+from dataclasses import replace
 
 import pytest
 
+from collexport.export.page.document import saved_page
 from tests.analysing import command, refusal
 from tests.hub.feeding import leaving
 from tests.importers.test_dumps import STUCK, dump_of
@@ -13,6 +15,7 @@ from tests.recording.recorded import record
 from tests.simulation.faults import collects, during, sleeps
 from tests.simulation.probes import job_info
 from tests.simulation.tables import as_text, rows_of
+from tests.simulation.watching import Watched
 
 HOT = "rect:is(.l3, .l4, .l5, .l6)"
 
@@ -88,6 +91,35 @@ def test_flight_recorder_dumps_have_a_verdict_and_no_heat_map(tmp_path, saved):
     assert (code, page.locator("h1").text_content()) == (1, report["summary"])
     assert page.locator(".squares .awaited").all_text_contents() == ["3"]
     assert "no times to draw" in page.locator("#heat").text_content()
+
+
+@pytest.mark.job
+def test_a_rank_that_is_absent_from_a_table_is_not_known(tmp_path, saved):
+    rows = [row for row in rows_of(training(sleeps(0.05, 1), seconds=20)) if row[0] != "2"]
+    (table := tmp_path / "events.csv").write_text(as_text(rows))
+    row = saved(table)[2].locator("#heat .row", has_text="rank 2")
+    assert (row.locator("rect").count(), row.locator(".sum").text_content()) == (0, "?")
+    assert row.locator("svg").get_attribute("aria-label") == "rank 2: not known"
+
+
+@pytest.mark.job
+def test_all_that_a_report_has_can_be_unfolded(tmp_path, browse):
+    report = Watched(training(collects(), 15)).last
+    evidence = {
+        "details": [*(f"line {n}." for n in range(40)), "stack of rank 0:", "  frame 0.", "and 8 more"],
+        "stacks": [{"ranks": [0], "thread": f"t{n}", "frames": [f"frame {n}."]} for n in range(12)],
+        "places": [{"ranks": [rank], "call_site": f"place {rank}."} for rank in range(100)],
+    }
+    findings = [replace(report.findings[0], id=str(n), summary=f"finding {n}.") for n in range(22)]
+    findings[0] = replace(findings[0], evidence=evidence)
+    (path := tmp_path / "report.html").write_text(saved_page(replace(report, findings=tuple(findings)), None))
+    page, lasts = browse(path.as_uri()), ["line 39.", "frame 11.", "place 99.", "finding 21."]
+    assert [page.get_by_text(text).is_visible() for text in lasts] == [False] * 4
+    for words in ("and 16 more lines", "and 4 more stacks", "rank 0, thread t11", "and 2 more findings"):
+        page.get_by_text(words).click()
+    page.get_by_text("All figures").first.click()
+    page.get_by_text("100 entries").click()
+    assert [page.get_by_text(text).is_visible() for text in lasts] == [True] * 4
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ import pytest
 from rich.console import Console
 
 from collexport.cli import hub_client, watch
-from collexport.cli.hub_client import HubClient, HubUnreachable
+from collexport.cli.hub_client import HubClient, HubUnreachable, Unauthorized
 from collexport.export.terminal import Screen
 from collexport.recording.recorder import Archive
 from tests.analysing import command
@@ -331,3 +331,8 @@ def test_the_token_goes_to_the_hub_of_our_own_run_and_not_to_that_of_a_copy(
         (copy / "run.json").write_text(json.dumps(manifest))
         code, out, _ = command("status")
     assert (code, shown, f"from {copy}" in out) == (0, [None], True)
+
+
+def test_a_failure_to_get_the_heat_map_is_not_hidden():
+    with raw_server(b"HTTP/1.0 401 Unauthorized\r\n\r\n") as (url, _), pytest.raises(Unauthorized):
+        HubClient(url, None).page_data("7f3a9c1e")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from collexport.analysis.example_collective import Arrivals
 from collexport.analysis.lost_time_history import LostTimeHistory
-from collexport.export.heat_map import HeatMap, HeatMapRow, level, time_at
+from collexport.export.heat_map import HeatMap, HeatMapRow, level, shortened, time_at
 from collexport.export.text import duration
 from collexport.protocol.events import SECOND_NS
 from collexport.report import Report
@@ -30,6 +30,7 @@ class Bar(NamedTuple):
 class ArrivalRow(NamedTuple):
     rank: int
     node: str
+    short_node: str
     bars: list[Bar]
     arrival: float  # as a share of the chart's width
     lateness: str
@@ -83,7 +84,7 @@ def collective_chart(report: Report, history: LostTimeHistory | None) -> Collect
 
 
 def _arrival_rows(shown: Arrivals, nodes: dict[int, str]) -> Iterator[ArrivalRow]:
-    first_ns = min(call.start_ns for call in shown.calls)
+    short_nodes, first_ns = shortened(nodes), min(call.start_ns for call in shown.calls)
     begin_ns = min([first_ns, *(pause.start_ns for pause in shown.pauses)])
     end_ns = max(shown.last_ns, *(call.end_ns or 0 for call in shown.calls))
 
@@ -104,7 +105,8 @@ def _arrival_rows(shown: Arrivals, nodes: dict[int, str]) -> Iterator[ArrivalRow
             name = f"generation-{pause.generation} GC pause"
             bars.append(bar("pause", name, pause.start_ns, pause.end_ns, label="GC pause"))
         lateness = f"+{_length(call.start_ns - first_ns)}" if call.start_ns > first_ns else "first"
-        yield ArrivalRow(call.rank, nodes.get(call.rank, ""), bars, at(call.start_ns), lateness)
+        node, short_node = nodes.get(call.rank, ""), short_nodes.get(call.rank, "")
+        yield ArrivalRow(call.rank, node, short_node, bars, at(call.start_ns), lateness)
 
 
 def _runs(values: Sequence[str]) -> Iterator[tuple[str, int, int]]:

@@ -8,10 +8,12 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from collexport.analysis.finding_history import with_cleared
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.rank_names import rank_list
 from collexport.export.heat_map import LEVELS, heat_map
@@ -29,21 +31,35 @@ MAX_HEAT_MAP_ROWS = 32
 _CODE = re.compile(r"`([^`]+)`|(\b[\w.]+\([^()\s]*\))")
 
 
-def saved_page(report: Report, history: LostTimeHistory) -> str:
+def saved_page(report: Report, history: LostTimeHistory | None) -> str:
     """Render a page without a script, so that it also shows where a ticket system allows none."""
-    return _render_job(report, history, is_live=False, warning=None)
+    return _render_job(report, history, is_live=False, warning=None, address=None)
 
 
 def job_page(
-    report: Report, history: LostTimeHistory | None, warning: str | None, has_other_jobs: bool
+    report: Report,
+    history: LostTimeHistory | None,
+    warning: str | None,
+    has_other_jobs: bool,
+    address: str | None,
 ) -> str:
-    """Render a job's live page. `warning` says why the report may be out of date."""
-    return _render_job(report, history, is_live=True, warning=warning, has_other_jobs=has_other_jobs)
+    """Render a job's live page. `warning` says why the report may be out of date.
+
+    A browser that has asked for `/` goes on at `address`, if there is one.
+    """
+    return _render_job(
+        report, history, is_live=True, warning=warning, has_other_jobs=has_other_jobs, address=address
+    )
 
 
-def overview_page(entries: Sequence[Entry], warning: str | None = None) -> str:
+def overview_page(
+    entries: Sequence[Entry], links: Mapping[str, str], warning: str | None, address: str | None
+) -> str:
+    """`links` has the address of each job's page, by its run id."""
     template = _environment().get_template("page.html")
-    return template.render(entries=worst_first(entries), is_live=True, warning=warning)
+    return template.render(
+        entries=worst_first(entries), links=links, is_live=True, warning=warning, address=address
+    )
 
 
 def policy(is_live: bool) -> str:
@@ -54,8 +70,15 @@ def policy(is_live: bool) -> str:
 
 
 def _render_job(report: Report, history: LostTimeHistory | None, **context: object) -> str:
-    heat, example = heat_map(report, history, MAX_HEAT_MAP_ROWS), charts.collective_chart(report, history)
-    return _environment().get_template("job.html").render(context, report=report, heat=heat, example=example)
+    with_recent = with_cleared(report, history.findings.cleared() if history else ())
+    template = _environment().get_template("job.html")
+    return template.render(
+        context,
+        report=report,
+        findings=with_recent.findings,
+        heat=heat_map(report, history, MAX_HEAT_MAP_ROWS),
+        example=charts.collective_chart(with_recent, history),
+    )
 
 
 @functools.cache
@@ -81,10 +104,18 @@ def _environment() -> "jinja2.Environment":
         thousands="{:,}".format,
         datetime=lambda timestamp: timestamp.replace("T", " ").replace("Z", " UTC"),
         as_text=lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
-        shorten=lambda text, length: text[:length] + "…" * (len(text) > length),
-        without_stacks=lambda lines: [line for line in lines if not line.startswith(("stack of ", "  "))],
+        without_stacks=_without_stacks,
     )
     return environment
+
+
+def _without_stacks(details: Sequence[str]) -> list[str]:
+    """Leave out the stacks' lines, and the line after them that counts the stacks which the log lacks."""
+    return [
+        line
+        for before, line in pairwise(["", *details])
+        if not (line.startswith(("stack of ", "  ")) or (before.startswith("  ") and line.startswith("and ")))
+    ]
 
 
 @functools.cache

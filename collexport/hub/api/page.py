@@ -1,7 +1,11 @@
 """Serves the hub's web page, and the extra data for `collexport status --watch`."""
 
+import asyncio
+import shlex
 import time
+from contextlib import suppress
 from dataclasses import asdict
+from urllib.parse import urlencode
 
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import HTMLResponse, JSONResponse
@@ -11,6 +15,9 @@ from collexport.export.page import document
 from collexport.export.text import duration
 from collexport.hub.jobs.job import Job
 from collexport.hub.jobs.registry import Jobs
+from collexport.reader_types import UnreadableInput
+from collexport.recording.recorder import Archive
+from collexport.recording.runs import Run
 from collexport.report import moment_of
 
 # A report is renewed four times a second, or in a very large job every few seconds.
@@ -27,16 +34,21 @@ def routes(jobs: Jobs) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     @router.get("/")
-    async def home(job: str | None = None) -> Response:
+    async def home(job: str | None = None, all: str | None = None) -> Response:
         """The page refreshes itself by requesting this route again."""
-        found = jobs.find(job) if job else jobs.all
-        if len(found) == 1:
+        found, missing = _find(jobs, job) if job else jobs.all, None
+        if job and not found:
+            run = await asyncio.to_thread(_recording_of, job, jobs.archive)  # The disk may be slow or dead.
+            found, missing = _resumed(jobs, run), _not_found(job, run)
+        if len(found) == 1 and all is None:
             (one,) = found
-            page = document.job_page(one.report, one.snapshot.lost_time, _warning(one), len(jobs.all) > 1)
+            address = _links(jobs)[one.run_id] if jobs.is_shared else None
+            history, has_others = one.snapshot.lost_time, len(jobs.all) > 1
+            page = document.job_page(one.report, history, _warning(one), has_others, address)
             return HTMLResponse(page, headers=_HEADERS)
-        missing = f"This hub has no job {job!r}, or has forgotten it." if job and not found else None
         entries = [job_list.entry_of(each.report, each.silence_seconds) for each in found or jobs.all]
-        return HTMLResponse(document.overview_page(entries, missing), 404 if missing else 200, _HEADERS)
+        page = document.overview_page(entries, _links(jobs), missing, "?all" if entries else None)
+        return HTMLResponse(page, 404 if missing else 200, _HEADERS)
 
     @router.get("/page.json")
     async def watch_extras(job: str) -> Response:
@@ -47,6 +59,45 @@ def routes(jobs: Jobs) -> APIRouter:
         return JSONResponse({"heat": picture and asdict(picture), "warning": _warning(found[0])})
 
     return router
+
+
+def _find(jobs: Jobs, name: str) -> list[Job]:
+    """A job's first label leads to its latest attempt, even if other jobs have that label as their name."""
+    return [job for job in jobs.all if job.first_label == name][-1:] or jobs.find(name)
+
+
+def _links(jobs: Jobs) -> dict[str, str]:
+    """Return the address of each run's page. That of an attempt which has a successor has its run id."""
+    labels = {job: label for label, job in {job.first_label: job for job in jobs.all}.items()}
+    return {job.run_id: f"?{urlencode({'job': labels.get(job, job.run_id)})}" for job in jobs.all}
+
+
+def _recording_of(name: str, archive: Archive | None) -> Run | None:
+    """Return the newest run with this name, run id or label. The folders of older ones are not opened."""
+    with suppress(OSError):
+        for folder in sorted(archive.root.iterdir() if archive else (), reverse=True):
+            with suppress(UnreadableInput):
+                run = Run(folder)
+                if run.is_called(name) or name == f"{run.manifest.job.name}-{run.manifest.run_id}":
+                    return run if run.report else None  # That also reads the report off the hub's thread.
+    return None
+
+
+def _resumed(jobs: Jobs, run: Run | None) -> list[Job]:
+    """Return the job that goes on with this run, which a restart of the hub has given a new id."""
+    if run is None or run.has_ended:
+        return []
+    launch = run.manifest.job.name, run.manifest.job.launch
+    return [job for job in jobs.all if (job.info.name, job.info.launch) == launch][-1:]
+
+
+def _not_found(name: str, run: Run | None) -> str:
+    if run is None:
+        return f"This hub has no job {name!r}, or has forgotten it."
+    command = f"collexport analyze {shlex.quote(str(run.folder))}"
+    return (
+        f"This hub no longer has the job {name!r}. For its report, run this on {run.manifest.host}: {command}"
+    )
 
 
 def _warning(job: Job) -> str | None:

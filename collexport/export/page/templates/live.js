@@ -22,7 +22,8 @@ async function poll() {
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
     const main = fresh.getElementById("collexport");
     if (main) {
-      update(document.getElementById("collexport"), main);
+      keepingFocus(() => update(document.getElementById("collexport"), main));
+      keepSubject();
       [answered, title, problem] = [stamp(), fresh.title, ""];
     } else if (response.status === 401) {
       problem = "The hub wants its read token: reload this page.";
@@ -34,6 +35,19 @@ async function poll() {
   }
   showAge();
   setTimeout(poll, POLL_MS);
+}
+
+// "/" shows the only job, or else the list. Whichever it is must stay while jobs come and go.
+function keepSubject() {
+  const { address } = document.getElementById("collexport").dataset;
+  if (address && !location.search) history.replaceState(null, "", address);
+}
+
+// A row that moves in the list is a new element with the same key.
+function keepingFocus(change) {
+  const key = document.activeElement?.dataset.key;
+  change();
+  if (key) document.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
 }
 
 function showAge() {
@@ -70,5 +84,6 @@ function isSelected(node) {
   return !selection.isCollapsed && selection.containsNode(node, true);
 }
 
+keepSubject();
 setTimeout(poll, POLL_MS);
 setInterval(showAge, 1000);
