@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from queue import SimpleQueue
@@ -34,6 +34,15 @@ class Archive:
     root: Path
     cap_bytes: int
     url: str
+    _pruning: threading.Lock = field(default_factory=threading.Lock, compare=False)
+
+    def make_room(self) -> None:
+        """A shared hub's jobs often start together, and one pass over the folder serves them all."""
+        if self._pruning.acquire(blocking=False):
+            try:
+                prune(self.root, self.cap_bytes)
+            finally:
+                self._pruning.release()
 
 
 def archive_at(folder: str | None, megabytes: float, url: str) -> Archive | None:
@@ -41,12 +50,15 @@ def archive_at(folder: str | None, megabytes: float, url: str) -> Archive | None
 
 
 class Recorder:
-    """Records one run. After the first error it records no more, and `problem` says why."""
+    """Records one run. After the first error it records no more, and `problem` says why.
+
+    Once it is closed it holds no thread and no descriptor, but it opens again if it is given more to record.
+    """
 
     def __init__(self, archive: Archive, job: JobInfo, run_id: str) -> None:
         began = datetime.now(timezone.utc)
         name = f"{began:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_.]+', '_', job.name)[:40]}-{run_id}"
-        manifest = Manifest(
+        self._manifest = Manifest(
             format="collexport recording",
             version=VERSION,
             folder=name,
@@ -58,6 +70,9 @@ class Recorder:
         )
         self.path = archive.root / name
         self.problem: str | None = None
+        self._archive = archive
+        self._writer: RunWriter | None = None
+        self._is_closed = False
         self._history = FindingHistory()
         self._queue: SimpleQueue[bytes | tuple[Report, list[Finding]] | None] = SimpleQueue()
         self._queued_bytes = self._written_bytes = 0  # each is changed by one thread only
@@ -65,7 +80,7 @@ class Recorder:
         self._verdict: object = None
         self._report_due_at = 0.0
         self._opened = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(archive, manifest), daemon=True)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         self._opened.wait(DISK_TIMEOUT_SECONDS)
 
@@ -77,35 +92,53 @@ class Recorder:
             self._give_up("the disk does not keep up")
         if self.problem is None:
             self._queued_bytes += len(data := records.encode(record))
-            self._queue.put(data)
+            self._put(data)
 
     def publish(self, report: Report) -> None:
         self._history.add(report)
         verdict = (report.state, [(finding.id, finding.ranks, finding.cause) for finding in report.findings])
         if self.problem is None and (verdict != self._verdict or time.monotonic() >= self._report_due_at):
             self._verdict, self._report_due_at = verdict, float("inf")  # until it has been written
-            self._queue.put((report, self._history.cleared()))
+            self._put((report, self._history.cleared()))
 
     def close(self, last: Report) -> None:
-        self._report_due_at = 0.0
-        self.publish(last)
-        self._queue.put(None)
+        if not self._is_closed:
+            self._verdict = None  # so that the report is written, however recent the one before
+            self.publish(last)
+            self._queue.put(None)
+            self._is_closed = True
 
     def join(self, seconds: float = DISK_TIMEOUT_SECONDS) -> None:
         self._thread.join(seconds)
 
-    def _run(self, archive: Archive, manifest: Manifest) -> None:
+    def _put(self, item: bytes | tuple[Report, list[Finding]]) -> None:
+        if self._is_closed:
+            self._is_closed = False
+            self._thread = threading.Thread(target=self._run, args=(self._thread,), daemon=True)
+            self._thread.start()
+        self._queue.put(item)
+
+    def _run(self, predecessor: threading.Thread | None = None) -> None:
+        archive = self._archive
+        if predecessor:
+            predecessor.join()
+            if self.problem:
+                return
         if not archive.root.is_absolute():  # `~` has stayed as it was, and would become a folder of the job's
             self._give_up("this user has no home folder")
             return
         try:
-            with closing(RunWriter(self.path, manifest, archive.cap_bytes)) as writer:
+            if self._writer:
+                self._writer.open()
+            else:
+                self._writer = RunWriter(self.path, self._manifest, archive.cap_bytes)
                 self._opened.set()
-                threading.Thread(target=prune, args=(archive.root,), daemon=True).start()
-                self._drain(writer)
+                threading.Thread(target=archive.make_room, daemon=True).start()
+            with closing(self._writer):
+                self._drain(self._writer)
         except (OSError, ValueError) as error:
             self._give_up(getattr(error, "strerror", None) or str(error))
-            prune(archive.root)  # old runs may be what has filled the disk
+            archive.make_room()  # old runs may be what has filled the disk
 
     def _drain(self, writer: RunWriter) -> None:
         written = None

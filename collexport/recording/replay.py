@@ -16,16 +16,17 @@ from collexport.report import ENDED_STATES, Report, partial
 
 # The analysis needs this long after an exception to decide which rank was lost.
 FINAL_TICK_NS = 3 * SECOND_NS
+_SUMMARY_ONLY = "Only this run's summary was kept, so the findings are those that the hub noted at the time."
 
 
 def replay(run: Run, progress: Progress = no_progress, lost_time: LostTimeHistory | None = None) -> Report:
     """Returns the last report with the cleared findings, and fills in `lost_time` on the way."""
     numbers = list(run.segments())
     published = run.report and with_cleared(run.report, run.cleared or ())
-    if numbers and numbers[0] > 0 and published:
+    if 0 not in numbers and published:
         # Without its beginning the analysis would not even know where a long hang began.
         note = "Only the newest events were kept, so the findings are those that the hub noted at the time."
-        report = replace(published, notes=(*published.notes, note))
+        report = replace(published, notes=(*published.notes, note if numbers else _SUMMARY_ONLY))
         if lost_time is not None:
             with suppress(UnreadableInput):  # the verdict does not depend on these events
                 _analyse(run, _RecordReader(run, progress), lost_time)
@@ -44,7 +45,11 @@ def replay(run: Run, progress: Progress = no_progress, lost_time: LostTimeHistor
 
 def as_published(run: Run) -> Report | None:
     """Returns the hub's latest report, for callers that cannot reach the hub."""
-    return run.report if run.has_hub else run.report and _with_caveats(run.report, run)
+    if (report := run.report) is None or run.has_hub:
+        return report
+    if not run.segments():
+        report = replace(report, notes=(*report.notes, _SUMMARY_ONLY))
+    return _with_caveats(report, run)
 
 
 class _RecordReader:

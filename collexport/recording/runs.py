@@ -84,12 +84,16 @@ class Run:
         return _load(self.folder / CLEARED, _FINDINGS)
 
     @property
-    def age_seconds(self) -> float:
-        """The age comes from the report's own timestamp, since copying a file renews the file's time."""
+    def last_heard(self) -> float:
+        """This Unix time is the report's own timestamp, since copying a file renews the file's time."""
         with suppress(ValueError):
             if self.report is not None:
-                return time.time() - moment_of(self.report.generated_at).timestamp()
-        return time.time() - self.manifest.began.timestamp()
+                return moment_of(self.report.generated_at).timestamp()
+        return self.manifest.began.timestamp()
+
+    @property
+    def age_seconds(self) -> float:
+        return time.time() - self.last_heard
 
     @property
     def has_ended(self) -> bool:

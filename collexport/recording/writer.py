@@ -32,11 +32,15 @@ class RunWriter:
             (path / MANIFEST).unlink(missing_ok=True)  # pruning would not know it for ours
             path.rmdir()
             raise
-        self._lock = os.open(path / MANIFEST, os.O_RDWR)
-        with suppress(OSError):  # not every file system has locks
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._file: BinaryIO | None = None  # the open segment
         self._deflater = zlib.compressobj()
+        self.open()
+
+    def open(self) -> None:
+        """Takes the lock. After `close`, this lets the recording go on in a new segment."""
+        self._lock = os.open(self._path / MANIFEST, os.O_RDWR)
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def append(self, record: bytes) -> None:
         if self._file is None:
