@@ -14,6 +14,8 @@ DEFAULT_LISTEN = "127.0.0.1:10074"
 MAX_NAME_LENGTH = 200
 # A webhook's URL may carry a long signature.
 MAX_WEBHOOK_LENGTH = 8000
+# This is read as collexport is imported, since a script may then pin its rank to only some of its cores.
+GIVEN_CORES = os.sched_getaffinity(0) if sys.platform == "linux" else set()
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -43,6 +45,13 @@ def _url(value: object) -> str:
     if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
         raise ValueError(value)
     return url.geturl().rstrip("/")
+
+
+def _public_url(value: object) -> str:
+    """Links are made by appending to it, and anybody who reads the metrics sees it."""
+    if not (url := _url(value)).isprintable() or set(url) & set('@?# "<>'):
+        raise ValueError(value)
+    return url
 
 
 def _webhook(value: object) -> str:
@@ -123,6 +132,9 @@ _A_FOLDER = "a folder's path, or empty for none"
 class Settings:
     listen: str = _setting(DEFAULT_LISTEN, _address, f"host:port, such as {DEFAULT_LISTEN}")
     hub: str | None = _setting(None, _url, "a URL that starts with http:// or https://")
+    public_url: str | None = _setting(
+        None, _public_url, "a URL that starts with http:// or https://, with no login, query or fragment"
+    )
     token: str | None = _setting(None, _token, _A_TOKEN, secret=True)
     read_token: str | None = _setting(None, _token, _A_TOKEN, secret=True)
     job: str = _setting(_job_name, _text, _A_NAME)

@@ -52,7 +52,8 @@ VALUES = {
     "Cause": "gc data_loading checkpoint compiling cpu_starved gil_contention blocked compute unknown",
 }
 SETTINGS = """listen hub token job node window_seconds min_lost_fraction hang_after_seconds linger_seconds
-    queue_size capture timing disabled recording_dir recording_megabytes read_token webhook file_sd_dir"""
+    queue_size capture timing disabled recording_dir recording_megabytes read_token webhook file_sd_dir
+    public_url"""
 DEFAULTS = {
     "hang_after_seconds": 60,
     "listen": "127.0.0.1:10074",
@@ -72,11 +73,14 @@ COMMANDS = {
 SCENARIOS = (
     "gc rotating loader upload gil threads compile checkpoint compute uneven link hang mismatch healthy"
 )
-ROUTES = {"/status": "job", "/jobs": "", "/metrics": "", "/healthz": ""}
+ROUTES = {"/status": "job", "/jobs": "", "/metrics": "", "/healthz": "", "/runbooks": ""}
 LABELS = {
     "job_state": "state",
     "lost_ratio": "",
     "silence_seconds": "",
+    "world_size": "",
+    "ranks_reporting": "",
+    "job_info": "public_url",
     "finding": "kind rank node cause",
     "finding_lost_ratio": "kind rank node cause",
     "caused_delay_seconds_total": "rank cause",
@@ -91,6 +95,7 @@ LABELS = {
     "probe_errors_total": "",
     "spans_sent_total": "",
     "spans_dropped_total": "",
+    "webhook_posts_dropped_total": "",
 }
 
 
@@ -186,3 +191,7 @@ def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {link}")
     assert broken == []
+
+
+def test_uvicorn_whose_internals_the_hub_extends_has_an_upper_bound():
+    assert re.search(r'"uvicorn>=[\d.]+,<[\d.]+"', (ROOT / "pyproject.toml").read_text())

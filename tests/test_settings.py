@@ -9,6 +9,8 @@ WRONG = [
     ("listen", "tcp://10.0.0.1:10074", "host:port"),
     ("listen", "10074", "host:port"),
     ("hub", "node-a:10074", "http://"),
+    ("public_url", "monitor:10074", "http://"),
+    ("public_url", "https://monitor/?job=a", "no login, query or fragment"),
     ("window_seconds", "soon", "from 1 to 86400"),
     ("window_seconds", "nan", "from 1 to 86400"),
     ("min_lost_fraction", 5, "from 0 to 1"),

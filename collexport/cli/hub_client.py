@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from collexport.cli.output import CommandError
 from collexport.export.heat_map import HeatMap
 from collexport.export.job_list import Entry
+from collexport.protocol.wire import VERSION_HEADER
 from collexport.report import Report, parse_report
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 TIMEOUT_SECONDS = 10.0
 MAX_REDIRECTS = 10
+MAX_REFUSAL_BYTES = 1000
 
 T = TypeVar("T")
 
@@ -106,8 +108,9 @@ class HubClient:
                         raise Unauthorized(self._why_unauthorized(url if redirects else None))
                     if status == 409 or (status == 404 and job):
                         raise CommandError(f"{read_json(response)['detail']} (with --job).")
-                    if status == 421:
-                        raise CommandError(f"{read_json(response)['detail']}.")
+                    if status in (403, 421) and VERSION_HEADER in response.headers:
+                        why = next(response.iter_raw(MAX_REFUSAL_BYTES), b"").decode(errors="replace")
+                        raise CommandError(f"the hub at {self.base} has refused. {why}")
                     if status in (502, 503, 504):  # These come from a proxy in front of the hub.
                         raise ConnectionError(response.reason_phrase)
                     if response.next_request is None:

@@ -9,10 +9,11 @@ from pathlib import Path
 from collexport.cli.hub_client import HubClient, HubUnreachable, Unauthorized
 from collexport.cli.output import CommandError
 from collexport.export.job_list import Entry, entry_of
+from collexport.network.socket_owners import listener_uids
 from collexport.recording.replay import as_published
 from collexport.recording.runs import FRESH_SECONDS, MANIFEST, Run, runs_in
 from collexport.report import Report
-from collexport.settings import PREFIX, Settings
+from collexport.settings import PREFIX, Settings, split_address
 
 # A hub that we only know from a run's folder may be behind a firewall, and its report is there anyway.
 TIMEOUT_SECONDS = 2.0
@@ -71,13 +72,22 @@ class JobFinder:
             if (report := _recorded_report(run))
         ]
         from_hub = []
-        if self._asks_hub_first or not any(run.is_running for run in runs):
+        if (self._asks_hub_first or not any(run.is_running for run in runs)) and not self._is_neighbours():
             with suppress(CommandError if recorded else HubUnreachable):
                 from_hub = self._hub.jobs()
         return list({entry.run_id: entry for entry in [*recorded, *from_hub]}.values())
 
     def _from_hub(self, job: str | None) -> FoundJob:
+        if self._is_neighbours():
+            raise CommandError(
+                f"no job of yours was found, and another user listens at {self._hub.base}. "
+                "Run this on rank 0's node while your job is running, or give the hub's URL."
+            )
         return FoundJob(self._hub.report(job), self._hub)
+
+    def _is_neighbours(self) -> bool:
+        """Returns whether another user has the port that we would try unasked. It must not get our token."""
+        return not self._url and bool(listener_uids(split_address(self._settings.listen)[1]) - {os.geteuid()})
 
     def _runs(self, job: str | None) -> list[Run]:
         folder = self._settings.recording_dir

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         from collexport.recording.recorder import archive_at
 
         archive = archive_at(settings.recording_dir, settings.recording_megabytes, url)
-        jobs = Jobs(shared=True, archive=archive, webhook=settings.webhook)
+        jobs = Jobs(shared=True, archive=archive, webhook=settings.webhook, public_url=settings.public_url)
         for_readers = app.for_readers(jobs, settings.read_token, is_on_loopback)
         application = app.application(for_readers, app.for_ranks(jobs, settings.token))
         print(f"collexport: serving at {url}", flush=True)

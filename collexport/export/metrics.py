@@ -15,7 +15,7 @@ from collexport.analysis.counters import DURATION_BOUNDS_SECONDS
 from collexport.analysis.snapshot import Snapshot
 from collexport.export.worst_ranks import MAX_LISTED, MAX_RANKS, OTHER, Series, WorstRanks
 from collexport.protocol.events import GENERATIONS, SECOND_NS, Operation
-from collexport.report import SLOW_KINDS, Cause, State
+from collexport.report import SLOW_KINDS, Cause, Report, State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # What slowed a job that has been silent for this long is no longer a reason to alert.
@@ -31,6 +31,9 @@ METRICS = {
     "collexport_job_state": ("gauge", ("state",), "1 for the state that the job is in."),
     "collexport_lost_ratio": ("gauge", (), "Share of time that the job would save with equally fast ranks."),
     "collexport_silence_seconds": ("gauge", (), "Time since the hub last heard any rank of the job."),
+    "collexport_world_size": ("gauge", (), "Ranks in the job."),
+    "collexport_ranks_reporting": ("gauge", (), "Ranks that the hub has heard from in the last seconds."),
+    "collexport_job_info": ("gauge", ("public_url",), "1, with the address at which people reach the hub."),
     "collexport_finding": ("gauge", _FINDING, "1 while the finding stands."),
     "collexport_finding_lost_ratio": ("gauge", _FINDING, "Share of the job's time that the finding costs."),
     "collexport_caused_delay_seconds_total": (
@@ -61,31 +64,41 @@ METRICS = {
     "collexport_probe_errors_total": ("counter", (), "Errors of our own that were kept out of the job."),
     "collexport_spans_sent_total": ("counter", (), "Spans that the OTLP endpoint has taken."),
     "collexport_spans_dropped_total": ("counter", (), "Spans that could not be sent."),
+    "collexport_webhook_posts_dropped_total": ("counter", (), "Posts that the webhook did not take."),
 }
 _FAMILIES = {"gauge": GaugeMetricFamily, "counter": CounterMetricFamily, "histogram": HistogramMetricFamily}
 
 
 @dataclass(frozen=True)
-class JobView:
-    """Holds what a scrape reads from one job."""
+class VerdictView:
+    """Holds what the alerts on a job need. That is all that is left of a run whose hub has been replaced."""
 
     label: str
+    report: Report
+    silence_seconds: float
+    public_url: str | None
+
+
+@dataclass(frozen=True)
+class JobView(VerdictView):
+    """Holds what a scrape reads from a job that the hub has."""
+
     snapshot: Snapshot
     worst: WorstRanks
-    silence_seconds: float
     spans_sent: int
     spans_dropped: int
+    posts_dropped: int
     on_error: Callable[[Exception], None]
 
 
-def render(jobs: Sequence[JobView]) -> bytes:
+def render(jobs: Sequence[VerdictView]) -> bytes:
     registry = CollectorRegistry()
     registry.register(_JobsCollector(jobs))
     return generate_latest(registry)
 
 
 class _JobsCollector(Collector):
-    def __init__(self, jobs: Sequence[JobView]) -> None:
+    def __init__(self, jobs: Sequence[VerdictView]) -> None:
         self._jobs = jobs
 
     def collect(self) -> Iterable[Metric]:
@@ -94,7 +107,8 @@ class _JobsCollector(Collector):
             for name, (kind, labels, text) in METRICS.items()
         }
         for job in self._jobs:
-            for name, labels, *value in itertools.chain(_verdict_samples(job), _counter_samples(job)):
+            counters = _counter_samples(job) if isinstance(job, JobView) else []
+            for name, labels, *value in itertools.chain(_verdict_samples(job), counters):
                 families[f"collexport_{name}"].add_metric([job.label, *map(str, labels)], *value)
         return families.values()
 
@@ -103,33 +117,44 @@ _Sample = tuple[str, tuple[object, ...], float]
 _Histogram = tuple[str, tuple[object, ...], list[tuple[str, int]], float]
 
 
-def _verdict_samples(job: JobView) -> Iterator[_Sample]:
-    report = job.snapshot.report
+def _verdict_samples(job: VerdictView) -> Iterator[_Sample]:
+    report = job.report
     for state in get_args(State):
         yield "job_state", (state,), state == report.state
     yield "lost_ratio", (), report.lost_fraction
     yield "silence_seconds", (), job.silence_seconds
-    yield "probe_errors_total", (), job.snapshot.probe_errors
-    yield "spans_sent_total", (), job.spans_sent
-    yield "spans_dropped_total", (), job.spans_dropped
+    yield "world_size", (), report.world_size
+    yield "ranks_reporting", (), report.ranks_reporting
+    yield "job_info", (job.public_url or "",), 1
     is_outdated = report.state == "failed" or job.silence_seconds > STALE_SECONDS
+    costs: dict[tuple[str, ...], float] = {}  # Findings with the same labels share one series.
     for finding in report.findings:
         # The report of a job that has ended keeps its findings, but only what ended it goes on alerting.
         if report.state in ("finished", "stopped") or (is_outdated and finding.kind in SLOW_KINDS):
             continue
         culprits = list(zip(map(str, finding.ranks), finding.nodes, strict=True))
         for rank, node in culprits[:MAX_LISTED] or [("", "")]:
-            yield "finding", (finding.kind, rank, node, finding.cause), 1
-            yield "finding_lost_ratio", (finding.kind, rank, node, finding.cause), finding.lost_fraction
+            key = (finding.kind, rank, node, finding.cause)
+            costs[key] = max(finding.lost_fraction, costs.get(key, 0.0))
+    for labels, cost in costs.items():
+        yield "finding", labels, 1
+        yield "finding_lost_ratio", labels, cost
 
 
 def _counter_samples(job: JobView) -> list[_Sample | _Histogram]:
     """Return no samples after an error, so that one job cannot spoil the scrape of the others."""
     try:
-        return [*_rank_samples(job), *_traffic_samples(job)]
+        return [*_own_health_samples(job), *_rank_samples(job), *_traffic_samples(job)]
     except Exception as error:
         job.on_error(error)
         return []
+
+
+def _own_health_samples(job: JobView) -> Iterator[_Sample]:
+    yield "probe_errors_total", (), job.snapshot.probe_errors
+    yield "spans_sent_total", (), job.spans_sent
+    yield "spans_dropped_total", (), job.spans_dropped
+    yield "webhook_posts_dropped_total", (), job.posts_dropped
 
 
 def _rank_samples(job: JobView) -> Iterator[_Sample]:

@@ -1,6 +1,8 @@
 """Sets up the OpenTelemetry SDK from the OTEL_* variables, and counts the spans that it sends or drops."""
 
+import logging
 import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -10,10 +12,14 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 from collexport.export.spans import RUN_ID
+from collexport.export.text import printable
 
 DEFAULT_QUEUE_SIZE = 2048
 # The SDK's own default, 5 s, is as long as a hub may outlive its job.
 DEFAULT_DELAY_MILLISECONDS = 1000
+MAX_REASON_LENGTH = 300
+# A shared hub's warning goes to its jobs' logs, and these parts of the endpoint's URL may be secrets.
+_LOGIN_OR_QUERY = re.compile(r"(?<=//)[^/\s]*@|\?\S+")
 
 
 class Otlp:
@@ -22,6 +28,7 @@ class Otlp:
     def __init__(self) -> None:
         self.sent: Counter[str] = Counter()  # by run id
         self.dropped: Counter[str] = Counter()
+        self.problem = "the endpoint does not keep up"  # why spans were dropped, until an export has failed
         self._queued = 0
         self._lock = threading.Lock()
         size = os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "")
@@ -59,17 +66,35 @@ class Otlp:
         thread.join(seconds)
 
 
+class _Reasons(logging.Handler):
+    """Keeps what the SDK's exporter logs, which is the only place where it says why it has failed."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
 class _CountingExporter(SpanExporter):
     def __init__(self, exporter: SpanExporter, otlp: Otlp) -> None:
         self._exporter = exporter
         self._otlp = otlp
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        result = SpanExportResult.FAILURE
+        logger, reasons = logging.getLogger("opentelemetry.exporter"), _Reasons()
+        logger.addHandler(reasons)
         try:
             result = self._exporter.export(spans)
-        finally:
-            self._otlp.count_exported(spans, sent=result is SpanExportResult.SUCCESS)
+        except Exception as error:
+            result = SpanExportResult.FAILURE
+            reasons.messages.append(f"{type(error).__name__}: {error}")
+        logger.removeHandler(reasons)
+        is_sent = result is SpanExportResult.SUCCESS
+        if reasons.messages and not is_sent:  # After retries, the last says only that it has given up.
+            self._otlp.problem = printable(_LOGIN_OR_QUERY.sub("", reasons.messages[0])[:MAX_REASON_LENGTH])
+        self._otlp.count_exported(spans, is_sent)
         return result
 
     def shutdown(self) -> None:

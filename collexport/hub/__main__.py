@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 from contextlib import suppress
 
 from collexport.hub.process import port_takeover
@@ -26,7 +25,6 @@ def main() -> None:
     for number in STOP_SIGNALS:  # A scheduler signals the hub with the job, whose end must still be reported.
         signal.signal(number, lambda number, _: signals.append(number))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _avoid_rank_0_cores()
     # Only a crash may write to the standard error, since rank 0 reads it only then.
     logging.getLogger().addHandler(logging.NullHandler())
     logging.captureWarnings(True)
@@ -34,6 +32,9 @@ def main() -> None:
     control = socket.socket(fileno=0)
     with control.makefile("rb", buffering=0) as file:
         config = HubConfig(**json.loads(file.readline()))
+    if config.cores:
+        with suppress(OSError):  # A cgroup may allow none of them.
+            os.sched_setaffinity(0, config.cores)
     readers, problem, inherited_state = port_takeover.claim(config.listen)
     takeover = port_takeover.PortTakeover(readers.getsockname()[1])
     where = f"the report is at {port_takeover.url_of(readers)}/status"
@@ -48,7 +49,7 @@ def main() -> None:
     from collexport.hub.api import app
     from collexport.hub.jobs.local_ranks import accept_local_ranks
     from collexport.hub.jobs.registry import Jobs
-    from collexport.hub.jobs.restarts import previous_from_state
+    from collexport.hub.jobs.restarts import failures_from_state, previous_from_state
     from collexport.hub.process import server
     from collexport.hub.process.shutdown import ShutdownPolicy
     from collexport.recording.recorder import archive_at
@@ -56,11 +57,22 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     archive = archive_at(config.recording_dir, config.recording_megabytes, port_takeover.url_of(readers))
-    jobs = Jobs(shared=False, archive=archive, first_message=first_message, webhook=config.webhook)
+    public_url = None if problem else config.public_url  # It would lead to whoever has the port.
+    jobs = Jobs(
+        shared=False,
+        archive=archive,
+        first_message=first_message,
+        webhook=config.webhook,
+        public_url=public_url,
+    )
+    jobs.inherited_failures = failures_from_state(inherited_state)
     jobs.previous_attempt = lambda info: previous_from_state(inherited_state, info, config.agent_pid)
     ingest = socket.socket(fileno=config.ingest_fd)
     ingest.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    routes = app.for_readers(jobs, config.read_token, port_takeover.is_on_loopback(readers))
+    is_on_loopback = port_takeover.is_on_loopback(readers)
+    routes = app.for_readers(
+        jobs, config.read_token, is_on_loopback, owner_uid=os.geteuid(), has_target_file=target is not None
+    )
     apps = {readers: app.application(routes), ingest: app.application(app.for_ranks(jobs, config.token))}
 
     def on_start() -> None:
@@ -89,12 +101,6 @@ def main() -> None:
         if target:
             target.remove()
     os._exit(0)  # An exporter may still be waiting for a dead endpoint.
-
-
-def _avoid_rank_0_cores() -> None:
-    if sys.platform == "linux":
-        with suppress(OSError):  # The process may not be allowed any other core.
-            os.sched_setaffinity(0, set(range(os.cpu_count() or 1)) - os.sched_getaffinity(0))
 
 
 if __name__ == "__main__":

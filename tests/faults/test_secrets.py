@@ -49,6 +49,10 @@ def test_no_route_and_no_recording_has_values_variables_tokens_or_the_environmen
     wait_for(lambda: "ValueError: planted" in read("/status"), "the failure")
     given += [read(path) for path in paths]
     assert all(given)
+    # Every user of the node may read the metrics.
+    assert not re.search(
+        r"upload|job\.py|ValueError|planted", "".join(given[paths.index("/metrics") :: len(paths)])
+    )
 
     def recorded():
         files = [path for path in job.folder.glob("recordings/*/*") if path.suffix in (".gz", ".json")]

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from collexport.export import text
 from collexport.export.metrics import METRICS
 from collexport.hub.api import app
+from collexport.hub.jobs.registry import Jobs
 from collexport.protocol.decoding import decode_request
 from collexport.protocol.wire import (
     FOLLOW_PATH,
@@ -76,6 +77,27 @@ def test_the_metrics_agree_with_the_report(jobs, client):
     for name, (_, labels, _) in METRICS.items():
         sample = next(sample for sample in samples(client) if sample.name in (name, f"{name}_sum"))
         assert set(sample.labels) == {"training_job", *labels}
+
+
+def test_findings_with_the_same_labels_are_one_series(jobs, client):
+    job, _ = feed(jobs, with_pauses())
+    (finding,) = job.report.findings
+    findings = (finding, replace(finding, id="another", lost_fraction=0.01))
+    job.snapshot = replace(job.snapshot, report=replace(job.report, findings=findings))
+    assert value(client, "collexport_finding_lost_ratio") == finding.lost_fraction
+
+
+def test_the_metrics_have_the_jobs_size_and_the_public_address():
+    feed(jobs := Jobs(shared=True, public_url="https://monitor.example"), with_pauses(2))
+    client = TestClient(app.application(app.for_readers(jobs)))
+    assert value(client, "collexport_world_size") == value(client, "collexport_ranks_reporting") == 4
+    assert value(client, "collexport_job_info", public_url="https://monitor.example") == 1
+
+
+def test_a_failed_login_leaves_a_sentence(jobs):
+    refused = TestClient(app.application(app.for_readers(jobs, "read"))).get("/", auth=("me", "wrong"))
+    assert refused.headers["Content-Type"].startswith("text/plain")
+    assert refused.text.startswith("This hub wants its COLLEXPORT_READ_TOKEN. In a browser, reload")
 
 
 def test_a_job_that_has_ended_keeps_no_alert_going(jobs, client):

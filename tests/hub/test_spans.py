@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from collexport.export import otlp, spans
 from collexport.hub.jobs.registry import Jobs
+from tests.hub.endpoint import Endpoint
 from tests.hub.feeding import feed, with_pauses
 from tests.simulation.probes import job_info
 from tests.simulation.ranks import steps
@@ -112,6 +113,27 @@ def test_spans_beyond_the_queue_of_a_hanging_endpoint_are_counted(exporter, monk
     jobs.tracing._otlp.flush(100)
     assert jobs.tracing.counts(job) == (0, made)
     assert sum("some spans could not be sent" in line for line in logs[0]) == 1
+
+
+def test_the_one_warning_has_the_endpoints_reason(monkeypatch):
+    with Endpoint(401) as endpoint:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{endpoint.server_port}")
+        job, logs = feed(jobs := Jobs(shared=False), with_pauses(5))
+        jobs.tracing._otlp.flush(100)
+    jobs.tick(job.last_seen_ns)
+    log = logs[0] + [text for _, _, text in job.log.take(0, job.last_seen_ns)]
+    (warning,) = {line for line in log if "spans" in line}
+    assert "401" in warning
+
+
+def test_the_reason_has_no_login_or_query(exporter, monkeypatch):
+    def export(spans):
+        raise OSError("no route to https://me:s3cret@collector/v1/traces?key=s3cret today")
+
+    monkeypatch.setattr(exporter, "export", export)
+    feed(jobs := Jobs(shared=False), with_pauses(5))
+    jobs.tracing._otlp.flush(100)
+    assert jobs.tracing._otlp.problem == "OSError: no route to https://collector/v1/traces today"
 
 
 def test_a_protocol_that_we_cannot_speak_is_logged_once(monkeypatch):

@@ -3,10 +3,12 @@ import logging
 import subprocess
 import sys
 from dataclasses import replace
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
-from collexport.export import webhook
+from collexport.export import metrics, webhook
 from collexport.hub.jobs.registry import Jobs
 from tests.harness import free_port, wait_for
 from tests.hub.endpoint import SECRET, Endpoint
@@ -17,6 +19,7 @@ from tests.simulation.probes import job_info
 @pytest.fixture(autouse=True)
 def _no_pauses_between_tries(monkeypatch):
     monkeypatch.setattr(webhook, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(webhook, "PACE_SECONDS", 0)
 
 
 def run_with(url, **options):
@@ -80,6 +83,48 @@ def failures_of_a_post(url):
     hook.post(b"{}", failures.append)
     wait_for(lambda: hook.is_idle, "the webhook")
     return failures
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The webhook's pauses before each try, on a clock that only they move."""
+    pauses = []
+    clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses), time=lambda: 1000.0)
+    monkeypatch.setattr(webhook, "time", clock)
+    monkeypatch.setattr(webhook, "PACE_SECONDS", 1)
+    return pauses
+
+
+@pytest.mark.parametrize(
+    ("retry_after", "seconds"), [("30", 30), (formatdate(1030, usegmt=True), 30), ("0", 1)], ids=str
+)
+def test_retry_after_is_honoured_however_many_tries_that_takes(pauses, retry_after, seconds):
+    with Endpoint(429, 429, 503, 429, 200, retry_after=retry_after) as endpoint:
+        assert failures_of_a_post(endpoint.url) == []
+    assert pauses == [0] + [seconds] * 4
+
+
+@pytest.mark.parametrize(("retry_after", "tries"), [("250", 3), ("9" * 400, 2), ("soon", 3)], ids=range(3))
+def test_an_endpoint_that_never_has_time_is_given_up(pauses, retry_after, tries):
+    with Endpoint(429, retry_after=retry_after) as endpoint:
+        assert failures_of_a_post(endpoint.url) == ["HTTP 429"]
+    assert len(endpoint.posts) == tries
+
+
+def test_a_burst_is_posted_once_a_second(pauses):
+    with Endpoint() as endpoint:
+        hook = webhook.Webhook(endpoint.url)
+        for _ in range(3):
+            hook.post(b"{}", pytest.fail)
+        wait_for(lambda: hook.is_idle, "the webhook")
+    assert pauses == [0, 1, 1]
+
+
+def test_a_post_that_is_lost_is_counted():
+    with Endpoint(404) as endpoint:
+        feed(jobs := Jobs(shared=True, webhook=endpoint.url), with_pauses())
+        wait_for(lambda: jobs.notifier.is_idle, "the webhook")
+    assert b'collexport_webhook_posts_dropped_total{training_job="sim"} 1.0' in metrics.render(jobs.views())
 
 
 def test_no_log_level_shows_the_url_or_where_it_redirects(caplog):

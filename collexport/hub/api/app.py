@@ -3,10 +3,11 @@
 import time
 from dataclasses import dataclass
 from datetime import datetime
+from importlib import resources
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 
 from collexport.export import metrics
 from collexport.export.job_list import Entry, entry_of
@@ -33,15 +34,22 @@ def application(*routers: APIRouter) -> FastAPI:
 
     @app.exception_handler(Refused)
     async def refuse(request: Request, refusal: Refused) -> Response:
-        return PlainTextResponse(str(refusal), refusal.status)
+        return PlainTextResponse(str(refusal), refusal.status, refusal.headers)
 
     for router in routers:
         app.include_router(router)
     return app
 
 
-def for_readers(jobs: Jobs, token: str | None = None, is_on_loopback: bool = True) -> APIRouter:
-    router = APIRouter(dependencies=[Depends(auth.readers_only(token, is_on_loopback))])
+def for_readers(
+    jobs: Jobs,
+    token: str | None = None,
+    is_on_loopback: bool = True,
+    owner_uid: int | None = None,
+    has_target_file: bool = False,
+) -> APIRouter:
+    """`owner_uid` is the user of a job's own hub. The metrics have no stacks, so all users may read them."""
+    router = APIRouter(dependencies=[Depends(auth.readers_only(token, is_on_loopback, owner_uid))])
     router.include_router(page.routes(jobs))
 
     @router.get("/status", response_model=Report, responses=_NOT_ONE_JOB)
@@ -64,18 +72,25 @@ def for_readers(jobs: Jobs, token: str | None = None, is_on_loopback: bool = Tru
         """Every run that the hub holds, the oldest first."""
         return JobList([entry_of(job.report, job.silence_seconds) for job in jobs.all])
 
-    @router.get("/metrics", response_class=PlainTextResponse)
+    @router.get("/openapi.json", include_in_schema=False)
+    async def schema(request: Request) -> Response:
+        return JSONResponse(request.app.openapi())
+
+    for_all = APIRouter()
+    # Anybody can add a target file, and would get the token if Prometheus sent one to such targets.
+    scrapers_only = auth.readers_only(None if has_target_file else token, is_on_loopback)
+
+    @for_all.get("/metrics", response_class=PlainTextResponse, dependencies=[Depends(scrapers_only)])
     async def scrape(request: Request) -> Response:
         """Prometheus metrics, in the classic text format."""
         if "x-prometheus-scrape-timeout-seconds" in request.headers:
             jobs.scraped_ns = time.monotonic_ns()
         return Response(metrics.render(jobs.views()), media_type=metrics.CONTENT_TYPE)
 
-    @router.get("/openapi.json", include_in_schema=False)
-    async def schema(request: Request) -> Response:
-        return JSONResponse(request.app.openapi())
-
-    for_all = APIRouter()
+    @for_all.get("/runbooks", response_class=HTMLResponse)
+    async def runbooks() -> Response:
+        """What to do about each alert."""
+        return HTMLResponse((resources.files("collexport.export") / "runbooks.html").read_bytes())
 
     @for_all.get("/healthz")
     async def healthz() -> dict[str, str]:

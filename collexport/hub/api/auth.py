@@ -1,5 +1,6 @@
 """Decides who may read from the hub, and who may send batches to it."""
 
+import asyncio
 import base64
 import ipaddress
 import secrets
@@ -8,9 +9,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from fastapi import HTTPException, Request
+from fastapi import Request
 
 from collexport.hub.api.limits import Refused
+from collexport.network.socket_owners import client_uid
 from collexport.protocol.wire import FROM_HEADER
 from collexport.settings import split_address
 
@@ -19,21 +21,35 @@ _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-
 _UNFORGEABLE_HEADERS = ("via", "sec-fetch-site")
 
 
-def readers_only(token: str | None, is_on_loopback: bool) -> Callable[[Request], Awaitable[None]]:
-    """Return a dependency for routes. It asks for Basic authentication, so that a browser prompts."""
+def readers_only(
+    token: str | None, is_on_loopback: bool, owner_uid: int | None = None
+) -> Callable[[Request], Awaitable[None]]:
+    """Return a dependency for routes. It asks for Basic authentication, so that a browser prompts.
+
+    Without a token, a hub on loopback that has an owner admits only that user and root.
+    """
 
     async def check(request: Request) -> None:
         if token is not None and not _has_token(request, token):
-            raise HTTPException(
+            raise Refused(
                 401,
-                "this hub wants its COLLEXPORT_READ_TOKEN, as a bearer token or as the password of any user",
+                "This hub wants its COLLEXPORT_READ_TOKEN. In a browser, reload the page and give the token "
+                "as the password, with any user name. A program can also send it as a bearer token.",
                 {"WWW-Authenticate": 'Basic realm="collexport"'},
             )
-        if token is None and is_on_loopback and _may_be_from_another_site(request):
-            raise HTTPException(
+        if token is not None or not is_on_loopback:
+            return
+        if _may_be_from_another_site(request):
+            raise Refused(
                 421,
-                "this hub is on loopback, and a page of another site could reach it by that site's name. "
-                "Ask for localhost, or set COLLEXPORT_READ_TOKEN",
+                "This hub is on loopback, and a page of another site could reach it by that site's name. "
+                "Ask for localhost, or set COLLEXPORT_READ_TOKEN.",
+            )
+        if owner_uid is not None and await _uid_of_client(request) not in (owner_uid, 0):
+            raise Refused(
+                403,
+                "This hub shows its job only to the user who runs it. To let others read, that user sets "
+                "COLLEXPORT_READ_TOKEN for the job. The log of your own job has the URL of its hub.",
             )
 
     return check
@@ -54,6 +70,11 @@ def is_direct(request: Request) -> bool:
     with suppress(KeyError, ValueError):
         return bool(request.client and split_address(request.headers[FROM_HEADER]) == tuple(request.client))
     return not _has_signs_of_a_proxy(request)
+
+
+async def _uid_of_client(request: Request) -> int | None:
+    """On a node with much memory, the kernel takes tens of milliseconds to list its sockets."""
+    return await asyncio.to_thread(client_uid, request.scope["client"], request.scope["server"])
 
 
 def _has_signs_of_a_proxy(request: Request) -> bool:

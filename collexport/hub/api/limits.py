@@ -9,9 +9,10 @@ from typing import NamedTuple
 class Refused(Exception):
     """The hub rejects a request. The message gives the reason, within the 200 bytes that a rank logs."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.headers = headers
 
 
 class Limit(NamedTuple):

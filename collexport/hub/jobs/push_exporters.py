@@ -1,14 +1,19 @@
-"""Pushes each job's new findings to the webhook, and its collectives to the OTLP endpoint as spans."""
+"""Pushes each job's findings and notices to the webhook, and its collectives to the OTLP endpoint."""
 
 import logging
 import os
 import time
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+from urllib.parse import urlencode
 
 from collexport.analysis.stragglers.graph.matching import Collective
+from collexport.export.notices import SILENT_SECONDS, STUCK_STATES, Notice, notice_for
 from collexport.export.spans import SpanChoice
 from collexport.export.webhook import Webhook, message
 from collexport.hub.jobs.job import Job
+from collexport.protocol.events import SECOND_NS
+from collexport.report import Finding
 
 if TYPE_CHECKING:
     from collexport.export.otlp import Otlp
@@ -18,26 +23,73 @@ WEBHOOK_FLUSH_SECONDS = 2.0
 SPAN_FLUSH_SECONDS = 1.5
 
 
+@dataclass
+class _Announced:
+    """Holds what the webhook has been told about one run."""
+
+    notices: set[str] = field(default_factory=set)  # their kinds
+    long_waits: set[str] = field(default_factory=set)  # the ids of hangs that were posted as a mere warning
+    unknown_since_ns: int | None = None
+    dropped: int = 0
+
+    def new_findings(self, job: Job) -> list[Finding]:
+        """Return the findings that have appeared, and the hangs that have stopped the job only now."""
+        if job.report.state not in STUCK_STATES:
+            self.long_waits = {finding.id for finding in job.report.findings if finding.kind == "hang"}
+            return job.new_findings
+        warned, self.long_waits = self.long_waits, set()
+        return [*job.new_findings, *(finding for finding in job.report.findings if finding.id in warned)]
+
+    def new_notices(self, job: Job, now_ns: int) -> list[Notice]:
+        """Each is given once in a run, except that a job which is heard again may fall silent again."""
+        is_heard = job.silence_seconds <= SILENT_SECONDS
+        if is_heard:
+            self.notices.discard("job_silent")
+        is_unknown = is_heard and job.report.state == "unknown"
+        self.unknown_since_ns = (self.unknown_since_ns or now_ns) if is_unknown else None
+        unknown_seconds = (now_ns - (self.unknown_since_ns or now_ns)) / SECOND_NS
+        notice = notice_for(job.report, job.silence_seconds, unknown_seconds)
+        if notice is None or notice.kind in self.notices or job.is_unmonitored:
+            return []
+        self.notices.add(notice.kind)
+        return [notice]
+
+
 class WebhookNotifier:
-    def __init__(self, url: str | None) -> None:
+    def __init__(self, url: str | None, public_url: str | None) -> None:
         self._webhook = Webhook(url) if url else None
+        self._public_url = public_url
+        self._announced: dict[str, _Announced] = {}  # by run id
 
     @property
     def is_idle(self) -> bool:
         return self._webhook is None or self._webhook.is_idle
 
-    def offer(self, job: Job) -> None:
+    def offer(self, job: Job, now_ns: int) -> None:
+        if self._webhook is None:
+            return
+        announced = self._announced.setdefault(job.run_id, _Announced())
+
         def on_failure(reason: str) -> None:
+            announced.dropped += 1
             job.webhook_problem = job.webhook_problem or (
-                f"the webhook did not take a finding ({reason}). Check the hub's COLLEXPORT_WEBHOOK."
+                f"the webhook did not take a post ({reason}). Check the hub's COLLEXPORT_WEBHOOK. "
+                "collexport_webhook_posts_dropped_total counts such posts."
             )
 
-        if self._webhook is not None:
-            for finding in job.new_findings:
-                self._webhook.post(message(job.report, finding), on_failure)
+        news: list[Finding | Notice] = [*announced.new_findings(job), *announced.new_notices(job, now_ns)]
+        for each in news:
+            page = self._public_url and f"{self._public_url}/?{urlencode({'job': job.label})}"
+            self._webhook.post(message(job.report, each, page), on_failure)
         if job.webhook_problem and job.log.add_once(job.webhook_problem):
             # The hub logs it too, since a job that has died writes no more messages.
             logging.getLogger("collexport").warning("collexport: run %s: %s", job.run_id, job.webhook_problem)
+
+    def dropped(self, job: Job) -> int:
+        return self._announced[job.run_id].dropped if job.run_id in self._announced else 0
+
+    def forget(self, job: Job) -> None:
+        self._announced.pop(job.run_id, None)
 
     def flush(self) -> None:
         deadline = time.monotonic() + WEBHOOK_FLUSH_SECONDS
@@ -71,8 +123,9 @@ class Tracing:
             emit(self._otlp, collective, job.info.name, job.run_id, job.source_of, epoch_ns)
         if self._otlp.dropped[job.run_id]:
             job.log.add_once(
-                "some spans could not be sent: check the OTLP endpoint. "
-                "collexport_spans_dropped_total counts them."
+                f"some spans could not be sent ({self._otlp.problem}). Check the OTLP endpoint. "
+                "collexport_spans_dropped_total counts them.",
+                topic="spans",
             )
 
     def counts(self, job: Job) -> tuple[int, int]:

@@ -2,22 +2,29 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from collexport.analysis.downsampling.controller import ALLOWANCE
-from collexport.export.metrics import JobView
+from collexport.export.metrics import JobView, VerdictView
 from collexport.hub.api import limits
 from collexport.hub.api.limits import Refused
 from collexport.hub.api.liveness import LivenessRequests
 from collexport.hub.jobs.job import STARTUP_WAIT_NS, Job
 from collexport.hub.jobs.local_ranks import LocalRank
 from collexport.hub.jobs.push_exporters import Tracing, WebhookNotifier
-from collexport.hub.jobs.restarts import PreviousAttempt, previous_on_shared_hub
+from collexport.hub.jobs.restarts import (
+    FAILURE_SHOWN_SECONDS,
+    InheritedFailure,
+    PreviousAttempt,
+    previous_on_shared_hub,
+)
 from collexport.protocol.events import SECOND_NS, JobInfo, RankIdentity
 from collexport.protocol.wire import Request
 from collexport.recording.recorder import Archive
+from collexport.report import Report
 
-# A failed run stays in the metrics for this long although a later one has its name, so that its alert fires.
-FAILURE_SHOWN_SECONDS = 120
+# The verdict on a job that has ended is settled when none of its ranks has done anything for this long.
+SETTLED_NS = 10 * SECOND_NS
 # A shared hub keeps a job for KEEP_NS after it has ended. It keeps a silent one for longer, because the job's
 # alert resolves when the job is forgotten, and somebody must see it first.
 KEEP_NS = 300 * SECOND_NS
@@ -35,9 +42,9 @@ def assign_label(job: Job, others: Sequence[Job], old_label: str | None, now_ns:
         # A run that began while the hub was down may have connected first.
         was_quicker = old_label and not holder.is_resumed and now_ns - holder.began_ns < STARTUP_WAIT_NS
         if not (holder.is_leaving or was_quicker):
-            job.label = _unique_label(job)
+            job.label = _unique_label(job.report)
             return
-        holder.label, holder.is_superseded = _unique_label(holder), holder.is_leaving
+        holder.label, holder.is_superseded = _unique_label(holder.report), holder.is_leaving
     job.label = wanted
 
 
@@ -48,8 +55,27 @@ def has_series(job: Job) -> bool:
     return not job.is_unmonitored
 
 
-def _unique_label(job: Job) -> str:
-    return f"{job.info.name}-{job.run_id}"
+def _unique_label(report: Report) -> str:
+    return f"{report.job}-{report.run_id}"
+
+
+def _is_over(job: Job) -> bool:
+    return job.has_ended or job.is_unmonitored
+
+
+def _activity(job: Job) -> object:
+    """Return a value that changes with each batch, each closed connection and each exit code."""
+    exits = [(rank_exit.gone_ns, rank_exit.exit_code) for rank_exit in job.analyzer.exits]
+    return job.last_seen_ns, [tracked.closed_ns for tracked in job.ranks.values()], exits
+
+
+@dataclass
+class _Quiet:
+    """Nothing has happened in a job that is over since this time."""
+
+    activity: object
+    since_ns: int
+    is_settled: bool = False
 
 
 class UnknownRank(Exception):
@@ -65,14 +91,18 @@ class Jobs:
         archive: Archive | None = None,
         first_message: tuple[str, int] | None = None,
         webhook: str | None = None,
+        public_url: str | None = None,
     ) -> None:
         self.all: list[Job] = []
         self.tracing = Tracing()
-        self.notifier = WebhookNotifier(webhook)
+        self.notifier = WebhookNotifier(webhook, public_url)
         self.liveness = LivenessRequests()
         self.is_shared = shared
         self.scraped_ns: int | None = None  # when Prometheus last scraped the hub
         self.previous_attempt: Callable[[JobInfo], PreviousAttempt | None] = lambda info: None
+        self.inherited_failures: list[InheritedFailure] = []
+        self._public_url = public_url
+        self._quiet: dict[Job, _Quiet] = {}
         self._archive = archive
         self._first_message = first_message  # the text and the logging level
 
@@ -127,12 +157,10 @@ class Jobs:
         for job in self.all[:]:
             job.downsampler.allowance = max(LEAST_ALLOWANCE, ALLOWANCE / max(1, busy))
             try:
-                self.tracing.offer(job, job.tick(now_ns), now_ns)
-                self.notifier.offer(job)
+                self._tick(job, now_ns)
             except Exception as error:  # An error in one job must not end the monitoring of the others.
                 job.restart_analysis(error)
-            is_over = job.has_ended or job.is_unmonitored
-            if self.is_shared and now_ns - job.last_seen_ns > (KEEP_NS if is_over else KEEP_SILENT_NS):
+            if self.is_shared and now_ns - job.last_seen_ns > (KEEP_NS if _is_over(job) else KEEP_SILENT_NS):
                 self._forget(job)
 
     def close(self) -> None:
@@ -147,26 +175,52 @@ class Jobs:
     def find(self, name: str | None) -> list[Job]:
         """Return the runs with this name, run id or label: those that still run, or else the latest."""
         named = [job for job in self.all if name in (None, job.info.name, job.run_id, job.label)]
-        going = [job for job in named if not (job.has_ended or job.is_unmonitored)]
+        going = [job for job in named if not _is_over(job)]
         return [job for job in going if job.silence_seconds * SECOND_NS < KEEP_NS] or going or named[-1:]
 
-    def views(self) -> list[JobView]:
-        return [
+    def views(self) -> list[VerdictView]:
+        views = [
+            VerdictView(
+                _unique_label(failure.report), failure.report, failure.silence_seconds, self._public_url
+            )
+            for failure in self.inherited_failures
+            if failure.silence_seconds < FAILURE_SHOWN_SECONDS
+        ]
+        return views + [
             JobView(
                 job.label,
+                job.report,
+                job.silence_seconds,
+                self._public_url,
                 job.snapshot,
                 job.worst,
-                job.silence_seconds,
                 *self.tracing.counts(job),
+                self.notifier.dropped(job),
                 job.restart_analysis,
             )
             for job in self.all
             if has_series(job)
         ]
 
+    def _tick(self, job: Job, now_ns: int) -> None:
+        """A shared hub neither analyses nor records a settled job, until one of its ranks does something."""
+        activity = _activity(job) if self.is_shared and _is_over(job) else None
+        if activity is None or job not in self._quiet or self._quiet[job].activity != activity:
+            self._quiet[job] = _Quiet(activity, now_ns)
+        if (quiet := self._quiet[job]).is_settled:
+            job.skip_tick(now_ns)
+        else:
+            self.tracing.offer(job, job.tick(now_ns), now_ns)
+            if now_ns - quiet.since_ns > SETTLED_NS + job.interval_ns:
+                quiet.is_settled = True
+                job.close()
+        self.notifier.offer(job, now_ns)
+
     def _forget(self, job: Job) -> None:
         self.all.remove(job)
+        self._quiet.pop(job, None)
         self.tracing.forget(job)
+        self.notifier.forget(job)
         job.close()
 
     def _make_room(self, now_ns: int) -> None:

@@ -4,22 +4,39 @@ torchrun's restart count differs between nodes, since each agent counts only its
 """
 
 import json
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from collexport.export.worst_ranks import MAX_LISTED
 from collexport.protocol.events import JobInfo, RankIdentity
-from collexport.report import Report
+from collexport.report import Report, parse_report
 
 if TYPE_CHECKING:
     from collexport.hub.jobs.job import Job
+    from collexport.hub.jobs.registry import Jobs
 
 MAX_ENDINGS = 5
+# A failed run stays in the metrics for this long although a later one has its name, so that its alert fires.
+FAILURE_SHOWN_SECONDS = 120
 
 
 class PreviousAttempt(NamedTuple):
     attempt: int
     endings: Callable[[], list[str] | None]  # a sentence for each attempt; None until the last has a verdict
+
+
+class InheritedFailure(NamedTuple):
+    """A failed run of an earlier hub on this port."""
+
+    report: Report
+    last_heard: float  # Unix time
+
+    @property
+    def silence_seconds(self) -> float:
+        return max(0.0, time.time() - self.last_heard)
 
 
 def describe_ending(report: Report) -> str:
@@ -28,20 +45,39 @@ def describe_ending(report: Report) -> str:
     return f"Attempt {report.attempt} (run {report.run_id}) {how}{why}."
 
 
-def encode_state(jobs: Sequence["Job"], agent_pid: int | None) -> bytes:
+def encode_state(jobs: "Jobs", agent_pid: int | None) -> bytes:
     """Encode the state that a job's own hub passes to the hub that takes over its port."""
-    job = next((job for job in jobs if job.report.state != "finished"), None)
-    state = job and [job.info.name, agent_pid, job.restarts, job.info.attempt, job.endings()]
-    return json.dumps(state).encode()
+    job = next((job for job in jobs.all if job.report.state != "finished"), None)
+    attempt = job and [job.info.name, agent_pid, job.restarts, job.info.attempt, job.endings()]
+    failures = jobs.inherited_failures[-MAX_ENDINGS:]
+    if job and job.report.state == "failed":
+        failures.append(InheritedFailure(_for_metrics(job.report), time.time() - job.silence_seconds))
+    encoded = [(report.to_dict(), last_heard) for report, last_heard in failures]
+    return json.dumps({"attempt": attempt, "failures": encoded}).encode()
 
 
 def previous_from_state(state: bytes, info: JobInfo, agent_pid: int | None) -> PreviousAttempt | None:
     """Decode the state from the port's previous hub. Returns None if that hub served another job."""
     with suppress(TypeError, ValueError):
-        name, its_agent_pid, restarts, attempt, endings = json.loads(state)
+        name, its_agent_pid, restarts, attempt, endings = json.loads(state)["attempt"]
         if name == info.name and ((agent_pid and agent_pid == its_agent_pid) or info.attempt > restarts):
             return PreviousAttempt(attempt, lambda: list(endings))
     return None
+
+
+def failures_from_state(state: bytes) -> list[InheritedFailure]:
+    with suppress(LookupError, TypeError, ValueError):
+        return [InheritedFailure(parse_report(report), at) for report, at in json.loads(state)["failures"]]
+    return []
+
+
+def _for_metrics(report: Report) -> Report:
+    """Leave out what grows with the job, since the state must fit into a socket's buffer."""
+    findings = (
+        replace(finding, ranks=finding.ranks[:MAX_LISTED], nodes=finding.nodes[:MAX_LISTED], evidence={})
+        for finding in report.findings
+    )
+    return replace(report, findings=tuple(findings), ranks=(), notes=())
 
 
 def previous_on_shared_hub(

@@ -12,7 +12,7 @@ from pathlib import Path
 from collexport.network.launcher_env import agent_pid
 from collexport.protocol.events import Outcome
 from collexport.protocol.wire import ALSO_LISTEN, HubConfig, local_socket_name
-from collexport.settings import Settings, join_address
+from collexport.settings import GIVEN_CORES, Settings, join_address
 
 # A crashed hub closes its port at once, but its control socket only when Python has shut down.
 EXIT_WAIT_SECONDS = 1.0
@@ -52,6 +52,8 @@ class HubProcess:
                 settings.webhook,
                 settings.file_sd_dir,
                 agent_pid(),
+                settings.public_url,
+                _spare_cores(),
             )
             self._send_line(json.dumps(vars(config)))
             self._launcher = subprocess.Popen(
@@ -97,6 +99,17 @@ class HubProcess:
     def _send_line(self, line: str) -> None:
         with suppress(OSError):
             self._control.send(f"{line}\n".encode(), getattr(socket, "MSG_NOSIGNAL", 0))
+
+
+def _spare_cores() -> list[int]:
+    """Return the cores that the launcher has given the job, and that rank 0 does not use.
+
+    Only torchrun's own mask counts. Another parent, such as a shell or slurmstepd, may have the whole node's.
+    """
+    with suppress(AttributeError, OSError):
+        given = os.sched_getaffinity(pid) if (pid := agent_pid()) else GIVEN_CORES
+        return sorted(given - os.sched_getaffinity(0))
+    return []
 
 
 def _environment() -> dict[str, str]:
