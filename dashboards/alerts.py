@@ -1,19 +1,25 @@
 """Defines the alert rules. Few need a `for`, since the hub reports a finding only once it is sure."""
 
+from collexport.export.notices import REMEDIES, SILENT_SECONDS, STOPPING_KINDS, STUCK_STATES, UNKNOWN_SECONDS
 from collexport.report import ENDED_STATES
 from dashboards.advice import BY_CAUSE, BY_KIND
 
 # Up to a node's worth of culprits get an alert each. More share one, so that no finding floods the pager.
 MAX_ALERTS_PER_FINDING = 8
-# This is six times the longest pause between one rank's batches in a job of 4,096.
-SILENT_SECONDS = 60
+# An alert outlasts one failed scrape, even at Prometheus's default of one scrape a minute.
+KEEP_FIRING_FOR = "2m"
 # Drops come in bursts, and their alert should not resolve between two.
 DROPS_WINDOW = "5m"
 
 _ENDED = "|".join(ENDED_STATES)
 _JOB = "{{ $labels.training_job }}"
 _COST = "{{ $value | humanizePercentage }} of its time"
-_NAMED = "rank {{ .Labels.rank }} ({{ .Labels.node }})"
+# A rank that has never reported has no node.
+_NAMED = "rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ . }}){{ end }}"
+_HANG = 'collexport_finding{kind="hang"}'
+_OF_SAME_JOB = "ignoring (kind, rank, node, cause, state)"
+_IS_STUCK = f'{_OF_SAME_JOB} collexport_job_state{{state=~"{"|".join(STUCK_STATES)}"}} == 1'
+_IS_SILENT = f"collexport_silence_seconds > {SILENT_SECONDS}"
 
 
 def _ask(query: str, *labels: str) -> str:
@@ -25,10 +31,15 @@ def _ask(query: str, *labels: str) -> str:
 
 _CULPRITS = _ask('collexport_finding{%s,rank!=""}', "kind", "cause")
 _WHO = (
-    "{{ if $labels.rank }}rank {{ $labels.rank }} ({{ $labels.node }})"
+    "{{ if $labels.rank }}rank {{ $labels.rank }}{{ with $labels.node }} ({{ . }}){{ end }}"
     "{{ else }}{{ with " + _CULPRITS + " }}{{ len . }} ranks such as "
     '{{ with sortByLabel "rank" . | first }}' + _NAMED + "{{ end }}"
     "{{ else }}ranks that cannot be named{{ end }}{{ end }}"
+)
+_PUBLIC_URL = _ask('collexport_job_info{%s,public_url!=""}')
+_HUB = (
+    "{{ with " + _PUBLIC_URL + ' }}{{ first . | label "public_url" }}'
+    "{{ else }}http://{{ $labels.instance }}{{ end }}"
 )
 
 
@@ -62,12 +73,14 @@ def _rule(
         "alert": name,
         "expr": expression,
         **({"for": wait} if wait else {}),
+        "keep_firing_for": KEEP_FIRING_FOR,
         "labels": {"severity": severity},
         "annotations": {
             "summary": summary,
             "description": remedy,
-            "page": "http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}",
+            "page": _HUB + "/?job={{ $labels.training_job | urlquery }}",
             "runbook": f"docs/runbooks.md#{name.lower()}",
+            "runbook_url": f"{_HUB}/runbooks#{name.lower()}",
         },
     }
 
@@ -98,11 +111,55 @@ def _job_silent() -> dict[str, object]:
     return _rule(
         "CollexportJobSilent",
         "critical",
-        f"collexport_silence_seconds > {SILENT_SECONDS}\n"
-        f'unless ignoring (state) collexport_job_state{{state=~"{_ENDED}"}} == 1\n',
+        f'{_IS_SILENT}\nunless ignoring (state) collexport_job_state{{state=~"{_ENDED}"}} == 1\n',
         "No rank of " + _JOB + " has been heard for {{ $value | humanizeDuration }}"
         "{{ range " + first + " }}; begin with " + _NAMED + "{{ end }}",
-        "Ask the scheduler whether the job runs, then check its nodes and their way to the hub.",
+        REMEDIES["job_silent"],
+    )
+
+
+def _hangs() -> list[dict[str, object]]:
+    """A `hang` is critical only once the job is stuck. Until then the rank that it names is working."""
+    named = "{{ if or $labels.rank (" + _CULPRITS + ") }}waiting for " + _WHO
+    whom = named + "{{ else }}and no single rank is to blame{{ end }}"
+    return [
+        _rule(
+            "CollexportLongWait",
+            "warning",
+            f"({_few(_HANG)})\nunless {_IS_STUCK}\n",
+            f"{_JOB} stands still but may go on, {whom}",
+            "Read the stack on the hub's page. Mark an intended wait with collexport.expect_wait().",
+        ),
+        _rule(
+            "CollexportHang",
+            "critical",
+            f"({_few(_HANG)})\nand {_IS_STUCK}\n",
+            f"{_JOB} hangs, {whom}",
+            BY_KIND["hang"].remedy,
+        ),
+    ]
+
+
+def _job_failed() -> dict[str, object]:
+    explained = f'collexport_finding{{kind=~"{"|".join(STOPPING_KINDS)}"}}'
+    return _rule(
+        "CollexportJobFailed",
+        "critical",
+        f'collexport_job_state{{state="failed"}} == 1\nunless {_OF_SAME_JOB} {explained}\n',
+        f"{_JOB} has failed or was killed, and no single rank is to blame",
+        REMEDIES["job_failed"],
+    )
+
+
+def _job_unknown() -> dict[str, object]:
+    """Some sound jobs are `unknown` for their whole life, so this must not look like a fault of the job."""
+    return _rule(
+        "CollexportJobUnknown",
+        "info",
+        f'collexport_job_state{{state="unknown"}} == 1\nunless ignoring (state) {_IS_SILENT}\n',
+        f"collexport cannot tell whether {_JOB} is healthy",
+        REMEDIES["job_unknown"],
+        wait=f"{UNKNOWN_SECONDS // 60}m",
     )
 
 
@@ -143,7 +200,7 @@ def rules() -> list[dict[str, object]]:
             f"A slow link at {_WHO} costs {_JOB} {_COST}",
             BY_KIND["slow_transfer"].remedy,
         ),
-        _of_kind("CollexportHang", "critical", "hang", f"{_JOB} hangs, waiting for {_WHO}"),
+        *_hangs(),
         _of_kind(
             "CollexportMismatch", "critical", "mismatch", f"{_JOB} has a mismatched collective on {_WHO}"
         ),
@@ -155,5 +212,7 @@ def rules() -> list[dict[str, object]]:
             f"{_JOB} has wrong network settings on {_WHO}",
         ),
         _events_dropped(),
+        _job_failed(),
         _job_silent(),
+        _job_unknown(),
     ]

@@ -16,7 +16,8 @@ tests:
               description: Collect on all ranks at the same step, with collexport.planned_gc().
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportgcstraggler
-      - {eval_time: 3m, alertname: CollexportGcStraggler, exp_alerts: []}
+              runbook_url: http://a:1/runbooks#collexportgcstraggler
+      - {eval_time: 4m, alertname: CollexportGcStraggler, exp_alerts: []}
       - {eval_time: 1m, alertname: CollexportStraggler, exp_alerts: []}
       - {eval_time: 1m, alertname: CollexportRotatingGc, exp_alerts: []}
 
@@ -37,12 +38,14 @@ tests:
               description: Use more workers and prefetching; check the storage.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportstraggler
+              runbook_url: http://a:1/runbooks#collexportstraggler
           - exp_labels: {severity: warning, instance: "a:1", training_job: llama, kind: straggler, cause: unknown, rank: "3", node: b}
             exp_annotations:
               summary: "Waiting for rank 3 (b) costs llama 10% of its time: an unknown cause"
               description: Profile the rank with py-spy; the hub's page has its pid.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportstraggler
+              runbook_url: http://a:1/runbooks#collexportstraggler
       - {eval_time: 0m, alertname: CollexportGcStraggler, exp_alerts: []}
       - {eval_time: 0m, alertname: CollexportRotatingDelay, exp_alerts: []}
 
@@ -61,6 +64,7 @@ tests:
               description: Collect on all ranks at the same step, with collexport.planned_gc().
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportrotatinggc
+              runbook_url: http://a:1/runbooks#collexportrotatinggc
       - {eval_time: 0m, alertname: CollexportGcStraggler, exp_alerts: []}
       - {eval_time: 0m, alertname: CollexportRotatingDelay, exp_alerts: []}
 
@@ -79,6 +83,7 @@ tests:
               description: Spread the work; if it is equal, look for throttling.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportrotatingdelay
+              runbook_url: http://a:1/runbooks#collexportrotatingdelay
       - {eval_time: 0m, alertname: CollexportRotatingGc, exp_alerts: []}
       - {eval_time: 0m, alertname: CollexportSlowTransfer, exp_alerts: []}
 
@@ -103,33 +108,135 @@ tests:
               description: Check the links' error counters, speed and other traffic.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportslowtransfer
+              runbook_url: http://a:1/runbooks#collexportslowtransfer
           - exp_labels: {severity: warning, instance: "b:1", training_job: llama, kind: slow_transfer, cause: unknown, rank: "3", node: b}
             exp_annotations:
               summary: A slow link at rank 3 (b) costs llama 25% of its time
               description: Check the links' error counters, speed and other traffic.
               page: http://b:1/?job=llama
               runbook: docs/runbooks.md#collexportslowtransfer
+              runbook_url: http://b:1/runbooks#collexportslowtransfer
       - {eval_time: 0m, alertname: CollexportHang, exp_alerts: []}
       - {eval_time: 0m, alertname: CollexportNetworkConfig, exp_alerts: []}
 
-  - name: a hang fires until the job moves again
+  - name: a hang fires through a failed scrape, and until the job moves again
     interval: 1m
     input_series:
       - series: collexport_finding{instance="a:1", training_job="llama", kind="hang", cause="blocked", rank="2", node="b"}
-        values: 1 1 stale
+        values: 1 stale 1 stale
+      - series: collexport_job_state{instance="a:1", training_job="llama", state="hung"}
+        values: 1 stale 1 0x3
     alert_rule_test:
       - eval_time: 0m
         alertname: CollexportHang
-        exp_alerts:
+        exp_alerts: &hang
           - exp_labels: {severity: critical, instance: "a:1", training_job: llama, kind: hang, cause: blocked, rank: "2", node: b}
             exp_annotations:
               summary: llama hangs, waiting for rank 2 (b)
               description: Read the stack on the hub's page, then restart the job.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexporthang
-      - {eval_time: 2m, alertname: CollexportHang, exp_alerts: []}
+              runbook_url: http://a:1/runbooks#collexporthang
+      - {eval_time: 1m, alertname: CollexportHang, exp_alerts: *hang}
+      - {eval_time: 5m, alertname: CollexportHang, exp_alerts: []}
+      - {eval_time: 0m, alertname: CollexportLongWait, exp_alerts: []}
       - {eval_time: 0m, alertname: CollexportMismatch, exp_alerts: []}
       - {eval_time: 0m, alertname: CollexportRankLost, exp_alerts: []}
+
+  - name: a rank that is visibly working is a warning until the job is hung, and the timeout is no second page
+    interval: 1m
+    input_series:
+      - series: collexport_finding{instance="a:1", training_job="llama", kind="hang", cause="blocked", rank="2", node="b"}
+        values: 1x20
+      - series: collexport_job_state{instance="a:1", training_job="llama", state="degraded"}
+        values: 1x9 0x10
+      - series: collexport_job_state{instance="a:1", training_job="llama", state="hung"}
+        values: 0x9 1x4 0x5
+      - series: collexport_job_state{instance="a:1", training_job="llama", state="failed"}
+        values: 0x14 1x5
+      - series: collexport_job_state{instance="a:1", training_job="another", state="hung"}
+        values: 1x20
+    alert_rule_test:
+      - eval_time: 9m
+        alertname: CollexportLongWait
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:1", training_job: llama, kind: hang, cause: blocked, rank: "2", node: b}
+            exp_annotations:
+              summary: llama stands still but may go on, waiting for rank 2 (b)
+              description: Read the stack on the hub's page. Mark an intended wait with collexport.expect_wait().
+              page: http://a:1/?job=llama
+              runbook: docs/runbooks.md#collexportlongwait
+              runbook_url: http://a:1/runbooks#collexportlongwait
+      - {eval_time: 9m, alertname: CollexportHang, exp_alerts: []}
+      - {eval_time: 10m, alertname: CollexportHang, exp_alerts: *hang}
+      - {eval_time: 12m, alertname: CollexportLongWait, exp_alerts: []}
+      - {eval_time: 19m, alertname: CollexportHang, exp_alerts: *hang}
+      - {eval_time: 19m, alertname: CollexportJobFailed, exp_alerts: []}
+
+  - name: a hang of all ranks names none, and a rank that has never reported has no node
+    interval: 1m
+    input_series:
+      - {values: "1", series: 'collexport_finding{instance="a:1", training_job="llama", kind="hang", cause="blocked"}'}
+      - {values: "1", series: 'collexport_finding{instance="a:1", training_job="llama", kind="hang", cause="unknown", rank="3"}'}
+      - {values: "1", series: 'collexport_job_state{instance="a:1", training_job="llama", state="hung"}'}
+    alert_rule_test:
+      - eval_time: 0m
+        alertname: CollexportHang
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a:1", training_job: llama, kind: hang, cause: blocked}
+            exp_annotations:
+              summary: llama hangs, and no single rank is to blame
+              description: Read the stack on the hub's page, then restart the job.
+              page: http://a:1/?job=llama
+              runbook: docs/runbooks.md#collexporthang
+              runbook_url: http://a:1/runbooks#collexporthang
+          - exp_labels: {severity: critical, instance: "a:1", training_job: llama, kind: hang, cause: unknown, rank: "3"}
+            exp_annotations:
+              summary: llama hangs, waiting for rank 3
+              description: Read the stack on the hub's page, then restart the job.
+              page: http://a:1/?job=llama
+              runbook: docs/runbooks.md#collexporthang
+              runbook_url: http://a:1/runbooks#collexporthang
+
+  - name: a failure that no finding explains pages, with links to the hub's public address
+    interval: 1m
+    input_series:
+      - {values: "0 1", series: 'collexport_job_state{instance="a:1", training_job="llama", state="failed"}'}
+      - {values: "1 1", series: 'collexport_finding{instance="a:1", training_job="llama", kind="network_config", cause="unknown"}'}
+      - {values: "1 1", series: 'collexport_finding{instance="b:1", training_job="llama", kind="rank_lost", cause="unknown"}'}
+      - {values: "1 1", series: 'collexport_job_info{instance="a:1", training_job="llama", public_url="https://monitor.example/hub"}'}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: CollexportJobFailed, exp_alerts: []}
+      - eval_time: 1m
+        alertname: CollexportJobFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a:1", training_job: llama, state: failed}
+            exp_annotations:
+              summary: llama has failed or was killed, and no single rank is to blame
+              description: Read the job's log, and ask the scheduler whether it ran out of memory or time.
+              page: https://monitor.example/hub/?job=llama
+              runbook: docs/runbooks.md#collexportjobfailed
+              runbook_url: https://monitor.example/hub/runbooks#collexportjobfailed
+
+  - name: a job that stays unknown is for information, and one that is cut off is only silent
+    interval: 1m
+    input_series:
+      - {values: "1x2 0 1x10", series: 'collexport_job_state{instance="a:1", training_job="llama", state="unknown"}'}
+      - {values: "0.5x14", series: 'collexport_silence_seconds{instance="a:1", training_job="llama"}'}
+      - {values: "1x14", series: 'collexport_job_state{instance="a:1", training_job="cut off", state="unknown"}'}
+      - {values: "0+60x14", series: 'collexport_silence_seconds{instance="a:1", training_job="cut off"}'}
+    alert_rule_test:
+      - {eval_time: 8m, alertname: CollexportJobUnknown, exp_alerts: []}
+      - eval_time: 9m
+        alertname: CollexportJobUnknown
+        exp_alerts:
+          - exp_labels: {severity: info, instance: "a:1", training_job: llama, state: unknown}
+            exp_annotations:
+              summary: collexport cannot tell whether llama is healthy
+              description: The job may be fine. The report's summary says what collexport cannot see.
+              page: http://a:1/?job=llama
+              runbook: docs/runbooks.md#collexportjobunknown
+              runbook_url: http://a:1/runbooks#collexportjobunknown
 
   - name: a mismatch among nine ranks is one alert, whatever the job's name
     interval: 1m
@@ -153,6 +260,7 @@ tests:
               description: Stop the job, and make all ranks issue the same call.
               page: http://a:1/?job=a+%22b%22+%25s
               runbook: docs/runbooks.md#collexportmismatch
+              runbook_url: http://a:1/runbooks#collexportmismatch
 
   - name: a failed job has lost a rank, and its silence is no second page
     interval: 1m
@@ -173,7 +281,9 @@ tests:
               description: Read that rank's error and its node's kernel log, then restart.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportranklost
+              runbook_url: http://a:1/runbooks#collexportranklost
       - {eval_time: 3m, alertname: CollexportJobSilent, exp_alerts: []}
+      - {eval_time: 3m, alertname: CollexportJobFailed, exp_alerts: []}
 
   - name: wrong network settings
     interval: 1m
@@ -190,6 +300,7 @@ tests:
               description: Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportnetworkconfig
+              runbook_url: http://a:1/runbooks#collexportnetworkconfig
 
   - name: dropped events are one alert for the job, also if they came before the first scrape
     interval: 1m
@@ -214,6 +325,7 @@ tests:
               description: Raise COLLEXPORT_QUEUE_SIZE, and check that the hub keeps up.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexporteventsdropped
+              runbook_url: http://a:1/runbooks#collexporteventsdropped
       - {eval_time: 9m, alertname: CollexportEventsDropped, exp_alerts: []}
       - {eval_time: 13m, alertname: CollexportEventsDropped, exp_alerts: *dropped}
       - {eval_time: 20m, alertname: CollexportEventsDropped, exp_alerts: []}
@@ -224,7 +336,7 @@ tests:
     interval: 1m
     input_series:
       - series: collexport_silence_seconds{instance="a:1", training_job="llama"}
-        values: 0.5 30 90 0.5
+        values: 0.5 30 90 0.5x3
       - series: collexport_job_state{instance="a:1", training_job="llama", state="unknown"}
         values: 0 1 1 0
       - series: collexport_job_state{instance="a:1", training_job="llama", state="finished"}
@@ -242,7 +354,8 @@ tests:
               description: Ask the scheduler whether the job runs, then check its nodes and their way to the hub.
               page: http://a:1/?job=llama
               runbook: docs/runbooks.md#collexportjobsilent
-      - {eval_time: 3m, alertname: CollexportJobSilent, exp_alerts: []}
+              runbook_url: http://a:1/runbooks#collexportjobsilent
+      - {eval_time: 5m, alertname: CollexportJobSilent, exp_alerts: []}
 
   - name: a job that finishes, is preempted or goes with its hub raises nothing
     interval: 1m

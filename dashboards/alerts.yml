@@ -9,20 +9,27 @@ groups:
       or
       max without (rank, node) (collexport_finding_lost_ratio{kind="straggler", cause="gc"})
         and count without (rank, node) (collexport_finding_lost_ratio{kind="straggler", cause="gc"}) > 8
+    keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: >-
-        Garbage collection on {{ if $labels.rank }}rank {{ $labels.rank }} ({{ $labels.node }}){{ else
-        }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        Garbage collection on {{ if $labels.rank }}rank {{ $labels.rank }}{{ with $labels.node }} ({{
+        . }}){{ end }}{{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
         $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks such
-        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }}{{
-        else }}ranks that cannot be named{{ end }}{{ end }} costs {{ $labels.training_job }} {{ $value
-        | humanizePercentage }} of its time
+        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }} costs {{ $labels.training_job
+        }} {{ $value | humanizePercentage }} of its time
       description: Collect on all ranks at the same step, with collexport.planned_gc().
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportgcstraggler
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportgcstraggler
   - alert: CollexportStraggler
     expr: |
       collexport_finding_lost_ratio{kind="straggler", cause!="gc"}
@@ -30,21 +37,22 @@ groups:
       or
       max without (rank, node) (collexport_finding_lost_ratio{kind="straggler", cause!="gc"})
         and count without (rank, node) (collexport_finding_lost_ratio{kind="straggler", cause!="gc"}) > 8
+    keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: >-
-        Waiting for {{ if $labels.rank }}rank {{ $labels.rank }} ({{ $labels.node }}){{ else }}{{ with
-        printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        Waiting for {{ if $labels.rank }}rank {{ $labels.rank }}{{ with $labels.node }} ({{ . }}){{ end
+        }}{{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
         $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks such
-        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }}{{
-        else }}ranks that cannot be named{{ end }}{{ end }} costs {{ $labels.training_job }} {{ $value
-        | humanizePercentage }} of its time: {{ if eq $labels.cause "data_loading" }}slow data loading{{
-        else if eq $labels.cause "checkpoint" }}saving checkpoints{{ else if eq $labels.cause "compiling"
-        }}recompiling{{ else if eq $labels.cause "cpu_starved" }}no free core{{ else if eq $labels.cause
-        "gil_contention" }}another thread holds the GIL{{ else if eq $labels.cause "blocked" }}sleep,
-        I/O or a lock{{ else if eq $labels.cause "compute" }}more compute than its peers{{ else }}an unknown
-        cause{{ end }}
+        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }} costs {{ $labels.training_job
+        }} {{ $value | humanizePercentage }} of its time: {{ if eq $labels.cause "data_loading" }}slow
+        data loading{{ else if eq $labels.cause "checkpoint" }}saving checkpoints{{ else if eq $labels.cause
+        "compiling" }}recompiling{{ else if eq $labels.cause "cpu_starved" }}no free core{{ else if eq
+        $labels.cause "gil_contention" }}another thread holds the GIL{{ else if eq $labels.cause "blocked"
+        }}sleep, I/O or a lock{{ else if eq $labels.cause "compute" }}more compute than its peers{{ else
+        }}an unknown cause{{ end }}
       description: >-
         {{ if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
         else if eq $labels.cause "checkpoint" }}Save less often, or asynchronously.{{ else if eq $labels.cause
@@ -55,10 +63,17 @@ groups:
         if it is equal, look for throttling.{{ else }}Profile the rank with py-spy; the hub's page has
         its pid.{{ end }}
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportstraggler
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportstraggler
   - alert: CollexportRotatingGc
     expr: collexport_finding_lost_ratio{kind="rotating", cause="gc"}
+    keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
@@ -67,10 +82,17 @@ groups:
         $value | humanizePercentage }} of its time
       description: Collect on all ranks at the same step, with collexport.planned_gc().
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportrotatinggc
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportrotatinggc
   - alert: CollexportRotatingDelay
     expr: collexport_finding_lost_ratio{kind="rotating", cause!="gc"}
+    keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
@@ -91,8 +113,14 @@ groups:
         if it is equal, look for throttling.{{ else }}Profile the rank with py-spy; the hub's page has
         its pid.{{ end }}
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportrotatingdelay
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportrotatingdelay
   - alert: CollexportSlowTransfer
     expr: |
       collexport_finding_lost_ratio{kind="slow_transfer"}
@@ -100,40 +128,91 @@ groups:
       or
       max without (rank, node) (collexport_finding_lost_ratio{kind="slow_transfer"})
         and count without (rank, node) (collexport_finding_lost_ratio{kind="slow_transfer"}) > 8
+    keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: >-
-        A slow link at {{ if $labels.rank }}rank {{ $labels.rank }} ({{ $labels.node }}){{ else }}{{ with
-        printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        A slow link at {{ if $labels.rank }}rank {{ $labels.rank }}{{ with $labels.node }} ({{ . }}){{
+        end }}{{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
         $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks such
-        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }}{{
-        else }}ranks that cannot be named{{ end }}{{ end }} costs {{ $labels.training_job }} {{ $value
-        | humanizePercentage }} of its time
+        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }} costs {{ $labels.training_job
+        }} {{ $value | humanizePercentage }} of its time
       description: Check the links' error counters, speed and other traffic.
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportslowtransfer
-  - alert: CollexportHang
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportslowtransfer
+  - alert: CollexportLongWait
     expr: |
-      collexport_finding{kind="hang"}
+      (collexport_finding{kind="hang"}
         unless ignoring (rank, node) count without (rank, node) (collexport_finding{kind="hang"}) > 8
       or
       max without (rank, node) (collexport_finding{kind="hang"})
         and count without (rank, node) (collexport_finding{kind="hang"}) > 8
+      )
+      unless ignoring (kind, rank, node, cause, state) collexport_job_state{state=~"hung|failed"} == 1
+    keep_firing_for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: >-
+        {{ $labels.training_job }} stands still but may go on, {{ if or $labels.rank (printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        $labels.instance $labels.training_job $labels.kind $labels.cause | query) }}waiting for {{ if
+        $labels.rank }}rank {{ $labels.rank }}{{ with $labels.node }} ({{ . }}){{ end }}{{ else }}{{ with
+        printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks such
+        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }}{{ else }}and no single
+        rank is to blame{{ end }}
+      description: Read the stack on the hub's page. Mark an intended wait with collexport.expect_wait().
+      page: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
+      runbook: docs/runbooks.md#collexportlongwait
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportlongwait
+  - alert: CollexportHang
+    expr: |
+      (collexport_finding{kind="hang"}
+        unless ignoring (rank, node) count without (rank, node) (collexport_finding{kind="hang"}) > 8
+      or
+      max without (rank, node) (collexport_finding{kind="hang"})
+        and count without (rank, node) (collexport_finding{kind="hang"}) > 8
+      )
+      and ignoring (kind, rank, node, cause, state) collexport_job_state{state=~"hung|failed"} == 1
+    keep_firing_for: 2m
     labels:
       severity: critical
     annotations:
       summary: >-
-        {{ $labels.training_job }} hangs, waiting for {{ if $labels.rank }}rank {{ $labels.rank }} ({{
-        $labels.node }}){{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        {{ $labels.training_job }} hangs, {{ if or $labels.rank (printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        $labels.instance $labels.training_job $labels.kind $labels.cause | query) }}waiting for {{ if
+        $labels.rank }}rank {{ $labels.rank }}{{ with $labels.node }} ({{ . }}){{ end }}{{ else }}{{ with
+        printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
         $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks such
-        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }}{{
-        else }}ranks that cannot be named{{ end }}{{ end }}
+        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }}{{ else }}and no single
+        rank is to blame{{ end }}
       description: Read the stack on the hub's page, then restart the job.
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexporthang
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexporthang
   - alert: CollexportMismatch
     expr: |
       collexport_finding{kind="mismatch"}
@@ -141,19 +220,26 @@ groups:
       or
       max without (rank, node) (collexport_finding{kind="mismatch"})
         and count without (rank, node) (collexport_finding{kind="mismatch"}) > 8
+    keep_firing_for: 2m
     labels:
       severity: critical
     annotations:
       summary: >-
         {{ $labels.training_job }} has a mismatched collective on {{ if $labels.rank }}rank {{ $labels.rank
-        }} ({{ $labels.node }}){{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        }}{{ with $labels.node }} ({{ . }}){{ end }}{{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
         $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks such
-        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }}{{
-        else }}ranks that cannot be named{{ end }}{{ end }}
+        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }}
       description: Stop the job, and make all ranks issue the same call.
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportmismatch
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportmismatch
   - alert: CollexportRankLost
     expr: |
       collexport_finding{kind="rank_lost"}
@@ -161,19 +247,26 @@ groups:
       or
       max without (rank, node) (collexport_finding{kind="rank_lost"})
         and count without (rank, node) (collexport_finding{kind="rank_lost"}) > 8
+    keep_firing_for: 2m
     labels:
       severity: critical
     annotations:
       summary: >-
-        {{ $labels.training_job }} has lost {{ if $labels.rank }}rank {{ $labels.rank }} ({{ $labels.node
-        }}){{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        {{ $labels.training_job }} has lost {{ if $labels.rank }}rank {{ $labels.rank }}{{ with $labels.node
+        }} ({{ . }}){{ end }}{{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
         $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks such
-        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }}{{
-        else }}ranks that cannot be named{{ end }}{{ end }}
+        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }}
       description: Read that rank's error and its node's kernel log, then restart.
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportranklost
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportranklost
   - alert: CollexportNetworkConfig
     expr: |
       collexport_finding{kind="network_config"}
@@ -181,19 +274,26 @@ groups:
       or
       max without (rank, node) (collexport_finding{kind="network_config"})
         and count without (rank, node) (collexport_finding{kind="network_config"}) > 8
+    keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: >-
         {{ $labels.training_job }} has wrong network settings on {{ if $labels.rank }}rank {{ $labels.rank
-        }} ({{ $labels.node }}){{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
+        }}{{ with $labels.node }} ({{ . }}){{ end }}{{ else }}{{ with printf `collexport_finding{instance=%[1]q,training_job=%[2]q,kind=%[3]q,cause=%[4]q,rank!=""}`
         $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks such
-        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }}{{
-        else }}ranks that cannot be named{{ end }}{{ end }}
+        as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }}
       description: Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME.
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportnetworkconfig
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportnetworkconfig
   - alert: CollexportEventsDropped
     expr: |
       sum without (rank) (
@@ -202,30 +302,86 @@ groups:
       )
       and ignoring (state) collexport_job_state{state!~"finished|failed|stopped"} == 1
     for: 1m
+    keep_firing_for: 2m
     labels:
       severity: warning
     annotations:
       summary: >-
         {{ $labels.training_job }} drops events{{ range printf `topk(1, collexport_events_dropped_total{instance=%[1]q,training_job=%[2]q})
         * on (rank) group_left (node) collexport_rank_info{instance=%[1]q,training_job=%[2]q}` $labels.instance
-        $labels.training_job | query }}, most on rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }},
-        so a culprit could go unseen
+        $labels.training_job | query }}, most on rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ .
+        }}){{ end }}{{ end }}, so a culprit could go unseen
       description: Raise COLLEXPORT_QUEUE_SIZE, and check that the hub keeps up.
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexporteventsdropped
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexporteventsdropped
+  - alert: CollexportJobFailed
+    expr: |
+      collexport_job_state{state="failed"} == 1
+      unless ignoring (kind, rank, node, cause, state) collexport_finding{kind=~"hang|mismatch|rank_lost"}
+    keep_firing_for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: >-
+        {{ $labels.training_job }} has failed or was killed, and no single rank is to blame
+      description: Read the job's log, and ask the scheduler whether it ran out of memory or time.
+      page: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
+      runbook: docs/runbooks.md#collexportjobfailed
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportjobfailed
   - alert: CollexportJobSilent
     expr: |
       collexport_silence_seconds > 60
       unless ignoring (state) collexport_job_state{state=~"finished|failed|stopped"} == 1
+    keep_firing_for: 2m
     labels:
       severity: critical
     annotations:
       summary: >-
         No rank of {{ $labels.training_job }} has been heard for {{ $value | humanizeDuration }}{{ range
         printf `collexport_rank_info{instance=%[1]q,training_job=%[2]q,rank="0"}` $labels.instance $labels.training_job
-        | query }}; begin with rank {{ .Labels.rank }} ({{ .Labels.node }}){{ end }}
+        | query }}; begin with rank {{ .Labels.rank }}{{ with .Labels.node }} ({{ . }}){{ end }}{{ end
+        }}
       description: Ask the scheduler whether the job runs, then check its nodes and their way to the hub.
       page: >-
-        http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/runbooks.md#collexportjobsilent
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportjobsilent
+  - alert: CollexportJobUnknown
+    expr: |
+      collexport_job_state{state="unknown"} == 1
+      unless ignoring (state) collexport_silence_seconds > 60
+    for: 5m
+    keep_firing_for: 2m
+    labels:
+      severity: info
+    annotations:
+      summary: >-
+        collexport cannot tell whether {{ $labels.training_job }} is healthy
+      description: The job may be fine. The report's summary says what collexport cannot see.
+      page: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/?job={{ $labels.training_job | urlquery }}
+      runbook: docs/runbooks.md#collexportjobunknown
+      runbook_url: >-
+        {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+        $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+        }}{{ end }}/runbooks#collexportjobunknown

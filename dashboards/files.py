@@ -5,7 +5,7 @@ import json
 import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from dashboards import alerts, grafana
+from dashboards import alerts, grafana, runbooks
 
 _NOTICE = "# Written by `make dashboards` from dashboards/alerts.py.\n"
 
@@ -33,6 +33,7 @@ def generated() -> dict[str, str]:
         "dashboards/collexport.json": dashboard + "\n",
         "dashboards/alerts.yml": _yaml(rules),
         "docker/kubernetes/prometheus-rule.yaml": _yaml(resource),
+        "collexport/export/runbooks.html": runbooks.page(),
     }
 
 

@@ -6,6 +6,7 @@ from grafana_foundation_sdk.cog.builder import Builder
 from grafana_foundation_sdk.models import common, table
 from grafana_foundation_sdk.models import dashboard as model
 
+from collexport.export.notices import STOPPING_KINDS
 from collexport.report import State
 from dashboards import panels, queries
 from dashboards.advice import BY_CAUSE, BY_KIND
@@ -34,7 +35,7 @@ _Panels = list[Builder[model.Panel]]
 
 def _verdict() -> _Panels:
     headlines = [
-        panels.rewording(f"(.*): {key}", f"$1: {advice.why}", "red" if key in queries.STOPPING else "orange")
+        panels.rewording(f"(.*): {key}", f"$1: {advice.why}", "red" if key in STOPPING_KINDS else "orange")
         for key, advice in _ADVICE.items()
     ]
     return [
@@ -85,11 +86,12 @@ def _findings() -> Builder[model.Panel]:
         "Value": "Costs",
         "ranks": "Ranks named",
         "why": "What to do",
+        "public_url": "Page",
         "instance": "Hub",
     }
     this_job = "var-job=${__value.raw:percentencode}&var-hub=${__data.fields.Hub:percentencode}"
     show_job = f"/d/{UID}?{this_job}&${{datasource:queryparam}}&${{__url_time_range}}"
-    its_page = "http://${__value.raw}/?job=${__data.fields.Job:percentencode}"
+    its_page = "${__value.raw}/?job=${__data.fields.Job:percentencode}"
     looks: dict[str, dict[str, object]] = {
         "Job": {"links": [{"title": "Show this job", "url": show_job}]},
         "Rank": {"custom.width": 70},
@@ -101,12 +103,17 @@ def _findings() -> Builder[model.Panel]:
             "custom.minWidth": 500,
             "mappings": panels.texts({key: advice.remedy for key, advice in _ADVICE.items()}),
         },
-        "Hub": {"links": [{"title": "Evidence and stacks", "url": its_page, "targetBlank": True}]},
+        "Page": {
+            "links": [
+                {"title": "Evidence and stacks", "url": its_page, "targetBlank": True},
+                {"title": "Runbooks", "url": "${__value.raw}/runbooks", "targetBlank": True},
+            ]
+        },
     }
     listing = panels.listing(
         "What to do, in all jobs",
         f"The findings that stand, with at most {queries.CULPRITS} ranks of each. A click on a job "
-        "shows it here; one on a hub opens its page. collexport's docs/runbooks.md has the steps.",
+        "shows it here; one on its page leads to the evidence and to the runbooks.",
         queries.ALL_FINDINGS,
         columns,
     ).no_value("none")
@@ -172,7 +179,11 @@ def _collectives() -> _Panels:
 
 
 def _own_health() -> _Panels:
-    ranks = {"ever heard": queries.RANKS_KNOWN, "reporting new calls": queries.RANKS_MOVING}
+    ranks = {
+        "in the job": queries.WORLD_SIZE,
+        "reporting": queries.RANKS_REPORTING,
+        "making new calls": queries.RANKS_MOVING,
+    }
     drops = {"events": queries.EVENTS_DROPPED, "spans": queries.SPANS_DROPPED}
     graphs = [
         panels.graph("Ranks", "Where the lines part, ranks are stuck or unheard.", "none", ranks).decimals(0),

@@ -6,6 +6,8 @@ choose anew at each step and draw hundreds of lines, so the series are chosen on
 
 from collections.abc import Callable
 
+from collexport.export.notices import STOPPING_KINDS
+from collexport.export.worst_ranks import OTHER
 from dashboards.advice import KINDS_WITH_CAUSE
 
 # About this many lines can be told apart by their colour.
@@ -13,7 +15,6 @@ TOP = 8
 # Culprits are drawn beside the top ones: a fault of the last minutes is small in the sum over a day.
 CULPRITS = 4
 MAX_TABLE_ROWS = 40
-STOPPING = ("hang", "mismatch", "rank_lost")
 
 _DELAY = "collexport_caused_delay_seconds_total"
 _PAUSE = "collexport_gc_pause_seconds_total"
@@ -66,7 +67,16 @@ def _with_headline(findings: str) -> str:
     named = _relabel(
         _with_why(findings), "headline", "rank:why:node", r"(\\d+):(\\w+):(.*)", "rank $1 ($3): $2"
     )
+    # A rank that has never reported has no node.
+    named = f'label_replace({named}, "headline", "$1$2", "headline", "(rank [0-9]+) [(][)](.*)")'
     return f'label_replace({named}, "headline", "no single rank: $1", "headline", ":(.*):")'
+
+
+def _with_page(series: str) -> str:
+    """Add the label `public_url`. A hub that has none is linked by the address at which it is scraped."""
+    public = 'on (instance, training_job) group_left (public_url) collexport_job_info{public_url!=""}'
+    scraped = f'label_replace({series}, "public_url", "http://$1", "instance", "(.*)")'
+    return f"{series} * {public}\nor ignoring (public_url) {scraped}"
 
 
 def _few_of_each(findings: str) -> str:
@@ -76,7 +86,7 @@ def _few_of_each(findings: str) -> str:
 
 def _by_urgency(read: Callable[[str], str]) -> str:
     """Select the findings' costs, ranking what has stopped the job above all that slows it."""
-    stopping = _of_job(_COST, 'kind=~"' + "|".join(STOPPING) + '"')
+    stopping = _of_job(_COST, 'kind=~"' + "|".join(STOPPING_KINDS) + '"')
     return f"{read(stopping)} + 1 or {read(_of_job(_COST))}"
 
 
@@ -89,7 +99,7 @@ HEADLINES = f"sort_desc({_with_headline(f'topk(2, {_by_urgency(str)})')})"
 _NAMED = 'collexport_finding{rank!=""}'
 _SIZES = f'count_values by ({_FINDING}) ("ranks", count by ({_FINDING}) ({_NAMED}))'
 _SIZED = f'{_COST} * on ({_FINDING}) group_left (ranks) {_SIZES}\nor {_COST}{{rank=""}}'
-ALL_FINDINGS = _with_why(f"topk({MAX_TABLE_ROWS}, {_few_of_each(_SIZED)})")
+ALL_FINDINGS = _with_why(f"topk({MAX_TABLE_ROWS}, {_few_of_each(_with_page(f'({_SIZED})'))})")
 _EVER_FOUND = _by_urgency("max_over_time({}[$__range] @ end())".format)
 FINDINGS_OVER_TIME = _with_headline(
     f"{_of_job('collexport_finding')}\nand topk({TOP}, {_few_of_each(_EVER_FOUND)})"
@@ -102,12 +112,13 @@ DELAY_OF_ALL = f"sum by (instance) ({_rate(_DELAY)})"
 DELAY_BY_CAUSE = f"sum by (instance, cause) ({_rate(_DELAY)})"
 
 _FULL = 'generation="2"'
+_ONE_RANK = f'rank!="{OTHER}"'
 _GC_CULPRITS = _culprits('cause="gc"')
 PAUSES = _with_node(
-    f"{_rate(_PAUSE)} and on ({_RANK}, generation) {_top(f'{_RANK}, generation', _PAUSE)}\n"
+    f"{_rate(_PAUSE)} and on ({_RANK}, generation) {_top(f'{_RANK}, generation', _PAUSE, _ONE_RANK)}\n"
     f"or {_rate(_PAUSE, _FULL)} and on ({_RANK}) {_GC_CULPRITS}"
 )
-PAUSES_OF_MEDIAN_RANK = f"quantile by (instance) (0.5, sum by ({_RANK}) ({_rate(_PAUSE)}))"
+PAUSES_OF_MEDIAN_RANK = f"quantile by (instance) (0.5, sum by ({_RANK}) ({_rate(_PAUSE, _ONE_RANK)}))"
 FULL_PAUSE_LENGTH = _with_node(
     f"{_rate(_PAUSE, _FULL)} / ({_rate('collexport_gc_collections_total', _FULL)} > 0)\n"
     f"and on ({_RANK}) ({_top(_RANK, _PAUSE, _FULL)}\nor {_GC_CULPRITS})"
@@ -121,8 +132,14 @@ def latency(quantile: float) -> str:
 
 THROUGHPUT = f"sum by ({_TRAFFIC}) ({_rate(_BYTES)})\nand {_top(_TRAFFIC, _BYTES)}"
 
-RANKS_KNOWN = f"count by (instance) ({_of_job('collexport_rank_info')})"
-RANKS_MOVING = f"sum by (instance) ({_rate('collexport_collectives_total')} > bool 0)"
+WORLD_SIZE = _of_job("collexport_world_size")
+RANKS_REPORTING = _of_job("collexport_ranks_reporting")
+# Where most ranks share one series, they cannot be counted.
+_SHARED_SERIES = _of_job("collexport_rank_info", f'rank="{OTHER}"')
+RANKS_MOVING = (
+    f"sum by (instance) ({_rate('collexport_collectives_total')} > bool 0)\n"
+    f"unless on (instance) {_SHARED_SERIES}"
+)
 SILENCE = _of_job("collexport_silence_seconds")
 EVENTS_DROPPED = f"sum by (instance) ({_rate('collexport_events_dropped_total')})"
 SPANS_DROPPED = _rate("collexport_spans_dropped_total")

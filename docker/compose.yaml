@@ -8,6 +8,7 @@ services:
     build: {context: .., dockerfile: docker/Dockerfile}
     environment:
       COLLEXPORT_TOKEN:  # from your shell
+      COLLEXPORT_PUBLIC_URL: http://127.0.0.1:10074
       OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
     ports: ["127.0.0.1:10074:10074"]
     depends_on: [jaeger]

@@ -181,3 +181,31 @@ def test_a_hang_comes_first_and_jobs_with_one_name_do_not_share_their_culprits(h
     }
     assert {series["node"] for series in shown["Lost time by rank"][0]} == {"a:b", "c"}
     assert prometheus.dashboard("llama", **hour, hub="other")["Who and why"] == [[]]
+
+
+@pytest.mark.job
+def test_a_job_with_shared_series_has_its_size_its_median_and_its_public_page(holding):
+    def pauses(rank, step):
+        node = {"node": "" if rank == "other" else "a", "capture": ""}
+        return [
+            ("rank_info", {"rank": rank, **node}, [1, 1, 1]),
+            ("collectives_total", {"rank": rank}, [1, 2, 3]),
+            ("gc_pause_seconds_total", {"rank": rank, "generation": 2}, [0, step, 2 * step]),
+        ]
+
+    size = [("world_size", {}, [4096]), ("ranks_reporting", {}, [4095])]
+    public = [("job_info", {"public_url": "https://monitor.example"}, [1])]
+    hang = finding("hang", "unknown", 0.5, 7)
+    prometheus, hour = holding(large=size + public + hang + pauses(1, 0) + pauses("other", 9000), plain=hang)
+
+    def values(query):
+        query = query.replace("$job", "llama").replace("$hub", "large").replace("$__rate_interval", "10m")
+        return [each["value"][1] for each in prometheus.ask("query", query=query, time=hour["end"])["result"]]
+
+    (ranks,) = [panel for panel in panels() if panel["title"] == "Ranks"]
+    assert [values(target["expr"]) for target in ranks["targets"]] == [["4096"], ["4095"], []]
+    assert values(queries.PAUSES_OF_MEDIAN_RANK) == ["0"]
+    shown = prometheus.dashboard("llama", **hour)
+    assert {series["headline"] for series in shown["Who and why"][0]} == {"rank 7: hang"}
+    pages = sorted(row["public_url"] for row in shown["What to do, in all jobs"][0])
+    assert pages == ["http://plain", "https://monitor.example"]

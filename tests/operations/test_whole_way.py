@@ -12,7 +12,8 @@ from signal import SIGKILL, SIGSTOP, SIGTERM
 import pytest
 import yaml
 
-from dashboards.alerts import SILENT_SECONDS
+from collexport.export.notices import SILENT_SECONDS
+from dashboards.alerts import KEEP_FIRING_FOR
 from tests.fork_server import TRAINING
 from tests.harness import ROOT, TRAIN, free_port, get, get_json, wait_for
 from tests.operations.monitoring import RULES, Prometheus, panels
@@ -74,9 +75,10 @@ def test_a_gc_straggler_is_paged_for_shown_on_the_dashboard_and_resolved(
     start, serve, program, tmp_path, alertmanager, webhook
 ):
     (targets := tmp_path / "targets").mkdir()
+    (tmp_path / "alerts.yml").write_text(RULES.read_text().replace(f"for: {KEEP_FIRING_FOR}", "for: 1s"))
     prometheus = Prometheus(
         *(serve, program, tmp_path),
-        rule_files=[RULES],
+        rule_files=["alerts.yml"],
         alerting={"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}]},
         scrape_configs=[{"job_name": "collexport", "file_sd_configs": [{"files": [targets / "*.json"]}]}],
     )
@@ -92,6 +94,7 @@ def test_a_gc_straggler_is_paged_for_shown_on_the_dashboard_and_resolved(
         r"Garbage collection on rank 3 \(node-b\) costs llama \d", alert["annotations"]["summary"]
     )
     assert "rank 3 (node-b)" in get(alert["annotations"]["page"])
+    assert "planned_gc" in get(alert["annotations"]["runbook_url"])
 
     def whole_dashboard():
         shown = prometheus.dashboard("llama", began, int(time.time()), step=1)
