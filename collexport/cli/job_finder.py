@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from collexport.settings import PREFIX, Settings, split_address
 TIMEOUT_SECONDS = 2.0
 # `status` still shows a run for this long after its end.
 RECENT_SECONDS = 600
+# Among thousands of old runs, a folder's time finds the recent ones quickly. This allows for clock skew.
+CHANGED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class JobFinder:
         if self._asks_hub_first:
             with suppress(CommandError):
                 return self._from_hub(job)
-        runs = self._runs(job)
+        runs = self._recent_runs(job) or self._runs(job)
         running = [run for run in runs if run.is_running]
         if len(running) > 1:
             raise CommandError(
@@ -60,12 +63,12 @@ class JobFinder:
 
     def final_report(self, run_id: str) -> Report | None:
         """Returns the recorded report of a run that has ended, whose hub may have exited since."""
-        return next((run.report for run in self._runs(run_id) if run.has_ended), None)
+        return next((run.report for run in self._recent_runs(run_id) if run.has_ended), None)
 
     def entries(self) -> list[Entry]:
         if self._url:
             return self._hub.jobs()
-        runs = [run for run in self._runs(None) if run.is_running or run.age_seconds <= RECENT_SECONDS]
+        runs = self._recent_runs(None)
         recorded = [
             entry_of(report, round(max(0.0, run.age_seconds), 3))
             for run in runs
@@ -89,9 +92,13 @@ class JobFinder:
         """Returns whether another user has the port that we would try unasked. It must not get our token."""
         return not self._url and bool(listener_uids(split_address(self._settings.listen)[1]) - {os.geteuid()})
 
-    def _runs(self, job: str | None) -> list[Run]:
+    def _recent_runs(self, job: str | None) -> list[Run]:
+        runs = self._runs(job, changed_since=time.time() - CHANGED_SECONDS)
+        return [run for run in runs if run.is_running or run.age_seconds <= RECENT_SECONDS]
+
+    def _runs(self, job: str | None, changed_since: float = 0.0) -> list[Run]:
         folder = self._settings.recording_dir
-        return [run for run in runs_in(Path(folder)) if run.is_called(job)] if folder else []
+        return [run for run in runs_in(Path(folder), changed_since) if run.is_called(job)] if folder else []
 
     def _from_run(self, run: Run) -> FoundJob:
         """Returns the run's report from its hub if that can be reached, or else from its folder."""

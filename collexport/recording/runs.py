@@ -150,13 +150,14 @@ def is_run(folder: Path) -> bool:
     return has_events or _load(folder / MANIFEST, _HEADER) is not None
 
 
-def runs_in(root: Path) -> list[Run]:
-    """Returns the runs in this folder that can be read, the oldest first."""
+def runs_in(root: Path, changed_since: float = 0.0) -> list[Run]:
+    """Returns the runs that can be read and whose folder has changed since that Unix time, oldest first."""
     runs = []
     with suppress(OSError):
         for folder in root.iterdir():
-            with suppress(UnreadableInput):
-                runs.append(Run(folder))
+            with suppress(OSError, UnreadableInput):
+                if not changed_since or folder.stat().st_mtime >= changed_since:
+                    runs.append(Run(folder))
     return sorted(runs, key=lambda run: run.manifest.began.timestamp())
 
 

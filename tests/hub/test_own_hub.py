@@ -14,6 +14,7 @@ from collexport.network import socket_owners
 from collexport.probe.transport.hub_launcher import HubProcess
 from collexport.settings import Settings
 from tests.analysing import command
+from tests.fork_server import COLD
 from tests.harness import PATIENCE_SECONDS, free_port, get, wait_for
 from tests.hub.feeding import feed, with_pauses
 from tests.page.simulated_hub import SimulatedHub, training
@@ -149,7 +150,7 @@ def test_the_hub_stays_within_the_launchers_cores(start, launcher):
     """Both narrow the rank's mask before it starts, but torchrun's own mask is the job's."""
     cores = os.sched_getaffinity(0)
     source = f"""
-        import os, sys, time
+        import os, time
         os.sched_setaffinity(0, [{min(cores)}])
         from collexport.probe.transport.hub_launcher import HubProcess
         from collexport.settings import load
@@ -157,7 +158,7 @@ def test_the_hub_stays_within_the_launchers_cores(start, launcher):
         time.sleep({PATIENCE_SECONDS})
     """
     job = start(
-        source, ranks=1, preload=(), env={"TORCHELASTIC_RUN_ID": "1"} if launcher == "torchrun" else {}
+        source, ranks=1, preload=COLD, env={"TORCHELASTIC_RUN_ID": "1"} if launcher == "torchrun" else {}
     )
     wait_for(job.status, lambda: f"the hub\n{job.log}")
     spare = cores - {min(cores)} if launcher == "torchrun" else set()

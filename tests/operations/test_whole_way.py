@@ -155,8 +155,11 @@ def test_a_shared_hub_pages_for_a_dead_rank_and_a_frozen_job_but_not_for_an_end_
         process.send_signal(SIGSTOP)
 
     # It was heard last, so by then the others have been silent for longer.
-    wait_for(lambda: prometheus.now('ALERTS{training_job="freezes"}'), "the frozen job's alert")
-    ever = prometheus.now("count_over_time(ALERTS[1h])")
+    wait_for(
+        lambda: prometheus.now('ALERTS{alertstate="firing", training_job="freezes"}'),
+        "the frozen job's alert",
+    )
+    ever = prometheus.now('count_over_time(ALERTS{alertstate="firing"}[1h])')
     assert {(alert["training_job"], alert["alertname"], alert.get("rank")) for alert in ever} == {
         ("crashes", "CollexportRankLost", "1"),
         ("freezes", "CollexportJobSilent", None),

@@ -1,6 +1,7 @@
 """Tests which runs are pruned, and which run the commands choose."""
 
 import json
+import os
 import shutil
 from dataclasses import asdict
 from datetime import datetime, timedelta, timezone
@@ -172,3 +173,10 @@ def test_status_never_takes_an_old_report_for_the_present(add):
     assert "no job is running. `collexport analyze`" in status()[1]
     add("healthy", age_seconds=200)
     assert status() == (2, "unknown")
+
+
+def test_status_on_a_running_job_opens_no_old_run(add, monkeypatch):
+    os.utime(add("finished"), (0, 0))
+    running, opened, load = add("healthy", age_seconds=0), set(), runs._load
+    monkeypatch.setattr(runs, "_load", lambda path, adapter: opened.add(path.parent) or load(path, adapter))
+    assert (status(), opened) == ((0, "healthy"), {running})
