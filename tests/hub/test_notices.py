@@ -92,3 +92,8 @@ def test_a_long_wait_is_posted_again_when_it_has_stopped_the_job(posts_of, state
         "long wait, rank 3",
         "hang, rank 3",
     ]
+
+
+def test_a_hang_is_not_posted_again_because_its_job_was_unknown_for_a_moment(posts_of):
+    phases = [(5, state, True, finding("hang")) for state in ("hung", "unknown", "failed")]
+    assert kinds(posts_of(*phases)) == ["hang"]

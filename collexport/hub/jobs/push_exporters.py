@@ -35,7 +35,8 @@ class _Announced:
     def new_findings(self, job: Job) -> list[Finding]:
         """Return the findings that have appeared, and the hangs that have stopped the job only now."""
         if job.report.state not in STUCK_STATES:
-            self.long_waits = {finding.id for finding in job.report.findings if finding.kind == "hang"}
+            self.long_waits &= {finding.id for finding in job.report.findings}
+            self.long_waits |= {finding.id for finding in job.new_findings if finding.kind == "hang"}
             return job.new_findings
         warned, self.long_waits = self.long_waits, set()
         return [*job.new_findings, *(finding for finding in job.report.findings if finding.id in warned)]
