@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,15 +10,18 @@ from pathlib import Path
 from collexport.cli.hub_client import HubClient, HubUnreachable, Unauthorized
 from collexport.cli.output import CommandError
 from collexport.export.job_list import Entry, entry_of
+from collexport.network.socket_owners import listener_uids
 from collexport.recording.replay import as_published
 from collexport.recording.runs import FRESH_SECONDS, MANIFEST, Run, runs_in
 from collexport.report import Report
-from collexport.settings import PREFIX, Settings
+from collexport.settings import PREFIX, Settings, split_address
 
 # A hub that we only know from a run's folder may be behind a firewall, and its report is there anyway.
 TIMEOUT_SECONDS = 2.0
 # `status` still shows a run for this long after its end.
 RECENT_SECONDS = 600
+# Among thousands of old runs, a folder's time finds the recent ones quickly. This allows for clock skew.
+CHANGED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class JobFinder:
         if self._asks_hub_first:
             with suppress(CommandError):
                 return self._from_hub(job)
-        runs = self._runs(job)
+        runs = self._recent_runs(job) or self._runs(job)
         running = [run for run in runs if run.is_running]
         if len(running) > 1:
             raise CommandError(
@@ -59,29 +63,42 @@ class JobFinder:
 
     def final_report(self, run_id: str) -> Report | None:
         """Returns the recorded report of a run that has ended, whose hub may have exited since."""
-        return next((run.report for run in self._runs(run_id) if run.has_ended), None)
+        return next((run.report for run in self._recent_runs(run_id) if run.has_ended), None)
 
     def entries(self) -> list[Entry]:
         if self._url:
             return self._hub.jobs()
-        runs = [run for run in self._runs(None) if run.is_running or run.age_seconds <= RECENT_SECONDS]
+        runs = self._recent_runs(None)
         recorded = [
             entry_of(report, round(max(0.0, run.age_seconds), 3))
             for run in runs
             if (report := _recorded_report(run))
         ]
         from_hub = []
-        if self._asks_hub_first or not any(run.is_running for run in runs):
+        if (self._asks_hub_first or not any(run.is_running for run in runs)) and not self._is_neighbours():
             with suppress(CommandError if recorded else HubUnreachable):
                 from_hub = self._hub.jobs()
         return list({entry.run_id: entry for entry in [*recorded, *from_hub]}.values())
 
     def _from_hub(self, job: str | None) -> FoundJob:
+        if self._is_neighbours():
+            raise CommandError(
+                f"no job of yours was found, and another user listens at {self._hub.base}. "
+                "Run this on rank 0's node while your job is running, or give the hub's URL."
+            )
         return FoundJob(self._hub.report(job), self._hub)
 
-    def _runs(self, job: str | None) -> list[Run]:
+    def _is_neighbours(self) -> bool:
+        """Returns whether another user has the port that we would try unasked. It must not get our token."""
+        return not self._url and bool(listener_uids(split_address(self._settings.listen)[1]) - {os.geteuid()})
+
+    def _recent_runs(self, job: str | None) -> list[Run]:
+        runs = self._runs(job, changed_since=time.time() - CHANGED_SECONDS)
+        return [run for run in runs if run.is_running or run.age_seconds <= RECENT_SECONDS]
+
+    def _runs(self, job: str | None, changed_since: float = 0.0) -> list[Run]:
         folder = self._settings.recording_dir
-        return [run for run in runs_in(Path(folder)) if run.is_called(job)] if folder else []
+        return [run for run in runs_in(Path(folder), changed_since) if run.is_called(job)] if folder else []
 
     def _from_run(self, run: Run) -> FoundJob:
         """Returns the run's report from its hub if that can be reached, or else from its folder."""
