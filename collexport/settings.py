@@ -102,12 +102,16 @@ def _choice(choices: Mapping[str, object]) -> Callable[[object], object]:
 _switch = _choice({"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True})
 
 
+# A pod's `env` sets the last three from its labels. A JobSet comes before the Jobs that it consists of.
+_SCHEDULER_NAMES = ("SLURM_JOB_NAME", "JOBSET_NAME", "KUBEFLOW_JOB_NAME", "KUBERNETES_JOB_NAME")
+
+
 def _job_name() -> str:
     script = os.path.basename(sys.argv[0]) if sys.argv else ""
     if script == "__main__.py":
         script = os.path.basename(os.path.dirname(sys.argv[0]))
     name = "python" if script[:1] in ("", "-") else script.removesuffix(".py")
-    return os.environ.get("SLURM_JOB_NAME") or name
+    return next(filter(None, map(os.environ.get, _SCHEDULER_NAMES)), name)
 
 
 def _state_folder() -> str:

@@ -45,7 +45,9 @@ def report(
     """`slow` is None if the trace has no times to go by."""
     findings: tuple[Finding, ...] = stuck.findings + (slow.findings if slow else ())
     absent = f"only {len(ranks)} of {job.world_size} ranks left a trace" * (len(ranks) < job.world_size)
-    pace = slow or StragglerVerdict()
+    # An input without times cannot show every hang either: gloo's dumps lack sends and receives.
+    untimed = "no rank waits in a call that this input shows; it says nothing of the job's pace"
+    pace = slow or StragglerVerdict(missing=untimed)
     evidence = Evidence(
         findings=findings,
         lost_fraction=pace.lost_fraction,
@@ -54,7 +56,6 @@ def report(
         missing=stuck.doubt or absent or pace.missing or pace.idle,
         too_early=pace.too_early and "the trace has too few steps for a verdict",
         blind_spot=pace.blind_spot,
-        expected_wait="" if slow else "no rank waits for another; this input says nothing of the job's pace",
     )
     state, summary = decide(evidence, previous="healthy")  # so it cannot be starting
     return Report(

@@ -87,13 +87,7 @@ class HubClient:
         return self._get("jobs", None, lambda data: TypeAdapter(list[Entry]).validate_python(data["jobs"]))
 
     def page_data(self, run_id: str) -> PageData:
-        """Returns the page's data, which is empty for a hub of another release: the route is not public."""
-        try:
-            return self._get("page.json", run_id, TypeAdapter(PageData).validate_python)
-        except HubUnreachable:
-            raise
-        except CommandError:
-            return PageData()
+        return self._get("page.json", run_id, TypeAdapter(PageData).validate_python)
 
     def _get(self, route: str, job: str | None, parse: Callable[[Any], T]) -> T:
         url = f"{self.base}/{route}" + (f"?{urlencode({'job': job})}" if job else "")

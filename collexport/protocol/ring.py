@@ -8,6 +8,8 @@ import json
 import mmap
 import os
 import struct
+import sysconfig
+import threading
 from array import array
 from typing import Any, Protocol
 
@@ -15,6 +17,7 @@ from collexport.protocol.events import CAPTURED_FIELDS
 from collexport.protocol.wire import parse_json
 
 MAX_DESCRIPTIONS = 2048
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 # Each record begins with its position in the stream plus one, which shows that it has been written.
 _WIDTH = 1 + CAPTURED_FIELDS
@@ -109,7 +112,8 @@ class Ring(RingView):
         super().__init__(mmap.mmap(self.fd, size))
         self._words[HEAD] = self._words[TAIL] = origin
         self._max_drains, self._hole, self._drains_at_hole = max_drains, -1, 0
-        self.writer: Writer = _Writer(self.memory, self._words, capacity)
+        writer = _Writer(self.memory, self._words, capacity)
+        self.writer: Writer = _LockedWriter(writer) if IS_FREE_THREADED else writer
 
     @property
     def position(self) -> int:
@@ -156,3 +160,14 @@ class _Writer:
             _RECORD.pack_into(self._memory, at, position + 1, *fields)
         else:
             words[DROPPED] += 1
+
+
+class _LockedWriter:
+    """Keeps the writers apart on a Python without the GIL. A signal handler may write in mid-write."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._lock = writer, threading.RLock()
+
+    def put(self, *fields: int) -> None:
+        with self._lock:
+            self._writer.put(*fields)

@@ -43,6 +43,12 @@ SOURCE = """
 LATE_HOST = "accelerator.until(lambda: len(os.listdir('dumps')) >= 3), time.sleep(2), step()"
 
 
+@pytest.fixture(autouse=True)
+def _short_hang_limit(monkeypatch):
+    """The dumps do not show that the job has shortened its timeout."""
+    monkeypatch.setenv("COLLEXPORT_HANG_AFTER_SECONDS", "2")
+
+
 def dumps_of(start, step, fault, ranks):
     env = {"TORCH_FR_DUMP_TEMP_FILE": "dumps/rank_", "TORCH_FR_BUFFER_SIZE": "2000"}
     job = start(SOURCE.format(step=step, fault=fault), ranks=4, env=env)

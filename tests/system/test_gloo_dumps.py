@@ -1,6 +1,8 @@
 """Flight Recorder dumps that real gloo ranks have written, with no collexport in the job."""
 
+import os
 import shutil
+import time
 
 import pytest
 
@@ -32,6 +34,10 @@ SOURCE = """
         time.sleep(0.01)
     dump("sound")
 
+    # gloo lists no send or receive, so no dump shows that these ranks wait.
+    unanswered = dist.irecv(torch.ones(1), rank ^ 1, tag=7)
+    dump("receiving")
+
     group = [None, None, pairs[1], None][rank]
     if rank != 3:
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=TIMEOUT), group)
@@ -58,7 +64,10 @@ def dumps(request, tmp_path_factory):
 def without(request, dumps, tmp_path):
     def without(moment, rank=None):
         folder = dumps / f"{moment}{request.param}"
-        return analyze(shutil.copytree(folder, tmp_path / "copy", ignore=lambda *_: [f"trace_{rank}"]))
+        copy = shutil.copytree(folder, tmp_path / "copy", ignore=lambda *_: [f"trace_{rank}"])
+        for path in copy.iterdir():  # as if they were taken after the hang limit
+            os.utime(path, (time.time() + 100,) * 2)
+        return analyze(copy)
 
     return without
 
@@ -68,7 +77,12 @@ def test_the_rank_that_stopped_is_named(without, missing):
     assert verdict(without("stuck", missing)) == [("hang", [3], "unknown")]
 
 
-@pytest.mark.parametrize(("missing", "state"), [(None, "healthy"), (3, "unknown")])
-def test_a_sound_job_has_no_finding(without, missing, state):
+@pytest.mark.parametrize("missing", [None, 3])
+def test_a_sound_job_has_no_finding(without, missing):
     report = without("sound", missing)
-    assert (report["state"], report["findings"], report["world_size"]) == (state, [], 4)
+    assert (report["state"], report["findings"], report["world_size"]) == ("unknown", [], 4)
+
+
+def test_a_job_that_waits_in_receives_is_not_called_healthy(without):
+    report = without("receiving")
+    assert (report["state"], report["findings"]) == ("unknown", [])

@@ -70,6 +70,7 @@ class Job:
         self._previous = previous
         self.run_id = secrets.token_hex(4)
         self.label = info.name
+        self._inherited_label = previous.first_label if previous else None
         self.is_superseded = False  # a later run has taken its label
         self.is_resumed = is_resumed  # it was already running when this hub started
         self.interval_ns = batch_interval_ns(info.world_size)
@@ -88,6 +89,11 @@ class Job:
     @property
     def report(self) -> Report:
         return self.snapshot.report
+
+    @property
+    def first_label(self) -> str:
+        """This is the label of the job's first attempt, so a link that has it outlives restarts."""
+        return self._inherited_label or self.label
 
     @property
     def has_ended(self) -> bool:

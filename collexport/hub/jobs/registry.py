@@ -103,7 +103,7 @@ class Jobs:
         self.inherited_failures: list[InheritedFailure] = []
         self._public_url = public_url
         self._quiet: dict[Job, _Quiet] = {}
-        self._archive = archive
+        self.archive = archive
         self._first_message = first_message  # the text and the logging level
 
     def receive(
@@ -254,7 +254,7 @@ class Jobs:
         previous = (
             previous_on_shared_hub(self.all, info, source) if self.is_shared else self.previous_attempt(info)
         )
-        job = Job(info, now_ns, self._archive, is_resumed=label is not None, previous=previous)
+        job = Job(info, now_ns, self.archive, is_resumed=label is not None, previous=previous)
         assign_label(job, self.all, label, now_ns)
         self.all.append(job)
         if self._first_message:

@@ -26,6 +26,7 @@ FAILURE_SHOWN_SECONDS = 120
 class PreviousAttempt(NamedTuple):
     attempt: int
     endings: Callable[[], list[str] | None]  # a sentence for each attempt; None until the last has a verdict
+    first_label: str | None = None
 
 
 class InheritedFailure(NamedTuple):
@@ -90,7 +91,9 @@ def previous_on_shared_hub(
         return None
     if any((m.source.host, m.source.pid) == (source.host, source.pid) for m in last.ranks.values()):
         return None
-    return PreviousAttempt(last.info.attempt, lambda: last.endings() if last.has_ended else None)
+    return PreviousAttempt(
+        last.info.attempt, lambda: last.endings() if last.has_ended else None, last.first_label
+    )
 
 
 def _has_the_agent_of(job: "Job", source: RankIdentity) -> bool:
