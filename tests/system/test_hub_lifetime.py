@@ -77,6 +77,9 @@ def test_an_elastic_restart_is_monitored_at_the_same_address(start):
     job.wait_for_status(all_report)
     job.tell("crash")
     job.wait_for_status(lambda report: (report["attempt"], report["state"]) == (1, "healthy"))
+    assert re.search(
+        r'collexport_finding{.*"rank_lost".*rank="1",training_job="job-\w+"} 1', get(f"{job.url}/metrics")
+    )
     job.finish()
     wait_for(lambda: not job.pids(), "the hub to end")
 

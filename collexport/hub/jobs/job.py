@@ -10,6 +10,7 @@ from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.inputs import BatchReceived, Note, ProcessExited, RankReconnected, Tick, UnsentBatch
 from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.batch_buffer import BatchBuffer
@@ -29,7 +30,7 @@ from collexport.protocol.events import SECOND_NS, JobInfo, RankIdentity
 from collexport.protocol.time_sampling import TimeSlices
 from collexport.protocol.wire import FollowResponse, Reply, Request
 from collexport.recording.recorder import Archive, Recorder
-from collexport.report import ENDED_STATES, Finding, Report
+from collexport.report import ENDED_STATES, Finding, Report, timestamp
 
 MIN_INTERVAL_SECONDS = 0.5
 MAX_REQUESTS_PER_SECOND = 400
@@ -204,6 +205,12 @@ class Job:
             self.log.add_once(self.snapshot.downsampling_note, logging.INFO, topic="excerpts")
         self.new_findings = self.log.log_findings(self.report.findings)
         return list(self.snapshot.collectives)
+
+    def skip_tick(self, now_ns: int) -> None:
+        """Let time pass for a run of which nothing else can change."""
+        self._ticked_ns, self.new_findings = now_ns, []
+        report = replace(self.report, generated_at=timestamp(datetime.now()))
+        self.snapshot: Snapshot = replace(self.snapshot, report=report)
 
     def close(self) -> None:
         if self.recorder:

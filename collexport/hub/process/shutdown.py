@@ -69,7 +69,9 @@ class ShutdownPolicy:
         self._final_state_ns = (self._final_state_ns or now_ns) if has_final_state else None
         if any(job.log.has_update_for_follower(job.report.state, now_ns) for job in jobs):
             return False
-        if must_end or self._takeover.accept_successor(lambda: encode_state(jobs, self._config.agent_pid)):
+        if must_end or self._takeover.accept_successor(
+            lambda: encode_state(self._jobs, self._config.agent_pid)
+        ):
             return True
         return is_done and not self._awaits_scrape(now_ns)
 
