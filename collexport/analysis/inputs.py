@@ -50,6 +50,7 @@ class ProcessExited:
     rank: int
     gone_ns: int
     exit_code: int | None
+    got_sigterm: bool | None = None  # None if the hub cannot know
 
 
 @dataclass(frozen=True)

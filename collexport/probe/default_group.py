@@ -9,6 +9,7 @@ from collexport.probe.capture.state import capture_state
 from collexport.probe.device import graphs, waits
 from collexport.probe.device.timer import timer
 from collexport.probe.transport.store_lookup import StoreLookup
+from collexport.protocol.events import Joining
 from collexport.protocol.shared_memory_marker import NodeMarker
 from collexport.settings import Settings
 
@@ -22,17 +23,27 @@ def set_timing(timing: str) -> None:
 
 class World:
     def __init__(
-        self, rank: int, size: int, store: object, backends: set[str], is_connecting: bool, settings: Settings
+        self,
+        rank: int,
+        size: int,
+        store: object,
+        backends: set[str],
+        joining: Joining | None,
+        settings: Settings,
     ) -> None:
         self.rank = rank
         self.size = size
         self.backends = backends  # of the groups that hold all ranks
-        self.is_connecting = is_connecting
+        self.joining = joining  # while the rank is in `init_process_group`
         self.member = secrets.token_hex(8)
         self.store = StoreLookup(store)
         self.groups = install.ensure_installed(size, settings.capture)
         set_timing(settings.timing)
         self._node_marker: NodeMarker | None = None
+
+    @property
+    def is_connecting(self) -> bool:
+        return self.joining is not None
 
     def shared_memory_marker(self) -> NodeMarker:
         """Creates the marker on first use, so that a job which only uses hooks leaves no trace."""

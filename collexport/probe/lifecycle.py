@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,21 +17,33 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from collexport.probe.capture import callbacks
-from collexport.probe.capture.call_site import user_line
 from collexport.probe.integrations import child_processes, ray_train
 from collexport.probe.integrations.import_hook import after_import
-from collexport.probe.log import contained, error_counts, error_text, log_message, warn
-from collexport.protocol.events import CAPTURE_STAGE, STOP_SIGNALS, ExitInfo
+from collexport.probe.log import contained, error_counts, error_text, log_message, raised_at, warn
+from collexport.probe.transport.sigterm import sigterm
+from collexport.protocol.events import CAPTURE_STAGE, STOP_SIGNALS, ExitInfo, Joining
 from collexport.report import Finding, Report, timestamp
 from collexport.settings import Settings, load
 
 if TYPE_CHECKING:
     from collexport.probe.default_group import World
     from collexport.probe.session import Session
+    from collexport.probe.torch_patches import Rendezvous
+    from collexport.probe.transport.join_reporter import JoinReporter
     from collexport.probe.transport.sender import Sender
 
 # How long an exiting process waits for its last batch to reach the hub, and for hooks to run.
 EXIT_SECONDS = 1.5
+
+
+class _OnRelease:
+    """Calls a function when it is freed. `atexit` frees its handlers' arguments once all of them have run."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def __del__(self) -> None:
+        self._function()
 
 
 class _Monitor:
@@ -43,6 +54,9 @@ class _Monitor:
         self.senders: list[Sender] = []  # the latest, and any earlier one that is still reporting its exit
         self._world: World | None = None
         self._session: Session | None = None
+        self._joining: Joining | None = None  # from the rendezvous until the ranks have met
+        self._join_reporter: JoinReporter | None = None
+        self._exit_seconds = 0.0  # what is left of EXIT_SECONDS
         self._watching = False
         self._announced: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -54,6 +68,7 @@ class _Monitor:
         if not self._watching:
             self._watching = True
             os.register_at_fork(after_in_child=self._after_fork)
+            atexit.register(lambda _: None, _OnRelease(self._after_exit_handlers))
             after_import("torch", self._watch_torch)
 
     def enable(self, settings: Settings) -> None:
@@ -73,6 +88,7 @@ class _Monitor:
 
     def disable(self) -> None:
         self.settings, self.is_script_in_control = None, True
+        self._stop_reporting()
         if self._session is not None:
             self._session.pause()
 
@@ -89,31 +105,65 @@ class _Monitor:
                 from collexport.probe import torch_patches
 
                 torch_patches.watch_default_group(self._on_default_group)
-                torch_patches.watch_rendezvous(self._before_rendezvous)
+                torch_patches.watch_rendezvous(self._meeting)
                 torch_patches.watch_connecting(self._connecting, self._on_full_subgroup)
                 torch_patches.watch_subgroups(_making_group, self._announce)
 
-    def _before_rendezvous(self, backends: set[str]) -> None:
+    @contextmanager
+    def _meeting(self, rendezvous: "Rendezvous") -> Iterator[None]:
+        """A rank can wait for ever for the store: rank 0 until all have come, and the others for rank 0."""
+        rank, size, backends = rendezvous.rank, rendezvous.size, rendezvous.backends
         with contained("the network check"):
             self._load_default()
             if self.settings is not None:
                 from collexport.probe.preflight import check_alone
 
                 check_alone(backends, self.settings.node_name)
+        with contained(CAPTURE_STAGE):
+            self._stop_reporting()
+            self._joining = joining = Joining(time.monotonic_ns(), rendezvous.timeout_seconds)
+            if self.settings is not None and 0 < rank < size:
+                from collexport.probe.transport.join_reporter import JoinReporter
+
+                place = str(rendezvous.server or rendezvous.url)
+                self._join_reporter = JoinReporter(self.settings, rank, size, place, joining, self._has_hub)
+            elif self.settings is not None and (store := rendezvous.open_store_early()) is not None:
+                self._begin_world(rank, size, store, backends, joining)
+                del store
+        with self._ending_on_error():
+            yield
 
     @contextmanager
-    def _connecting(self, rank: int, size: int, store: Any, backends: set[str]) -> Iterator[None]:
+    def _connecting(
+        self, rank: int, size: int, store: Any, backends: set[str], timeout_seconds: float | None
+    ) -> Iterator[None]:
         """Monitoring begins before the ranks meet, or a job that aborts at once would leave no events."""
         with contained(CAPTURE_STAGE):
             self._load_default()
-            if self.settings is not None and rank >= 0:  # with MPI, the rank is known only later
-                self._begin_world(rank, size, store, backends, is_connecting=True)
+            has_begun = self._world is not None and self._world.is_connecting
+            if self.settings is not None and rank >= 0 and not has_begun:  # with MPI, the rank comes later
+                joining = self._joining or Joining(time.monotonic_ns(), timeout_seconds)
+                self._begin_world(rank, size, store, backends, joining)
+        with self._ending_on_error():
+            yield
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             with contained("shutting down"):
-                self._end_world(_exit_info_of(error))
+                self._end_world(exit_info := _exit_info_of(error))
+                self._end_joining(exit_info)
             raise
+
+    def _has_hub(self) -> bool:
+        return (session := self._session) is not None and session.sender.has_found_hub
+
+    def _end_joining(self, failure: ExitInfo | None = None) -> None:
+        reporter, self._join_reporter, self._joining = self._join_reporter, None, None
+        if reporter is not None:
+            reporter.stop(failure)
 
     def _on_full_subgroup(self, backends: set[str]) -> None:
         with contained("the network check"):
@@ -124,8 +174,9 @@ class _Monitor:
 
     def _on_default_group(self, group: Any) -> None:
         with contained(CAPTURE_STAGE):
+            self._end_joining()
             if group is not None and self._world is not None and self._world.is_connecting:
-                self._world.is_connecting = False
+                self._world.joining = None
                 if self._session is not None:
                     self._session.note_connected()
             else:
@@ -141,12 +192,13 @@ class _Monitor:
             self._announce(group)
 
     def _begin_world(
-        self, rank: int, size: int, store: Any, backends: set[str], is_connecting: bool = False
+        self, rank: int, size: int, store: Any, backends: set[str], joining: Joining | None = None
     ) -> None:
         from collexport.probe.default_group import World
 
         settings = self.settings or load({}, warn=lambda problem: None)
-        self._world = World(rank, size, store, backends, is_connecting, settings)
+        self._world = World(rank, size, store, backends, joining, settings)
+        self._stop_reporting()
         self._register_exit()
         self._begin_session()
 
@@ -175,6 +227,11 @@ class _Monitor:
         if world is not None:
             world.close()
 
+    def _stop_reporting(self, failure: ExitInfo | None = None) -> None:
+        """Ends the reports that go on after `destroy_process_group`."""
+        for sender in self.senders:
+            sender.stop_reporting(failure)
+
     def _register_exit(self) -> None:
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -199,8 +256,20 @@ class _Monitor:
                     session.leave(exit_info)
             deadline = time.monotonic() + EXIT_SECONDS
             work_tracking.drain_at_exit()
-            for finish in [s.join for s in self.senders] + [thread.finish for thread in callbacks.threads]:
+            waits: list[Callable[[float], object]] = [sender.wait_for_farewell for sender in self.senders]
+            if exit_info.outcome != "finished":  # It may have failed after `destroy_process_group`.
+                self._stop_reporting(exit_info)
+                waits = [sender.join for sender in self.senders]
+            for finish in waits + [thread.finish for thread in callbacks.threads]:
                 finish(max(0.0, deadline - time.monotonic()))
+            self._exit_seconds = max(0.0, deadline - time.monotonic())
+
+    def _after_exit_handlers(self) -> None:
+        """The sender outlives the job's own exit handlers, since a logger often hangs in one."""
+        with contained("shutting down"), suppress(KeyboardInterrupt, SystemExit):
+            for sender in self.senders[-1:]:
+                sender.stop_at_exit()
+                sender.join(self._exit_seconds)
 
     def _after_fork(self) -> None:
         with contained("a forked process"):
@@ -208,7 +277,8 @@ class _Monitor:
                 self._session.abandon()
             if self._world is not None:
                 self._world.abandon()
-            self._world = self._session = None
+            sigterm.after_fork()
+            self._world = self._session = self._join_reporter = None
             self.senders = []
             for thread in callbacks.threads:
                 thread.reset()
@@ -247,8 +317,7 @@ def _exit_info_of(error: BaseException | None) -> ExitInfo:
         return ExitInfo("stopped", now_ns, signal=signal.SIGINT)
     if isinstance(error, SystemExit):  # torch.multiprocessing.spawn turns each exception into one
         error = error.__context__ or error
-    stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return ExitInfo("failed", now_ns, error_text(error), user_line(reversed(stack)))
+    return ExitInfo("failed", now_ns, error_text(error), raised_at(error))
 
 
 _monitor = _Monitor()

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from collexport.probe.capture.call_site import CodeOwner, owner_of
+from collexport.probe.capture.call_site import CodeOwner, owner_of, user_line
+from collexport.protocol.events import HandledError
 
 T = TypeVar("T")
 
@@ -35,6 +36,18 @@ def warn(message: str) -> None:
 def error_text(error: BaseException) -> str:
     lines = traceback.format_exception_only(error)  # a SyntaxError's place comes first, and notes last
     return next(line for line in lines if not line.startswith(" ")).strip()[:MAX_ERROR_LENGTH]
+
+
+def raised_at(error: BaseException) -> str | None:
+    stack = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return user_line(reversed(stack))
+
+
+def as_handled(error: BaseException | None, max_length: int = MAX_ERROR_LENGTH) -> HandledError | None:
+    """Describes an exception that a thread is handling, unless it only ends an iteration."""
+    if error is None or isinstance(error, (GeneratorExit, StopIteration)):
+        return None
+    return HandledError(error_text(error)[:max_length], raised_at(error))
 
 
 def reraise_if_from_job() -> None:

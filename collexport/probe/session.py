@@ -14,9 +14,10 @@ from collexport.probe.default_group import World, set_timing
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained, warn
 from collexport.probe.transport.batcher import Batcher
-from collexport.probe.transport.discovery import NoHub, choose_hub
+from collexport.probe.transport.discovery import NoHub, choose_hub, job_info
 from collexport.probe.transport.sender import Sender
-from collexport.protocol.events import CAPTURED_FIELDS, EXPECT, GAP, UNEXPECT, ExitInfo, JobInfo, RankIdentity
+from collexport.probe.transport.sigterm import sigterm
+from collexport.protocol.events import CAPTURED_FIELDS, EXPECT, GAP, UNEXPECT, ExitInfo, RankIdentity
 from collexport.protocol.ring import IDENTITY, Ring
 from collexport.protocol.wire import clock_id, network_id
 from collexport.settings import Settings
@@ -34,16 +35,7 @@ class Session:
     """Records and sends events. It begins with `enable()` or with the group, whichever comes later."""
 
     def __init__(self, settings: Settings, world: World) -> None:
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        job = JobInfo(
-            name=settings.job,
-            launch=world.launch_id(),
-            attempt=int(restarts) if restarts.isdecimal() else 0,
-            world_size=world.size,
-            window_seconds=settings.window_seconds,
-            min_lost_fraction=settings.min_lost_fraction,
-            hang_after_seconds=settings.hang_after_seconds,
-        )
+        job = job_info(settings, world.launch_id(), world.size)
         ring = Ring(settings.queue_size, origin := monotonic_ns())
         source = RankIdentity(
             rank=world.rank,
@@ -67,6 +59,7 @@ class Session:
         ring.rank_info.put(IDENTITY, [vars(job), vars(source)])
         self._batcher = Batcher(job, source, ring, world)
         self._batcher.timeline.install()
+        sigterm.install()
         has_problem = self.check_network(world.backends, is_ahead=world.is_connecting)
         hub = choose_hub(settings, world.store, world.rank, world.size)
         if world.is_connecting and (world.rank == 0 or settings.hub):

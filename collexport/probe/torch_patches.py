@@ -2,11 +2,14 @@
 
 import functools
 import inspect
+import itertools
+import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
@@ -110,23 +113,78 @@ def watch_default_group(callback: Callable[[dist.ProcessGroup | None], None]) ->
         callback(dist.group.WORLD)
 
 
-def watch_rendezvous(callback: Callable[[set[str]], None]) -> None:
-    """Call back with the backends before `init_process_group` waits for the job's store."""
+class Rendezvous(NamedTuple):
+    """The arguments with which `init_process_group` waits for the job's store. -1 is an unknown number."""
+
+    url: str
+    rank: int
+    size: int
+    backends: set[str]
+    group_name: str | None
+    timeout_seconds: float | None
+
+    @property
+    def server(self) -> tuple[str, str] | None:
+        """This is the host and the port of a TCPStore."""
+        url = urlsplit(self.url)
+        if url.scheme == "env":
+            return os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+        return (url.hostname or "", url.netloc.rpartition(":")[2]) if url.scheme == "tcp" else None
+
+    def open_store_early(self) -> Any:
+        """Returns the default group's store if this rank is to host it, and would wait for all others first.
+
+        torch's own store then shares this server. If it cannot be started, torch will say why.
+        """
+        is_hosted_by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        is_host = self.rank == 0 and self.size > 1 and not is_hosted_by_agent
+        if is_host and self.group_name and (server := self.server):
+            with suppress(RuntimeError, TypeError, ValueError):
+                if port := int(server[1]):
+                    timeout = timedelta(seconds=self.timeout_seconds or 300)
+                    use_libuv = os.environ.get("USE_LIBUV", "1") == "1"
+                    store = torch._C._distributed_c10d.TCPStore(
+                        server[0], port, None, True, timeout, False, multi_tenant=True, use_libuv=use_libuv
+                    )
+                    return c10d.PrefixStore(f"{self.group_name}/", c10d.PrefixStore("default_pg", store))
+        return None
+
+
+def watch_rendezvous(meeting: Callable[[Rendezvous], AbstractContextManager[None]]) -> None:
+    """Let `init_process_group` wait for the job's store inside `meeting`."""
     rendezvous = c10d.rendezvous
 
     @functools.wraps(rendezvous)
-    def notify_and_rendezvous(*args: Any, **kwargs: Any) -> Any:
-        callback(_backend_names(sys._getframe(1).f_locals.get("backend")))  # it is not passed on
-        return rendezvous(*args, **kwargs)
+    def notify_and_rendezvous(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Iterator[Any]:
+        backend, name = map(
+            sys._getframe(1).f_locals.get, ("backend", "group_name")
+        )  # these are not passed on
+        results = rendezvous(url, rank, world_size, **kwargs)
+        numbers = _or_variable(rank, "RANK"), _or_variable(world_size, "WORLD_SIZE")
+        numbers = (-1, -1) if "?" in url else numbers  # a query can set these, and the store's options
+        with meeting(
+            Rendezvous(url, *numbers, _backend_names(backend), name, _seconds(kwargs.get("timeout")))
+        ):
+            result = next(results)
+        return itertools.chain([result], results)
 
     c10d.rendezvous = notify_and_rendezvous
 
 
+def _or_variable(number: int, variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if number == -1 and value.isdecimal() else int(number)
+
+
+def _seconds(timeout: object) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else None
+
+
 def watch_connecting(
-    connecting: Callable[[int, int, Any, set[str]], AbstractContextManager[None]],
+    connecting: Callable[[int, int, Any, set[str], float | None], AbstractContextManager[None]],
     on_full_subgroup: Callable[[set[str]], None],
 ) -> None:
-    """Make the default group inside `connecting(rank, size, store, backends)`. That is where the ranks meet.
+    """Make the default group inside `connecting(rank, size, store, backends, timeout)`, where the ranks meet.
 
     Call `on_full_subgroup(backends)` before a later group of all ranks is made.
     """
@@ -142,7 +200,7 @@ def watch_connecting(
                 on_full_subgroup(_backend_names(backend))
             return make(*args, **kwargs)
         prefixed = c10d.PrefixStore(f"{name}/", store)  # as torch will wrap it
-        with connecting(rank, size, prefixed, _backend_names(backend)):
+        with connecting(rank, size, prefixed, _backend_names(backend), _seconds(kwargs.get("timeout"))):
             return make(*args, **kwargs)
 
     c10d._new_process_group_helper = make_and_notify
@@ -174,8 +232,7 @@ def watch_subgroups(
         if given.get("use_local_synchronization") or not plain:
             group = new_group(*args, **kwargs)
         else:
-            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else None
-            with making(None if ranks is None else sorted(ranks), c10d._world.group_count, seconds):
+            with making(None if ranks is None else sorted(ranks), c10d._world.group_count, _seconds(timeout)):
                 group = new_group(*args, **kwargs)
         if isinstance(group, dist.ProcessGroup):
             made(group)

@@ -4,12 +4,12 @@ All times are nanoseconds of the rank's monotonic clock.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 from itertools import islice
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 SECOND_NS = 1_000_000_000
 MILLISECOND_NS = 1_000_000
@@ -47,6 +47,7 @@ NO_BACKWARD = -1
 MAIN_THREAD = "MainThread"
 TORCH_THREAD = "a torch thread"  # the name of any thread that Python did not start, such as autograd's
 CAPTURE_STAGE = "capture"  # if this stage fails, a rank's events do not show where it is
+JOINING_LAUNCH = "joining at "  # begins the `launch` of a run whose ranks only wait for rank 0
 NEW_GROUP_KEY = "new_group"  # the Group that stands for the calls of `new_group`
 
 
@@ -116,6 +117,13 @@ class Group(NamedTuple):
 Activity = Literal["checkpoint", "compiling", "data_loading"]
 
 
+class HandledError(NamedTuple):
+    """The exception that a thread is handling, in an `except` or a `finally`."""
+
+    text: str
+    where: str | None  # the user's line that raised it
+
+
 class CallMetadata(NamedTuple):
     """A call's fingerprint. None means that the field does not apply, or may differ between ranks."""
 
@@ -131,6 +139,13 @@ class CallMetadata(NamedTuple):
     thread: str = ""
     site: str | None = None
     timeout_seconds: float | None = None
+    handling: HandledError | None = None
+
+
+def metadata_from(fields: Sequence[Any]) -> CallMetadata:
+    """Rebuild the metadata from its fields as JSON has them."""
+    metadata = CallMetadata(*fields)
+    return metadata._replace(handling=metadata.handling and HandledError(*metadata.handling))
 
 
 class Stack(NamedTuple):
@@ -140,6 +155,18 @@ class Stack(NamedTuple):
     activity: Activity | None
     in_torch_wait: bool  # it is where torch waits for collectives, unseen by the probe
     awake_ns: int = 0  # how long the thread has run, or waited for a core, in all
+    is_working: bool = False  # the rank has visibly worked since its previous stack
+    is_polling: bool = False  # the thread is in a loop that only waits for a condition
+    waits_for_device: bool = False
+    handling: HandledError | None = None
+    other_threads: Sequence[tuple[str, Sequence[str]]] = ()  # the name and the frames of each
+
+
+class Joining(NamedTuple):
+    """A rank's wait for the others in `init_process_group`."""
+
+    since_ns: int
+    timeout_seconds: float | None
 
 
 class Sample(NamedTuple):
@@ -260,10 +287,19 @@ class Batch:
     farewell: ExitInfo | None = None
     device: Device | None = None
     errors: Sequence[tuple[str, int]] = ()  # how often each stage of the probe has failed
+    joining: Joining | None = None  # while it `is_connecting`
+    keeps_reporting: bool = False  # despite its farewell, until its process ends
+    got_sigterm: bool | None = None  # None if SIGTERM could end it without the hub's knowledge
 
     @property
     def end_position(self) -> int:
         return self.position + len(self.columns[0])
+
+    def without_events(self, until_ns: int) -> "Batch":
+        """Return the batch that follows this one if nothing has happened."""
+        columns = [()] * len(Event._fields)
+        rest = replace(self, groups=(), descriptions=(), pauses=(), samples=(), native_run_queue_ns=None)
+        return replace(rest, until_ns=until_ns, position=self.end_position, columns=columns, stack=None)
 
     def events(self, since: int = 0) -> Iterator[Event]:
         """Return the events from position `since` on."""

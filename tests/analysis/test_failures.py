@@ -24,27 +24,29 @@ from collexport.protocol.events import (
 )
 from tests.simulation.probes import job_info
 
+NOW = "2026-01-01T12:00:00Z"
+
 
 class Script:
     """Gives the detector one event at a time. A wait is a hang after 60 s."""
 
-    def __init__(self, size=4):
+    def __init__(self, size=4, present=None):
         self.job = job_info(size)
         self.detector = FailureDetector(self.job)
         self.seconds = 1000.0
         self._counts = Counter()
-        for rank in range(size):
+        for rank in present or range(size):
             self.send(rank)
 
     @property
     def now_ns(self):
         return int(self.seconds * SECOND_NS)
 
-    def send(self, rank, *events, **fields):
+    def send(self, rank, *events, again=False, **fields):
         source = RankIdentity(rank, str(rank), "node", "host", rank, "", "python")
         columns = list(zip(*events, strict=True)) or [() for _ in Event._fields]
-        position = self._counts[rank]
-        self._counts[rank] += len(events)
+        self._counts[rank] += 0 if again else len(events)
+        position = self._counts[rank] - len(events)
         self.detector.add(
             Batch(
                 job=self.job,
@@ -70,19 +72,27 @@ class Script:
         self.send(rank, event, groups=[Group(0, str(ranks), "other", ranks)], descriptions=[description])
         return event
 
+    def skip_calls(self, rank, count):
+        self._counts[rank] += 2 * count
+        self._counts[rank, None, NO_PEER, False] += count
+
     def end(self, rank, event, flags=0):
         self.send(rank, event._replace(phase=END, time_ns=self.now_ns, flags=flags))
 
-    def send_stack(self, rank, activity=None, **fields):
-        stack = Stack("MainThread", ["train.py:1 in f"], "train.py:1 in f", activity, False)
-        self.send(rank, stack=stack, **fields)
+    def send_stack(self, rank, activity=None, line=1, shows=None, **fields):
+        where = f"train.py:{line} in f"
+        self.send(rank, stack=Stack("MainThread", [where], where, activity, False, **shows or {}), **fields)
 
-    def exit(self, rank, code, after=0.0):
-        self.detector.add_exit(rank, self.now_ns + int(after * SECOND_NS), code)
+    def step(self, **own):
+        for rank in range(self.job.world_size):
+            self.end(rank, self.start(rank, **own))
 
-    def after(self, seconds):
+    def exit(self, rank, code, after=0.0, got_sigterm=None):
+        self.detector.add_exit(rank, self.now_ns + int(after * SECOND_NS), code, got_sigterm)
+
+    def after(self, seconds, silent=()):
         self.seconds += seconds
-        self.verdict = self.detector.verdict(self.now_ns, "now", 60 * SECOND_NS, (), exits_known=True)
+        self.verdict = self.detector.verdict(self.now_ns, NOW, 60 * SECOND_NS, silent, exits_known=True)
         return [(finding.kind, finding.ranks) for finding in self.verdict.findings]
 
 

@@ -118,7 +118,7 @@ def test_a_signal_to_all_ranks_is_stopped_with_no_finding(start, number):
 def test_ranks_that_exit_with_0_and_no_clean_up_leave_nothing(start):
     job = start(PRELUDE + "        steps(2); time.sleep(0.2); os._exit(0)", ranks=2, linger_seconds=1000)
     job.finish()
-    wait_for(lambda: not job.pids() or (job.status() or {}).get("state") == "stopped", "the hub's verdict")
+    wait_for(lambda: not job.pids() or (job.status() or {}).get("state") == "failed", "the hub's verdict")
     assert job.said() == []
     assert not job.pids() or KERNEL < (6, 15)  # older ones do not always tell the exit code
 
@@ -132,7 +132,7 @@ def test_a_hang_stays_the_verdict_when_the_job_is_then_killed(start):
     only_finding(job, "hang", [1])
     for process in job.processes:
         process.kill()
-    job.wait_for_status(lambda report: report["state"] == "stopped")
+    job.wait_for_status(lambda report: report["state"] == "failed")
     only_finding(job, "hang", [1])
 
 

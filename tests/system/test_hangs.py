@@ -95,8 +95,8 @@ def test_a_wait_that_is_expected_is_no_hang_and_one_that_is_not_shows_the_work(r
         def tokenise(word):
             while not Path(word).exists():
                 # Longer than a switch interval, or Python may never force this thread to hand over the GIL.
-                for _ in range(2_000_000):
-                    pass
+                for number in range(200_000):
+                    str(number).split()
         if rank == 0:
             with collexport.expect_wait():
                 tokenise("go")
@@ -112,7 +112,7 @@ def test_a_wait_that_is_expected_is_no_hang_and_one_that_is_not_shows_the_work(r
     job.tell("go")
     finding = only_finding(job, "hang", [0])
     assert (finding["cause"], finding["evidence"]["collective"]) == ("compute", "BARRIER #1 on world")
-    assert "still working" in finding["summary"]
+    assert ("still working" in finding["summary"], finding["state"]) == (True, "degraded")
 
 
 @pytest.mark.paired

@@ -50,12 +50,12 @@ def test_after_a_failure_the_hub_lingers_until_the_next_job_takes_its_port(start
     assert second.said() == []
 
 
-def test_after_sigkill_of_all_ranks_the_state_is_stopped_and_lingering_has_an_end(start):
+def test_after_sigkill_of_all_ranks_the_state_is_failed_and_lingering_has_an_end(start):
     job = start(JOB, ranks=2, linger_seconds=4)
     job.wait_for_status(all_report)
     for process in job.processes:
         process.kill()
-    job.wait_for_status(lambda report: report["state"] == "stopped")
+    job.wait_for_status(lambda report: report["state"] == "failed")
     wait_for(lambda: not job.pids(), "the hub to end")
 
 

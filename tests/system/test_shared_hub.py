@@ -151,8 +151,7 @@ def test_a_restarted_hub_finds_no_hang_in_its_own_absence_but_one_that_began_bef
         assert verdict(report) == [("hang", [1], "blocked")]
 
 
-@pytest.mark.alone  # the ranks' connections must close within 50 ms, so each needs a core to be torn down
-def test_a_frozen_job_is_silent_and_a_preempted_one_is_stopped(start, serve):
+def test_a_frozen_job_is_silent_and_a_killed_one_has_failed(start, serve):
     hub = Hub(serve)
     job = start(JOB, ranks=2, hub=hub.url, min_lost_fraction=0.9, webhook="http://127.0.0.1:9/mine")
     hub.wait_for("healthy")
@@ -163,7 +162,7 @@ def test_a_frozen_job_is_silent_and_a_preempted_one_is_stopped(start, serve):
     wait_for(lambda: get_json(f"{hub.url}/jobs")["jobs"][0]["silence_seconds"] > 5, "the silence to show")
     for process in job.processes:
         process.kill()
-    (report,) = hub.wait_for("stopped")
+    (report,) = hub.wait_for("failed")
     assert report["findings"] == []
 
 

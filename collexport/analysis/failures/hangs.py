@@ -6,24 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
+from collexport.analysis.failures.thresholds import (
+    BUSY_FACTOR,
+    MAX_BATCH_AGE_NS,
+    MIN_WAIT_NS,
+    STACK_GRACE_NS,
+    TIMED_OUT_SHARE,
+)
+from collexport.analysis.failures.wait_limits import WaitLimits
 from collexport.protocol.events import DEVICE, MAIN_THREAD, OPEN_ENDED, REPLAY, SECOND_NS, Activity
+from collexport.protocol.hang_limit import within_timeout
 from collexport.report import Cause
-
-# The verdict must come this long before the group's own timeout, or at half of a short one.
-TIMEOUT_MARGIN_NS = 5 * SECOND_NS
-# A rank that is saving a checkpoint or compiling gets this many times as long.
-BUSY_FACTOR = 10
-# Stacks are asked for this long before a wait counts as a hang, and waited for this long after.
-SAMPLING_NS = 3 * SECOND_NS
-STACK_GRACE_NS = 3 * SECOND_NS // 2
-# A rank in a shorter wait than this is still moving.
-MIN_WAIT_NS = SECOND_NS
-# The latest batch of a rank that is not silent is at most this old.
-MAX_BATCH_AGE_NS = 3 * SECOND_NS
-# A call that failed after this share of its time limit timed out, and its rank was waiting until then.
-TIMED_OUT_SHARE = 0.9
-# A thread that was awake for this share of the time between its samples is working.
-WORKING_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,6 +36,7 @@ class Hang:
     is_cycle: bool
     waited_ns: int
     oldest: IssuedCall  # the call that has been held up longest
+    is_working: bool  # all blamed ranks visibly work, so the wait may well end
 
 
 @dataclass(frozen=True)
@@ -65,12 +59,12 @@ class WaitGraph:
         states: Mapping[int, RankState],
         silent: Collection[int],
         unmonitored: Collection[int],
-        hang_after_ns: int,
+        limits: WaitLimits,
         now_ns: int,
     ) -> None:
         self._states = {rank: state for rank, state in states.items() if rank not in unmonitored}
         self._silent = silent
-        self._hang_after_ns = hang_after_ns
+        self._limits = limits
         self._now_ns = now_ns
         self._member_statuses: dict[Hashable, _MemberStatus] = {}
 
@@ -83,7 +77,8 @@ class WaitGraph:
     @cached_property
     def wants_stacks(self) -> bool:
         return any(
-            self._now_ns - state.still_since_ns(call) > max(MIN_WAIT_NS, self._limit_ns(call) - SAMPLING_NS)
+            (waited_ns := self._now_ns - (since_ns := state.still_since_ns(call))) > MIN_WAIT_NS
+            and waited_ns > self._limit_ns(call, since_ns) - self._limits.recent_ns
             for state in self._states.values()
             for call in (*state.open.values(), *state.presumed_over.values())
         )
@@ -98,7 +93,8 @@ class WaitGraph:
     def find(self) -> Hang | None:
         if not (self.wants_stacks or any(state.failed for state in self._states.values())):
             return None
-        overdue = [w for w in self.waits.values() if self._now_ns - w.since_ns >= self._limit_ns(w.call)]
+        waits = self.waits.values()
+        overdue = [w for w in waits if self._now_ns - w.since_ns >= self._limit_ns(w.call, w.since_ns)]
         held_up = self._with_transitive_waits({wait.call.rank: wait for wait in overdue})
         roots = {rank for wait in held_up.values() for rank in wait.missing} - held_up.keys()
         # A wait for a rank inside `expect_wait` is no hang, but others may hang at the same time.
@@ -118,7 +114,17 @@ class WaitGraph:
         if cycle:
             nearest = [held_up[rank] for rank in cycle]
         shown, oldest = (min(waits, key=lambda wait: wait.since_ns) for waits in (nearest, overdue))
-        return Hang(shown, held_up, blamed, bool(cycle), self._now_ns - oldest.since_ns, oldest.call)
+        is_working = bool(blamed) and not cycle and all(self._is_working(r, oldest.since_ns) for r in blamed)
+        waited_ns = self._now_ns - oldest.since_ns
+        return Hang(shown, held_up, blamed, bool(cycle), waited_ns, oldest.call, is_working)
+
+    def _is_working(self, rank: int, awaited_since_ns: int) -> bool:
+        """Calls that it makes with other ranks in the meantime are work too."""
+        state = self._states[rank]
+        if rank in self._silent or state.is_stalled or is_stuck_on_device(state):
+            return False
+        called_ns = state.main_moved_ns if state.main_moved_ns > awaited_since_ns + MAX_BATCH_AGE_NS else 0
+        return self._now_ns - max(state.worked_ns, called_ns) < self._limits.recent_ns
 
     def _wait_of(self, state: RankState) -> RankWait | None:
         """Returns what the rank is blocked in. An `isend` that is open while the rank goes on is no wait."""
@@ -239,19 +245,17 @@ class WaitGraph:
             return True
         waited_ns = self._now_ns - max(wait.since_ns, *(state.expected_until_ns for state in involved))
         # What follows a long checkpoint gets the usual time too.
-        is_busy = any(_is_busy(p) or self._now_ns - p.busy_until_ns < self._hang_after_ns for p in behind)
-        limit_ns = self._limit_ns(wait.call, BUSY_FACTOR if is_busy else 1)
+        usual_ns = self._limits.hang_after_ns
+        any_busy = any(is_busy(p) or self._now_ns - p.busy_until_ns < usual_ns for p in behind)
+        limit_ns = self._limit_ns(wait.call, wait.since_ns, BUSY_FACTOR if any_busy else 1)
         lacks_stack = any(len(p.samples) < 2 and p.source.rank not in self._silent for p in behind)
         if lacks_stack:  # with a very short limit, sampling cannot have begun far enough ahead of it
-            limit_ns = max(limit_ns + STACK_GRACE_NS, MIN_WAIT_NS + SAMPLING_NS)
+            limit_ns = max(limit_ns + STACK_GRACE_NS, MIN_WAIT_NS + MAX_BATCH_AGE_NS)
         return waited_ns >= limit_ns
 
-    def _limit_ns(self, call: IssuedCall, factor: int = 1) -> int:
-        limit_ns = factor * self._hang_after_ns
-        if call.metadata is not None and call.metadata.timeout_seconds:
-            timeout_ns = int(call.metadata.timeout_seconds * SECOND_NS)
-            limit_ns = min(limit_ns, max(timeout_ns - TIMEOUT_MARGIN_NS, timeout_ns // 2))
-        return limit_ns
+    def _limit_ns(self, call: IssuedCall, since_ns: int, factor: int = 1) -> int:
+        limit_ns = max(factor * self._limits.hang_after_ns, self._limits.limit_ns(call.site, since_ns))
+        return within_timeout(limit_ns, call.metadata and call.metadata.timeout_seconds)
 
 
 def _activity_of(state: RankState) -> Activity | None:
@@ -259,7 +263,7 @@ def _activity_of(state: RankState) -> Activity | None:
     return next((sample.stack.activity for sample in state.samples if sample.stack.activity), None)
 
 
-def _is_busy(state: RankState) -> bool:
+def is_busy(state: RankState) -> bool:
     """Saving and compiling are slow, but they end. A data loader can wait for ever."""
     return _activity_of(state) in ("checkpoint", "compiling")
 
@@ -275,11 +279,10 @@ def cause_of(state: RankState) -> Cause:
         return activity
     if len(state.samples) < 2:
         return "unknown"
-    first, last = state.samples[0], state.samples[-1]
-    moves = len({tuple(sample.stack.frames) for sample in state.samples}) > 1
-    runs = last.stack.awake_ns - first.stack.awake_ns > WORKING_SHARE * (last.time_ns - first.time_ns)
     # A host that stands still while its GPU has work is waiting for the GPU.
-    return "compute" if moves or runs or state.busy_ns else "blocked"
+    return (
+        "compute" if state.busy_ns or any(sample.stack.is_working for sample in state.samples) else "blocked"
+    )
 
 
 def _has_root(call: IssuedCall) -> bool:

@@ -1,12 +1,15 @@
 """Writes the summary, the remedy and the details for hangs, mismatches and lost ranks."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from collexport.analysis.failures.evidence import FailureContext, FindingDraft, at
-from collexport.analysis.failures.hangs import MIN_WAIT_NS, Hang, cause_of, is_stuck_on_device
+from collexport.analysis.failures.evidence import FailureContext, FindingDraft, at, listed
+from collexport.analysis.failures.hangs import Hang, cause_of, is_stuck_on_device
 from collexport.analysis.failures.mismatches import Mismatch
 from collexport.analysis.failures.rank_exits import RankExit
 from collexport.analysis.failures.rank_state import IssuedCall
+from collexport.analysis.failures.standstills import Standstill, StuckJoin
+from collexport.analysis.failures.thresholds import MAX_PLACES, MIN_WAIT_NS
 from collexport.analysis.rank_names import agree, rank_list, ranks_by_value
 from collexport.protocol.events import REPLAY, SECOND_NS, Operation
 from collexport.report import Cause
@@ -17,6 +20,15 @@ _BUSY = (
     "Its stack shows what keeps it. If it needs this long, put that code inside "
     "`with collexport.expect_wait():`, and raise the group's timeout."
 )
+_STANDSTILL = (
+    "The stack shows what is waited for: look for a stale lock, or a file system or server that does not "
+    "answer. If the wait is meant to be this long, put it inside `with collexport.expect_wait():`."
+)
+_NOT_JOINED = (
+    "Check that the world size is the number of processes that were started, that each has a rank of its "
+    "own, and that all can reach MASTER_ADDR and MASTER_PORT. Look at the missing ranks' own output."
+)
+_NOT_CONNECTED = "Check the ranks' network interfaces and firewalls, with `collexport doctor`."
 _LOOK_AT_DEVICE = "Look for Xid errors in that node's dmesg, and at the GPU in nvidia-smi."
 _WHICH_KERNEL = "With CUDA_LAUNCH_BLOCKING=1, the stack shows which kernel it is."
 _STUCK_DEVICE = f"A kernel does not end. {_LOOK_AT_DEVICE} {_WHICH_KERNEL}"
@@ -33,25 +45,75 @@ _DOING: dict[Cause, str] = {
 }
 
 
-def hang(found: Hang, context: FailureContext) -> FindingDraft:
-    call, blamed, seconds = found.wait.call, found.blamed, f"{found.waited_ns / SECOND_NS:.0f} s"
-    draft = hang_draft(found)
+class _Doing(NamedTuple):
+    """What a rank is doing. The phrase has its verb in the singular."""
+
+    phrase: str
+    where: str | None
+    cause: Cause = "unknown"
+    is_on_device: bool = False
+
+
+def hang(found: Hang, context: FailureContext, now_ns: int) -> FindingDraft:
+    call, blamed, seconds = found.wait.call, found.blamed, _seconds(found.waited_ns)
+    draft, errors = hang_draft(found), context.handling(found.blamed)
     waiters, draft.lost_ns = draft.evidence["waiting"], found.waited_ns
+    draft.since_ns, draft.evidence["working"] = now_ns - found.waited_ns, found.is_working
     if found.is_cycle:
         waited = f"have waited for each other for {seconds}"
         draft.summary = f"{context.who(blamed)} {waited}, in {cycle_calls(found)}"
+        draft.ranks = list(errors) or blamed  # the others only went on as usual
     elif blamed:
         waiting = f"{rank_list(waiters)} {agree(waiters, 'has waited')} {seconds} in {call.name}"
-        draft.summary = f"{context.who(blamed)} {_describe_blamed(draft, context)}; {waiting}"
+        draft.summary = f"{_describe(blamed, draft, context)}; {waiting}"
         context.add_last_calls(draft)
     else:
         draft.summary = f"{call.name} has not finished for {seconds}, and no rank can be blamed"
+        if unheard := [rank for rank in call.partners if rank not in context.states]:
+            draft.summary += f"; {rank_list(unheard)} {agree(unheard, 'has not joined')}, or is not monitored"
     if call.operation == Operation.NEW_GROUP:
         draft.remedy = _NEW_GROUP
+    context.add_errors(draft, errors)
     context.add_counts(draft, call)
     context.add_divergence(draft, call)
-    context.add_stacks(draft, found.waits)
+    context.add_stacks(draft, draft.ranks, found.waits)
     return draft
+
+
+def standstill(
+    found: Standstill, have_others_ended: bool, context: FailureContext, now_ns: int
+) -> FindingDraft:
+    ranks, lost_ns = sorted(found.running), now_ns - found.since_ns
+    draft = FindingDraft("hang", ranks if have_others_ended else (), "", "", lost_ns=lost_ns)
+    draft.since_ns, draft.subject = found.since_ns, "standstill"
+    doing = _describe(ranks, draft, context)
+    if have_others_ended:
+        draft.summary = f"{doing}; the other ranks have ended, and nothing has moved for {_seconds(lost_ns)}"
+    else:
+        draft.summary = f"{doing}; no rank has made a call or any progress for {_seconds(lost_ns)}"
+    draft.remedy = draft.remedy if draft.evidence.get("on_device") else _STANDSTILL
+    context.add_errors(draft, context.handling(ranks))
+    context.add_stacks(draft, ranks, ())
+    return draft
+
+
+def stuck_join(found: StuckJoin, size: int, now_ns: int) -> FindingDraft:
+    waiting, missing, lost_ns = found.waiting, found.missing, now_ns - found.since_ns
+    waited = f"{rank_list(waiting)} {agree(waiting, 'has waited')} {_seconds(lost_ns)} in init_process_group"
+    if missing:
+        summary = f"{rank_list(missing)} {agree(missing, 'has not joined')}; {waited} for a world of {size}"
+    else:
+        summary = f"all ranks have joined, but cannot connect; {waited}"
+    draft = FindingDraft(
+        "hang", missing, summary, _NOT_JOINED if missing else _NOT_CONNECTED, lost_ns=lost_ns
+    )
+    draft.since_ns, draft.subject = found.since_ns, "joining"
+    draft.evidence.update(waiting=list(waiting), missing=list(missing))
+    return draft
+
+
+def _seconds(length_ns: int) -> str:
+    return f"{length_ns / SECOND_NS:.0f} s"
 
 
 def hang_draft(found: Hang) -> FindingDraft:
@@ -63,9 +125,13 @@ def hang_draft(found: Hang) -> FindingDraft:
     draft.subject = (found.oldest.channel, found.oldest.event.sequence, bool(blamed))
     draft.evidence.update(collective=call.name, waiting=waiters, missing=list(found.wait.missing))
     places = {r: (w.call.name + at(w.call.site), tuple(w.missing)) for r, w in found.waits.items()}
-    for (place, missing), ranks in ranks_by_value(places):
-        whom = f", waiting for {rank_list(missing)}" if missing else ""
-        draft.details.append(f"{rank_list(ranks)}: in {place}{whom}")
+    draft.details += listed(places, _describe_wait)
+    every = ranks_by_value(places, limit=None)
+    draft.evidence["more_places"] = max(0, len(every) - MAX_PLACES)
+    draft.evidence["places"] = [
+        {"ranks": ranks, "place": place, "missing": list(missing)}
+        for (place, missing), ranks in every[:MAX_PLACES]
+    ]
     if found.is_cycle:
         draft.evidence["cycle"] = {str(rank): list(found.waits[rank].missing) for rank in blamed}
         if call.is_message:
@@ -77,52 +143,69 @@ def hang_draft(found: Hang) -> FindingDraft:
     return draft
 
 
+def _describe_wait(wait: tuple[str, tuple[int, ...]], ranks: list[int]) -> str:
+    place, missing = wait
+    return f"{rank_list(ranks)}: in {place}" + (f", waiting for {rank_list(missing)}" if missing else "")
+
+
 def cycle_calls(found: Hang) -> str:
     return " and ".join(dict.fromkeys(found.waits[rank].call.operation_name for rank in found.blamed))
 
 
-def _describe_blamed(draft: FindingDraft, context: FailureContext) -> str:
-    """Adds to the draft what the first blamed rank is doing, and returns that as a phrase."""
-    state = context.states[draft.ranks[0]]
-    source = state.source
-    if source.rank in context.silent:
-        draft.where = None if state.last is None else state.last.site
+def _describe(ranks: Sequence[int], draft: FindingDraft, context: FailureContext) -> str:
+    """Returns what each rank is doing. The draft gets the line, cause and remedy of what most are doing."""
+    doings = {rank: _doing(rank, context) for rank in ranks}
+    usual, (first, *_) = ranks_by_value(doings)[0]
+    state, draft.where, draft.cause = context.states[first], usual.where, usual.cause
+    if first in context.silent:
         draft.remedy = (
-            f"It holds the GIL, is stopped, or its node is cut off. `py-spy dump --pid {source.pid}` "
-            f"on {source.host} shows where."
+            f"It holds the GIL, is stopped, or its node is cut off. `py-spy dump --pid {state.source.pid}` "
+            f"on {state.source.host} shows where."
         )
-        return agree(draft.ranks, "is silent")
-    where = state.samples[-1].stack.where if state.samples else None
-    if state.is_stalled:
-        draft.where, draft.remedy, draft.evidence["on_device"] = where, _LOOK_AT_DEVICE, True
-        return f"{agree(draft.ranks, 'has not come')}, and the GPU's driver does not answer"
-    if is_stuck_on_device(state):
-        draft.cause, draft.remedy = "compute", _STUCK_DEVICE
+    elif usual.is_on_device:
+        draft.remedy = _LOOK_AT_DEVICE if state.is_stalled else _STUCK_DEVICE
         draft.evidence.update(on_device=True, queued_seconds=round(state.behind_ns / SECOND_NS, 3))
-        stuck = f"{agree(draft.ranks, 'is stuck')} on the GPU"
-        if state.behind_ns > MIN_WAIT_NS:
-            return f"{stuck}, though the host queued the next call {state.behind_ns / SECOND_NS:.0f} s ago"
-        return f"{stuck}, with the host{at(where)}" if where else stuck
-    draft.cause, draft.remedy, draft.where = cause_of(state), _BUSY, where
-    return agree(draft.ranks, _DOING[draft.cause]) + at(draft.where)
+    else:
+        draft.remedy = _BUSY
+    phrases = {rank: doing.phrase for rank, doing in doings.items()}
+    return "; ".join(listed(phrases, lambda phrase, same: f"{context.who(same)} {agree(same, phrase)}"))
+
+
+def _doing(rank: int, context: FailureContext) -> _Doing:
+    state = context.states[rank]
+    if rank in context.silent:
+        return _Doing("is silent", state.last.site if state.last else None)
+    where = state.stack.where if state.stack else None
+    if state.is_stalled:
+        return _Doing("has not come, and the GPU's driver does not answer", where, is_on_device=True)
+    if not is_stuck_on_device(state):
+        return _Doing(_DOING[cause := cause_of(state)] + at(where), where, cause)
+    if state.behind_ns > MIN_WAIT_NS:
+        host = f", though the host queued the next call {_seconds(state.behind_ns)} ago"
+    else:
+        host = f", with the host{at(where)}" if where else ""
+    return _Doing(f"is stuck on the GPU{host}", None, "compute", is_on_device=True)
 
 
 def mismatch(found: Mismatch, context: FailureContext) -> FindingDraft:
-    minority, values = found.minority, ranks_by_value(found.values)
+    errors = found.handling
+    minority, values = list(errors) or found.minority, ranks_by_value(found.values)
     call = found.calls[values[0][1][0]]
-    shown = ", but ".join(f"{value} on {rank_list(ranks)}" for value, ranks in values)
+    shown = ", but ".join(listed(found.values, lambda value, ranks: f"{value} on {rank_list(ranks)}"))
+    shown = shown.replace(", but and ", ", and ")
     against = " with the others" if len(minority) < len(found.values) else ""
     disagree = f"{context.who(minority)} {'disagrees' if len(minority) == 1 else 'disagree'}{against}"
     summary = f"{disagree} about the {found.field} of {call.name}: {shown}"
     remedy = f"{_SAME_ORDER}, with the same {found.field}."
     draft = FindingDraft("mismatch", minority, summary, remedy, found.calls[minority[0]].site)
+    draft.since_ns = min(own.start_ns for own in found.calls.values())
     draft.evidence.update(collective=call.name, field=found.field, sides=[])
 
     threads = {rank: own.thread for rank, own in found.calls.items() if own.thread}
     calls = {r: (value, found.calls[r].site, threads.get(r)) for r, value in found.values.items()}
-    for (value, site, thread), ranks in ranks_by_value(calls):
+    draft.details += listed(calls, lambda c, ranks: f"{rank_list(ranks)}: {c[0]}{at(c[1])}, on thread {c[2]}")
+    for (value, site, thread), ranks in ranks_by_value(calls, MAX_PLACES):
         event = found.calls[ranks[0]].event
-        draft.details.append(f"{rank_list(ranks)}: {value}{at(site)}, on thread {thread}")
         side = {"ranks": ranks, "value": value, "call_site": site, "thread": thread}
         draft.evidence["sides"].append({**side, "gc_counts": [event.gc0, event.gc1, event.gc2]})
 
@@ -134,6 +217,7 @@ def mismatch(found: Mismatch, context: FailureContext) -> FindingDraft:
     if len(names := ranks_by_value(threads)) > 1:
         draft.summary += f"; it came from the threads {' and '.join(name for name, _ in names)}"
         draft.remedy = "Give each thread a group of its own: threads take turns differently on each rank."
+    context.add_errors(draft, errors)
     context.add_divergence(draft, call)
     return draft
 
@@ -143,7 +227,7 @@ def rank_lost(
 ) -> FindingDraft:
     summary = f"{context.who(ranks)} {agree(ranks, rank_exit.manner)}"
     remedy = "Look at this rank's own output; the others' errors only follow from it."
-    draft = FindingDraft("rank_lost", ranks, summary, remedy)
+    draft = FindingDraft("rank_lost", ranks, summary, remedy, since_ns=rank_exit.time_ns)
     draft.evidence.update(exception=rank_exit.error, exit_code=rank_exit.exit_code)
     if rank_exit.info is not None and rank_exit.info.where is not None:
         draft.where = rank_exit.info.where
@@ -158,7 +242,7 @@ def rank_lost(
     elif rank_exit.is_device_error:
         draft.evidence["on_device"] = True
         draft.remedy = f"Its GPU can run nothing more in this process. {_LOOK_AT_DEVICE} {_WHICH_KERNEL}"
-    elif rank_exit.manner.endswith(("vanished", "SIGKILL")):
+    elif rank_exit.is_killed:
         draft.remedy = "Look for the out-of-memory killer in its node's dmesg, and at the scheduler's log."
     context.add_last_calls(draft)
     if needed_by is not None:

@@ -3,16 +3,14 @@
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from operator import attrgetter
 
+from collexport.analysis.failures import bounded
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
-from collexport.protocol.events import SECOND_NS, CallMetadata, Operation
+from collexport.analysis.failures.thresholds import MAX_BATCH_AGE_NS, MAX_PLACES, MAX_WAITING_CALLS
+from collexport.protocol.events import CallMetadata, HandledError, Operation
 
-# At most this many calls are kept while their collectives lack a member.
-MAX_WAITING_CALLS = 100_000
-MAX_GROUPS = 4096
-# Once two ranks disagree, the others get this long to arrive and show which is the minority.
-QUORUM_NS = 2 * SECOND_NS
 COMPARED = attrgetter("device_type", "dtypes", "reduce_op", "root", "shapes", "ranks")
 
 
@@ -21,6 +19,14 @@ class Mismatch:
     calls: Mapping[int, IssuedCall]  # by rank
     field: str
     values: Mapping[int, object]  # by rank
+
+    @property
+    def handling(self) -> dict[int, HandledError]:
+        """These ranks made their call while they handled an exception, unlike all that made another."""
+        errors = {r: own.metadata.handling for r, own in self.calls.items() if own.metadata}
+        usual = {value for rank, value in self.values.items() if not errors.get(rank)}
+        apart = [rank for rank, value in self.values.items() if usual and value not in usual]
+        return {rank: error for rank in sorted(apart) if (error := errors.get(rank))}
 
     @property
     def minority(self) -> list[int]:
@@ -43,6 +49,9 @@ class Divergence:
 class _MatchedCalls:
     size: int
     calls: dict[int, IssuedCall] = field(default_factory=dict)
+    undescribed: set[int] = field(
+        default_factory=set
+    )  # the ranks whose call may come again with its metadata
 
 
 class MismatchDetector:
@@ -52,7 +61,7 @@ class MismatchDetector:
         self._states = states
         self._waiting: OrderedDict[Hashable, _MatchedCalls] = OrderedDict()
         self._waiting_calls = 0
-        self._divergences: dict[str, Divergence] = {}
+        self._divergences: OrderedDict[str, Divergence] = OrderedDict()
         self._mismatched: _MatchedCalls | None = None
         self._mismatched_ns = 0
 
@@ -68,14 +77,15 @@ class MismatchDetector:
         matched = self._waiting.get(key) or self._waiting.setdefault(key, _MatchedCalls(size))
         # One other call is enough to compare with, except in `new_group`, where disjoint lists always agree.
         is_new_group = call.operation == Operation.NEW_GROUP
-        others = list(matched.calls.values()) if is_new_group else _first(matched.calls)
+        others = list(matched.calls.values()) if is_new_group else _first(matched.calls, call.rank)
         self._waiting_calls += call.rank not in matched.calls
         matched.calls[call.rank] = call
+        (matched.undescribed.add if call.awaits_metadata else matched.undescribed.discard)(call.rank)
         is_earlier = self._mismatched is None or call.start_ns < self._mismatched_ns
         if is_earlier and any(self._differing_field(call, other) for other in others):
             self._mismatched, self._mismatched_ns = matched, call.start_ns
 
-        if len(matched.calls) == matched.size:
+        if len(matched.calls) == matched.size and not matched.undescribed:
             self._waiting_calls -= len(self._waiting.pop(key).calls)
             if not call.is_message and not self._is_out_of_step(call):
                 self._compare_sites(call.group.key, matched)
@@ -87,10 +97,10 @@ class MismatchDetector:
         if matched is None:
             return None
         may_get_more = len(matched.calls) < matched.size and not no_more_to_come
-        if may_get_more and now_ns - self._mismatched_ns < QUORUM_NS:
+        if may_get_more and now_ns - self._mismatched_ns < MAX_BATCH_AGE_NS:  # they show the minority
             return None
         calls = list(matched.calls.values())
-        firsts = calls if calls[0].operation == Operation.NEW_GROUP else calls[:1]
+        firsts = calls if calls[0].operation == Operation.NEW_GROUP else _first(matched.calls)
         differing = (self._differing_field(one, other) for one in firsts for other in calls)
         if (name := next(filter(None, differing), None)) is None:
             return None
@@ -136,15 +146,18 @@ class MismatchDetector:
     def _compare_sites(self, group_key: str, matched: _MatchedCalls) -> None:
         sites = {call.site for call in matched.calls.values()} - {None}
         divergence = self._divergences.get(group_key)
-        may_begin = not divergence.is_ongoing if divergence else len(self._divergences) < MAX_GROUPS
         if len(sites) <= 1 and divergence:
             divergence.is_ongoing = False
-        elif len(sites) > 1 and may_begin:
-            self._divergences[group_key] = Divergence(matched.calls, is_first=divergence is None)
+        elif len(sites) > 1:
+            if not (divergence and divergence.is_ongoing):
+                divergence = Divergence(matched.calls, is_first=divergence is None)
+            bounded.put(self._divergences, group_key, divergence, MAX_PLACES)
 
 
-def _first(calls: Mapping[int, IssuedCall]) -> list[IssuedCall]:
-    return [next(iter(calls.values()))] if calls else []
+def _first(calls: Mapping[int, IssuedCall], but: int | None = None) -> list[IssuedCall]:
+    """Returns one call to compare the others with. A call without metadata would agree with any."""
+    described = (call for call in calls.values() if call.rank != but and not call.awaits_metadata)
+    return list(islice(chain(described, calls.values()), 1))
 
 
 def _disagree(one: object, other: object) -> bool:

@@ -8,6 +8,7 @@ from collexport.analysis.failures.evidence import FailureContext, FindingDraft
 from collexport.analysis.failures.hangs import Hang, WaitGraph
 from collexport.analysis.failures.mismatches import MismatchDetector
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
+from collexport.analysis.failures.wait_limits import WaitLimits
 from collexport.analysis.rank_names import agree, rank_list, ranks_by_value
 from collexport.protocol.events import Batch, RankIdentity
 from collexport.report import Finding
@@ -46,7 +47,7 @@ def find_hangs(batches: Iterable[Batch], suspects: Sequence[Collection[int]], no
         if hang is None or hang.blamed:
             break
 
-    context = FailureContext(states, mismatches, untraced, knows_counts=False)
+    context = FailureContext(states, mismatches, untraced)
     drafts = []
     if mismatch := mismatches.mismatch(FOREVER_NS, no_more_to_come=True):
         drafts.append(messages.mismatch(mismatch, context))
@@ -59,7 +60,7 @@ def find_hangs(batches: Iterable[Batch], suspects: Sequence[Collection[int]], no
 
 
 def _find_hang(states: Mapping[int, RankState], untraced: set[int]) -> Hang | None:
-    graph = WaitGraph(states, untraced, (), 0, FOREVER_NS)
+    graph = WaitGraph(states, untraced, (), WaitLimits(0), FOREVER_NS)
     for rank, wait in graph.waits.items():
         # A member that is known to be held up elsewhere explains this wait. The untraced may be in it too.
         if any(other in graph.waits for other in wait.missing):

@@ -9,25 +9,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from collexport.analysis.failures.rank_state import RankState
-from collexport.protocol.events import MILLISECOND_NS, SECOND_NS, STOP_SIGNALS, ExitInfo
-
-# Ranks that end in the same way within this long tie. It takes a while to tear a process down,
-# longer to reach the same error, and where we know no more than the time, only that can decide.
-SIGNAL_TIE_NS = 400 * MILLISECOND_NS
-ERROR_TIE_NS = SECOND_NS
-VANISH_TIE_NS = 50 * MILLISECOND_NS
-# A scheduler does not signal all nodes at the same moment.
-NODES_TIE_NS = SECOND_NS
-# After the first rank has gone, the others get this long to show whether they go the same way.
-GRACE_NS = 600 * MILLISECOND_NS
-# We see a process end a moment after its peers have.
-NOTICE_NS = 500 * MILLISECOND_NS
+from collexport.analysis.failures.thresholds import EXIT_GRACE_NS, EXIT_TIE_NS
+from collexport.protocol.events import STOP_SIGNALS, ExitInfo
 
 
 class ExitPriority(IntEnum):
     """How likely an exit is to be the origin of a failure. The lowest value is blamed first."""
 
-    OWN = 0  # an exception, a crash, SIGKILL, or leaving while the others need it
+    OWN = 0  # an exception, a crash, a kill, or leaving while the others need it
     UNCLEAR = 1  # a signal that the launcher may have sent, or an exit of which nothing is known
     VICTIM = 2  # one of its collectives had failed
 
@@ -39,6 +28,7 @@ class RankExit:
     info: ExitInfo | None = None  # what the rank itself has reported
     gone_ns: int | None = None  # when its process was seen to end, or its connection to close
     exit_code: int | None = None  # negative for a signal
+    got_sigterm: bool | None = None  # None if that cannot be known
 
     @property
     def time_ns(self) -> int:
@@ -46,9 +36,14 @@ class RankExit:
 
     @property
     def signal(self) -> int | None:
-        """This is the signal that ended the rank. A handler's `sys.exit(128 + signal)` counts too."""
+        """This is the signal that ended the rank. A handler's `sys.exit(128 + signal)` counts too.
+
+        So does SIGTERM if the rank was killed for taking too long to act on it.
+        """
         if self.info is not None and self.info.outcome == "stopped":
             return self.info.signal or signal.SIGINT
+        if self.got_sigterm and self.exit_code in (None, -signal.SIGKILL):
+            return signal.SIGTERM
         code = self.exit_code or 0
         return -code if code < 0 else code - 128 if code - 128 in STOP_SIGNALS else None
 
@@ -64,7 +59,7 @@ class RankExit:
     def is_clean(self) -> bool:
         if self.info is None:
             return self.exit_code == 0
-        return self.info.outcome == "finished" and not self.exit_code
+        return self.info.outcome == "finished" and not (self.exit_code or self.signal)
 
     @property
     def manner(self) -> str:
@@ -78,14 +73,23 @@ class RankExit:
         return "left the job" if self.is_clean else "vanished"
 
     @property
-    def may_be_from_outside(self) -> bool:
-        return self.signal in (*STOP_SIGNALS, signal.SIGKILL) or self.manner == "vanished"
+    def is_stopped(self) -> bool:
+        return self.signal in STOP_SIGNALS
+
+    @property
+    def is_killed(self) -> bool:
+        return self.signal == signal.SIGKILL or self.manner == "vanished"
+
+    @property
+    def is_unexplained(self) -> bool:
+        """It may have been stopped as well as killed."""
+        return self.manner == "vanished" and self.got_sigterm is None
 
 
 @dataclass(frozen=True)
 class ExitVerdict:
     ranks: Sequence[int]  # the lost ranks; empty if it is not clear which exited first
-    stopped: bool = False  # all were ended together from outside
+    stopped: bool = False  # the whole job was asked to stop
     is_own: bool = False  # they failed by themselves, since no launcher ends a rank in that way
 
 
@@ -99,8 +103,8 @@ def first_unexpected_ns(exits: Mapping[int, RankExit], needed: set[int]) -> int 
 
 
 def grace_ns(exits: Mapping[int, RankExit]) -> int:
-    are_ended_together = sum(rank_exit.may_be_from_outside for rank_exit in exits.values()) > 1
-    return NODES_TIE_NS if are_ended_together else GRACE_NS
+    are_ended_together = sum(own.is_stopped or own.is_killed for own in exits.values()) > 1
+    return EXIT_TIE_NS if are_ended_together else EXIT_GRACE_NS
 
 
 def find_lost_ranks(
@@ -118,50 +122,40 @@ def find_lost_ranks(
         if _ties(lead, rank_exit)
         and (priority[rank] == priority[first] or (lead.signal and not rank_exit.error))
     ]
-    together = {*tied, *_ended_together(first, gone)}
-    if lead.signal == signal.SIGINT or (lead.may_be_from_outside and 2 * len(together) > size):
-        return ExitVerdict((), stopped=True)
+    together = [own for own in gone.values() if _ended_together(lead, own)]
+    running = size - (len(exits) - len(gone))
+    if lead.signal == signal.SIGINT or 2 * len(together) > (running if lead.is_stopped else size):
+        return ExitVerdict((), stopped=any(own.is_stopped for own in together))
     if priority[first] is ExitPriority.VICTIM:
         return ExitVerdict(())
     # The launcher may have sent its signal after a collective had failed for a reason that we did not see.
     failures = [call.failed_ns for p in states.values() if (call := p.failed) and call.failed_ns]
-    if priority[first] is ExitPriority.UNCLEAR and any(ns < lead.time_ns - NOTICE_NS for ns in failures):
+    if priority[first] is ExitPriority.UNCLEAR and any(ns < lead.time_ns - EXIT_GRACE_NS for ns in failures):
         return ExitVerdict(())
     return ExitVerdict(tied, is_own=priority[first] is ExitPriority.OWN)
 
 
-def _ended_together(first: int, gone: Mapping[int, RankExit]) -> list[int]:
-    """Returns the ranks that were ended from outside together with the first, if one followed it at once.
+def _ended_together(lead: RankExit, other: RankExit) -> bool:
+    """Returns whether one act from outside may have ended both.
 
-    A rank on another node only vanishes, whatever ended it.
+    A launcher answers a rank's death with SIGTERM. So ranks that are all killed share a cause, however far
+    apart they are seen to go.
     """
-    lead = gone[first]
-    apart_ns = {
-        rank: abs(rank_exit.time_ns - lead.time_ns)
-        for rank, rank_exit in gone.items()
-        if rank != first
-        and rank_exit.may_be_from_outside
-        and (rank_exit.manner == lead.manner or "vanished" in (rank_exit.manner, lead.manner))
-    }
-    if min(apart_ns.values(), default=0) > VANISH_TIE_NS:
-        return []
-    return [rank for rank, ns in apart_ns.items() if ns <= NODES_TIE_NS]
+    if lead.is_killed and other.is_killed:
+        return True
+    may_be_stopped = all(own.is_stopped or own.is_unexplained for own in (lead, other))
+    return may_be_stopped and abs(other.time_ns - lead.time_ns) <= EXIT_TIE_NS
 
 
 def _priority(rank_exit: RankExit, state: RankState) -> ExitPriority:
     if state.failed is not None and not rank_exit.is_device_error:
         return ExitPriority.VICTIM
-    if rank_exit.error is None and (rank_exit.signal in STOP_SIGNALS or rank_exit.manner == "vanished"):
+    if rank_exit.error is None and (rank_exit.is_stopped or rank_exit.is_unexplained):
         return ExitPriority.UNCLEAR
     return ExitPriority.OWN
 
 
 def _ties(lead: RankExit, other: RankExit) -> bool:
-    apart_ns = abs(other.time_ns - lead.time_ns)
-    if lead.error is not None:
-        same_type = (other.error or "").partition(":")[0] == lead.error.partition(":")[0]
-        return same_type and apart_ns <= ERROR_TIE_NS
-    if other.manner != lead.manner:
-        return False
-    tie_ns = SIGNAL_TIE_NS if lead.signal else VANISH_TIE_NS if lead.manner == "vanished" else ERROR_TIE_NS
-    return apart_ns <= tie_ns
+    """Exceptions tie if their types do."""
+    is_alike = lead.manner.partition(":")[0] == other.manner.partition(":")[0]
+    return is_alike and abs(other.time_ns - lead.time_ns) <= EXIT_TIE_NS

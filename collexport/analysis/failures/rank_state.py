@@ -2,16 +2,31 @@
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from collexport.analysis.failures import bounded
+from collexport.analysis.failures.thresholds import (
+    KEPT_STACKS,
+    MAX_CHANNELS,
+    MAX_OPEN_CALLS,
+    MAX_PLACES,
+    MAX_UNDESCRIBED_CALLS,
+    MIN_WAIT_NS,
+)
+from collexport.analysis.failures.wait_limits import EndedWait
 from collexport.analysis.rank_names import rank_list
 from collexport.protocol import events
-from collexport.protocol.events import Batch, CallMetadata, Event, Group, Operation, RankIdentity, Stack
-
-MAX_OPEN_CALLS = 1024
-MAX_CHANNELS = 8192
-KEPT_SAMPLES = 6
+from collexport.protocol.events import (
+    Batch,
+    CallMetadata,
+    Event,
+    Group,
+    Joining,
+    Operation,
+    RankIdentity,
+    Stack,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +41,7 @@ class IssuedCall:
     start_ns: int
     waited_since_ns: int | None
     failed_ns: int | None = None
+    awaits_metadata: bool = False  # a later batch may still bring it
 
     @property
     def operation(self) -> Operation:
@@ -95,10 +111,15 @@ class StackSample(NamedTuple):
     stack: Stack
 
 
-class _ChannelCount(NamedTuple):
+@dataclass(slots=True)
+class _ChannelCount:
     calls: int = 0
     gaps: int = 0  # how many gaps the events had before the latest call
     latest_ns: int = 0
+    seen: Counter[int] = field(default_factory=Counter)  # by operation, the calls whose events have come
+
+
+_UNUSED = _ChannelCount()
 
 
 class RankState:
@@ -108,15 +129,22 @@ class RankState:
         self.source = source
         self.open: OrderedDict[int, IssuedCall] = OrderedDict()
         # For each channel, this has the latest call on a GPU that is only presumed to be over.
-        self.presumed_over: dict[Hashable, IssuedCall] = {}
+        self.presumed_over: OrderedDict[Hashable, IssuedCall] = OrderedDict()
+        # These calls came without their metadata, so their fingerprints have not been compared.
+        self.undescribed: OrderedDict[int, IssuedCall] = OrderedDict()
+        self.ended_waits: deque[EndedWait] = deque(maxlen=MAX_PLACES)  # the long ones, for the reader to take
         self.last: IssuedCall | None = None
         self.failed: IssuedCall | None = None  # kept until the rank finishes another call
-        self.counts: Counter[tuple[str, Operation]] = Counter()  # by group and operation
-        self.unseen: dict[str, int] = {}  # by group, the calls made before we began to count
         self.takes_any_source = False
+        self.is_connecting = False  # it is still in `init_process_group`
+        self.joining: Joining | None = None
+        self.keeps_reporting = False  # after its farewell
         self.expects_wait = False
         self.expected_until_ns = 0
-        self.samples: deque[StackSample] = deque(maxlen=KEPT_SAMPLES)
+        self.samples: deque[StackSample] = deque(maxlen=KEPT_STACKS)
+        self.moved_ns = 0  # when it last began or ended a call
+        self.main_moved_ns = 0  # when its main thread last began one
+        self.worked_ns = 0  # when it was last seen working
         self.busy_until_ns = 0  # when it was last seen saving or compiling
         self.behind_ns = 0  # for how long its device has not reached a call that is queued
         self.busy_ns = 0  # for how long its device has had work without a break, as far as we have looked
@@ -125,17 +153,35 @@ class RankState:
         self._world = range(world_size)
         self._dropped = 0
         self._gaps = 0
-        self._main_moved_ns = 0
+        self._sends_metadata = False  # imported traces have none
         self._issued: OrderedDict[Hashable, _ChannelCount] = OrderedDict()  # by channel
+        self._forgotten_ns = -1  # the time of the latest call on a channel that had to make room
+        self._unseen: OrderedDict[str, int] = OrderedDict()  # by group, the calls before we began to count
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.samples[-1].stack if self.samples else None
+
+    @property
+    def pause_place(self) -> Hashable:
+        """This names the place of a pause outside any call, which is known only by the call before it."""
+        return "after", self.last and self.last.site
 
     def has_issued(self, call: IssuedCall) -> bool | None:
         """Returns whether this rank has made its part of another's call, or None if a gap may hide that."""
-        if self.unseen.get(call.group.key, call.group.unseen) != call.group.unseen:
+        if self._unseen.get(call.group.key, call.group.unseen) != call.group.unseen:
             return None
-        count = self._issued.get(call.channel, _ChannelCount())
+        count = self._issued.get(call.channel, _UNUSED)
         if count.calls > call.event.sequence:
             return True
-        return False if count.gaps == self._gaps and not self.is_stalled else None
+        may_be_forgotten = count is _UNUSED and call.start_ns <= self._forgotten_ns
+        return False if count.gaps == self._gaps and not (self.is_stalled or may_be_forgotten) else None
+
+    def calls_like(self, call: IssuedCall) -> int | None:
+        """Returns how many calls of that operation the rank has made on the group, if we have seen all."""
+        count = self._issued.get(call.channel, _UNUSED)
+        is_whole = count.seen.total() == count.calls and count.gaps == self._gaps
+        return count.seen[call.operation] if is_whole and (count.calls or self._forgotten_ns < 0) else None
 
     def still_since_ns(self, call: IssuedCall) -> int:
         """Returns since when the rank has made no progress, supposing that it waits for this call.
@@ -143,19 +189,24 @@ class RankState:
         Any later call is progress, unless the main thread is in a collective: then it is only a heartbeat.
         """
         later = call if call.thread == events.MAIN_THREAD and not call.is_message else self.last or call
-        return max(call.waited_since_ns or 0, later.start_ns, self._main_moved_ns)
+        return max(call.waited_since_ns or 0, later.start_ns, self.main_moved_ns)
 
     def latest_ns(self, channel: Hashable) -> int:
-        return self._issued.get(channel, _ChannelCount()).latest_ns
+        return self._issued.get(channel, _UNUSED).latest_ns
 
     def add(self, batch: Batch, offset_ns: int) -> Iterator[IssuedCall]:
-        """Takes in a batch, and yields the calls that begin in it."""
+        """Takes in a batch, and yields the calls that begin in it, or whose metadata it brings late."""
         if batch.source.origin != self.source.origin:
             self.source, self._dropped = batch.source, 0
         if batch.position > self.next_position:
             self._gap()
         groups = {group.index_on_rank: group for group in batch.groups}
         descriptions = {metadata.id: metadata for metadata in batch.descriptions}
+        self._sends_metadata |= bool(descriptions)
+        for event in batch.events() if self.undescribed and batch.position < self.next_position else ():
+            if event.description in descriptions and (late := self.undescribed.pop(event.call, None)):
+                late.metadata, late.awaits_metadata = descriptions[event.description], False
+                yield late
         for event in batch.events(since=self.next_position):
             time_ns = event.time_ns + offset_ns
             if event.phase == events.START and event.group in groups:
@@ -168,11 +219,19 @@ class RankState:
                 call.waited_since_ns = time_ns
             elif call and event.phase == events.END:
                 self._end(call, event, time_ns)
+            self.moved_ns = max(self.moved_ns, time_ns)
+        self._take_status(batch, batch.until_ns + offset_ns)
 
+    def _take_status(self, batch: Batch, until_ns: int) -> None:
+        if not self.moved_ns or self.is_connecting or batch.dropped > self._dropped:
+            self.moved_ns = max(self.moved_ns, until_ns)
+        self.is_connecting, self.keeps_reporting = batch.is_connecting, batch.keeps_reporting
+        joining = batch.joining
+        self.joining = joining and joining._replace(since_ns=joining.since_ns + until_ns - batch.until_ns)
         if batch.end_position >= self.next_position:
             self.next_position = batch.end_position
-            if self.expects_wait and not batch.expects_wait:
-                self.expected_until_ns = max(self.expected_until_ns, batch.until_ns + offset_ns)
+            if self.expects_wait or batch.expects_wait:
+                self.expected_until_ns = max(self.expected_until_ns, until_ns)
             self.expects_wait = batch.expects_wait
         if batch.dropped > self._dropped:  # a full queue drops the newest, so the gap is at the end
             self._dropped = batch.dropped
@@ -182,35 +241,40 @@ class RankState:
             self.busy_ns = max(0, batch.until_ns - (batch.device.busy_since_ns or batch.until_ns))
             self.is_stalled = batch.device.is_stalled
         if batch.stack is not None:
-            self.samples.append(StackSample(batch.until_ns + offset_ns, batch.stack))
+            self.samples.append(StackSample(until_ns, batch.stack))
             if batch.stack.activity in ("checkpoint", "compiling"):
-                self.busy_until_ns = batch.until_ns + offset_ns
+                self.busy_until_ns = until_ns
+            if batch.stack.is_working:
+                self.worked_ns = until_ns
 
     def _start(self, event: Event, group: Group, metadata: CallMetadata | None, time_ns: int) -> IssuedCall:
         waited_since_ns = time_ns if event.flags & events.BLOCKING else None
         members = group.ranks or self._world
         call = IssuedCall(self.source.rank, event, group, members, metadata, time_ns, waited_since_ns)
-        self.last = self.open[event.call] = call
-        if len(self.open) > MAX_OPEN_CALLS:
-            self.open.popitem(last=False)
-        if len(self.unseen) < MAX_CHANNELS:
-            self.unseen[group.key] = group.unseen
-            self.counts[group.key, call.operation] += 1
+        if self.last is not None and (pause_ns := time_ns - max(self.moved_ns, self.worked_ns)) > MIN_WAIT_NS:
+            self.ended_waits.append(EndedWait(self.pause_place, pause_ns, time_ns))
+        self.last = call
+        bounded.put(self.open, event.call, call, MAX_OPEN_CALLS)
+        bounded.put(self._unseen, group.key, group.unseen, MAX_CHANNELS)
+        if metadata is None and self._sends_metadata:
+            call.awaits_metadata = True
+            bounded.put(self.undescribed, event.call, call, MAX_UNDESCRIBED_CALLS)
         if call.takes_any_source:
             self.takes_any_source = True
         else:
             self._count(call)
         if call.thread in (None, events.MAIN_THREAD, events.TORCH_THREAD):
-            self._main_moved_ns = time_ns
+            self.main_moved_ns = time_ns
         if self.samples and call.thread in (None, self.samples[-1].stack.thread, events.TORCH_THREAD):
             self.samples.clear()
+            self.worked_ns = 0
         return call
 
     def _end(self, call: IssuedCall, event: Event, time_ns: int) -> None:
         del self.open[event.call]
         is_presumed = event.flags & events.OPEN_ENDED and event.flags & events.UNTIMED
-        if is_presumed and not call.waited_since_ns and len(self.presumed_over) < MAX_OPEN_CALLS:
-            self.presumed_over[call.channel] = call
+        if is_presumed and not call.waited_since_ns:
+            bounded.put(self.presumed_over, call.channel, call, MAX_OPEN_CALLS)
         if event.peer != call.event.peer:
             call.event = event
             self._count(call)
@@ -219,13 +283,17 @@ class RankState:
             self.failed = self.failed or call
         elif not event.flags & events.UNTIMED:
             self.failed = None
+            if time_ns - call.start_ns > MIN_WAIT_NS:
+                self.ended_waits.append(EndedWait(call.site, time_ns - self.still_since_ns(call), time_ns))
 
     def _count(self, call: IssuedCall) -> None:
         channel = call.channel
-        calls = max(call.event.sequence + 1, self._issued.pop(channel, _ChannelCount()).calls)
-        self._issued[channel] = _ChannelCount(calls, self._gaps, call.start_ns)
-        if len(self._issued) > MAX_CHANNELS:
-            self._issued.popitem(last=False)
+        count = self._issued.get(channel) or _ChannelCount()
+        count.calls, count.gaps = max(call.event.sequence + 1, count.calls), self._gaps
+        count.latest_ns = call.start_ns
+        count.seen[call.event.operation] += 1
+        if forgotten := bounded.put(self._issued, channel, count, MAX_CHANNELS):
+            self._forgotten_ns = forgotten.latest_ns
 
     def _gap(self) -> None:
         """Forgets the open calls, since any call may have begun or ended while events were missing."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from urllib.parse import quote, unquote
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -14,6 +15,7 @@ from collexport.hub.api.limits import BodySlots, Busy, Refused
 from collexport.hub.jobs.job import Job
 from collexport.hub.jobs.registry import Jobs, UnknownRank
 from collexport.protocol import wire
+from collexport.protocol.endings import EXIT_PATH
 
 # A failing rank waits this long for the verdict, so that the job's log gets it.
 VERDICT_WAIT_SECONDS = 1.1
@@ -55,6 +57,7 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         except Refused as refusal:
             jobs.note_refused(connection, str(refusal))
             raise
+        job.ranks[message.batch.source.rank].client = request.scope["client"]
         farewell = message.batch.farewell
         if farewell and farewell.outcome == "failed":
             await _until(lambda: job.has_ended, VERDICT_WAIT_SECONDS)
@@ -72,6 +75,17 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
     async def liveness(request: Request, rank: int, member: str) -> Response:
         if job := jobs.with_member(rank, member):
             await jobs.liveness.hold(request, job.ranks[rank], job.interval_ns)
+        return Response(status_code=204)
+
+    @router.post(EXIT_PATH, dependencies=[Depends(ranks_only)])
+    async def exit_code(request: Request, rank: int, member: str) -> Response:
+        if request.headers.get("content-length") != "1":
+            raise Refused(400, "an exit code is one byte")
+        with suppress(ClientDisconnect):
+            (code,) = await request.body()
+            await _until(lambda: jobs.with_member(rank, member), FOLLOW_WAIT_SECONDS)
+            if job := jobs.with_member(rank, member):
+                job.note_exit_code(rank, code, time.monotonic_ns())
         return Response(status_code=204)
 
     @router.post(wire.FOLLOW_PATH, dependencies=[Depends(ranks_only)])

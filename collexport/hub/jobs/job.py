@@ -129,8 +129,8 @@ class Job:
         tracked.count_batch(now_ns)
         tracked.last_seen_ns = self.last_seen_ns = now_ns
         tracked.connection, tracked.closed_ns = connection, None
-        tracked.has_left = batch.farewell is not None
-        if tracked.is_gone and not tracked.has_pidfd:  # Only its connection had closed.
+        had_left, tracked.has_left = tracked.has_left, batch.farewell is not None
+        if tracked.is_gone and not (tracked.has_pidfd or had_left):  # Only its connection had closed.
             tracked.is_gone = False
             self.analyzer.ingest(RankReconnected(batch.source.rank))
         is_stale = request.sent_ns - batch.until_ns > STALE_NS
@@ -167,15 +167,24 @@ class Job:
         is_settled = (self.has_ended or self.is_unmonitored) and is_all_sent and self.log.is_empty
         return FollowResponse(self.report.to_dict(), messages, is_settled)
 
-    def note_closed(self, connection: object, now_ns: int) -> None:
+    def note_closed(self, connection: object, now_ns: int, got_sigterm: bool = False) -> None:
         for tracked in self.ranks.on_connection(connection):
             tracked.closed_ns = now_ns
+        for tracked in self.ranks.values() if got_sigterm else ():
+            if connection in (tracked.connection, tracked.client):
+                tracked.sent_sigterm_notice, tracked.closed_ns = True, now_ns
+
+    def note_exit_code(self, rank: int, exit_code: int, now_ns: int) -> None:
+        self._note_gone(DetectedExit(self.ranks[rank], now_ns, exit_code, None), now_ns)
 
     def mark_all_gone(self, now_ns: int) -> None:
         """End the run, whether or not its ranks have reported their exits."""
         for tracked in self.ranks.values():
             if tracked.is_present:
-                self._note_gone(DetectedExit(tracked, tracked.closed_ns or self.last_seen_ns, None), now_ns)
+                # A rank whose connection is still open may be cut off, and then its notice cannot come.
+                got_sigterm = tracked.got_sigterm if tracked.closed_ns else tracked.got_sigterm or None
+                gone_ns = tracked.closed_ns or self.last_seen_ns
+                self._note_gone(DetectedExit(tracked, gone_ns, None, got_sigterm), now_ns)
 
     def tick(self, now_ns: int) -> list[Collective]:
         """Analyse what has arrived and renew the report. Returns the newly finalized collectives."""
@@ -224,13 +233,13 @@ class Job:
         gone, exits_known = self.ranks.look_for_exits(now_ns, self.log.followed_ns)
         for each in gone:
             self._note_gone(each, now_ns)
-        seen = set(self.ranks.seen_within(SILENT_NS, now_ns))
-        silent = [rank for rank, tracked in self.ranks.items() if tracked.is_present and rank not in seen]
+        silent = self.ranks.silent(now_ns)
         # The ranks that are left may be killed any moment, so what they have not sent yet counts too.
         for rank in self.ranks if self.analyzer.exits else silent:
             if self.ranks[rank].is_present and (batch := self.ranks[rank].unsent(now_ns)):
                 self.analyzer.ingest(UnsentBatch(batch))
-        self.log.logging_rank = min(seen, default=0)
+        still_running = (rank for rank, m in self.ranks.items() if m.keeps_reporting and m.closed_ns is None)
+        self.log.logging_rank = min(self.ranks.seen_within(SILENT_NS, now_ns) or still_running, default=0)
         until_ns = self._watermark_ns(now_ns)
         return Tick(now_ns, datetime.now(), self.ranks.reporting(now_ns), until_ns, silent, exits_known)
 
@@ -238,7 +247,7 @@ class Job:
         gone.tracked.is_gone = True
         if batch := gone.tracked.unsent(now_ns):
             self.analyzer.ingest(BatchReceived(batch))
-        self.analyzer.ingest(ProcessExited(gone.tracked.source.rank, gone.time_ns, gone.exit_code))
+        self.analyzer.ingest(ProcessExited(gone.tracked.source.rank, *gone[1:]))
 
     def _ingest_buffered(self, ranks: Iterable[TrackedRank], now_ns: int) -> None:
         self._due = []

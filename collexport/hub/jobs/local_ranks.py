@@ -18,12 +18,12 @@ from collexport.protocol.events import (
     EXPECT,
     UNEXPECT,
     Batch,
-    CallMetadata,
     Event,
     ExitInfo,
     Group,
     JobInfo,
     RankIdentity,
+    metadata_from,
 )
 from collexport.protocol.ring import EXIT_INFO, IDENTITY, RingView
 
@@ -71,7 +71,7 @@ class LocalRank:
             position=position,
             columns=columns + [array("q", [count]) * len(columns[0]) for count in batch.gc_collections],
             groups=[Group(*group) for group in groups if group],
-            descriptions=[CallMetadata(*description) for description in descriptions if description],
+            descriptions=[metadata_from(description) for description in descriptions if description],
             pauses=(),
             samples=(),
             native_run_queue_ns=None,

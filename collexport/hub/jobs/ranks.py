@@ -16,8 +16,6 @@ SILENT_NS = 3 * SECOND_NS // 2
 NOT_REPORTING_NS = 5 * SECOND_NS
 # An event is stamped a moment before it is queued, so a batch can miss the events just before its end.
 IN_TRANSIT_NS = 20 * MILLISECOND_NS
-# All liveness requests break whether the job or the proxy is killed. A proxy gets this long to restart.
-PROXY_RESTART_NS = 15 * SECOND_NS
 
 
 @dataclass
@@ -31,7 +29,9 @@ class TrackedRank:
     local: LocalRank | None = None
     is_behind: bool = False  # its latest batch was already old when it was sent, so more will follow
     connection: object = None  # None behind a proxy, where it has a liveness request instead
+    client: object = None  # the address that its latest batch came from, which may be a proxy's
     closed_ns: int | None = None  # when the connection or the liveness request closed
+    sent_sigterm_notice: bool = False
     has_left: bool = False  # it has sent its ExitInfo
     is_gone: bool = False  # the analysis has had its ProcessExited
     _lost: int = 0  # events that it sent but that never reached the analysis; they count as dropped
@@ -46,6 +46,17 @@ class TrackedRank:
     @property
     def is_present(self) -> bool:
         return not (self.has_left or self.is_gone)
+
+    @property
+    def keeps_reporting(self) -> bool:
+        """It has left, but its process still runs, and may yet hang or fail."""
+        return not self.is_gone and self.latest is not None and self.latest.keeps_reporting
+
+    @property
+    def got_sigterm(self) -> bool | None:
+        """A proxy may drop the notice, so behind one its absence proves nothing."""
+        told = self.latest.got_sigterm if self.latest else None
+        return self.sent_sigterm_notice or told or (None if self.connection is None else told)
 
     @property
     def held_events(self) -> int:
@@ -89,7 +100,8 @@ class TrackedRank:
 def _without_events(batch: Batch, position: int, dropped: int) -> Batch:
     """Mimic an overflow of the rank's queue, after which the analysis distrusts that rank's counts."""
     kept = ("job", "source", "until_ns", "gc_collections", "gc_pause_ns", "run_queue_ns")
-    fields = {name: getattr(batch, name) for name in (*kept, "expects_wait", "is_connecting", "farewell")}
+    status = ("expects_wait", "is_connecting", "joining", "farewell", "keeps_reporting")
+    fields = {name: getattr(batch, name) for name in (*kept, *status)}
     return Batch(**fields, position=position, dropped=dropped, columns=[()] * len(Event._fields))
 
 
@@ -97,6 +109,7 @@ class DetectedExit(NamedTuple):
     tracked: TrackedRank
     time_ns: int
     exit_code: int | None
+    got_sigterm: bool | None
 
 
 class RankTracker(dict[int, TrackedRank]):
@@ -123,6 +136,22 @@ class RankTracker(dict[int, TrackedRank]):
         since_ns = now_ns - limit_ns - self._interval_ns
         return [rank for rank, m in self.items() if m.is_present and m.latest and m.last_seen_ns >= since_ns]
 
+    def silent(self, now_ns: int) -> list[int]:
+        """A rank that has left gets longer, since it sends nothing while Python shuts down."""
+        seen, since_ns = (
+            set(self.seen_within(SILENT_NS, now_ns)),
+            now_ns - NOT_REPORTING_NS - self._interval_ns,
+        )
+        return [
+            rank
+            for rank, m in self.items()
+            if (rank not in seen if m.is_present else m.keeps_reporting and m.last_seen_ns < since_ns)
+        ]
+
+    def is_any_exiting(self, now_ns: int) -> bool:
+        silent = set(self.silent(now_ns))
+        return any(tracked.keeps_reporting and rank not in silent for rank, tracked in self.items())
+
     def reporting(self, now_ns: int) -> int:
         return sum(not self[rank].is_behind for rank in self.seen_within(NOT_REPORTING_NS, now_ns))
 
@@ -136,22 +165,28 @@ class RankTracker(dict[int, TrackedRank]):
         `followed_ns` is when `collexport run` last reached the hub, which shows that a proxy was up.
         """
         gone, exits_known = [], True
-        if self._may_have_lost_their_proxy(now_ns, followed_ns):
-            self.note_cut_off(now_ns)
+        closed = [m for m in self.values() if m.closed_ns and not (m.is_gone or m.has_pidfd)]
+        closed = [m for m in closed if m.sent_sigterm_notice or not m.has_left]
+        # All liveness requests break whether the job or the proxy is killed. Only a later word tells which.
+        heard_ns = max((m.last_seen_ns for m in self.values() if m.connection is None), default=0)
+        if any(tracked.sent_sigterm_notice for tracked in self.values()):
+            heard_ns = now_ns
+        for tracked in closed:
+            closed_ns, got_sigterm = tracked.closed_ns or 0, tracked.got_sigterm
+            is_dead = tracked.connection is not None or heard_ns > closed_ns + IN_TRANSIT_NS
+            if not is_dead and followed_ns > closed_ns + IN_TRANSIT_NS:
+                # `collexport run` has outlived the ranks, which it does not when its container is killed.
+                is_dead, got_sigterm = True, not any(m.has_left for m in self.values()) or None
+            if not is_dead:  # When the proxy is back, each rank needs its time to return.
+                self.note_cut_off(now_ns)
+            if now_ns - max(closed_ns, self._cut_off_ns) > SILENT_NS + self._interval_ns:
+                gone.append(DetectedExit(tracked, closed_ns, None, got_sigterm))
+            else:
+                exits_known = False
         for tracked in self.values():
-            if tracked.is_gone:
-                continue
-            if tracked.local is not None and tracked.local.gone_ns is not None:
-                gone.append(DetectedExit(tracked, tracked.local.gone_ns, tracked.local.exit_code))
-            elif tracked.closed_ns is not None and not (tracked.has_pidfd or tracked.has_left):
-                if now_ns - max(tracked.closed_ns, self._cut_off_ns) > SILENT_NS + self._interval_ns:
-                    gone.append(DetectedExit(tracked, tracked.closed_ns, None))
+            if not tracked.is_gone and (local := tracked.local) and local.gone_ns is not None:
+                if local.exit_code is None and now_ns - local.gone_ns < IN_TRANSIT_NS:
+                    exits_known = False  # Its last words may be unread.
                 else:
-                    exits_known = False
+                    gone.append(DetectedExit(tracked, local.gone_ns, local.exit_code, tracked.got_sigterm))
         return gone, exits_known
-
-    def _may_have_lost_their_proxy(self, now_ns: int, followed_ns: int) -> bool:
-        if not all(m.connection is None and m.closed_ns and m.is_present for m in self.values()):
-            return False
-        cut_ns = max((tracked.closed_ns or 0 for tracked in self.values()), default=0)
-        return followed_ns < cut_ns + IN_TRANSIT_NS and now_ns - cut_ns < PROXY_RESTART_NS

@@ -10,7 +10,7 @@ from collexport.hub.jobs.registry import Jobs
 from collexport.hub.jobs.restarts import encode_state
 from collexport.hub.process.port_takeover import PortTakeover
 from collexport.protocol import shared_memory_marker
-from collexport.protocol.events import MILLISECOND_NS, SECOND_NS
+from collexport.protocol.events import JOINING_LAUNCH, MILLISECOND_NS, SECOND_NS
 from collexport.protocol.wire import ALSO_LISTEN, HubConfig
 
 # Once rank 0 has gone, the others are taken to have gone too after this much silence.
@@ -55,7 +55,9 @@ class ShutdownPolicy:
         self._read_control_socket()
 
         if not (self._owner_gone or self._owner_outcome or must_end):
-            return self._takeover.accept_successor(None)
+            # A hub that another rank has started in the absence of rank 0 makes way for that rank's.
+            is_provisional = any(job.info.launch.startswith(JOINING_LAUNCH) for job in self._jobs.all)
+            return self._takeover.accept_successor(bytes if is_provisional else None)
         self._leaving_ns = self._leaving_ns or now_ns
         is_done = self._is_done(now_ns)
         shared_memory_marker.sweep()
@@ -100,7 +102,12 @@ class ShutdownPolicy:
 
         self._ended_ns = self._ended_ns or now_ns
         states = {job.report.state for job in jobs}
-        if states & {"failed", "stopped"} or (self._owner_outcome not in _CLEAN and states != {"finished"}):
+        # The analysis watches a process that outlives its training for a limited time, or until it hangs.
+        if states == {"unknown"} and any(job.ranks.is_any_exiting(now_ns) for job in jobs):
+            self._ended_ns = None
+            return False
+        is_unclean = self._owner_outcome not in _CLEAN and states != {"finished"}
+        if states & {"failed", "stopped", "hung"} or is_unclean:
             return now_ns - self._ended_ns >= self._config.linger_seconds * SECOND_NS
         # A rank may still fail after it has reported its exit, but its process may also live on for hours.
         exits = [d for job in jobs for d in job.analyzer.exits]

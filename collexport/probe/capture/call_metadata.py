@@ -14,8 +14,9 @@ import torch.distributed as dist
 from collexport.probe import torch_internals
 from collexport.probe.capture.call_site import Location, format_frame, user_location
 from collexport.probe.capture.process_groups import GroupCounter
+from collexport.probe.log import as_handled
 from collexport.probe.sampling.thread_stats import ThreadId, this_thread
-from collexport.protocol.events import POINT_TO_POINT, TORCH_THREAD, CallMetadata, Operation
+from collexport.protocol.events import POINT_TO_POINT, TORCH_THREAD, CallMetadata, Group, Operation
 from collexport.protocol.ring import MAX_DESCRIPTIONS, Ring
 
 # Operators whose name in c10d's OpType is not simply their own in capitals.
@@ -26,6 +27,11 @@ _OP_TYPES = {
 }
 # In these operations, each rank may pass different sizes.
 _FREE_SHAPES = {Operation.ALLTOALL, Operation.BARRIER, Operation.GATHER, Operation.SCATTER, Operation.OTHER}
+# This many evicted entries are kept until their events have been sent. It covers a full queue of the default
+# size, and a batch with all of them is still within the hub's limits.
+MAX_UNSENT = 14_000
+# With this much of an exception's text, the metadata still fits its slot in shared memory.
+MAX_HANDLED_LENGTH = 160
 _next_id = itertools.count().__next__
 on_expiry: list[Callable[[int], None]] = []  # called with the latest id that was evicted
 
@@ -94,6 +100,8 @@ class MetadataCache:
         self._ring = ring
         self._by_key: dict[tuple[Any, ...], CallInfo] = {}
         self._by_id: dict[int, tuple[tuple[Any, ...], CallInfo]] = {}
+        self._evicted: dict[int, CallInfo] = {}  # by id, while a queued event may refer to it
+        self._expiring: list[int] = []  # the ids that were evicted before the previous batch
 
     def for_call(
         self,
@@ -105,7 +113,7 @@ class MetadataCache:
     ) -> CallInfo:
         location, signature = user_location(sys._getframe(2)), layout.signature(args, payload)
         on_host = not payload or payload[0].is_cpu
-        key = (layout, counter, signature, on_host, location, threading.get_ident())
+        key = (layout, counter, signature, on_host, location, threading.get_ident(), sys.exc_info()[0])
         if known := self._by_key.get(key):
             return known
 
@@ -139,7 +147,17 @@ class MetadataCache:
         return self._add((metadata.id,), replace(info, metadata=metadata))
 
     def lookup(self, ids: Iterable[int]) -> list[CallMetadata]:
-        return [entry[1].metadata for id in ids if (entry := self._by_id.get(id))]
+        return [info.metadata for info in self._infos(ids)]
+
+    def groups(self, ids: Iterable[int]) -> list[Group]:
+        """Returns the groups of these calls, also those that the job has destroyed since."""
+        return [counter.describe() for counter in {info.counter for info in self._infos(ids)}]
+
+    def release_sent(self) -> None:
+        """Call this after each batch. An entry outlives two, since an event is queued after its lookup."""
+        for id in self._expiring:
+            del self._evicted[id]
+        self._expiring = list(self._evicted)
 
     def busiest_thread(self, uses: Mapping[int, int]) -> ThreadId | None:
         """Returns the Python thread that made the most calls. `uses` counts the calls by metadata id."""
@@ -149,10 +167,17 @@ class MetadataCache:
                 calls[entry[1].thread] += count
         return max(calls, key=calls.__getitem__, default=None)
 
+    def _infos(self, ids: Iterable[int]) -> list[CallInfo]:
+        found = (entry[1] if (entry := self._by_id.get(id)) else self._evicted.get(id) for id in ids)
+        return [info for info in found if info]
+
     def _add(self, key: tuple[Any, ...], info: CallInfo) -> CallInfo:
         id = info.metadata.id
         self._by_key[key], self._by_id[id] = info, (key, info)
-        if oldest := self._by_id.pop(id - MAX_DESCRIPTIONS, None):
+        if oldest := self._by_id.get(id - MAX_DESCRIPTIONS):
+            if self._ring is not None and len(self._evicted) < MAX_UNSENT:
+                self._evicted[id - MAX_DESCRIPTIONS] = oldest[1]
+            del self._by_id[id - MAX_DESCRIPTIONS]
             self._by_key.pop(oldest[0], None)
             for callback in on_expiry:
                 callback(id - MAX_DESCRIPTIONS)
@@ -182,7 +207,10 @@ def _new_metadata(op_type: str, location: Location | None, timeout_seconds: floa
     # `current_thread` would register torch's own threads with `threading` for good.
     thread = next((t.name for t in threading.enumerate() if t.ident == threading.get_ident()), TORCH_THREAD)
     site = None if location is None else format_frame(*location)
-    return CallMetadata(_next_id(), op_type, thread=thread, site=site, timeout_seconds=timeout_seconds)
+    handling = as_handled(sys.exc_info()[1], MAX_HANDLED_LENGTH)
+    return CallMetadata(
+        _next_id(), op_type, thread=thread, site=site, timeout_seconds=timeout_seconds, handling=handling
+    )
 
 
 def _given(args: tuple[Any, ...], position: int | None, default: Any) -> Any:

@@ -84,7 +84,7 @@ class GroupRegistry:
         record = Group(
             self._next_index(),
             key=f"{name}/{self._name_uses[name]}",
-            label=_label(group.group_desc),
+            label=_label(group.group_desc, has_all_ranks=ranks == self._world),
             ranks=None if ranks == self._world else ranks,
             unseen=torch_internals.calls_so_far(group),
         )
@@ -98,7 +98,8 @@ class GroupRegistry:
         return self._counters.setdefault(group, (device, host))
 
 
-def _label(description: str) -> str:
-    if description == "default_pg":
-        return "world"
-    return "other" if description in ("", "undefined") else description.removeprefix("mesh_")
+def _label(description: str, has_all_ranks: bool) -> str:
+    """DeepSpeed, for one, trains on an unnamed copy of the default group."""
+    if description in ("", "undefined", "default_pg"):
+        return "world" if has_all_ranks else "other"
+    return description.removeprefix("mesh_")

@@ -7,16 +7,22 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Callable
 from itertools import chain
 from operator import methodcaller
-from types import CodeType, FrameType
+from types import CodeType
+from typing import Any
 
 from collexport.probe.capture import call_site
 from collexport.probe.capture.call_site import CodeLine, CodeOwner, owner_of, user_line, walk_stack
+from collexport.probe.log import as_handled
 from collexport.probe.sampling import thread_stats
+from collexport.probe.sampling.loops import Loop, innermost_loop
+from collexport.probe.sampling.progress import ProgressMeter
 from collexport.protocol.events import Activity, Stack
 
 MAX_FRAMES = 40
+MAX_OTHER_THREADS = 16
 # Matched against "path:function" of each frame. The first that matches any frame wins.
 _ACTIVITIES: dict[Activity, re.Pattern[str]] = {
     "compiling": re.compile(
@@ -33,43 +39,80 @@ _ACTIVITIES: dict[Activity, re.Pattern[str]] = {
 }
 # Where torch waits for collectives in C++, out of our sight.
 _TORCH_WAITS = re.compile(r"/torch/(autograd/(graph|__init__)\.py|distributed/|futures/|nn/parallel/)")
+# Matched against the innermost frame's path and its line of source. CUDA spins in these, so they use a core.
+_DEVICE_WAITS = re.compile(r"/torch/(cuda|accelerator)/|\.(item|cpu|tolist|synchronize|replay)\(")
 
 
 def current_activity(ident: int) -> tuple[str | None, Activity | None]:
     """Returns the user's line that a thread is at, and its activity."""
-    stack = list(walk_stack(_frames().get(ident)))
+    stack = list(walk_stack(_of_other_threads(sys._current_frames).get(ident)))
     return user_line(stack), _activity(stack)
 
 
-def sample(training_thread: int) -> Stack | None:
+def sample(training_thread: int, meter: ProgressMeter, has_device: bool) -> Stack | None:
     """Returns the training thread's whole stack, which the hub asks for when it suspects a hang."""
-    stacks = {ident: list(walk_stack(frame)) for ident, frame in _frames().items()}
-    ident = training_thread
-    # If that thread only waits for others, show the first of them that runs the user's code.
-    if ident not in stacks or any(_is_thread_join(code) for code, _ in stacks[ident][:2]):
-        others = (i for i, stack in stacks.items() if i != training_thread and user_line(stack))
-        ident = next(others, ident)
-    elif not _runs_users_code(stacks[ident]):  # Ray imports the job on one thread, and trains on another
-        ident = next((i for i, stack in stacks.items() if _runs_users_code(stack)), ident)
+    stacks = {i: list(walk_stack(frame)) for i, frame in _of_other_threads(sys._current_frames).items()}
+    ident = _thread_to_show(stacks, training_thread)
     if not stacks.get(ident):
         return None
 
-    stack = stacks[ident]
-    shown = [(code, line) for code, line in stack if not _is_of_capture(code)] or stack
-    path, line = shown[0][0].co_filename, shown[0][1]
-    thread = next((thread for thread in threading.enumerate() if thread.ident == ident), None)
-    native_id = thread and thread_stats.native_id_of(thread)
-    used = thread_stats.scheduling(native_id) if native_id else thread_stats.SchedulerStats()
-    frames = [call_site.format_frame(code.co_filename, at, code.co_name) for code, at in shown[:MAX_FRAMES]]
-    return Stack(
-        thread=thread.name if thread else "?",
-        frames=frames[::-1],
-        where=user_line(stack),
-        activity=_activity(shown),
-        in_torch_wait=bool(_TORCH_WAITS.search(path))
-        or (owner_of(path) is CodeOwner.USER and ".wait()" in linecache.getline(path, line or 0)),
-        awake_ns=used.cpu_ns + used.run_queue_ns,
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    names = {i: threads[i].name if i in threads else "?" for i in stacks}
+    native_ids = {i: thread_stats.native_id_of(threads[i]) or 0 for i in stacks if i in threads}
+    stacks = {i: [at for at in own if not _is_of_capture(at[0])] or own for i, own in stacks.items()}
+    stack, loops = stacks[ident], {i: innermost_loop(own) for i, own in stacks.items()}
+    frames, path = _formatted(stack), stack[0][0].co_filename
+    source = linecache.getline(path, stack[0][1] or 0)
+    in_torch_wait = bool(_TORCH_WAITS.search(path)) or (
+        owner_of(path) is CodeOwner.USER and ".wait()" in source
     )
+    waits_for_device = has_device and (in_torch_wait or bool(_DEVICE_WAITS.search(path + source)))
+
+    ours = {i for i in stacks if names[i].startswith("collexport")}
+    idle = {native_ids[i] for i in native_ids if i in ours or loops[i] is Loop.POLLING}
+    used = (
+        thread_stats.scheduling(native_ids[ident]) if ident in native_ids else thread_stats.SchedulerStats()
+    )
+    others = sorted(stacks.keys() - ours - {ident}, key=lambda i: (not _runs_users_code(stacks[i]), names[i]))
+    error = _of_other_threads(sys._current_exceptions).get(ident)
+    return Stack(
+        thread=names[ident],
+        frames=frames,
+        where=user_line(stack),
+        activity=_activity(stack),
+        in_torch_wait=in_torch_wait,
+        awake_ns=used.cpu_ns + used.run_queue_ns,
+        is_working=meter.has_worked(
+            frames,
+            used,
+            idle,
+            loops[ident],
+            is_sleeping="sleep(" in source,
+            waits_for_device=waits_for_device,
+        ),
+        is_polling=loops[ident] is Loop.POLLING,
+        waits_for_device=waits_for_device,
+        handling=as_handled(error[1] if isinstance(error, tuple) else error),  # a tuple before Python 3.12
+        other_threads=[(names[i], _formatted(stacks[i])) for i in others[:MAX_OTHER_THREADS]],
+    )
+
+
+def _thread_to_show(stacks: dict[int, list[CodeLine]], training_thread: int) -> int:
+    # If that thread only waits for others, show the first of them that runs the user's code.
+    if training_thread not in stacks or any(_is_thread_join(code) for code, _ in stacks[training_thread][:2]):
+        others = (i for i, stack in stacks.items() if i != training_thread and user_line(stack))
+        return next(others, training_thread)
+    if not _runs_users_code(
+        stacks[training_thread]
+    ):  # Ray imports the job on one thread, and trains on another
+        return next((i for i, stack in stacks.items() if _runs_users_code(stack)), training_thread)
+    return training_thread
+
+
+def _formatted(stack: list[CodeLine]) -> list[str]:
+    return [call_site.format_frame(code.co_filename, at, code.co_name) for code, at in stack[:MAX_FRAMES]][
+        ::-1
+    ]
 
 
 def _activity(stack: list[CodeLine]) -> Activity | None:
@@ -95,13 +138,13 @@ def _is_thread_join(code: CodeType) -> bool:
     return os.path.basename(code.co_filename) == "threading.py" and code.co_name == "join"
 
 
-def _frames() -> dict[int, FrameType]:
-    """Returns each other thread's frame. Do not keep them: a frame keeps its tensors alive."""
+def _of_other_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    """Returns each other thread's frame or exception. Do not keep them: a frame keeps its tensors alive."""
     # A collection during `_current_frames` can deadlock Python 3.11. All calls are made from C, so
     # that no other thread can run, and see or change the collector's state, between them.
     call = methodcaller("__call__")
-    steps = {True: (gc.disable, sys._current_frames, gc.enable), False: (tuple, sys._current_frames)}
+    steps = {True: (gc.disable, read, gc.enable), False: (tuple, read)}
     chosen = chain.from_iterable(map(steps.__getitem__, map(call, [gc.isenabled])))
-    frames: dict[int, FrameType] = list(map(call, chosen))[1]
-    del frames[threading.get_ident()]
-    return frames
+    values: dict[int, Any] = list(map(call, chosen))[1]
+    values.pop(threading.get_ident(), None)
+    return values

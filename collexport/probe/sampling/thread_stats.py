@@ -1,5 +1,6 @@
 """Reads what the Linux scheduler has counted for this process's threads. On other systems all is zero."""
 
+import glob
 import os
 import sys
 import threading
@@ -46,6 +47,16 @@ def scheduling(native_id: int) -> SchedulerStats:
         _, run_queue_ns, wakeups = map(int, file.read(256).split())
         return SchedulerStats(running_ns, run_queue_ns, wakeups)
     return SchedulerStats(running_ns)
+
+
+def descendants_cpu_ns(pid: int) -> int:
+    """Returns the CPU time of the processes below this one, such as the workers of a pool."""
+    total_ns = 0
+    for path in glob.glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError), open(path) as file:
+            for child in map(int, file.read().split()[:MAX_THREADS]):
+                total_ns += time.clock_gettime_ns(~child << 3 | 2) + descendants_cpu_ns(child)
+    return total_ns
 
 
 class NativeThreads:

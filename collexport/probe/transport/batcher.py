@@ -5,6 +5,7 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from time import monotonic_ns
 
 from collexport.probe import user_annotations
@@ -15,6 +16,7 @@ from collexport.probe.device.timer import timer
 from collexport.probe.log import error_counts, unless_failed
 from collexport.probe.sampling import stacks, thread_stats
 from collexport.probe.sampling.gc_monitor import GcMonitor, planned_every
+from collexport.probe.sampling.progress import ProgressMeter
 from collexport.probe.sampling.thread_sampler import ThreadSampler
 from collexport.protocol.events import (
     Batch,
@@ -43,6 +45,7 @@ class Batcher:
         self.source = source
         self.choices: list[InterfaceSelection] = []
         self._world = world
+        self._progress = ProgressMeter()
         self._training_thread = threading.get_ident()
 
     @property
@@ -59,7 +62,11 @@ class Batcher:
         pauses, counts = unless_failed("timing GC", lambda: self._collections(times_ns)) or ([], no_counts)
         run_queue_ns = thread_stats.scheduling(self.sampler.thread.native_id).run_queue_ns
         samples, native_run_queue_ns = unless_failed("sampling", self.sampler.take) or ([], None)
-        stack = unless_failed("taking stacks", self._stack) if with_stack else None
+        descriptions, groups = self.descriptions.lookup(uses), self.descriptions.groups(uses)
+        groups += self._world.groups.describe(
+            set(columns[_GROUP]) - {group.index_on_rank for group in groups}
+        )
+        self.descriptions.release_sent()
         if "timing GC" in error_counts:
             self.timeline.remove()
         else:
@@ -70,8 +77,8 @@ class Batcher:
             until_ns=until_ns,
             position=position,
             columns=columns + counts,
-            groups=self._world.groups.describe(set(columns[_GROUP])),
-            descriptions=self.descriptions.lookup(uses),
+            groups=groups,
+            descriptions=descriptions,
             pauses=pauses,
             dropped=self.ring.dropped,
             gc_collections=list(self.timeline.collections),
@@ -84,16 +91,21 @@ class Batcher:
             expects_wait=bool(user_annotations.open_blocks),
             choices=self.choices,
             is_connecting=self.is_connecting,
-            stack=stack,
+            stack=self.stack(with_stack),
             farewell=farewell,
             device=timer.describe(),
             errors=list(error_counts.items()),
+            joining=self._world.joining,
         )
+
+    def stack(self, is_wanted: bool) -> Stack | None:
+        if not is_wanted:
+            self._progress.reset()
+            return None
+        sample = partial(stacks.sample, self._training_thread, self._progress, timer.device is not None)
+        return unless_failed("taking stacks", sample)
 
     def _collections(self, times_ns: Sequence[int]) -> tuple[list[Pause], list["array[int]"]]:
         pauses = self.timeline.take_pauses()
         self.timeline.follow(self.sampler.thread.ident)
         return pauses, self.timeline.counts_at(times_ns)
-
-    def _stack(self) -> Stack | None:
-        return stacks.sample(self._training_thread)

@@ -1,13 +1,16 @@
 """Posts batches to the hub. It ignores proxy variables, which are meant for the job's own traffic."""
 
 import http.client
+import socket
 import ssl
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic_ns
 from urllib.parse import urlencode, urlsplit
 
 from collexport.probe.transport.discovery import Address
+from collexport.probe.transport.sigterm import sigterm
 from collexport.protocol import wire
 from collexport.protocol.events import Batch, RankIdentity
 from collexport.settings import join_address
@@ -38,6 +41,8 @@ class _UnknownRank(ValueError):
 class Client:
     def __init__(self, address: Address, first_reply_seconds: float) -> None:
         self.address = address
+        self.peer: tuple[str, int] | None = None  # the hub's numeric address, once it has been reached
+        self._socket: socket.socket | None = None  # the latest; `http.client` may close it on its own
         url = urlsplit(address.url)
         host, seconds = url.hostname or "", max(first_reply_seconds, REPLY_SECONDS)
         tls = ssl.create_default_context() if url.scheme == "https" else None
@@ -68,7 +73,7 @@ class Client:
                     self._post(earlier, logged)
                 reply = self._post(batch, logged)
         except (OSError, http.client.HTTPException, TypeError, ValueError) as error:
-            self._connection.close()
+            self._disconnect()
             # A proxy or the hub has closed an idle connection.
             if reused and isinstance(error, (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError)):
                 return self.send(batch, logged, etag)
@@ -78,7 +83,7 @@ class Client:
         return reply
 
     def close(self) -> None:
-        self._connection.close()
+        self._disconnect()
         self._liveness.close()
 
     def abandon(self) -> None:
@@ -87,6 +92,10 @@ class Client:
             if connection.sock is not None:
                 connection.sock.close()
 
+    def _disconnect(self) -> None:
+        sigterm.release(self._socket)
+        self._connection.close()
+
     def _connect(self) -> None:
         """Use a short timeout: a loading hub is slow to answer, but only a firewall is slow to accept."""
         reply_seconds, self._connection.timeout = self._connection.timeout, REPLY_SECONDS
@@ -94,12 +103,17 @@ class Client:
             self._connection.connect()
         finally:
             self._connection.timeout = reply_seconds
-        self._connection.sock.settimeout(reply_seconds)
+        self._socket = connection = self._connection.sock
+        connection.settimeout(reply_seconds)
+        self.peer = connection.getpeername()[:2]
+        if not isinstance(connection, ssl.SSLSocket):
+            sigterm.notify_on(connection)
 
     def _post(self, batch: Batch, logged: str) -> wire.Reply:
         if self._connection.sock is None:
             self._connect()
         self._headers[wire.FROM_HEADER] = join_address(*self._connection.sock.getsockname()[:2])
+        batch = replace(batch, got_sigterm=sigterm.got_sigterm())
         body = wire.encode_request(wire.Request(batch, monotonic_ns(), self._echo, logged))
         self._connection.request("POST", self._prefix + wire.INGEST_PATH, body, self._headers)
         response = self._connection.getresponse()
@@ -108,7 +122,7 @@ class Client:
         hub_version = response.getheader(wire.VERSION_HEADER)
         is_first_protocol = (response.status, text, hub_version) == (404, _NO_SUCH_ROUTE, None)
         if is_first_protocol or (response.status == wire.MISMATCH_STATUS and hub_version):
-            self._connection.close()
+            self._disconnect()
             raise VersionMismatch(wire.mismatch_message(wire.VERSION, hub_version or wire.FIRST_VERSION))
         if response.status == wire.UNKNOWN_RANK_STATUS and wire.CONTINUES_HEADER in self._headers:
             raise _UnknownRank(f"HTTP {response.status}")

@@ -1,5 +1,6 @@
 """Locates a rank's hub, which is given by a setting, started by this rank, or named in the c10d store."""
 
+import os
 import secrets
 import time
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from collexport.network.interface_selection import best_interface
 from collexport.network.launcher_env import is_one_node
 from collexport.probe.transport.hub_launcher import HubProcess
 from collexport.probe.transport.store_lookup import StoreLookup
-from collexport.protocol.events import Outcome
+from collexport.protocol.events import JobInfo, Outcome
 from collexport.protocol.wire import network_id
 from collexport.settings import Settings
 
@@ -246,6 +247,19 @@ class PeerHubLocator(HubLocator):
 
     def _waited_seconds(self) -> float:
         return time.monotonic() - self.since
+
+
+def job_info(settings: Settings, launch: str, world_size: int) -> JobInfo:
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    return JobInfo(
+        name=settings.job,
+        launch=launch,
+        attempt=int(restarts) if restarts.isdecimal() else 0,
+        world_size=world_size,
+        window_seconds=settings.window_seconds,
+        min_lost_fraction=settings.min_lost_fraction,
+        hang_after_seconds=settings.hang_after_seconds,
+    )
 
 
 def choose_hub(settings: Settings, store: StoreLookup, rank: int, world_size: int) -> HubLocator:

@@ -9,10 +9,12 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 
+from collexport.probe import user_annotations
 from collexport.probe.capture import work_tracking
 from collexport.probe.device.timer import timer
 from collexport.probe.integrations.run_wrapper import send_hub_address
 from collexport.probe.log import contained, log_message, unless_failed, warn
+from collexport.probe.transport import exit_code
 from collexport.probe.transport.batcher import Batcher
 from collexport.probe.transport.client import Client, HubError, VersionMismatch
 from collexport.probe.transport.discovery import HubLocator, NoHub
@@ -22,7 +24,7 @@ from collexport.protocol.events import SECOND_NS, Batch, ExitInfo
 from collexport.protocol.ring import EXIT_INFO
 from collexport.protocol.time_sampling import TimeSlices
 from collexport.protocol.wire import Reply
-from collexport.report import Report
+from collexport.report import ENDED_STATES, Report
 
 INTERVAL_SECONDS = 0.5
 MAX_INTERVAL_SECONDS = 30.0
@@ -53,14 +55,21 @@ class Sender:
         self._slices: TimeSlices | None = None
         self._logged = ""
         self._problem: str | None = None
-        self._warned = self._saw_mismatch = False
+        self._warned = self._saw_mismatch = self._is_exiting = False
         self._farewell: ExitInfo | None = None
+        self._keeps_reporting = False  # after its farewell, so that a hang on the way out is seen
+        self._last_batch: Batch | None = None  # the latest with a farewell that the hub has taken
         self._paused_at: float | None = None
         self._pause_lock = threading.Lock()
         self._lookup_lock = threading.Lock()
         self._may_begin = threading.Event()
+        self._has_left = threading.Event()  # the farewell has been sent, or cannot be
         self._wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()  # `put` takes no lock that can be held
         self._thread = threading.Thread(target=self._run, name="collexport", daemon=True)
+
+    @property
+    def has_found_hub(self) -> bool:
+        return self._client is not None
 
     def start(self, wait_for_init: bool) -> None:
         """With `wait_for_init`, the thread first gives `init_process_group` a moment to return."""
@@ -115,10 +124,31 @@ class Sender:
             if not self._may_begin.is_set():  # Initialisation failed at once, and the job may well retry.
                 farewell = ExitInfo("disabled", farewell.time_ns)
             self._batcher.ring.rank_info.put(EXIT_INFO, farewell)
+            self._keeps_reporting = farewell.outcome == "finished" and not farewell.is_final
             self._farewell = farewell
             self._hub.leave(farewell.outcome)
             self._wakeup.put(None)
             self._may_begin.set()
+
+    def stop_reporting(self, failure: ExitInfo | None = None) -> None:
+        """End the reports that follow a clean farewell. `failure` then takes the place of that."""
+        if self._keeps_reporting:
+            if failure is not None:
+                self._batcher.ring.rank_info.put(EXIT_INFO, failure)
+                self._farewell = failure
+            self._keeps_reporting = False
+            self._wakeup.put(None)
+
+    def stop_at_exit(self) -> None:
+        """End the thread without a further batch. The hub then waits for the exit code."""
+        self._is_exiting = True
+        self._wakeup.put(None)
+        if self._keeps_reporting and self._problem is None and (client := self._client) and client.peer:
+            exit_code.send_at_exit(client.address, client.peer, self._batcher.source)
+
+    def wait_for_farewell(self, seconds: float) -> None:
+        if self._problem is None:
+            self._has_left.wait(seconds)
 
     def join(self, seconds: float) -> bool:
         """Wait a bounded time for the last batch, and not at all if the hub is failing anyway."""
@@ -156,12 +186,37 @@ class Sender:
         assert self._farewell is not None
         with contained("the sender"):
             must_report = self._client is not None or self._farewell.outcome != "disabled"
-            if must_report and (self._unsent is None or self._exchange()):
-                self._exchange(self._farewell)
+            is_heard = must_report and (self._unsent is None or self._exchange())
+            is_heard = is_heard and self._exchange(self._farewell)
+            self._has_left.set()
+            if is_heard:
+                self._report_until_exit()
             if self._client is not None:
                 self._client.close()
             self._hub.close()
             self._batcher.ring.close()
+
+    def _report_until_exit(self) -> None:
+        """Repeat the farewell with a stack, until the job is over. This touches nothing of torch's."""
+        assert self._client is not None
+        while (last := self._last_batch) and last.keeps_reporting and self.report().state not in ENDED_STATES:
+            with suppress(queue.Empty):
+                self._wakeup.get(timeout=self._interval)
+            if self._is_exiting:
+                return
+            batch = replace(
+                last.without_events(time.monotonic_ns()),
+                stack=self._batcher.stack(self._wants_stack),
+                expects_wait=bool(user_annotations.open_blocks),
+                farewell=self._farewell,
+                keeps_reporting=self._keeps_reporting,
+            )
+            try:
+                self._take_reply(self._client.send(batch, self._logged, self._reports.etag))
+            except HubError:
+                self._keeps_reporting = False
+                return
+            self._last_batch = batch
 
     def _wait_for_next_batch(self) -> None:
         if self._sample_until(time.monotonic() + self._interval):
@@ -199,6 +254,8 @@ class Sender:
         # A batch that failed is sent again. Meanwhile the ring fills, and counts what it drops.
         if self._unsent is None:
             batch = self._batcher.take(farewell, self._wants_stack)
+            if farewell and self._keeps_reporting:
+                batch = replace(batch, keeps_reporting=True)
             self._unsent = self._slices.cut(batch) if self._slices else batch
         try:
             self._take_reply(client.send(self._unsent, self._logged, self._reports.etag))
@@ -216,6 +273,7 @@ class Sender:
             return False
         if self._problem is not None:  # That batch was old, and the hub waits for a fresh one.
             self._wakeup.put(None)
+        self._last_batch = self._unsent if farewell else None
         self._unsent = self._problem = None
         report = self._reports.report
         self._hub.on_success(by_all := report is not None and report.ranks_reporting == report.world_size)

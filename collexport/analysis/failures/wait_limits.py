@@ -1,0 +1,58 @@
+"""Says how long a wait may last, given the long waits that this job has been seen to come out of."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from collexport.analysis.failures import bounded
+from collexport.analysis.failures.thresholds import (
+    LONGER_FACTOR,
+    MAX_BATCH_AGE_NS,
+    MAX_PLACES,
+    RECURRENCE_FACTOR,
+)
+
+
+class EndedWait(NamedTuple):
+    place: Hashable
+    length_ns: int
+    end_ns: int
+
+
+class WaitLimits:
+    """A long wait raises the limit at its own place, and for any wait that follows it closely."""
+
+    def __init__(self, hang_after_ns: int) -> None:
+        self.hang_after_ns = hang_after_ns
+        self._longest: OrderedDict[Hashable, EndedWait] = OrderedDict()  # by place
+        self._excused_until_ns = 0
+
+    @property
+    def recent_ns(self) -> int:
+        """Stacks are taken for this long before a wait is a hang, and work within that time counts."""
+        return max(self.hang_after_ns // 2, MAX_BATCH_AGE_NS)
+
+    def excuse(self, until_ns: int) -> None:
+        """A wait for a rank that compiles or is in `expect_wait` says nothing of the job's other waits."""
+        self._excused_until_ns = max(self._excused_until_ns, until_ns)
+
+    def add(self, wait: EndedWait) -> None:
+        length_ns = min(wait.length_ns, wait.end_ns - self._excused_until_ns)
+        if LONGER_FACTOR * length_ns > self.hang_after_ns:
+            if (known := self._longest.get(wait.place)) and _applies(
+                known, wait.place, wait.end_ns - length_ns
+            ):
+                length_ns = max(length_ns, known.length_ns)
+            bounded.put(self._longest, wait.place, wait._replace(length_ns=length_ns), MAX_PLACES)
+
+    def limit_ns(self, place: Hashable, since_ns: int) -> int:
+        lengths_ns = (wait.length_ns for wait in self._longest.values() if _applies(wait, place, since_ns))
+        return max(self.hang_after_ns, LONGER_FACTOR * max(lengths_ns, default=0))
+
+
+def _applies(wait: EndedWait, place: Hashable, since_ns: int) -> bool:
+    """Ranks that come out of a wait while others stay in theirs excuse nothing."""
+    after_ns = since_ns - wait.end_ns
+    return (
+        -wait.length_ns // 2 < after_ns < wait.length_ns * (RECURRENCE_FACTOR if place == wait.place else 1)
+    )

@@ -1,0 +1,63 @@
+"""Decides whether a rank that makes no calls has visibly worked between two of its stacks."""
+
+import os
+import resource
+import threading
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from collexport.probe.sampling import thread_stats
+from collexport.probe.sampling.loops import Loop
+from collexport.probe.sampling.thread_stats import SchedulerStats
+from collexport.protocol.events import SECOND_NS
+
+# A rank that uses this share of a core is computing. Threads that only wake to check on things use far less.
+COMPUTING_SHARE = 0.2
+
+
+class _Reading(NamedTuple):
+    time_ns: int
+    frames: Sequence[str]
+    thread: SchedulerStats
+    cpu_ns: int  # of the process and its descendants
+    idle_cpu_ns: dict[int, int]  # by the native id of each thread whose CPU time is no work
+
+
+class ProgressMeter:
+    """Work is CPU time outside polling loops, also that of helpers, or the rounds of a bounded loop."""
+
+    def __init__(self) -> None:
+        self._previous: _Reading | None = None
+
+    def reset(self) -> None:
+        self._previous = None
+
+    def has_worked(
+        self,
+        frames: Sequence[str],
+        thread: SchedulerStats,
+        idle_threads: Collection[int],
+        loop: Loop,
+        *,
+        is_sleeping: bool,
+        waits_for_device: bool,
+    ) -> bool:
+        """All arguments but `idle_threads`, which has native ids, describe the training thread."""
+        idle_ns = {id: thread_stats.thread_cpu_ns(id) for id in (*idle_threads, threading.get_native_id())}
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu_ns = time.process_time_ns() + thread_stats.descendants_cpu_ns(os.getpid())
+        cpu_ns += int((ended.ru_utime + ended.ru_stime) * SECOND_NS)
+        now = _Reading(time.monotonic_ns(), frames, thread, cpu_ns, idle_ns)
+        then, self._previous = self._previous, now
+        if then is None:
+            return False
+        has_moved = frames != then.frames
+        if waits_for_device and not has_moved:
+            return False
+        if loop is Loop.BOUNDED and (has_moved or (is_sleeping and thread.cpu_ns > then.thread.cpu_ns)):
+            return True
+        busy_ns = cpu_ns - then.cpu_ns - sum(ns - then.idle_cpu_ns.get(id, 0) for id, ns in idle_ns.items())
+        if loop is not Loop.POLLING:  # On a crowded node, work is mostly waiting for a core.
+            busy_ns += thread.run_queue_ns - then.thread.run_queue_ns
+        return busy_ns > COMPUTING_SHARE * (now.time_ns - then.time_ns)
