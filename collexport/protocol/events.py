@@ -16,6 +16,8 @@ MILLISECOND_NS = 1_000_000
 GENERATIONS = range(3)
 # This is the mean time between dense samples.
 SAMPLE_NS = 20 * MILLISECOND_NS
+# A rank that uses this share of a core is computing. Threads that only wake to check on things use far less.
+COMPUTING_SHARE = 0.2
 # Under `planned_gc`, a rank that has gained this many container objects collects out of turn.
 PLANNED_GC_MAX_OBJECTS = 3_000_000
 
@@ -156,7 +158,7 @@ class Stack(NamedTuple):
     in_torch_wait: bool  # it is where torch waits for collectives, unseen by the probe
     awake_ns: int = 0  # how long the thread has run, or waited for a core, in all
     is_working: bool = False  # the rank has visibly worked since its previous stack
-    is_polling: bool = False  # the thread is in a loop that only waits for a condition
+    is_polling: bool = False  # the thread only waits for a condition
     waits_for_device: bool = False
     handling: HandledError | None = None
     other_threads: Sequence[tuple[str, Sequence[str]]] = ()  # the name and the frames of each

@@ -73,7 +73,9 @@ class FailureDetector:
             self.unmonitored.discard(rank)
         elif batch.farewell.outcome == "disabled":
             self.unmonitored.add(rank)
-        elif (rank_exit := self.exits[rank]).info is None or rank_exit.info.outcome != batch.farewell.outcome:
+        elif (rank_exit := self.exits[rank]).info is None or (
+            rank_exit.info.outcome == "finished" != batch.farewell.outcome
+        ):
             rank_exit.info = batch.farewell._replace(time_ns=batch.farewell.time_ns + offset_ns)
 
     def compare(self, candidate: MismatchCandidate) -> None:
@@ -165,7 +167,7 @@ class FailureDetector:
             draft, held_up = messages.hang(hang, context, now_ns), list(hang.waits)
         elif is_failing:
             return
-        elif join := find_stuck_join(self._states, context.silent, self._job, now_ns):
+        elif join := find_stuck_join(self._states, {*context.silent, *self.unmonitored}, self._job, now_ns):
             draft = messages.stuck_join(join, size, now_ns)
         elif standstill.is_hang and self._sees_all(standstill.running) and not graph.waits:
             draft = messages.standstill(standstill, len(held_up) < size, context, now_ns)

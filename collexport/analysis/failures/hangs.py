@@ -14,7 +14,15 @@ from collexport.analysis.failures.thresholds import (
     TIMED_OUT_SHARE,
 )
 from collexport.analysis.failures.wait_limits import WaitLimits
-from collexport.protocol.events import DEVICE, MAIN_THREAD, OPEN_ENDED, REPLAY, SECOND_NS, Activity
+from collexport.protocol.events import (
+    COMPUTING_SHARE,
+    DEVICE,
+    MAIN_THREAD,
+    OPEN_ENDED,
+    REPLAY,
+    SECOND_NS,
+    Activity,
+)
 from collexport.protocol.hang_limit import within_timeout
 from collexport.report import Cause
 
@@ -279,10 +287,10 @@ def cause_of(state: RankState) -> Cause:
         return activity
     if len(state.samples) < 2:
         return "unknown"
+    first, last = state.samples[0], state.samples[-1]
+    runs = last.stack.awake_ns - first.stack.awake_ns > COMPUTING_SHARE * (last.time_ns - first.time_ns)
     # A host that stands still while its GPU has work is waiting for the GPU.
-    return (
-        "compute" if state.busy_ns or any(sample.stack.is_working for sample in state.samples) else "blocked"
-    )
+    return "compute" if runs or state.worked_ns >= first.time_ns or state.busy_ns else "blocked"
 
 
 def _has_root(call: IssuedCall) -> bool:

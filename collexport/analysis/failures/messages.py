@@ -56,7 +56,8 @@ class _Doing(NamedTuple):
 
 def hang(found: Hang, context: FailureContext, now_ns: int) -> FindingDraft:
     call, blamed, seconds = found.wait.call, found.blamed, _seconds(found.waited_ns)
-    draft, errors = hang_draft(found), context.handling(found.blamed)
+    # A rank may do honest work in an `except`, such as building a cache that it did not find.
+    draft, errors = hang_draft(found), {} if found.is_working else context.handling(blamed)
     waiters, draft.lost_ns = draft.evidence["waiting"], found.waited_ns
     draft.since_ns, draft.evidence["working"] = now_ns - found.waited_ns, found.is_working
     if found.is_cycle:
@@ -179,7 +180,9 @@ def _doing(rank: int, context: FailureContext) -> _Doing:
     if state.is_stalled:
         return _Doing("has not come, and the GPU's driver does not answer", where, is_on_device=True)
     if not is_stuck_on_device(state):
-        return _Doing(_DOING[cause := cause_of(state)] + at(where), where, cause)
+        cause = cause_of(state)
+        spins = cause == "compute" and not state.worked_ns and state.stack and state.stack.is_polling
+        return _Doing(("is spinning" if spins else _DOING[cause]) + at(where), where, cause)
     if state.behind_ns > MIN_WAIT_NS:
         host = f", though the host queued the next call {_seconds(state.behind_ns)} ago"
     else:

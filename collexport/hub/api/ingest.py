@@ -89,11 +89,13 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         return Response(status_code=204)
 
     @router.post(wire.FOLLOW_PATH, dependencies=[Depends(ranks_only)])
-    async def follow(member: str, logged: str = "") -> Response:
+    async def follow(member: str, logged: str = "", is_stopping: bool = False) -> Response:
         """A client that knows rank 0's `member` id belongs to that job, and takes over its log."""
         await _until(lambda: jobs.with_member(0, member), FOLLOW_WAIT_SECONDS)
         if (job := jobs.with_member(0, member)) is None:
             return PlainTextResponse("this hub does not know the rank", 404)
+        for tracked in job.ranks.values() if is_stopping else ():  # A proxy drops the ranks' own notices.
+            tracked.has_sigterm_notice |= not tracked.has_left
         return JSONResponse(vars(job.follow_response(logged, jobs.notifier.is_idle, time.monotonic_ns())))
 
     @router.post("/ingest/v{protocol:int}{rest:path}", dependencies=[Depends(ranks_only)])

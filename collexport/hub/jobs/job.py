@@ -172,7 +172,7 @@ class Job:
             tracked.closed_ns = now_ns
         for tracked in self.ranks.values() if got_sigterm else ():
             if connection in (tracked.connection, tracked.client):
-                tracked.sent_sigterm_notice, tracked.closed_ns = True, now_ns
+                tracked.has_sigterm_notice, tracked.closed_ns = True, now_ns
 
     def note_exit_code(self, rank: int, exit_code: int, now_ns: int) -> None:
         self._note_gone(DetectedExit(self.ranks[rank], now_ns, exit_code, None), now_ns)

@@ -31,7 +31,7 @@ class TrackedRank:
     connection: object = None  # None behind a proxy, where it has a liveness request instead
     client: object = None  # the address that its latest batch came from, which may be a proxy's
     closed_ns: int | None = None  # when the connection or the liveness request closed
-    sent_sigterm_notice: bool = False
+    has_sigterm_notice: bool = False
     has_left: bool = False  # it has sent its ExitInfo
     is_gone: bool = False  # the analysis has had its ProcessExited
     _lost: int = 0  # events that it sent but that never reached the analysis; they count as dropped
@@ -56,7 +56,7 @@ class TrackedRank:
     def got_sigterm(self) -> bool | None:
         """A proxy may drop the notice, so behind one its absence proves nothing."""
         told = self.latest.got_sigterm if self.latest else None
-        return self.sent_sigterm_notice or told or (None if self.connection is None else told)
+        return self.has_sigterm_notice or told or (None if self.connection is None else told)
 
     @property
     def held_events(self) -> int:
@@ -165,28 +165,32 @@ class RankTracker(dict[int, TrackedRank]):
         `followed_ns` is when `collexport run` last reached the hub, which shows that a proxy was up.
         """
         gone, exits_known = [], True
-        closed = [m for m in self.values() if m.closed_ns and not (m.is_gone or m.has_pidfd)]
-        closed = [m for m in closed if m.sent_sigterm_notice or not m.has_left]
         # All liveness requests break whether the job or the proxy is killed. Only a later word tells which.
-        heard_ns = max((m.last_seen_ns for m in self.values() if m.connection is None), default=0)
-        if any(tracked.sent_sigterm_notice for tracked in self.values()):
+        # A peer's farewell counts even if it has overtaken the break, since a death makes peers fail at once.
+        proxied = [m for m in self.values() if m.connection is None]
+        words_ns = [m.last_seen_ns + SILENT_NS * (m.has_left and not m.keeps_reporting) for m in proxied]
+        heard_ns = max([followed_ns, *words_ns])
+        if any(tracked.has_sigterm_notice for tracked in self.values()):
             heard_ns = now_ns
-        for tracked in closed:
-            closed_ns, got_sigterm = tracked.closed_ns or 0, tracked.got_sigterm
-            is_dead = tracked.connection is not None or heard_ns > closed_ns + IN_TRANSIT_NS
-            if not is_dead and followed_ns > closed_ns + IN_TRANSIT_NS:
-                # `collexport run` has outlived the ranks, which it does not when its container is killed.
-                is_dead, got_sigterm = True, not any(m.has_left for m in self.values()) or None
-            if not is_dead:  # When the proxy is back, each rank needs its time to return.
-                self.note_cut_off(now_ns)
-            if now_ns - max(closed_ns, self._cut_off_ns) > SILENT_NS + self._interval_ns:
-                gone.append(DetectedExit(tracked, closed_ns, None, got_sigterm))
-            else:
-                exits_known = False
         for tracked in self.values():
-            if not tracked.is_gone and (local := tracked.local) and local.gone_ns is not None:
-                if local.exit_code is None and now_ns - local.gone_ns < IN_TRANSIT_NS:
-                    exits_known = False  # Its last words may be unread.
-                else:
-                    gone.append(DetectedExit(tracked, local.gone_ns, local.exit_code, tracked.got_sigterm))
+            if tracked.is_gone:
+                continue
+            if (local := tracked.local) and local.gone_ns is not None:
+                ended = DetectedExit(tracked, local.gone_ns, local.exit_code, tracked.got_sigterm)
+                is_sure = (
+                    local.exit_code is not None or now_ns - local.gone_ns > IN_TRANSIT_NS
+                )  # for a notice
+            elif (
+                tracked.closed_ns
+                and not tracked.has_pidfd
+                and (tracked.has_sigterm_notice or not tracked.has_left)
+            ):
+                ended = DetectedExit(tracked, tracked.closed_ns, None, tracked.got_sigterm)
+                if tracked.connection is None and heard_ns <= tracked.closed_ns + IN_TRANSIT_NS:
+                    self.note_cut_off(now_ns)
+                is_sure = now_ns - max(tracked.closed_ns, self._cut_off_ns) > SILENT_NS + self._interval_ns
+            else:
+                continue
+            gone += [ended] * is_sure
+            exits_known &= is_sure
         return gone, exits_known

@@ -27,8 +27,8 @@ _OP_TYPES = {
 }
 # In these operations, each rank may pass different sizes.
 _FREE_SHAPES = {Operation.ALLTOALL, Operation.BARRIER, Operation.GATHER, Operation.SCATTER, Operation.OTHER}
-# This many evicted entries are kept until their events have been sent. It covers a full queue of the default
-# size, and a batch with all of them is still within the hub's limits.
+# This many evicted entries are kept until their events have been sent. That is about a full queue of the
+# default size, and a batch with all of them is still within the hub's limits.
 MAX_UNSENT = 14_000
 # With this much of an exception's text, the metadata still fits its slot in shared memory.
 MAX_HANDLED_LENGTH = 160

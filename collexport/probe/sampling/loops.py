@@ -13,7 +13,10 @@ from collexport.probe.capture.call_site import CodeLine
 
 _ENDS_BY_ITSELF = re.compile(r"for (?!.*\b(count|cycle|repeat)\()|while .*\b(time|monotonic|perf_counter)\(")
 _LEAVES = re.compile(r"\b(break|return)\b")
-_WORKS = re.compile(r"(?!(if|elif|while) |#|.*\b(sleep|sched_yield|wait)\().*\(")
+# These lines test, count rounds or wait.
+_IDLES = re.compile(
+    r"$|#|(if|elif|else|try|except|pass|continue|break|return)\b|[\w.]+ \+= 1$|.*\b(sleep|sched_yield|wait)\("
+)
 
 
 class Loop(Enum):
@@ -29,7 +32,7 @@ def innermost_loop(stack: Iterable[CodeLine]) -> Loop:
             header, *body = loop
             if _ENDS_BY_ITSELF.match(header):
                 return Loop.UNKNOWN if any(map(_LEAVES.search, body)) else Loop.BOUNDED
-            return Loop.UNKNOWN if any(map(_WORKS.match, body)) else Loop.POLLING
+            return Loop.POLLING if all(map(_IDLES.match, body)) else Loop.UNKNOWN
     return Loop.UNKNOWN
 
 

@@ -10,10 +10,7 @@ from typing import NamedTuple
 from collexport.probe.sampling import thread_stats
 from collexport.probe.sampling.loops import Loop
 from collexport.probe.sampling.thread_stats import SchedulerStats
-from collexport.protocol.events import SECOND_NS
-
-# A rank that uses this share of a core is computing. Threads that only wake to check on things use far less.
-COMPUTING_SHARE = 0.2
+from collexport.protocol.events import COMPUTING_SHARE, SECOND_NS
 
 
 class _Reading(NamedTuple):

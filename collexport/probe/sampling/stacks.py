@@ -66,6 +66,7 @@ def sample(training_thread: int, meter: ProgressMeter, has_device: bool) -> Stac
     in_torch_wait = bool(_TORCH_WAITS.search(path)) or (
         owner_of(path) is CodeOwner.USER and ".wait()" in source
     )
+    is_sleeping = "sleep(" in source
     waits_for_device = has_device and (in_torch_wait or bool(_DEVICE_WAITS.search(path + source)))
 
     ours = {i for i in stacks if names[i].startswith("collexport")}
@@ -87,10 +88,10 @@ def sample(training_thread: int, meter: ProgressMeter, has_device: bool) -> Stac
             used,
             idle,
             loops[ident],
-            is_sleeping="sleep(" in source,
+            is_sleeping=is_sleeping,
             waits_for_device=waits_for_device,
         ),
-        is_polling=loops[ident] is Loop.POLLING,
+        is_polling=loops[ident] is Loop.POLLING or (is_sleeping and loops[ident] is not Loop.BOUNDED),
         waits_for_device=waits_for_device,
         handling=as_handled(error[1] if isinstance(error, tuple) else error),  # a tuple before Python 3.12
         other_threads=[(names[i], _formatted(stacks[i])) for i in others[:MAX_OTHER_THREADS]],

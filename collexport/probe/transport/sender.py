@@ -141,9 +141,12 @@ class Sender:
 
     def stop_at_exit(self) -> None:
         """End the thread without a further batch. The hub then waits for the exit code."""
+        # A job's own hub may have ended with the thread, and another program may have its port by now.
+        has_hub = self._problem is None and (self._thread.is_alive() or self._hub.launch)
         self._is_exiting = True
         self._wakeup.put(None)
-        if self._keeps_reporting and self._problem is None and (client := self._client) and client.peer:
+        is_awaited = (last := self._last_batch) is not None and last.keeps_reporting
+        if has_hub and (is_awaited or self._keeps_reporting) and (client := self._client) and client.peer:
             exit_code.send_at_exit(client.address, client.peer, self._batcher.source)
 
     def wait_for_farewell(self, seconds: float) -> None:
@@ -214,7 +217,7 @@ class Sender:
             try:
                 self._take_reply(self._client.send(batch, self._logged, self._reports.etag))
             except HubError:
-                self._keeps_reporting = False
+                self._keeps_reporting, self._last_batch = False, None
                 return
             self._last_batch = batch
 
