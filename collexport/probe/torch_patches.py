@@ -17,6 +17,9 @@ import torch.distributed as dist
 from collexport.probe import torch_internals
 from collexport.probe.torch_internals import BELOW_KERNEL, META, c10d, untraced
 
+# If rank 0 cannot reach its own store, the job's failure comes this much later than without us.
+EARLY_STORE_SECONDS = 30
+
 
 def watch_optimizers(before: Callable[..., None], after: Callable[..., None]) -> list[Any]:
     """Call these around every optimizer's step. Returns handles with `remove()`."""
@@ -141,7 +144,7 @@ class Rendezvous(NamedTuple):
         if is_host and self.group_name and (server := self.server):
             with suppress(RuntimeError, TypeError, ValueError):
                 if port := int(server[1]):
-                    timeout = timedelta(seconds=self.timeout_seconds or 300)
+                    timeout = timedelta(seconds=EARLY_STORE_SECONDS)
                     use_libuv = os.environ.get("USE_LIBUV", "1") == "1"
                     store = torch._C._distributed_c10d.TCPStore(
                         server[0], port, None, True, timeout, False, multi_tenant=True, use_libuv=use_libuv

@@ -28,6 +28,12 @@ def waits_for_a_worker(done):
         worker.kill()
 
 
+def reads_slowly(done):
+    with open("/dev/zero", "rb") as file:
+        while not done.wait(0.05):
+            file.read(2**18)
+
+
 def is_blocked(done):
     done.wait()
 
@@ -65,7 +71,9 @@ def sample():
     threads[0].join()
 
 
-@pytest.mark.parametrize("function", [tokenises, evaluates_on_an_accelerator, waits_for_a_worker])
+@pytest.mark.parametrize(
+    "function", [tokenises, evaluates_on_an_accelerator, waits_for_a_worker, reads_slowly]
+)
 def test_work_is_seen(sample, function):
     take = sample(function)
     assert wait_for(lambda: take().is_working, "work to be seen", seconds=20)

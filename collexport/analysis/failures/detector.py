@@ -73,10 +73,8 @@ class FailureDetector:
             self.unmonitored.discard(rank)
         elif batch.farewell.outcome == "disabled":
             self.unmonitored.add(rank)
-        elif (rank_exit := self.exits[rank]).info is None or (
-            rank_exit.info.outcome == "finished" != batch.farewell.outcome
-        ):
-            rank_exit.info = batch.farewell._replace(time_ns=batch.farewell.time_ns + offset_ns)
+        else:
+            self.exits[rank].take(batch.farewell._replace(time_ns=batch.farewell.time_ns + offset_ns))
 
     def compare(self, candidate: MismatchCandidate) -> None:
         group = Group(*candidate.group)
@@ -130,9 +128,8 @@ class FailureDetector:
             loss = rank_exits.find_lost_ranks(self.exits, self._states, set(needed), self._job.world_size)
             self._ending = "stopped" if loss.stopped else "failed"
             # While ranks connect, they exit because others are missing, which have never reached the hub.
-            is_clear = (
-                loss.ranks and not explained and not any(self._states[r].is_connecting for r in loss.ranks)
-            )
+            has_met = not any(self._states[rank].is_connecting for rank in loss.ranks)
+            is_clear = loss.ranks and has_met and not explained
             if is_clear and not self._is_victim_of_hang(loss):
                 self._lost = loss.ranks, needed.get(loss.ranks[0])
         if self._lost is not None and self._loss is None:
@@ -150,11 +147,11 @@ class FailureDetector:
 
     def _running(self, silent: Collection[int]) -> dict[int, RankState]:
         """Returns the ranks whose processes are heard to run, also after their farewell."""
-        unheard = {*silent, *self.unmonitored}
-        unheard.update(
-            r for r, own in self.exits.items() if own.gone_ns or not self._states[r].keeps_reporting
-        )
-        return {r: own for r, own in self._states.items() if r not in unheard and not self._has_finished}
+        if self._has_finished:
+            return {}
+        ended = (r for r, own in self.exits.items() if own.gone_ns or not self._states[r].keeps_reporting)
+        unheard = {*silent, *self.unmonitored, *ended}
+        return {rank: state for rank, state in self._states.items() if rank not in unheard}
 
     def _update_hang(
         self, graph: WaitGraph, standstill: Standstill, context: FailureContext, now_ns: int, is_failing: bool
@@ -206,10 +203,8 @@ class FailureDetector:
             return "unknown", "a rank has just gone"
         if self.exits and self.exits.keys() | self.unmonitored >= self._states.keys():
             if (running := standstill.running) and not standstill.is_at_work:
-                return (
-                    "unknown",
-                    f"training has ended, and {rank_list(running)} {agree(running, 'is')} exiting",
-                )
+                exiting = f"{rank_list(running)} {agree(running, 'has')} not exited yet"
+                return "unknown", f"training has ended, and {exiting}"
             self._has_finished = True
             return "finished", "the job has finished"
         if any(state.is_connecting for state in self._states.values()):
@@ -268,13 +263,9 @@ class FailureDetector:
         findings = []
         for draft in drafts:
             key = (draft.kind, draft.subject)
-            began = moment_of(now) - timedelta(
-                seconds=round((now_ns - (draft.since_ns or now_ns)) / SECOND_NS)
-            )
-            self._identities[key] = before.get(key) or (
-                f"{draft.kind}-{next(self._numbers)}",
-                timestamp(began),
-            )
+            age = timedelta(seconds=round((now_ns - (draft.since_ns or now_ns)) / SECOND_NS))
+            began = timestamp(moment_of(now) - age)
+            self._identities[key] = before.get(key) or (f"{draft.kind}-{next(self._numbers)}", began)
             id, since = self._identities[key]
             findings.append(context.finding(draft, id, since, window_ns))
         return tuple(findings)

@@ -157,7 +157,8 @@ def _describe(ranks: Sequence[int], draft: FindingDraft, context: FailureContext
     """Returns what each rank is doing. The draft gets the line, cause and remedy of what most are doing."""
     doings = {rank: _doing(rank, context) for rank in ranks}
     usual, (first, *_) = ranks_by_value(doings)[0]
-    state, draft.where, draft.cause = context.states[first], usual.where, usual.cause
+    state, draft.cause = context.states[first], usual.cause
+    draft.where = usual.where or (draft.where if usual.is_on_device else None)
     if first in context.silent:
         draft.remedy = (
             f"It holds the GIL, is stopped, or its node is cut off. `py-spy dump --pid {state.source.pid}` "

@@ -30,6 +30,11 @@ class RankExit:
     exit_code: int | None = None  # negative for a signal
     got_sigterm: bool | None = None  # None if that cannot be known
 
+    def take(self, farewell: ExitInfo) -> None:
+        """Keeps the first farewell, unless the rank had finished its training and has failed since."""
+        if self.info is None or (self.info.outcome == "finished" and farewell.outcome != "finished"):
+            self.info = farewell
+
     @property
     def time_ns(self) -> int:
         return self.info.time_ns if self.info else self.gone_ns or 0

@@ -48,6 +48,11 @@ class TrackedRank:
         return not (self.has_left or self.is_gone)
 
     @property
+    def is_judged_by_connection(self) -> bool:
+        """After a farewell, a closed connection tells nothing new, unless SIGTERM has closed it."""
+        return not self.has_pidfd and (self.has_sigterm_notice or not self.has_left)
+
+    @property
     def keeps_reporting(self) -> bool:
         """It has left, but its process still runs, and may yet hang or fail."""
         return not self.is_gone and self.latest is not None and self.latest.keeps_reporting
@@ -138,10 +143,8 @@ class RankTracker(dict[int, TrackedRank]):
 
     def silent(self, now_ns: int) -> list[int]:
         """A rank that has left gets longer, since it sends nothing while Python shuts down."""
-        seen, since_ns = (
-            set(self.seen_within(SILENT_NS, now_ns)),
-            now_ns - NOT_REPORTING_NS - self._interval_ns,
-        )
+        seen = set(self.seen_within(SILENT_NS, now_ns))
+        since_ns = now_ns - NOT_REPORTING_NS - self._interval_ns
         return [
             rank
             for rank, m in self.items()
@@ -165,26 +168,15 @@ class RankTracker(dict[int, TrackedRank]):
         `followed_ns` is when `collexport run` last reached the hub, which shows that a proxy was up.
         """
         gone, exits_known = [], True
-        # All liveness requests break whether the job or the proxy is killed. Only a later word tells which.
-        # A peer's farewell counts even if it has overtaken the break, since a death makes peers fail at once.
-        proxied = [m for m in self.values() if m.connection is None]
-        words_ns = [m.last_seen_ns + SILENT_NS * (m.has_left and not m.keeps_reporting) for m in proxied]
-        heard_ns = max([followed_ns, *words_ns])
-        if any(tracked.has_sigterm_notice for tracked in self.values()):
-            heard_ns = now_ns
+        heard_ns = max(followed_ns, self._proxy_heard_ns(now_ns))
         for tracked in self.values():
             if tracked.is_gone:
                 continue
             if (local := tracked.local) and local.gone_ns is not None:
                 ended = DetectedExit(tracked, local.gone_ns, local.exit_code, tracked.got_sigterm)
-                is_sure = (
-                    local.exit_code is not None or now_ns - local.gone_ns > IN_TRANSIT_NS
-                )  # for a notice
-            elif (
-                tracked.closed_ns
-                and not tracked.has_pidfd
-                and (tracked.has_sigterm_notice or not tracked.has_left)
-            ):
+                # Its exit code or its notice of SIGTERM may still be unread.
+                is_sure = local.exit_code is not None or now_ns - local.gone_ns > IN_TRANSIT_NS
+            elif tracked.closed_ns and tracked.is_judged_by_connection:
                 ended = DetectedExit(tracked, tracked.closed_ns, None, tracked.got_sigterm)
                 if tracked.connection is None and heard_ns <= tracked.closed_ns + IN_TRANSIT_NS:
                     self.note_cut_off(now_ns)
@@ -194,3 +186,14 @@ class RankTracker(dict[int, TrackedRank]):
             gone += [ended] * is_sure
             exits_known &= is_sure
         return gone, exits_known
+
+    def _proxy_heard_ns(self, now_ns: int) -> int:
+        """All liveness requests break whether the job or the proxy is killed. Only a later word tells which.
+
+        A peer's last batch counts even if it has overtaken the break, since a death makes peers fail at once.
+        """
+        if any(tracked.has_sigterm_notice for tracked in self.values()):
+            return now_ns
+        proxied = (m for m in self.values() if m.connection is None)
+        words_ns = (m.last_seen_ns + SILENT_NS * (m.has_left and not m.keeps_reporting) for m in proxied)
+        return max(words_ns, default=0)

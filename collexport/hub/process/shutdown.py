@@ -12,6 +12,7 @@ from collexport.hub.process.port_takeover import PortTakeover
 from collexport.protocol import shared_memory_marker
 from collexport.protocol.events import JOINING_LAUNCH, MILLISECOND_NS, SECOND_NS
 from collexport.protocol.wire import ALSO_LISTEN, HubConfig
+from collexport.report import ENDED_STATES
 
 # Once rank 0 has gone, the others are taken to have gone too after this much silence.
 QUIET_NS = 2 * SECOND_NS
@@ -103,7 +104,9 @@ class ShutdownPolicy:
         self._ended_ns = self._ended_ns or now_ns
         states = {job.report.state for job in jobs}
         # The analysis watches a process that outlives its training for a limited time, or until it hangs.
-        if states == {"unknown"} and any(job.ranks.is_any_exiting(now_ns) for job in jobs):
+        if states.isdisjoint((*ENDED_STATES, "hung")) and any(
+            job.ranks.is_any_exiting(now_ns) for job in jobs
+        ):
             self._ended_ns = None
             return False
         is_unclean = self._owner_outcome not in _CLEAN and states != {"finished"}

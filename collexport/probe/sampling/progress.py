@@ -12,6 +12,9 @@ from collexport.probe.sampling.loops import Loop
 from collexport.probe.sampling.thread_stats import SchedulerStats
 from collexport.protocol.events import COMPUTING_SHARE, SECOND_NS
 
+# Loading a model from slow storage moves more than this. Logging and polling move far less.
+TRANSFER_BYTES_PER_SECOND = 2**20
+
 
 class _Reading(NamedTuple):
     time_ns: int
@@ -19,10 +22,11 @@ class _Reading(NamedTuple):
     thread: SchedulerStats
     cpu_ns: int  # of the process and its descendants
     idle_cpu_ns: dict[int, int]  # by the native id of each thread whose CPU time is no work
+    io_bytes: int
 
 
 class ProgressMeter:
-    """Work is CPU time outside polling loops, also that of helpers, or the rounds of a bounded loop."""
+    """Work is I/O or CPU time outside polling loops, helpers' included, or the rounds of a bounded loop."""
 
     def __init__(self) -> None:
         self._previous: _Reading | None = None
@@ -43,9 +47,11 @@ class ProgressMeter:
         """All arguments but `idle_threads`, which has native ids, describe the training thread."""
         idle_ns = {id: thread_stats.thread_cpu_ns(id) for id in (*idle_threads, threading.get_native_id())}
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
-        cpu_ns = time.process_time_ns() + thread_stats.descendants_cpu_ns(os.getpid())
+        processes = thread_stats.process_tree(os.getpid())
+        cpu_ns = sum(map(thread_stats.process_cpu_ns, processes))
         cpu_ns += int((ended.ru_utime + ended.ru_stime) * SECOND_NS)
-        now = _Reading(time.monotonic_ns(), frames, thread, cpu_ns, idle_ns)
+        io_bytes = sum(map(thread_stats.process_io_bytes, processes))
+        now = _Reading(time.monotonic_ns(), frames, thread, cpu_ns, idle_ns, io_bytes)
         then, self._previous = self._previous, now
         if then is None:
             return False
@@ -57,4 +63,6 @@ class ProgressMeter:
         busy_ns = cpu_ns - then.cpu_ns - sum(ns - then.idle_cpu_ns.get(id, 0) for id, ns in idle_ns.items())
         if loop is not Loop.POLLING:  # On a crowded node, work is mostly waiting for a core.
             busy_ns += thread.run_queue_ns - then.thread.run_queue_ns
-        return busy_ns > COMPUTING_SHARE * (now.time_ns - then.time_ns)
+        length_ns = now.time_ns - then.time_ns
+        is_transferring = (io_bytes - then.io_bytes) * SECOND_NS > TRANSFER_BYTES_PER_SECOND * length_ns
+        return is_transferring or busy_ns > COMPUTING_SHARE * length_ns

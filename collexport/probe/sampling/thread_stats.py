@@ -49,14 +49,28 @@ def scheduling(native_id: int) -> SchedulerStats:
     return SchedulerStats(running_ns)
 
 
-def descendants_cpu_ns(pid: int) -> int:
-    """Returns the CPU time of the processes below this one, such as the workers of a pool."""
-    total_ns = 0
+def process_tree(pid: int) -> list[int]:
+    """Returns the process and those below it, such as the workers of a pool."""
+    children: list[int] = []
     for path in glob.glob(f"/proc/{pid}/task/*/children"):
         with suppress(OSError), open(path) as file:
-            for child in map(int, file.read().split()[:MAX_THREADS]):
-                total_ns += time.clock_gettime_ns(~child << 3 | 2) + descendants_cpu_ns(child)
-    return total_ns
+            children += map(int, file.read().split())
+    return [pid, *(below for child in children[:MAX_THREADS] for below in process_tree(child))]
+
+
+def process_cpu_ns(pid: int) -> int:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return time.clock_gettime_ns(~pid << 3 | 2)
+    return 0
+
+
+def process_io_bytes(pid: int) -> int:
+    """Counts what the process has read and written. Only `read_bytes` has the pages of a mapped file."""
+    with suppress(KeyError, OSError, ValueError), open(f"/proc/{pid}/io") as file:
+        counts = {name: int(value) for name, value in map(str.split, file)}
+        return max(counts["rchar:"], counts["read_bytes:"]) + counts["wchar:"]
+    return 0
 
 
 class NativeThreads:
