@@ -177,3 +177,18 @@ def test_those_who_wait_for_a_stuck_rank_are_not_named_with_it(start, scene):
     job = start(f"{prelude}\n{HANGS[scene]}\n        time.sleep(600)", ranks=3, hang_after_seconds=4)
     report = job.wait_for_status(lambda report: report["findings"])
     assert [(finding["kind"], finding["ranks"]) for finding in report["findings"]] == [("hang", [1])]
+
+
+def test_ranks_that_replay_a_graph_without_calls_do_not_stand_still(start):
+    source = """
+        accelerator.init()
+        dist.all_reduce(tensor())
+        graph, replays = accelerator.graph_of(lambda: work(0.3)), 0
+        while (replays := replays + 1) < 45:
+            graph.replay()
+            torch.cuda.synchronize()
+        dist.destroy_process_group()
+    """
+    job = start(PRELUDE + source, hang_after_seconds=2)
+    job.finish()
+    assert job.said() == []
