@@ -1,5 +1,6 @@
 """Reads what the Linux scheduler has counted for this process's threads. On other systems all is zero."""
 
+import glob
 import os
 import sys
 import threading
@@ -46,6 +47,30 @@ def scheduling(native_id: int) -> SchedulerStats:
         _, run_queue_ns, wakeups = map(int, file.read(256).split())
         return SchedulerStats(running_ns, run_queue_ns, wakeups)
     return SchedulerStats(running_ns)
+
+
+def process_tree(pid: int) -> list[int]:
+    """Returns the process and those below it, such as the workers of a pool."""
+    children: list[int] = []
+    for path in glob.glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError), open(path) as file:
+            children += map(int, file.read().split())
+    return [pid, *(below for child in children[:MAX_THREADS] for below in process_tree(child))]
+
+
+def process_cpu_ns(pid: int) -> int:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return time.clock_gettime_ns(~pid << 3 | 2)
+    return 0
+
+
+def process_io_bytes(pid: int) -> int:
+    """Counts what the process has read and written. Only `read_bytes` has the pages of a mapped file."""
+    with suppress(KeyError, OSError, ValueError), open(f"/proc/{pid}/io") as file:
+        counts = {name: int(value) for name, value in map(str.split, file)}
+        return max(counts["rchar:"], counts["read_bytes:"]) + counts["wchar:"]
+    return 0
 
 
 class NativeThreads:
