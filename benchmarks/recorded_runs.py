@@ -4,11 +4,8 @@ import json
 from pathlib import Path
 
 from benchmarks.scores import Outcome, predicted
-from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.inputs import Tick
 from collexport.protocol.events import SECOND_NS
-from collexport.recording import records
-from collexport.recording.runs import Run
+from tests.invariants import reports_of
 
 STORED = Path(__file__).parent / "recordings"
 FAULTY, HEALTHY = (sorted(STORED.glob(f"{kind}-*")) for kind in ("faulty", "healthy"))
@@ -20,19 +17,6 @@ def faulty(number):
 
 def healthy(number):
     return replay(HEALTHY[number])
-
-
-def reports_of(folder):
-    """Yields each report with its time."""
-    run = Run(folder)
-    analyzer = Analyzer(run.manifest.job, run.manifest.run_id)
-    for path in run.segments().values():
-        with path.open("rb") as file:
-            for record in records.read(file):
-                if isinstance(record, Tick):
-                    yield record.now_ns, analyzer.tick(record).report
-                else:
-                    analyzer.ingest(record)
 
 
 def replay(folder):

@@ -81,6 +81,7 @@ def start(tmp_path, request, monkeypatch):
     for job in jobs:
         assert "internal error" not in job.log, job.log
         assert "Exception ignored" not in job.log, job.log
+        assert job.violations() == []
 
 
 @pytest.fixture

@@ -11,11 +11,15 @@ import textwrap
 import time
 import urllib.request
 import uuid
+from collections import defaultdict
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
+from collexport.recording.runs import runs_in
+from collexport.settings import Settings
 from tests.fork_server import COLD, MARK, can_fork, fork
+from tests.invariants import reports_of, violations
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "tests" / "jobs" / "train.py"
@@ -121,6 +125,8 @@ class Job:
         settings.setdefault("listen", f"127.0.0.1:{free_port()}")
         settings.setdefault("recording_dir", folder / "recordings")
         self.url = settings.get("hub") or f"http://{settings['listen']}"
+        self._reports = defaultdict(list)  # by run
+        self._min_lost_fraction = float(settings.get("min_lost_fraction", Settings().min_lost_fraction))
         # Every process that the job starts inherits this, which is how we know our own.
         self._mark = f"{MARK}={uuid.uuid4().hex}"
         environment = {
@@ -158,7 +164,18 @@ class Job:
         return list(filter(None, map(_message, self.lines())))
 
     def status(self):
-        return get_json(f"{self.url}/status")
+        if report := get_json(f"{self.url}/status"):
+            self._reports[report["run_id"]].append(report)
+        return report
+
+    def violations(self):
+        """Checks the reports that the test has asked for, and all that the job's recordings hold."""
+        recorded = (
+            [vars(report) for _, report in reports_of(run.folder)]
+            for run in runs_in(self.folder / "recordings")
+        )
+        runs = [*self._reports.values(), *recorded]
+        return [text for reports in runs for text in violations(reports, self._min_lost_fraction)]
 
     def wait_for_status(self, condition, seconds=PATIENCE_SECONDS):
         def check():

@@ -1,5 +1,25 @@
 """Checks what must hold for every report of every job, be it simulated or real."""
 
+from contextlib import suppress
+
+from collexport.analysis.analyzer import Analyzer
+from collexport.analysis.inputs import Tick
+from collexport.recording import records
+from collexport.recording.runs import Run
+
+
+def reports_of(folder):
+    """Yields each report of a recorded run with its time, as far as the recording goes."""
+    run = Run(folder)
+    analyzer = Analyzer(run.manifest.job, run.manifest.run_id)
+    for path in run.segments().values():
+        with suppress(records.CutOff), path.open("rb") as file:
+            for record in records.read(file):
+                if isinstance(record, Tick):
+                    yield record.now_ns, analyzer.tick(record).report
+                else:
+                    analyzer.ingest(record)
+
 
 def violations(reports, min_lost_fraction):
     """`reports` are those of one run, in order. Each needs only `state` and `lost_fraction`."""

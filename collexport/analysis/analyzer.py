@@ -157,8 +157,8 @@ class Analyzer:
                     self._devices[batch.source.rank] = batch.device
             case UnsentBatch(batch):
                 self._failures.add(self._named(batch), 0)
-            case ProcessExited(rank, gone_ns, exit_code):
-                self._failures.add_exit(rank, gone_ns, exit_code)
+            case ProcessExited(rank, gone_ns, exit_code, got_sigterm):
+                self._failures.add_exit(rank, gone_ns, exit_code, got_sigterm)
             case RankReconnected(rank):
                 self._failures.add_reconnect(rank)
             case Note(text):
@@ -210,7 +210,7 @@ class Analyzer:
             stopped=None if failures.state is None or is_expected else (failures.state, failures.summary),
             missing=slow.missing or self._absent or ("" if is_expected else slow.idle),
             too_early="" if is_expected else slow.too_early,
-            blind_spot=slow.blind_spot,
+            blind_spot=failures.doubt or slow.blind_spot,
             expected_wait=failures.summary if is_expected else "",
         )
         state, summary = decide(evidence, self.state)

@@ -6,8 +6,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from collexport.analysis import bounded
 from collexport.analysis.inputs import BatchSummary
-from collexport.analysis.recent import Recent
 from collexport.protocol import events
 from collexport.protocol.events import SECOND_NS, Batch, Operation
 from collexport.report import RankInfo
@@ -45,7 +45,7 @@ class RankCounters:
     latest: Batch
     calls: int = 0
     next_position: int = 0
-    labels: Recent[int, str] = field(default_factory=Recent)  # by the group's index on the rank
+    labels: OrderedDict[int, str] = field(default_factory=OrderedDict)  # by the group's index on the rank
     open_calls: OrderedDict[int, tuple[Traffic, int]] = field(default_factory=OrderedDict)  # with the start
 
     @cached_property
@@ -77,7 +77,7 @@ class Counters:
         rank.latest = batch
         vars(rank).pop("info", None)
         for group in batch.groups:
-            rank.labels[group.index_on_rank] = self.label(group.label)
+            bounded.put(rank.labels, group.index_on_rank, self.label(group.label))
         if isinstance(batch, BatchSummary):
             for operation, label, calls, *sums in batch.traffic:
                 rank.calls += calls

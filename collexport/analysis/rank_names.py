@@ -13,12 +13,12 @@ MAX_VALUES = 4
 _PLURALS = {"is": "are", "has": "have", "was": "were", "costs": "cost", "holds": "hold", "waits": "wait"}
 
 
-def ranks_by_value(values: Mapping[int, T]) -> list[tuple[T, list[int]]]:
+def ranks_by_value(values: Mapping[int, T], limit: int | None = MAX_VALUES) -> list[tuple[T, list[int]]]:
     """Returns the most common values, each with the ranks that have it."""
     ranks = defaultdict(list)
     for rank in sorted(values):
         ranks[values[rank]].append(rank)
-    return sorted(ranks.items(), key=lambda item: -len(item[1]))[:MAX_VALUES]
+    return sorted(ranks.items(), key=lambda item: -len(item[1]))[:limit]
 
 
 def rank_list(ranks: Iterable[int]) -> str:

@@ -33,6 +33,7 @@ class ChildProcess:
     """A running command. The constructor raises OSError if the command cannot be started."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.is_stopping = False  # it has been asked to end
         self._received: set[int] = set()
         self._handlers: dict[int, Any] = {
             number: signal.signal(number, lambda number, _: self._received.add(number))
@@ -71,6 +72,7 @@ class ChildProcess:
             if self._received:
                 time.sleep(SIGNAL_GRACE_SECONDS)
                 received, self._received = self._received, set()
+                self.is_stopping |= bool(received & {signal.SIGHUP, signal.SIGINT, signal.SIGTERM})
                 for number in sorted(received - self._delivered_directly()):
                     self._process.send_signal(number)
         self._received.clear()

@@ -59,6 +59,8 @@ def _run(command: list[str], follower: LogFollower | None) -> int:
         print_message(printable(f"cannot run {command[0]!r}: {error.strerror}. {remedy}."))
         return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
     with closing(child):
+        if follower:
+            follower.is_stopping = lambda: child.is_stopping
         code = child.wait()
         if follower:
             follower.finish(is_interrupted=lambda: child.is_signalled)

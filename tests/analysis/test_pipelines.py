@@ -109,3 +109,10 @@ def test_replicas_that_agree_do_not_make_a_job_healthy_before_its_stages_are_com
     job = Watched(pipelined(slows(3, 2, 3), 20, scale=2, microbatches=4), size=8)
     assert [finding.ranks for finding in job.last.findings] == [(2, 3)]
     assert "healthy" not in [report.state for report in job.reports]
+
+
+def test_a_job_is_not_healthy_while_it_is_open_why_a_stage_is_slow():
+    """Spreading so small an excess would gain too little for a finding, but removing it would not."""
+    program = pipelined(slows(1.11, 1), 30, scale=5, stages=2, microbatches=8)
+    job = Watched(program, size=2, is_watched=lambda rank: False)
+    assert (job.ever_found(), job.last.state) == (set(), "unknown")

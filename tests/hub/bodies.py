@@ -28,7 +28,8 @@ _HEADER = json.loads("""{
     "native_run_queue_ns": 0, "expects_wait": false,
     "choices": [["gloo", "eth0", "192.0.2.1", ["192.0.2.0/24"], null, "", ""]],
     "is_connecting": false,
-    "stack": ["MainThread", ["train.py:9 in step"], "train.py:9 in step", null, false, 5],
+    "stack": ["MainThread", ["train.py:9 in step"], "train.py:9 in step", null, false, 5, false, false, false,
+              ["ValueError: bad", "train.py:5 in load"], [["logger", ["train.py:20 in summarise"]]]],
     "farewell": null
   }
 }""")

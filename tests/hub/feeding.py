@@ -45,7 +45,8 @@ def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch, 
     for number, each in enumerate(zip(*streams, strict=True), 1):
         now_ns = BOOT_NS + number * BATCH_NS
         for rank, batch in enumerate(each):
-            batch = alter(replace(batch, source=replace(batch.source, clock=f"clock {clock_of[rank]}")))
+            source = replace(batch.source, clock=f"clock {clock_of[rank]}")
+            batch = alter(replace(batch, source=source, got_sigterm=False))
             if batch is not None:
                 batch = TimeSlices(*slices[rank]).cut(batch) if slices.get(rank) else batch
                 request = Request(batch, batch.until_ns, echoes.get(rank), logged.get(rank, ""))

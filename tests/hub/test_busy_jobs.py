@@ -99,6 +99,25 @@ def test_a_mismatch_in_the_middle_of_a_batch_is_found(allow):
     assert [(finding.kind, finding.ranks) for finding in job.report.findings] == [("mismatch", (3,))]
 
 
+def test_a_fingerprint_that_is_lost_in_the_middle_of_a_batch_is_no_agreement(allow):
+    def describe(batch):
+        columns = list(batch.columns)
+        columns[DESCRIPTION] = [batch.source.rank == 3 and number == 333 for number in columns[SEQUENCE]]
+        return replace(batch, columns=columns, descriptions=[CallMetadata(0, "ALLREDUCE", ["float32"])])
+
+    def program(rank):
+        for _ in range(1500):
+            rank.work(0.01)
+            yield from rank.collective(Operation.ALLREDUCE)
+
+    allow(300)
+    report = feed(Jobs(True), program, alter=describe)[0].report
+    assert (report.state, report.summary) == (
+        "unknown",
+        "1 of the calls of rank 3 could not be checked for a mismatch",
+    )
+
+
 def test_ranks_with_other_clocks_send_the_same_slices_and_the_straggler_is_still_found(allow):
     allow(2000, stored_ratio=0.4)
     program = shapes.fsdp(faults.collects(2, seconds=0.004, every=1), 60, scale=0.1)

@@ -63,10 +63,10 @@ def test_the_ranks_farewells_give_the_last_state_and_the_findings_stay(jobs, out
     assert (job.report.state, len(job.report.findings), len(logs[0])) == (outcome, 1, 1)
 
 
-def test_on_other_nodes_the_order_in_which_connections_close_tells_who_went_first(jobs):
+def test_on_other_nodes_the_rank_that_goes_without_sigterm_is_the_lost_one(jobs):
     job, _ = feed(jobs, with_pauses(5, culprit=None), clocks_ns=(0, 900 * SECOND_NS))
     for rank, seconds in [(3, 0.0), (0, 0.1), (1, 0.1), (2, 0.11)]:
-        jobs.note_closed(rank, job.last_seen_ns + int(seconds * SECOND_NS))
+        jobs.note_closed(rank, job.last_seen_ns + int(seconds * SECOND_NS), got_sigterm=rank != 3)
     jobs.tick(job.last_seen_ns + SECOND_NS)
     assert job.report.findings == ()
     jobs.tick(job.last_seen_ns + 3 * SECOND_NS)

@@ -32,6 +32,8 @@ def later(jobs, job, seconds):
 
 def test_a_job_keeps_its_label_when_its_namesake_ends(jobs, client):
     first, second = launch(jobs, "one"), launch(jobs, "two")
+    for rank in first.ranks:
+        first.note_closed(rank, first.last_seen_ns, got_sigterm=True)
     first.mark_all_gone(first.last_seen_ns)
     later(jobs, first, 2)
     assert value(client, "collexport_job_state", training_job="sim", state="stopped") == 1
@@ -47,7 +49,7 @@ def test_a_job_keeps_its_label_when_its_namesake_ends(jobs, client):
 def test_a_failure_stays_in_the_metrics_although_the_job_is_restarted_at_once(jobs, client):
     first = launch(jobs, "one")
     for rank, apart_ns in [(3, 0), (0, 10**8), (1, 10**8), (2, 10**8)]:
-        first.note_closed(rank, first.last_seen_ns + apart_ns)
+        first.note_closed(rank, first.last_seen_ns + apart_ns, got_sigterm=rank != 3)
     assert launch(jobs, "two").label == "sim"
     later(jobs, first, 4)
     assert value(client, "collexport_finding", kind="rank_lost", training_job=f"sim-{first.run_id}") == 1
@@ -107,13 +109,13 @@ def test_after_a_restart_each_job_has_its_label_again_whichever_is_back_first(jo
     ]
 
 
-def test_a_job_that_is_killed_behind_a_proxy_is_stopped_once_the_proxy_would_be_back(jobs):
+def test_a_job_whose_proxy_stays_down_is_unknown_and_silent(jobs):
     job = launch(jobs, "one")
     for member in job.ranks.values():
         member.connection, member.closed_ns = None, job.last_seen_ns
     for second in range(1, 20):
         later(jobs, job, second)
-    assert (job.report.state, job.report.findings) == ("stopped", ())
+    assert (job.report.state, job.report.findings, job.silence_seconds) == ("unknown", (), 19)
 
 
 def test_ranks_that_lose_their_proxy_and_come_back_one_by_one_are_not_lost(jobs):

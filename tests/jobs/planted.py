@@ -44,6 +44,24 @@ class ReadsInWorkers(faults.ReadsSlowly):
         self.batches = iter(DataLoader(faults._Shards(seconds), num_workers=int(self.is_faulty)))
 
 
+class AllReadInWorkers(faults.Fault):
+    """Storage is equally slow for all ranks, whose two workers each deliver a batch in every `seconds`."""
+
+    def set_up(self):
+        self.batches = iter(DataLoader(faults._Shards(2 * self.seconds), num_workers=2))
+
+    def log_step(self, step):
+        next(self.batches)
+
+
+class OthersReadInWorkers(ReadsInWorkers):
+    """Only the given rank has the data on its own disk."""
+
+    def set_up(self):
+        self.is_faulty = not self.is_faulty
+        super().set_up()
+
+
 class SharesItsCore(faults.Computes):
     """All ranks compute alike, and the culprit has a core to itself, until other processes want that too."""
 

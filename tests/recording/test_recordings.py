@@ -206,7 +206,7 @@ def test_a_recording_of_each_released_format_opens_whole(version):
     stand-in, with one connection, and rank 2 sleeps before each replay.
     """
     report = analyze(Path(__file__).parent / f"format-{version}")
-    assert (report["state"], report["notes"]) == ("failed" if version == 1 else "stopped", [])
+    assert (report["state"], report["notes"]) == ("stopped" if version == 4 else "failed", [])
     assert {(kind, *ranks) for kind, ranks, _ in verdict(report)} >= {("straggler", 2), ("hang", 1)}
 
 

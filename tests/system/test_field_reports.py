@@ -77,6 +77,18 @@ def test_one_ranks_loader_is_slow(plant, fault, function):
     assert finding["where"].endswith(f"in {function}")
 
 
+def test_all_ranks_but_one_read_from_slow_storage(plant):
+    findings(plant("ddp", "OthersReadInWorkers:0:0.15"), ("straggler", [1, 2, 3], "data_loading"))
+
+
+def test_storage_is_equally_slow_for_all_ranks(plant):
+    job = plant("ddp", "AllReadInWorkers:0:0.3")
+    job.wait_for_status(
+        lambda report: report["summary"].startswith("ranks 0-3 keep waiting for their loaders")
+    )
+    assert job.said() == []
+
+
 def test_rank_0_uploads_metrics_every_few_steps(plant):
     job = plant("ddp", "Uploads:0:0.08")
     (finding,) = findings(job, ("straggler", [0], "blocked"))

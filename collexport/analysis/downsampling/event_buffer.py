@@ -1,13 +1,13 @@
 """Keeps one rank's recent events, packed to a fifth of their size, and reads them by their number."""
 
 from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from collexport.analysis.recent import Recent
 from collexport.protocol.events import CallMetadata, Event, Group
 
 Numbers = NDArray[np.int64]
@@ -57,7 +57,7 @@ class EventBuffer:
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.end = 0  # the number of the next event
-        self.groups = Recent[int, Group]()
+        self.groups = OrderedDict[int, Group]()
         self.call_kinds: set[Hashable] = set()  # the kinds of call that the rank has made
         self.partners: set[int] = set()  # the ranks with which it has exchanged messages
         self.open: dict[int, tuple[int, int]] = {}  # by call, the number and time of its START

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from collexport.analysis import bounded
 from collexport.analysis.downsampling.batch_table import BatchTable, Places
 from collexport.analysis.downsampling.collective_index import Channel, CollectiveIndex, WaitCounter, key_of
 from collexport.analysis.downsampling.event_buffer import (
@@ -85,7 +86,7 @@ class EventStore:
         buffer = self.buffers[rank]
         groups = [self._groups.setdefault((*g[:3], g.unseen), g) for g in batch.groups]
         for group in groups:
-            buffer.groups[group.index_on_rank] = group
+            bounded.put(buffer.groups, group.index_on_rank, group)
         waited_ns = self.waits[rank].count(batch.until_ns + received.offset_ns)
         seen = max(0, self._positions.get(rank, 0) - batch.position)
         self._positions[rank] = max(self._positions.get(rank, 0), batch.end_position)
@@ -129,7 +130,11 @@ class EventStore:
         """Stores the new events of a batch, and returns the fields of its summary."""
         batch, batch_table = received.batch, BatchTable(received, seen, buffer)
         descriptions, hashes = self._metadata.of(batch, batch_table.table)
-        wanted: list[int] = []
+        # A call whose metadata is lost stays in the summary, where the failure detector notices that.
+        is_lost = (batch_table.table[PHASE] == START) & ~np.isin(
+            batch_table.table[DESCRIPTION], [*descriptions]
+        )
+        wanted: list[int] = is_lost.nonzero()[0][: bool(descriptions)].tolist()
         traffic: list[object] = []
         call_kinds = []
         for event, own_places in batch_table.call_kinds():

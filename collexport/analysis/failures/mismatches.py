@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import attrgetter
 
-from collexport.analysis.failures import bounded
+from collexport.analysis import bounded
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
 from collexport.analysis.failures.thresholds import MAX_BATCH_AGE_NS, MAX_PLACES, MAX_WAITING_CALLS
 from collexport.protocol.events import CallMetadata, HandledError, Operation

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from collexport.analysis.failures import bounded
+from collexport.analysis import bounded
 from collexport.analysis.failures.thresholds import (
     KEPT_STACKS,
     MAX_CHANNELS,

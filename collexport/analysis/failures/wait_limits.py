@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from collexport.analysis.failures import bounded
+from collexport.analysis import bounded
 from collexport.analysis.failures.thresholds import (
     LONGER_FACTOR,
     MAX_BATCH_AGE_NS,

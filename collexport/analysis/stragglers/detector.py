@@ -187,9 +187,7 @@ class StragglerDetector:
         self._choose_suspects(stats)
         not_gc = (c for c in candidates if c.diagnosis.cause != "gc")
         self._causes = {rank: c.diagnosis.cause for c in not_gc for rank in c.involved}
-        blind_spot = (
-            "a loss has just been seen, and is not yet confirmed" if candidates else self._blind_spot(stats)
-        )
+        blind_spot = rules.doubt or self._blind_spot(stats)
         return replace(doubts, findings=findings, lost_fraction=lost_fraction, blind_spot=blind_spot)
 
     def update_suspects(self) -> bool:
@@ -238,9 +236,8 @@ class StragglerDetector:
         self._wait_shares.add(part.segments, set(self.followed), window_ns)
         imbalance = self._wait_shares.imbalance(pipelines.stages, thresholds.LARGE_RATIO * least_share)
         self._majority.add(part, imbalance, bucket_ns(window_ns), least_share)
-        peers = PeerComparison(
-            part.timelines, self._expected_waits, self._fast_loaders or self._majority.norm
-        )
+        norm = self._fast_loaders or self._majority.norm
+        peers = PeerComparison(part.timelines, self._expected_waits, norm)
         for segment in part.segments:
             peers.compare(segment)
         # The first rank of each stage represents it, so it should be one whose calls are all there.

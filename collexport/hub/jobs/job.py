@@ -83,7 +83,7 @@ class Job:
         self.new_findings: list[Finding] = []  # those that appeared in the latest tick
         self.webhook_problem: str | None = None
         self.recorder = Recorder(archive, info, self.run_id) if archive else None
-        self._start_analysis(now_ns)
+        self._start_analysis(now_ns, has_run=is_resumed)
         self._reply_cache = ReplyCache()
         self._due: list[TrackedRank] = []
 
@@ -228,12 +228,14 @@ class Job:
     def restart_analysis(self, error: Exception) -> None:
         """Reset the report too, or the last one would stay for as long as the error recurs."""
         self._log_error("the hub's analysis, which starts afresh", error)
-        self._start_analysis(self._ticked_ns)
+        self._start_analysis(self._ticked_ns, has_run=self.report.state != "starting")
 
-    def _start_analysis(self, now_ns: int) -> None:
+    def _start_analysis(self, now_ns: int, has_run: bool) -> None:
         self.downsampler = Downsampler(self.interval_ns, now_ns)
         record = self.recorder.write if self.recorder else lambda _: None
         self.analyzer = Analyzer(self.info, self.run_id, LostTimeHistory(), self.downsampler, record)
+        if has_run:  # No job returns to `starting`.
+            self.analyzer.state = "unknown"
         self._publish(Tick(now_ns, datetime.now(), reporting=0))
 
     def _publish(self, tick: Tick) -> None:

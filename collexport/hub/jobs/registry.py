@@ -18,7 +18,7 @@ from collexport.hub.jobs.restarts import (
     PreviousAttempt,
     previous_on_shared_hub,
 )
-from collexport.protocol.events import SECOND_NS, JobInfo, RankIdentity
+from collexport.protocol.events import JOINING_LAUNCH, SECOND_NS, JobInfo, RankIdentity
 from collexport.protocol.wire import Request
 from collexport.recording.recorder import Archive
 from collexport.report import Report
@@ -41,7 +41,7 @@ def assign_label(job: Job, others: Sequence[Job], old_label: str | None, now_ns:
             continue
         # A run that began while the hub was down may have connected first.
         was_quicker = old_label and not holder.is_resumed and now_ns - holder.began_ns < STARTUP_WAIT_NS
-        if not (holder.is_leaving or was_quicker):
+        if not (holder.is_leaving or was_quicker or holder.info.launch.startswith(JOINING_LAUNCH)):
             job.label = _unique_label(job.report)
             return
         holder.label, holder.is_superseded = _unique_label(holder.report), holder.is_leaving
@@ -135,9 +135,9 @@ class Jobs:
         runs = (job for job in reversed(self.all) if rank in job.ranks)
         return next((job for job in runs if job.ranks[rank].source.member == member), None)
 
-    def note_closed(self, connection: object, now_ns: int) -> None:
+    def note_closed(self, connection: object, now_ns: int, got_sigterm: bool = False) -> None:
         for job in self.all:
-            job.note_closed(connection, now_ns)
+            job.note_closed(connection, now_ns, got_sigterm)
 
     def note_refused(self, connection: object, reason: str) -> None:
         """Forget the connection: the rank will close it, and that does not mean that it has died."""

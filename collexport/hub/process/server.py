@@ -48,9 +48,9 @@ def run(
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         await by_port[scope["server"][1]](scope, receive, send)
 
-    def on_closed(client: object) -> None:
+    def on_closed(client: object, got_sigterm: bool) -> None:
         if not servers[0].should_exit:
-            jobs.note_closed(client, time.monotonic_ns())
+            jobs.note_closed(client, time.monotonic_ns(), got_sigterm)
 
     config = uvicorn.Config(
         dispatch,

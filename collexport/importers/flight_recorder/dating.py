@@ -1,8 +1,9 @@
 """Decides from the dumps' times which belong together, and whether the job stood still as they were taken."""
 
 from collections.abc import Mapping
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
+from collexport.analysis.failures.thresholds import LONGER_FACTOR, MIN_WAIT_NS
 from collexport.importers.flight_recorder.calls import FILE_CLOCK_TICK_NS, RankDump
 from collexport.importers.flight_recorder.dump import WORLD
 from collexport.protocol.events import SECOND_NS, SYNCHRONISING
@@ -35,12 +36,16 @@ def of_newest_run(dumps: _Dumps) -> dict[int, RankDump]:
 
 
 def stood_still(dumps: _Dumps, hang_after_ns: int) -> set[int]:
-    """Returns the ranks that had been where their dumps show them for the hang limit, or for a timeout."""
+    """Returns the ranks that had been where their dumps show them for unusually long, or for a timeout."""
     ranks = set()
     for rank, own in dumps.items():
         waiting = takewhile(lambda call: call.row.end_ns is None, reversed(own.calls))
         since_ns = min((call.row.start_ns for call in waiting), default=own.last_call_ns)
-        limit_ns = min(hang_after_ns, own.timeout_ns or hang_after_ns)
+        starts_ns = [call.row.start_ns for call in own.calls if call.row.start_ns <= since_ns]
+        usual_ns = max((later - earlier for earlier, later in pairwise(starts_ns)), default=hang_after_ns)
+        limit_ns = min(
+            hang_after_ns, own.timeout_ns or hang_after_ns, max(MIN_WAIT_NS, LONGER_FACTOR * usual_ns)
+        )
         if not _is_dated(own) or own.written_ns + FILE_CLOCK_TICK_NS - since_ns >= limit_ns:
             ranks.add(rank)
     return ranks

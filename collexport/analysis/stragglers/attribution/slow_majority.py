@@ -21,6 +21,14 @@ class SlowMajority:
         self.imbalance: Imbalance | None = None
         self._restart(None, 0)
 
+    def _restart(self, pair: tuple[int, int] | None, now_ns: int) -> None:
+        self.diagnosis = Diagnosis("unknown")
+        self.norm: Collection[int] = ()  # the ranks that show how long the work should take
+        self._pair, self._since_ns = pair, now_ns  # a slow rank and a fast one
+        self._profiles = Profile(), Profile()
+        self._more_paused_ns = self._lead_ns = 0
+        self._leads: deque[float] = deque(maxlen=KEPT_LEADS)
+
     @property
     def sampled(self) -> Sequence[int]:
         return self._pair if self._pair and self.diagnosis.cause == "unknown" else ()
@@ -49,14 +57,6 @@ class SlowMajority:
                 self._profiles[0].add(own)
                 self._profiles[1].add(usual)
                 self._more_paused_ns += slow.paused_ns - fast.paused_ns
-
-    def _restart(self, pair: tuple[int, int] | None, now_ns: int) -> None:
-        self.diagnosis = Diagnosis("unknown")
-        self.norm: Collection[int] = ()  # the ranks that show how long the work should take
-        self._pair, self._since_ns = pair, now_ns  # a slow rank and a fast one
-        self._profiles = Profile(), Profile()
-        self._more_paused_ns = self._lead_ns = 0
-        self._leads: deque[float] = deque(maxlen=KEPT_LEADS)
 
     def _is_proved(self) -> bool:
         """Some rank has always been the fastest of late. Only a lead that stays as it is can be no chance."""

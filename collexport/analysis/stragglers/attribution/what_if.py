@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Sequence
 from enum import Enum, auto
 from statistics import median
 
-from collexport.analysis.recent import Recent
+from collexport.analysis import bounded
 from collexport.analysis.stragglers.graph.critical_path import FinalizedPath
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
 from collexport.analysis.stragglers.graph.segment import Dependency, Segment
@@ -43,7 +43,7 @@ class ContentionModel:
 
     def __init__(self, fixed: Collection[int]) -> None:
         self._fixed = fixed
-        self._latest = Recent[Hashable, deque[int]]()
+        self._latest = OrderedDict[Hashable, deque[int]]()
 
     def transfers_ns(self, part: FinalizedPath) -> dict[RankCall | Collective, int]:
         samples = {rank: line.samples for rank, line in part.timelines.items()} if self._fixed else {}
@@ -82,7 +82,7 @@ class ContentionModel:
         call = source.last_arrival if isinstance(source, Collective) else source
         start = call.start
         key = (rank, call.group.key, start.operation, start.peer, start.nbytes.bit_length())
-        self._latest[key] = latest = self._latest.get(key) or deque(maxlen=KEPT_TRANSFERS)
+        bounded.put(self._latest, key, latest := self._latest.get(key) or deque(maxlen=KEPT_TRANSFERS))
         latest.append(dependency.transfer_ns)
         return sorted(latest)
 

@@ -61,6 +61,7 @@ class StragglerRules:
     def __init__(self, job: WindowStats, active: Collection[FindingKey]) -> None:
         self._job = job
         self._active = active
+        self.doubt = ""  # after `candidates`, why the job is not healthy even if none becomes a finding
 
     def candidates(self) -> list[Candidate]:
         """Only observed delays make a candidate, but its cost includes the time that dropped events hid."""
@@ -78,6 +79,7 @@ class StragglerRules:
         # Transfers need cores and the GIL too, so a rank that lacks them slows those of all.
         if not any(c.diagnosis.cause in CONTENTION and self._explains_transfers(c) for c in found):
             found += self._slow_transfer()
+        self.doubt = "a loss has just been seen, and is not yet confirmed" if found else self.doubt
         return [each.scaled(1 / job.seen_share(each.window)) for each in found]
 
     def lost_fraction(self, candidates: Sequence[Candidate]) -> float:
@@ -181,6 +183,9 @@ class StragglerRules:
         at_stake_ns = lost_ns if is_stage else min(excess_ns, max(lost_ns, equal_ns or 0))
         balanced_ns = job.gain_ns(Scenario.BALANCED_STAGES, own_ns, window) if is_stage else None
         if balanced_ns is not None and diagnosis.cause in ("compute", "unknown"):
+            is_open = diagnosis.cause == "unknown" and not window.is_whole_job
+            if is_open and lost_ns > window.min_lost_fraction * window.observed_ns:
+                self.doubt = "one pipeline stage is slower than the others, and it is not yet known why"
             # This may be just the stage's share of the model, which can only be moved to other stages.
             # The whole loss shows that it is no chance, so that gain need only be a large enough fraction.
             early = max(1, MIN_SPAN * window.length_ns / window.observed_ns)

@@ -31,9 +31,8 @@ def is_significant(
     if is_sole and (is_active or not peers or (own.is_regular and is_unlikely)):
         return True
     log_chance = _log_chance(count, [min(count, count_of(peer.inside)) for peer in peers])
-    return log_chance < math.log(
-        thresholds.SOLE_MAX_CHANCE if is_sole or is_active else thresholds.MAX_CHANCE
-    )
+    most = thresholds.SOLE_MAX_CHANCE if is_sole or is_active else thresholds.MAX_CHANCE
+    return log_chance < math.log(most)
 
 
 def _may_be(bucket: DelayBucket, cause: Cause) -> bool:

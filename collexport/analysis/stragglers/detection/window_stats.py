@@ -86,9 +86,8 @@ class WindowStats:
 
     def seen_share(self, window: Window) -> float:
         """Returns the share of the window that no dropped events hid. We take the rest to be like it."""
-        return max(
-            thresholds.MIN_SEEN_SHARE, 1 - self.history.missed_ns(window.since_ns) / window.observed_ns
-        )
+        missed_ns = self.history.missed_ns(window.since_ns)
+        return max(thresholds.MIN_SEEN_SHARE, 1 - missed_ns / window.observed_ns)
 
     def jitter_ns(self, window: Window, ranks: Collection[int] = ()) -> float:
         """Returns the loss that the Linux scheduler explains, or 0 if these ranks lack cores unusually."""
@@ -97,11 +96,8 @@ class WindowStats:
         native = self._starved_shares(window.since_ns, native=True) if ranks else {}
         # A thread sleeps while it is its OpenMP helpers that wait.
         usual_native = _median_of_others(native, ranks) + usual if native.keys() - ranks else math.inf
-        is_worse = any(
-            shares.get(rank, 0) > thresholds.STARVED_RATIO * usual
-            or native.get(rank, 0) > thresholds.STARVED_RATIO * usual_native
-            for rank in ranks
-        )
+        most, most_native = (thresholds.STARVED_RATIO * share for share in (usual, usual_native))
+        is_worse = any(shares.get(rank, 0) > most or native.get(rank, 0) > most_native for rank in ranks)
         return 0 if is_worse else usual * window.observed_ns
 
     def _delay_ns(self, ranks: Collection[int]) -> int:

@@ -1,8 +1,8 @@
 """Infers which of its calls a rank waited for between two segments, since many waits leave no WAIT event."""
 
-from collections import deque
+from collections import OrderedDict, deque
 
-from collexport.analysis.recent import Recent
+from collexport.analysis import bounded
 from collexport.analysis.stragglers.graph.matching import RankCall
 from collexport.analysis.stragglers.graph.segment import Segment
 from collexport.protocol import events
@@ -21,7 +21,7 @@ class AwaitedCalls:
     """Keeps the calls that one rank may still wait for. It must be given the rank's segments in order."""
 
     def __init__(self) -> None:
-        self.explicit_kinds = Recent[tuple[int, bool], bool]()  # the kinds of call that have had a WAIT
+        self.explicit_kinds = OrderedDict[tuple[int, bool], bool]()  # the kinds of call that have had a WAIT
         self._unwaited: deque[RankCall] = deque(maxlen=MAX_OPEN_CALLS)  # asynchronous, with no WAIT yet
         self._in_flight: list[RankCall] = []  # calls that never get a WAIT, and may still run
         self._on_side_streams: list[RankCall] = []  # the main stream's waits for these leave no event
@@ -43,7 +43,7 @@ class AwaitedCalls:
         if before.lead_ns is not None:
             awaited += self._side_stream_waits(before, segment)
         if before.ends_in_wait and _wait_kind(call) not in self.explicit_kinds:
-            self.explicit_kinds[_wait_kind(call)] = True
+            bounded.put(self.explicit_kinds, _wait_kind(call), True)
         if not call.start.flags & events.SIDE_STREAM:
             if before.ends_in_wait or call.start.flags & events.BLOCKING:
                 awaited.append(call)

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
+from collexport.analysis import bounded
 from collexport.analysis.inputs import BatchSummary
-from collexport.analysis.recent import Recent
 from collexport.analysis.stragglers.graph.critical_path import CriticalPath
 from collexport.analysis.stragglers.graph.expected_waits import ExpectedWaits
 from collexport.analysis.stragglers.graph.gc_pauses import GcRate
@@ -33,7 +33,7 @@ class RankIngest:
         self.timeline = path.timeline(first.source.rank)
         self._rank = first.source.rank
         self._dropped = self._uncertainty_ns = 0
-        self._groups = Recent[int, Group]()
+        self._groups = OrderedDict[int, Group]()
         self._follows_gap = False  # true if events were left out since the rank's latest segment
         self._first_ns, self._first_collections = first.until_ns, first.gc_collections[0]
         self._matcher = matcher
@@ -64,7 +64,7 @@ class RankIngest:
         if batch.device is not None:
             self.has_untimed_device = bool(batch.device.problem)
         for group in batch.groups:
-            self._groups[group.index_on_rank] = group._replace(label=self._label(group.label))
+            bounded.put(self._groups, group.index_on_rank, group._replace(label=self._label(group.label)))
 
         for event in batch.events(since=self._next_position):
             time_ns = event.time_ns + offset_ns

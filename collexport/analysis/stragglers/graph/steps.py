@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median_low
 
+from collexport.analysis import bounded
 from collexport.protocol.events import NO_BACKWARD, SECOND_NS
 
 STEPS_IN_WINDOW = 5
@@ -83,10 +84,7 @@ class StepCounter:
 
     def note(self, kind_id: int, nbytes: int, is_message: bool, backward: int, time_ns: int) -> None:
         key = (kind_id, nbytes.bit_length())  # sizes may vary a little from step to step
-        series = self._series.get(key) or self._series.setdefault(key, _Series())
-        self._series.move_to_end(key)
-        if len(self._series) > MAX_SERIES:
-            self._series.popitem(last=False)
+        bounded.put(self._series, key, series := self._series.get(key) or _Series(), MAX_SERIES)
         series.traffic += nbytes + 1
         series.times_ns.append(time_ns)
         self._latest_ns = time_ns

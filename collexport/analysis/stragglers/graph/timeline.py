@@ -1,11 +1,11 @@
 """Cuts a rank's time into segments of its own work, and links each to what the rank waited for before it."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Mapping
 from itertools import count
 from operator import attrgetter
 
-from collexport.analysis.recent import Recent
+from collexport.analysis import bounded
 from collexport.analysis.stragglers.graph.awaited_calls import BLOCKED_NS, AwaitedCalls
 from collexport.analysis.stragglers.graph.gc_pauses import GcPauses
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
@@ -38,7 +38,7 @@ class Timeline:
         self._arrival_of = arrival_of
         self._transfer_times = TransferTimes()
         self._awaited = AwaitedCalls()
-        self._kind_ids = Recent[Hashable, int]()
+        self._kind_ids = OrderedDict[Hashable, int]()
         self._new_kind_id = count().__next__
         self._program_hash = 0  # equal on ranks that make the same kinds of call in the same order
         self._position: Hashable = None  # where in the program the head ends
@@ -47,7 +47,7 @@ class Timeline:
         """Copies which calls get a WAIT from a rank with the same program. A few segments do not show it."""
         if other._program_hash == self._program_hash:
             for kind in other._awaited.explicit_kinds.keys() - self._awaited.explicit_kinds:
-                self._awaited.explicit_kinds[kind] = True
+                bounded.put(self._awaited.explicit_kinds, kind, True)
 
     def add(self, segment: Segment) -> None:
         """Queues a segment in the order of time. A device's events come a little later than the host's."""
@@ -179,7 +179,7 @@ class Timeline:
         """Numbers the kinds of call in the order of their first use, so that like programs agree."""
         key = (call.group.key, call.start.operation, call.start.peer)
         if key not in self._kind_ids:
-            self._kind_ids[key] = self._new_kind_id()
+            bounded.put(self._kind_ids, key, self._new_kind_id())
             self._program_hash = hash((self._program_hash, call.start.operation, len(call.group.ranks or ())))
         return self._kind_ids[key]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import median_high, median_low
 from typing import NamedTuple
 
+from collexport.analysis import bounded
 from collexport.analysis.stragglers.graph.matching import RankCall
 from collexport.protocol.events import SECOND_NS, Group, Operation
 
@@ -91,10 +92,8 @@ class TransferTimes:
     def _channel(self, call: RankCall, nbytes: int) -> _Channel:
         size = int(SIZES_PER_DOUBLING * math.log2(nbytes + 1))
         key = (call.group.key, call.start.peer, call.start.operation, size)
-        channel = self._channels.get(key) or self._channels.setdefault(key, _Channel(call.start_ns))
-        self._channels.move_to_end(key)
-        if len(self._channels) > MAX_CHANNELS:
-            self._channels.popitem(last=False)
+        channel = self._channels.get(key) or _Channel(call.start_ns)
+        bounded.put(self._channels, key, channel, MAX_CHANNELS)
         return channel
 
     def _is_link_slow(self, call: RankCall) -> bool:
