@@ -170,7 +170,7 @@ def test_an_analysis_that_keeps_failing_leaves_no_healthy_report_standing(jobs, 
     assert job.report.state == "healthy"
     monkeypatch.setattr(controller.Downsampler, "advance", lambda *_: 1 / 0)
     jobs.tick(job.last_seen_ns)
-    assert job.report.state == "starting"
+    assert job.report.state == "unknown"
 
 
 def test_one_jobs_broken_totals_do_not_spoil_the_scrape(jobs, client):

@@ -43,8 +43,7 @@ def recorded(job):
 
 
 def lose_rank_3(job):
-    for rank, apart_ns in [(3, 0), (0, 10**8), (1, 10**8), (2, 10**8)]:
-        job.note_closed(rank, job.last_seen_ns + apart_ns)
+    job.note_closed(3, job.last_seen_ns)
 
 
 def test_an_ended_job_takes_no_thread_descriptor_write_or_analysis(jobs, client, tmp_path, monkeypatch):
@@ -95,7 +94,7 @@ def successor_of(jobs):
 
 def test_the_next_hubs_show_a_failed_attempt_for_two_minutes(monkeypatch):
     lose_rank_3(failed := launch(first := Jobs(shared=False), "one"))
-    pass_time(first, failed, 1, 4)
+    pass_time(first, failed, 1, 6)
     launch(second := successor_of(first), "two", "finished")
     launch(third := successor_of(second), "three")
     client, label = TestClient(app.application(app.for_readers(third))), f"sim-{failed.run_id}"

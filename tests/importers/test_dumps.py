@@ -206,14 +206,14 @@ def test_dumps_without_a_hang_do_not_prove_a_job_healthy(save):
     assert (report["state"], report["summary"], report["findings"]) == ("unknown", NO_WAIT, [])
 
 
-def write_dump(folder, rank, calls, began, written=None, size=4, timeout=600, backend="nccl"):
-    """Writes a dump of a job with only the default group. Its calls are 10 ms apart. Times are in seconds."""
+def write_dump(folder, rank, calls, began, written=None, size=4, timeout=600, backend="nccl", gap=0.01):
+    """Writes a dump of a job with only the default group. Its calls are `gap` apart. Times are in seconds."""
     content = dump_of(0, calls)
     content["pg_status"] = {"0": content["pg_status"]["0"]}
     config = {"0": {"desc": "default_pg", "ranks": list(range(size))}}
     content["pg_config"] = config if backend == "nccl" else {}
     for entry in content["entries"]:
-        start_ns = 10**18 + int(began * 10**9) + entry["record_id"] * 10**7
+        start_ns = 10**18 + int(began * 10**9) + entry["record_id"] * int(gap * 10**9)
         name = entry["profiling_name"].replace("nccl", backend)
         entry.update(time_created_ns=start_ns, timeout_ms=timeout * 1000, profiling_name=name)
     (path := folder / f"comm_lib_trace_rank_{rank}").write_bytes(pickle.dumps(content))
@@ -259,10 +259,17 @@ def test_most_dumps_may_be_those_of_an_earlier_run(tmp_path):
     ids=["just now", "after the timeout", "after the hang limit", "with no usable date"],
 )
 def test_a_wait_is_a_hang_only_if_it_had_lasted(tmp_path, written, timeout, expected):
+    began = -25 * len(START)  # so that the wait begins at 0
     for rank in range(4):
-        write_dump(tmp_path, rank, START if rank == 2 else WAITING, 0, written, timeout=timeout)
+        write_dump(tmp_path, rank, START if rank == 2 else WAITING, began, written, timeout=timeout, gap=25)
     assert found(tmp_path) == expected
     assert ("COLLEXPORT_HANG_AFTER_SECONDS" in analyze(tmp_path)["summary"]) == (not expected)
+
+
+def test_a_short_wait_is_a_hang_if_the_jobs_calls_had_come_much_faster(tmp_path):
+    for rank in range(4):
+        write_dump(tmp_path, rank, START if rank == 2 else WAITING, 0, written=2)
+    assert found(tmp_path) == [("hang", [2])]
 
 
 @pytest.mark.parametrize("last", ["0 all_reduce 4", "0 all_reduce 4."])

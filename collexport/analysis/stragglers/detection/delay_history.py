@@ -49,7 +49,7 @@ class DelayBucket:
     other_ns: int = 0
     stage_ns: int = 0
     sole_ns: int = 0
-    # The largest delay in any one of its steps, when that was, and the delay in its latest step.
+    # The largest delay in any one of its steps, when the first such came, and the delay in its latest step.
     worst_step_ns: int = 0
     worst_at_ns: int = 0
     last_step_ns: int = 0
@@ -214,7 +214,7 @@ class DelayHistory:
         bucket = buckets[-1]
         bucket.last_ns, bucket.step = max(bucket.last_ns, end_ns), segment.step
         bucket.last_step_ns = delay_ns + (0 if is_new_step else bucket.last_step_ns)
-        if 2 * delay_ns > bucket.worst_step_ns:
+        if delay_ns > 2 * bucket.worst_step_ns:
             bucket.worst_at_ns = end_ns
         bucket.worst_step_ns = max(bucket.worst_step_ns, bucket.last_step_ns)
         return bucket

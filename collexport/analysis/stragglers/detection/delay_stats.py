@@ -64,14 +64,25 @@ class DelayComponent:
     def is_regular(self) -> bool:
         """Returns whether the latest delays are alike and evenly spaced, which unrelated ones are not."""
         latest = self.notable[-MIN_REPEATS:]
-        gaps = [later.worst_at_ns - earlier.worst_at_ns for (earlier, _), (later, _) in pairwise(latest)]
         sizes = [ns for bucket, amount in latest for ns in (amount, min(amount, bucket.worst_step_ns))]
-        ratio = thresholds.REGULAR_RATIO
-        return len(latest) == MIN_REPEATS and all(max(some) <= ratio * min(some) for some in (gaps, sizes))
+        return _are_alike(sizes) and self._are_evenly_spaced(MIN_REPEATS, thresholds.REGULAR_RATIO)
+
+    @property
+    def is_steady(self) -> bool:
+        """Returns whether the latest steps have all had about the same delay."""
+        (first, _), *later = latest = self.notable[-MIN_REPEATS:]
+        sizes = [min(ns, bucket.worst_step_ns) for bucket, ns in latest]
+        every_step_ns = (later[-1][0].step - first.step) * sizes[0]
+        return _are_alike(sizes) and _are_alike([every_step_ns, sum(ns for _, ns in later)])
+
+    def _are_evenly_spaced(self, count: int, ratio: float) -> bool:
+        gaps = [b.worst_at_ns - a.worst_at_ns for (a, _), (b, _) in pairwise(self.notable[-count:])]
+        return len(gaps) == count - 1 and max(gaps) <= ratio * min(gaps)
 
     def has_lasted(self, names_ranks: bool) -> bool:
-        """A pause is direct evidence, and a regular delay is no one-off. Others need more proof."""
-        buckets, is_direct = [bucket for bucket, _ in self.notable], self.is_gc or self.is_regular
+        """A pause is direct evidence, and regular delays are no one-offs. Others need more proof."""
+        buckets = [bucket for bucket, _ in self.notable]
+        is_direct = self.is_gc or self.is_regular or self._are_evenly_spaced(MIN_REPEATS + 1, OUTLIER_RATIO)
         repeats = len(buckets) - (0 if is_direct else max(0, sum(b.is_warm_up for b in buckets) - 1))
         lasting_ns = thresholds.LASTING_SPAN * self._window.length_ns / (1 + self.is_gc)
         has_repeated = repeats >= MIN_REPEATS + (names_ranks and not is_direct)
@@ -150,6 +161,10 @@ class DelayStats:
         """Returns whether the loss is regular and large, so that its steps are proof enough."""
         large_ns = thresholds.LARGE_RATIO * self.window.min_lost_fraction * self.window.observed_ns
         return lost_ns > large_ns and self.part(is_gc).is_regular and self.part(is_gc).is_ongoing
+
+
+def _are_alike(sizes: Sequence[int]) -> bool:
+    return bool(sizes) and max(sizes) <= thresholds.REGULAR_RATIO * min(sizes)
 
 
 def pooled(histories: Iterable[Sequence[DelayBucket]], window: Window) -> DelayStats:

@@ -26,9 +26,8 @@ def is_significant(
     count = own.repeated_ns / size_ns
     is_sole = round(sum(count_of(peer.remembered) for peer in peers)) == 0
     # Among few ranks, chance often gives a few regular delays to one, but seldom in successive steps.
-    steps = [bucket.step for bucket, _ in own.notable]
-    is_unlikely = len(steps) + len(peers) >= 2 * MIN_REPEATS or steps[-1] - steps[-MIN_REPEATS] < MIN_REPEATS
-    if is_sole and (is_active or not peers or (own.is_regular and is_unlikely)):
+    is_unlikely = own.is_steady or (own.is_regular and len(own.notable) + len(peers) >= 2 * MIN_REPEATS)
+    if is_sole and (is_active or not peers or is_unlikely):
         return True
     log_chance = _log_chance(count, [min(count, count_of(peer.inside)) for peer in peers])
     most = thresholds.SOLE_MAX_CHANCE if is_sole or is_active else thresholds.MAX_CHANCE
