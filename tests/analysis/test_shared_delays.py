@@ -80,6 +80,11 @@ def test_ranks_that_are_equally_noisy_are_not_named(fault, size):
         assert named(Watched(ddp(fault, 90, scale=10), size, seed=seed)) == set()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_ranks_that_happen_to_stumble_in_the_same_steps_are_not_named_together(seed):
+    assert named(Watched(ddp(stumbles(0.8, 0.15), 25, scale=10), 16, seed=seed)) == set()
+
+
 def test_a_straggler_is_named_soon_beside_a_peer_with_a_few_delays_of_another_cause():
     def hiccups(rank, step):
         spends("cpu_starved", 1.8 * (step in (7, 10)), 0)(rank, step)

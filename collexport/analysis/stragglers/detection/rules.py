@@ -114,7 +114,8 @@ class StragglerRules:
         # Only the component that costs more is judged, since noise in the other would hide it.
         cause, is_active = found.diagnosis.cause, self._active_cause("straggler", found.ranks) is not None
         own, *parts = (each.part(cause == "gc") for each in (stats, *peers))
-        return found if found.ranks in job.diagnoses or is_significant(own, cause, parts, is_active) else None
+        is_proved = found.ranks in job.diagnoses or is_significant(own, len(group), cause, parts, is_active)
+        return found if is_proved else None
 
     def _is_shadowed(self, group: list[DelayOrigin], worst_ns: int) -> bool:
         """Returns whether the group is late mostly while the job waits for a much slower one anyway."""

@@ -11,17 +11,21 @@ from collexport.report import Cause
 
 
 def is_significant(
-    own: DelayComponent, cause: Cause, peers: Sequence[DelayComponent], is_active: bool
+    own: DelayComponent, members: int, cause: Cause, peers: Sequence[DelayComponent], is_active: bool
 ) -> bool:
-    """Counts the origin's delays, and those of each peer that are like them in size and cause."""
+    """Counts the delays of a group of origins, and those of each peer that are like them in size and cause."""
     capped = own.capped
     size_ns = sum(ns * min(ns, bucket.worst_step_ns) for bucket, ns in capped) / max(1, own.repeated_ns)
     if not size_ns:
         return False
 
     def count_of(amounts: Iterable[tuple[DelayBucket, int]]) -> float:
-        sizes = ((ns, min(ns, b.worst_step_ns)) for b, ns in amounts if own.is_gc or _may_be(b, cause))
-        return sum(ns / one_ns * min(one_ns / size_ns, size_ns / one_ns) ** 2 for ns, one_ns in sizes)
+        total = 0.0
+        for bucket, ns in (pair for pair in amounts if own.is_gc or _may_be(pair[0], cause)):
+            # A delay that is shared, as the group's own are, is larger than any one rank's part in it.
+            one_ns = size_ns if members > 1 and bucket.tied_ns else min(ns, bucket.worst_step_ns)
+            total += ns / one_ns * min(one_ns / size_ns, size_ns / one_ns) ** 2
+        return total
 
     count = own.repeated_ns / size_ns
     is_sole = round(sum(count_of(peer.remembered) for peer in peers)) == 0
@@ -29,7 +33,9 @@ def is_significant(
     is_unlikely = own.is_steady or (own.is_regular and len(own.notable) + len(peers) >= 2 * MIN_REPEATS)
     if is_sole and (is_active or not peers or is_unlikely):
         return True
-    log_chance = _log_chance(count, [min(count, count_of(peer.inside)) for peer in peers])
+    log_chance = _log_chance(
+        [count / members] * members, [min(count, count_of(peer.inside)) for peer in peers]
+    )
     most = thresholds.SOLE_MAX_CHANCE if is_sole or is_active else thresholds.MAX_CHANCE
     return log_chance < math.log(most)
 
@@ -39,10 +45,10 @@ def _may_be(bucket: DelayBucket, cause: Cause) -> bool:
     return shares is None or cause == "unknown" or shares.get(cause, 0) > thresholds.MAX_RIVAL_SHARE
 
 
-def _log_chance(count: float, peers: list[float]) -> float:
+def _log_chance(own: list[float], peers: list[float]) -> float:
     # There may be several stragglers, so those that are nearly as bad are tested together.
-    suspects = [count, *(peer for peer in peers if 2 * peer >= count)]
-    size, total = len(peers) + 1, count + sum(peers)
+    suspects = [*own, *(peer for peer in peers if 2 * peer >= own[0])]
+    size, total = len(own) + len(peers), sum(own) + sum(peers)
     share, fair_share = min(sum(suspects) / total, 1 - 1e-9), len(suspects) / size
     if share <= fair_share:
         return 0
