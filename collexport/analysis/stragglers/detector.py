@@ -307,7 +307,8 @@ class StragglerDetector:
                 return "stragglers cannot be seen, as the calls on GPUs are not timed there"
             return "no straggler was seen, but most of the ranks' calls cannot be compared with each other"
         if slow := stats.loaders.ranks:
-            return f"{rank_list(slow)} keep waiting for their loaders' workers, so curing just one would gain nothing"
+            waiting = f"{rank_list(slow)} keep waiting for their loaders' workers"
+            return f"{waiting}, so curing just one would gain nothing"
         transfers, lost_ns = stats.transfers
         if transfers.is_reportable(False, lost_ns / thresholds.LARGE_RATIO, 0, is_active=False):
             return (

@@ -13,7 +13,7 @@ from collexport.report import Cause
 def is_significant(
     own: DelayComponent, members: int, cause: Cause, peers: Sequence[DelayComponent], is_active: bool
 ) -> bool:
-    """Counts the delays of a group of origins, and those of each peer that are like them in size and cause."""
+    """Counts the delays of a group of origins, and each peer's that are like them in size and cause."""
     capped = own.capped
     size_ns = sum(ns * min(ns, bucket.worst_step_ns) for bucket, ns in capped) / max(1, own.repeated_ns)
     if not size_ns:
