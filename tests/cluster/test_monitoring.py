@@ -106,7 +106,8 @@ def test_a_firewall_before_the_hub_gives_one_warning_and_no_harm(cluster, launch
     job = launch(STEPS, on=[a, b, b], master="10.7.0.100")
     job.wait_for_log("Open TCP port")
     report = job.wait_for_status(lambda report: report["state"] == "unknown")
-    assert (report["summary"], report["findings"]) == ("only 1 of 3 ranks report", [])
+    assert report["summary"] == "only 1 of 3 ranks report: nothing comes from ranks 1, 2"
+    assert report["findings"] == []
     assert [own["state"] for own in job.finish()[1:]] == ["unknown"] * 2
     (warning,) = job.said()
     assert re.search(r"hub at http://10.7.0.100:(\d+) .* Open TCP port \1 on 10.7.0.100", warning)

@@ -44,7 +44,8 @@ class WaitShares:
             since_ns, self._ended_ns[segment.rank] = self._ended_ns.get(segment.rank), segment.end_ns
             if since_ns is not None and not segment.follows_gap and segment.rank in followed:
                 waited_ns = segment.begin_ns - since_ns
-                waited_ns -= self._expected_waits.total_ns(since_ns, segment.begin_ns)
+                # An expected delay may come long before the wait that it causes, so it counts wherever it is.
+                waited_ns -= self._expected_waits.total_ns(since_ns, segment.end_ns)
                 so_far_ns, seen_ns, longest_ns = totals.get(segment.rank, (0, 0, 0))
                 seen_ns += segment.end_ns - since_ns
                 totals[segment.rank] = _Totals(so_far_ns + waited_ns, seen_ns, max(longest_ns, waited_ns))
@@ -59,7 +60,7 @@ class WaitShares:
             for rank, own_totals in by_rank.items():
                 waited, seen, longest = zip(*own_totals, strict=True)
                 by_stage[stages.get(rank)].append(
-                    (sum(waited) / max(1, sum(seen)), max(longest) / max(1, sum(seen)), rank)
+                    (max(0, sum(waited)) / max(1, sum(seen)), max(longest) / max(1, sum(seen)), rank)
                 )
             for shares in map(sorted, by_stage.values()):
                 (least, least_longest, _), (most, longest, _) = shares[0], shares[-1]

@@ -128,10 +128,10 @@ class DelayStats:
         for bucket, amount_ns in reversed(part.capped):
             lost_ns += amount_ns
             if id(bucket) in notable:
-                quiet_ns += max(0, later.first_ns - bucket.last_ns) if later else 0
+                quiet_ns += max(0, later.worst_at_ns - bucket.last_ns) if later else 0
                 last, later, count = last or bucket, bucket, count + 1
                 if count >= MIN_REPEATS:  # each delay has a quiet time that goes with it, also the last
-                    span_ns = max(finalized_ns, last.last_ns + quiet_ns // (count - 1)) - bucket.first_ns
+                    span_ns = max(finalized_ns, last.last_ns + quiet_ns // (count - 1)) - bucket.worst_at_ns
                     windows.append((lost_ns**2 / span_ns, bucket.first_ns, span_ns))
         if not windows:
             return self
