@@ -141,12 +141,12 @@ class DelayStats:
 
     def after(self, span_ns: int) -> "DelayStats":
         """Returns the stats without the window's first `span_ns`, unless that leaves under a third."""
-        window = self.window
-        end_ns = window.since_ns + window.observed_ns
-        since_ns = next((b.first_ns for b in self.buckets if b.first_ns > window.since_ns + span_ns), end_ns)
-        if 3 * (end_ns - since_ns) < window.observed_ns:
+        window, began_ns = self.window, self.buckets[0].worst_at_ns
+        first = next((b for b in self.buckets if b.worst_at_ns > began_ns + span_ns), self.buckets[0])
+        observed_ns = window.observed_ns - (first.worst_at_ns - began_ns)
+        if 3 * observed_ns < window.observed_ns:
             return self
-        return DelayStats(self.history, replace(window, since_ns=since_ns, observed_ns=end_ns - since_ns))
+        return DelayStats(self.history, replace(window, since_ns=first.first_ns, observed_ns=observed_ns))
 
     def is_reportable(
         self, is_gc: bool, lost_ns: float, min_span: float, is_active: bool, names_ranks: bool = True

@@ -33,9 +33,8 @@ def is_significant(
     is_unlikely = own.is_steady or (own.is_regular and len(own.notable) + len(peers) >= 2 * MIN_REPEATS)
     if is_sole and (is_active or not peers or is_unlikely):
         return True
-    log_chance = _log_chance(
-        [count / members] * members, [min(count, count_of(peer.inside)) for peer in peers]
-    )
+    counts = [count] if is_sole else [count / members] * members  # chance can also make up a group
+    log_chance = _log_chance(counts, [min(count, count_of(peer.inside)) for peer in peers])
     most = thresholds.SOLE_MAX_CHANCE if is_sole or is_active else thresholds.MAX_CHANCE
     return log_chance < math.log(most)
 
