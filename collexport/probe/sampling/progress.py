@@ -16,7 +16,7 @@ from collexport.protocol.events import COMPUTING_SHARE, SECOND_NS
 TRANSFER_BYTES_PER_SECOND = 2**20
 
 
-class _Reading(NamedTuple):
+class _Usage(NamedTuple):
     time_ns: int
     frames: Sequence[str]
     thread: SchedulerStats
@@ -29,7 +29,7 @@ class ProgressMeter:
     """Work is I/O or CPU time outside polling loops, helpers' included, or the rounds of a bounded loop."""
 
     def __init__(self) -> None:
-        self._previous: _Reading | None = None
+        self._previous: _Usage | None = None
 
     def reset(self) -> None:
         self._previous = None
@@ -51,7 +51,7 @@ class ProgressMeter:
         cpu_ns = sum(map(thread_stats.process_cpu_ns, processes))
         cpu_ns += int((ended.ru_utime + ended.ru_stime) * SECOND_NS)
         io_bytes = sum(map(thread_stats.process_io_bytes, processes))
-        now = _Reading(time.monotonic_ns(), frames, thread, cpu_ns, idle_ns, io_bytes)
+        now = _Usage(time.monotonic_ns(), frames, thread, cpu_ns, idle_ns, io_bytes)
         then, self._previous = self._previous, now
         if then is None:
             return False
