@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from collexport.analysis.stragglers.thresholds import HYSTERESIS
+from collexport.analysis.thresholds import HYSTERESIS
 from collexport.report import ENDED_STATES, Finding, State
 
 

@@ -14,10 +14,10 @@ from collexport.analysis.failures.mismatches import MismatchDetector
 from collexport.analysis.failures.rank_exits import RankExit
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
 from collexport.analysis.failures.standstills import Standstill, find_stuck_join
-from collexport.analysis.failures.thresholds import AFTERMATH_NS
 from collexport.analysis.failures.wait_limits import WaitLimits
 from collexport.analysis.inputs import MismatchCandidate
 from collexport.analysis.rank_names import agree, rank_list
+from collexport.analysis.thresholds import AFTERMATH_NS
 from collexport.protocol.events import CAPTURE_STAGE, SECOND_NS, Batch, Event, Group, JobInfo, metadata_from
 from collexport.report import Finding, State, moment_of, timestamp
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from collexport.analysis.failures.mismatches import MismatchDetector
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
-from collexport.analysis.failures.thresholds import MAX_PLACES
 from collexport.analysis.rank_names import MAX_VALUES, agree, rank_list, ranks_by_value, who
+from collexport.analysis.thresholds import MAX_PLACES
 from collexport.protocol.events import NEW_GROUP_KEY, SECOND_NS, HandledError
 from collexport.report import Cause, Finding, Kind
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
-from collexport.analysis.failures.thresholds import (
+from collexport.analysis.failures.wait_limits import WaitLimits
+from collexport.analysis.thresholds import (
     BUSY_FACTOR,
     MAX_BATCH_AGE_NS,
     MIN_WAIT_NS,
     STACK_GRACE_NS,
     TIMED_OUT_SHARE,
 )
-from collexport.analysis.failures.wait_limits import WaitLimits
 from collexport.protocol.events import (
     COMPUTING_SHARE,
     DEVICE,

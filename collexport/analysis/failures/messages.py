@@ -9,8 +9,8 @@ from collexport.analysis.failures.mismatches import Mismatch
 from collexport.analysis.failures.rank_exits import RankExit
 from collexport.analysis.failures.rank_state import IssuedCall
 from collexport.analysis.failures.standstills import Standstill, StuckJoin
-from collexport.analysis.failures.thresholds import MAX_PLACES, MIN_WAIT_NS
 from collexport.analysis.rank_names import agree, rank_list, ranks_by_value
+from collexport.analysis.thresholds import MAX_PLACES, MIN_WAIT_NS
 from collexport.protocol.events import REPLAY, SECOND_NS, Operation
 from collexport.report import Cause
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from collexport.analysis import bounded
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
-from collexport.analysis.failures.thresholds import MAX_BATCH_AGE_NS, MAX_PLACES, MAX_WAITING_CALLS
+from collexport.analysis.thresholds import MAX_BATCH_AGE_NS, MAX_PLACES, MAX_WAITING_CALLS
 from collexport.protocol.events import CallMetadata, HandledError, Operation
 
 COMPARED = attrgetter("device_type", "dtypes", "reduce_op", "root", "shapes", "ranks")

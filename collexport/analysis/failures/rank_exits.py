@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from collexport.analysis.failures.rank_state import RankState
-from collexport.analysis.failures.thresholds import EXIT_GRACE_NS, EXIT_TIE_NS
+from collexport.analysis.thresholds import EXIT_GRACE_NS, EXIT_TIE_NS
 from collexport.protocol.events import STOP_SIGNALS, ExitInfo
 
 

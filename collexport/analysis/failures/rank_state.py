@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from collexport.analysis import bounded
-from collexport.analysis.failures.thresholds import (
+from collexport.analysis.failures.wait_limits import EndedWait
+from collexport.analysis.rank_names import rank_list
+from collexport.analysis.thresholds import (
     KEPT_STACKS,
     MAX_CHANNELS,
     MAX_OPEN_CALLS,
@@ -14,8 +16,6 @@ from collexport.analysis.failures.thresholds import (
     MAX_UNDESCRIBED_CALLS,
     MIN_WAIT_NS,
 )
-from collexport.analysis.failures.wait_limits import EndedWait
-from collexport.analysis.rank_names import rank_list
 from collexport.protocol import events
 from collexport.protocol.events import (
     Batch,

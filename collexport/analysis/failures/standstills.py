@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from collexport.analysis.failures.hangs import is_busy
 from collexport.analysis.failures.rank_state import RankState
-from collexport.analysis.failures.thresholds import BUSY_FACTOR, MIN_STANDSTILL_NS
 from collexport.analysis.failures.wait_limits import WaitLimits
+from collexport.analysis.thresholds import BUSY_FACTOR, MIN_STANDSTILL_NS
 from collexport.protocol.events import JobInfo
 from collexport.protocol.hang_limit import join_limit_ns
 

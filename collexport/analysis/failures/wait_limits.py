@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from collexport.analysis import bounded
-from collexport.analysis.failures.thresholds import (
+from collexport.analysis.thresholds import (
     LONGER_FACTOR,
     MAX_BATCH_AGE_NS,
     MAX_PLACES,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from collexport.analysis import thresholds
 from collexport.analysis.inputs import SampledEvents
 from collexport.analysis.rank_names import agree, rank_list
-from collexport.analysis.stragglers import thresholds
 from collexport.analysis.stragglers.attribution.baseline import PeerComparison
 from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayAttribution
 from collexport.analysis.stragglers.attribution.pipeline_stages import MIN_PERIOD_NS, StageComparison

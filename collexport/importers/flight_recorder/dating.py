@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import pairwise, takewhile
 
-from collexport.analysis.failures.thresholds import LONGER_FACTOR, MIN_WAIT_NS
+from collexport.analysis.thresholds import LONGER_FACTOR, MIN_WAIT_NS
 from collexport.importers.flight_recorder.calls import FILE_CLOCK_TICK_NS, RankDump
 from collexport.importers.flight_recorder.dump import WORLD
 from collexport.protocol.events import SECOND_NS, SYNCHRONISING

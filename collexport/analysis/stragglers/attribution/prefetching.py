@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from collexport.analysis.stragglers.thresholds import MIN_REPEATS, REGULAR_RATIO
+from collexport.analysis.thresholds import MIN_REPEATS, REGULAR_RATIO
 from collexport.protocol.events import Batch
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from statistics import mean, median_high, stdev
 
-from collexport.analysis.stragglers import thresholds
+from collexport.analysis import thresholds
 from collexport.analysis.stragglers.attribution.root_cause import WASTE, Diagnosis, diagnose
 from collexport.analysis.stragglers.attribution.wait_shares import Imbalance
 from collexport.analysis.stragglers.graph.critical_path import FinalizedPath

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from collexport.analysis.stragglers.graph.expected_waits import ExpectedWaits
 from collexport.analysis.stragglers.graph.pipelines import Stage
 from collexport.analysis.stragglers.graph.segment import Segment
-from collexport.analysis.stragglers.thresholds import RECENT_SPAN
+from collexport.analysis.thresholds import RECENT_SPAN
 
 
 class Imbalance(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from collexport.analysis.stragglers.detection.messages import MessageContext, finding
 from collexport.analysis.stragglers.detection.rules import Candidate, FindingKey
-from collexport.analysis.stragglers.thresholds import CONFIRM_NS
+from collexport.analysis.thresholds import CONFIRM_NS
 from collexport.report import Finding
 
 

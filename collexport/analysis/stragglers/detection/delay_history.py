@@ -12,7 +12,7 @@ from collexport.analysis.stragglers.attribution.root_cause import Diagnosis, dia
 from collexport.analysis.stragglers.graph.segment import Segment
 from collexport.analysis.stragglers.graph.thread_samples import Profile
 from collexport.analysis.stragglers.graph.transfer_times import Slowdown
-from collexport.analysis.stragglers.thresholds import BUCKET_NS, LASTING_SPAN
+from collexport.analysis.thresholds import BUCKET_NS, LASTING_SPAN
 from collexport.protocol.events import Batch
 
 PACE_BUCKETS = 20

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
-from collexport.analysis.stragglers import thresholds
+from collexport.analysis import thresholds
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket
-from collexport.analysis.stragglers.thresholds import MIN_REPEATS, OUTLIER_RATIO
+from collexport.analysis.thresholds import MIN_REPEATS, OUTLIER_RATIO
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median_low
 
-from collexport.analysis.stragglers import thresholds
+from collexport.analysis import thresholds
 from collexport.analysis.stragglers.attribution.delays import DelayOrigin
 from collexport.analysis.stragglers.attribution.pipeline_stages import MIN_PERIOD_NS
 from collexport.analysis.stragglers.attribution.root_cause import CONTENTION, Diagnosis, diagnose
@@ -14,7 +14,7 @@ from collexport.analysis.stragglers.detection.delay_history import DelayBucket, 
 from collexport.analysis.stragglers.detection.delay_stats import DelayStats, Window
 from collexport.analysis.stragglers.detection.significance import is_significant
 from collexport.analysis.stragglers.detection.window_stats import WindowStats, ranks_of
-from collexport.analysis.stragglers.thresholds import HYSTERESIS, MIN_SPAN
+from collexport.analysis.thresholds import HYSTERESIS, MIN_SPAN
 from collexport.report import Cause, Kind
 
 FindingKey = tuple[Kind, tuple[int, ...], Cause]

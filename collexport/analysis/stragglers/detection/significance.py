@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from collexport.analysis.stragglers import thresholds
+from collexport.analysis import thresholds
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket
 from collexport.analysis.stragglers.detection.delay_stats import DelayComponent
-from collexport.analysis.stragglers.thresholds import MIN_REPEATS
+from collexport.analysis.thresholds import MIN_REPEATS
 from collexport.report import Cause
 
 

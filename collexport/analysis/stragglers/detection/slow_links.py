@@ -8,7 +8,7 @@ from typing import Any
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket
 from collexport.analysis.stragglers.detection.window_stats import WindowStats
 from collexport.analysis.stragglers.graph.transfer_times import Slowdown
-from collexport.analysis.stragglers.thresholds import LOAD_NS, LOAD_SLACK, MIN_INVOLVEMENT
+from collexport.analysis.thresholds import LOAD_NS, LOAD_SLACK, MIN_INVOLVEMENT
 from collexport.protocol.events import SECOND_NS
 
 

@@ -9,7 +9,7 @@ from collexport.analysis.stragglers.attribution.what_if import Scenario, Scenari
 from collexport.analysis.stragglers.detection import slow_links
 from collexport.analysis.stragglers.detection.delay_stats import Window
 from collexport.analysis.stragglers.detection.window_stats import WindowStats, ranks_of
-from collexport.analysis.stragglers.thresholds import MIN_INVOLVEMENT, RECENT_SPAN, SUSPICIOUS_SHARE
+from collexport.analysis.thresholds import MIN_INVOLVEMENT, RECENT_SPAN, SUSPICIOUS_SHARE
 
 MAX_SUSPECTS = 4
 # Of a group of tied ranks, this many are sampled.

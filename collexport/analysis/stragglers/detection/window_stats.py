@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from statistics import median
 
-from collexport.analysis.stragglers import thresholds
+from collexport.analysis import thresholds
 from collexport.analysis.stragglers.attribution.delays import DelayOrigin
 from collexport.analysis.stragglers.attribution.prefetching import QueueWaits
 from collexport.analysis.stragglers.attribution.root_cause import Diagnosis, diagnose
