@@ -7,6 +7,7 @@ from collexport import hooks
 from collexport.gc_schedule import PlannedGc, planned_gc
 from collexport.probe.lifecycle import disable, enable, on_finding, status
 from collexport.probe.same_node import same_node
+from collexport.probe.steps import step
 from collexport.probe.user_annotations import expect_wait, name_group
 from collexport.report import Finding, RankInfo, Report
 from collexport.version import __version__ as __version__
@@ -25,4 +26,5 @@ __all__ = [
     "planned_gc",
     "same_node",
     "status",
+    "step",
 ]

@@ -4,12 +4,11 @@ import gc
 import mmap
 import os
 import sys
-import weakref
 from contextlib import suppress
-from typing import Any
 
 from collexport.probe.integrations.import_hook import after_import
 from collexport.probe.sampling import gc_monitor
+from collexport.probe.steps import OptimizerSteps
 from collexport.protocol.events import PLANNED_GC_MAX_OBJECTS
 
 # A few cycles can hold large tensors. So a rank also collects off schedule if its memory has grown by this
@@ -31,9 +30,7 @@ class PlannedGc:
         self._steps = 0
         # Unfreezing is all or nothing, so a heap that the job has frozen itself is left to the job.
         self._freezes = gc.get_freeze_count() < FROZEN_BY_PYTHON
-        self._hooks: list[Any] = []
-        self._in_step = False
-        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers: OptimizerSteps | None = None
         self._is_suspended = False
         self._gpu_limits: dict[int, int] = {}  # in bytes, for each GPU that the job uses
 
@@ -54,8 +51,8 @@ class PlannedGc:
             return
         _current.clear()
         self._suspend()
-        for hook in self._hooks:
-            hook.remove()
+        if self._optimizers is not None:
+            self._optimizers.remove()
         if self._freezes:
             gc.unfreeze()
 
@@ -79,23 +76,8 @@ class PlannedGc:
                 gc.set_threshold(self._thresholds[0])
 
     def _watch_optimizers(self) -> None:
-        from collexport.probe.torch_patches import watch_optimizers
-
-        def before(*_: object) -> None:
-            self._in_step = True
-
-        def after(optimizer: object, *_: object) -> None:
-            # Wrappers and subclasses step inside their own step; and a job may have several optimizers,
-            # not even equally many on each rank. So a new step is one in which an optimizer comes again.
-            if self._in_step:
-                self._in_step = False
-                if optimizer in self._stepped or not self._stepped:
-                    self._stepped.clear()
-                    self._count_step()
-                self._stepped.add(optimizer)
-
         if self in _current:
-            self._hooks = watch_optimizers(before, after)
+            self._optimizers = OptimizerSteps(self._count_step)
 
     def _count_step(self) -> None:
         if self not in _current:

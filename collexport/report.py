@@ -3,14 +3,24 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime, timezone
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 SCHEMA_VERSION = 1
 
 State = Literal["starting", "healthy", "degraded", "hung", "failed", "stopped", "finished", "unknown"]
 ENDED_STATES = ("finished", "failed", "stopped")
-Kind = Literal["straggler", "rotating", "slow_transfer", "hang", "mismatch", "rank_lost", "network_config"]
-SLOW_KINDS = ("straggler", "rotating", "slow_transfer")
+Kind = Literal[
+    "straggler",
+    "rotating",
+    "slow_transfer",
+    "bottleneck",
+    "slowdown",
+    "hang",
+    "mismatch",
+    "rank_lost",
+    "network_config",
+]
+SLOW_KINDS = ("straggler", "rotating", "slow_transfer", "bottleneck", "slowdown")
 Cause = Literal[
     "gc",
     "data_loading",
@@ -22,6 +32,18 @@ Cause = Literal[
     "compute",
     "unknown",
 ]
+Share = Literal[
+    "compute",
+    "data_loading",
+    "communication",
+    "waiting",
+    "gc",
+    "checkpoint",
+    "compiling",
+    "blocked",
+    "unknown",
+]
+SHARES: tuple[Share, ...] = get_args(Share)
 
 
 def timestamp(moment: datetime) -> str:
@@ -66,6 +88,26 @@ class RankInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Steps:
+    """How long the job's steps take, and where that time goes."""
+
+    count: int
+    seconds: float  # the mean over the window
+    best_seconds: float  # the mean over the best steady period in which the steps had the same work
+    shares: dict[Share, float] = field(hash=False)  # of the wall time, averaged over the ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupTraffic:
+    """What one operation moves on the groups with one name."""
+
+    group: str
+    operation: str
+    bytes_per_step: float  # of one member
+    bus_bytes_per_second: float | None  # as in nccl-tests, and without the wait for the last member
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What is known about a job at one moment. The worst finding comes first."""
 
@@ -83,6 +125,23 @@ class Report:
     findings: tuple[Finding, ...] = ()
     ranks: tuple[RankInfo, ...] = ()
     notes: tuple[str, ...] = ()  # how earlier attempts ended, what the input lacks, and where to look further
+    steps: Steps | None = None
+    traffic: tuple[GroupTraffic, ...] = ()
+
+    def scalars(self) -> dict[str, float]:
+        """The numbers that are known, as a flat dictionary for `wandb.log` or TensorBoard."""
+        values: dict[str, float | None] = {
+            "lost_fraction": self.lost_fraction,
+            "findings": len(self.findings),
+        }
+        if steps := self.steps:
+            values |= {"steps": steps.count, "step_seconds": steps.seconds}
+            values["best_step_seconds"] = steps.best_seconds
+            values |= {f"shares/{name}": share for name, share in steps.shares.items()}
+        for each in self.traffic:
+            values[f"bytes_per_step/{each.group}/{each.operation}"] = each.bytes_per_step
+            values[f"bus_bytes_per_second/{each.group}/{each.operation}"] = each.bus_bytes_per_second
+        return {f"collexport/{name}": value for name, value in values.items() if value is not None}
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `GET /status` gives it: plain dicts, lists and values."""
@@ -99,8 +158,13 @@ def partial(report: Report, note: str) -> Report:
 
 def parse_report(data: Mapping[str, Any]) -> Report:
     """Reverse `Report.to_dict`. Unknown fields are ignored, since the schema may gain some."""
-    findings = [Finding(**_known(Finding, finding)) for finding in data["findings"]]
-    return Report(**_known(Report, {**data, "findings": findings, "ranks": parse_ranks(data["ranks"])}))
+    records = {
+        "findings": [Finding(**_known(Finding, finding)) for finding in data["findings"]],
+        "ranks": parse_ranks(data["ranks"]),
+        "steps": data.get("steps") and Steps(**_known(Steps, data["steps"])),
+        "traffic": [GroupTraffic(**_known(GroupTraffic, each)) for each in data.get("traffic", ())],
+    }
+    return Report(**_known(Report, {**data, **records}))
 
 
 def parse_ranks(rows: Iterable[Mapping[str, Any]]) -> list[RankInfo]:

@@ -27,6 +27,8 @@ from collexport.analysis.rank_metadata import Nodes, ProbeErrors
 from collexport.analysis.rank_names import who
 from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.state import Evidence, decide
+from collexport.analysis.steps.analysis import StepAnalysis
+from collexport.analysis.steps.detector import PaceVerdict
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.protocol.events import SECOND_NS, Batch, Device, JobInfo, RankIdentity
 from collexport.report import ENDED_STATES, Report, State, timestamp
@@ -60,6 +62,7 @@ class Analyzer:
         self._record = record
         self._counters = Counters()
         self._stragglers = StragglerDetector(job, self._counters.label)
+        self._steps = StepAnalysis(job, self._stragglers)
         self._failures = FailureDetector(job)
         self._nodes = Nodes()
         self._probe_errors = ProbeErrors()
@@ -67,6 +70,7 @@ class Analyzer:
         self._devices: dict[int, Device] = {}
         self._downsampling_note: str | None = None
         self._slow: StragglerVerdict | None = None
+        self._pace = PaceVerdict()
         self._absent = ""
         self._had_ended = False
 
@@ -120,6 +124,7 @@ class Analyzer:
         collectives = [] if tick.whole_until_ns is None else stragglers.advance(tick.whole_until_ns)
         now, window_ns = timestamp(tick.now), stragglers.window_ns
         failures = self._failures.verdict(tick.now_ns, now, window_ns, tick.silent, tick.exits_known)
+        self._steps.advance(collectives)
         report = self._report(tick, failures)
         if self._lost_time is not None and not self._had_ended:
             self._lost_time.add_delays(stragglers, collectives, tick.now_ns)
@@ -130,6 +135,7 @@ class Analyzer:
             report=report,
             collectives=collectives + stragglers.flush() if self._had_ended else collectives,
             counters=self._counters,
+            steps=self._steps,
             caused_delay_ns=stragglers.caused_delay_ns,
             waited_ns=stragglers.waited_ns(),
             probe_errors=self._probe_errors.total,
@@ -151,6 +157,7 @@ class Analyzer:
                 self._counters.add(batch, offset_ns)
                 self.received_until_ns[batch.source.rank] = batch.until_ns + offset_ns
                 self._stragglers.add(batch, offset_ns, uncertainty_ns)
+                self._steps.add(batch, offset_ns)
                 self._failures.add(batch, offset_ns)
                 self._probe_errors.add(batch)
                 if batch.device is not None:
@@ -196,10 +203,13 @@ class Analyzer:
         has_ended = failures.state in ENDED_STATES
         if self._slow is None or not (has_ended or (left_ns and tick.now_ns - left_ns < LEAVING_NS)):
             self._slow = self._stragglers.verdict(date_of)
+            self._pace = self._steps.verdict(self._slow, date_of)
             self._absent = self._describe_absent(tick)
 
         slow, network = self._slow, self._network.findings(now)
-        found = failures.findings + slow.findings
+        steps, traffic = self._steps.summary(has_ended)
+        slower = sorted(slow.findings + self._pace.findings, key=lambda finding: -finding.lost_fraction)
+        found = self._steps.with_steps((*failures.findings, *slower), slow.began_ns)
         findings = (*(rank_metadata.with_devices(finding, self._devices) for finding in found), *network)
         lost_fraction = max([slow.lost_fraction, *(finding.lost_fraction for finding in findings)])
         is_expected = failures.state == "healthy"
@@ -210,7 +220,7 @@ class Analyzer:
             stopped=None if failures.state is None or is_expected else (failures.state, failures.summary),
             missing=slow.missing or self._absent or ("" if is_expected else slow.idle),
             too_early="" if is_expected else slow.too_early,
-            blind_spot=failures.doubt or slow.blind_spot,
+            blind_spot=failures.doubt or slow.blind_spot or self._pace.doubt,
             expected_wait=failures.summary if is_expected else "",
         )
         state, summary = decide(evidence, self.state)
@@ -235,6 +245,8 @@ class Analyzer:
             findings=findings,
             ranks=tuple(ranks[rank].info for rank in sorted(ranks)),
             notes=(*self.notes, *filter(None, [self._downsampling_note]), *gaps),
+            steps=steps,
+            traffic=traffic,
         )
 
 

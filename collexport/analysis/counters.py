@@ -21,16 +21,22 @@ _NEW_GROUP = int(Operation.NEW_GROUP)
 
 
 @dataclass
-class Traffic:
-    """The calls of one operation on groups with one label, over all ranks."""
+class Durations:
+    """A histogram with the bounds `DURATION_BOUNDS_SECONDS`."""
 
-    nbytes: int = 0
     duration_ns: int = 0
     buckets: list[int] = field(default_factory=lambda: [0] * (len(DURATION_BOUNDS_SECONDS) + 1))
 
-    def add_duration(self, duration_ns: int) -> None:
-        self.duration_ns += duration_ns
-        self.buckets[bisect_left(DURATION_BOUNDS_SECONDS, duration_ns / SECOND_NS)] += 1
+    def add_duration(self, duration_ns: int, count: int = 1) -> None:
+        self.duration_ns += count * duration_ns
+        self.buckets[bisect_left(DURATION_BOUNDS_SECONDS, duration_ns / SECOND_NS)] += count
+
+
+@dataclass
+class Traffic(Durations):
+    """The calls of one operation on groups with one label, over all ranks."""
+
+    nbytes: int = 0
 
     def add(self, nbytes: int, duration_ns: int, buckets: list[int]) -> None:
         self.nbytes += nbytes

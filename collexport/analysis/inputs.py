@@ -18,7 +18,7 @@ class BatchSummary(Batch):
 
     length: int  # how many events the whole batch had
     places: Sequence[int]  # the indices of the remaining events in the whole batch
-    traffic: Sequence[Sequence[Any]]  # operation, group label, calls, and the fields of Traffic
+    traffic: Sequence[Sequence[Any]]  # operation, group label, calls, and the arguments of Traffic.add
     waited_ns: int
 
     @property

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sized
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -42,3 +42,9 @@ def who(ranks: Iterable[int], nodes: Iterable[str]) -> str:
     if not distinct:
         return rank_list(ranks)
     return f"{rank_list(ranks)} ({', '.join(distinct) if len(distinct) <= 2 else f'{len(distinct)} nodes'})"
+
+
+def spread(size: int) -> Iterator[int]:
+    """Yields the first rank, the middle one, the quarters and so on, which tend to be on different nodes."""
+    bits = max(1, (size - 1).bit_length())
+    return (int(f"{number:0{bits}b}"[::-1], 2) * size >> bits for number in range(2**bits))

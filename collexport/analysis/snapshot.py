@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 from collexport.analysis.counters import Counters
 from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.steps.analysis import StepAnalysis
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.report import Report
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The counters and the history are shared with the analyzer, since a large job's are costly to copy."""
+    """The counters, the steps and the history are shared with the analyzer, as they are costly to copy."""
 
     report: Report
     collectives: Sequence[Collective]  # those whose analysis has ended since the previous snapshot
     counters: Counters
+    steps: StepAnalysis
     caused_delay_ns: Mapping[tuple[int, str], int]  # by rank and cause
     waited_ns: Mapping[int, int]  # by rank
     probe_errors: int

@@ -104,8 +104,12 @@ MIN_SEEN_SHARE = 0.5
 # Sampling and what-ifs begin at this share of a loss that would be reported, so that they are ready in time.
 SUSPICIOUS_SHARE = 0.5
 
-# Cores and links.
+# Loaders, cores and links.
 
+# A loader is at its limit if its workers are busy for this share of the time, or if its rank finds the queue
+# empty with this share of the frequency of the rank that does so most.
+MAX_BUSY_SHARE = 0.9
+MIN_QUEUE_SHARE = 0.25
 # A rank that waits for a core this many times as much as the typical rank lacks cores by more than chance.
 STARVED_RATIO = 1.4
 # A node's load is taken over this long, and is the same if it has grown by less than this factor.
@@ -125,3 +129,20 @@ MIN_CAUSE_SHARE = 0.5
 MAX_RIVAL_SHARE = 0.3
 # A line with less of the excess than this is only one of many.
 MIN_LINE_SHARE = 0.25
+
+# What slows all ranks alike. These times do not scale with the window.
+
+# A step is a break if it takes this many times as long as most, and at most this share of the steps do.
+BREAK_RATIO = 2
+BREAK_SHARE = 0.1
+# A bottleneck must have lasted this long. A slowdown takes longer, since a bottleneck may explain it.
+BOTTLENECK_NS = 15 * SECOND_NS
+SLOWDOWN_NS = 18 * SECOND_NS
+# A loss must exceed what is worth reporting by this many standard errors.
+STANDARD_ERRORS = 2
+# A slowdown must be this many standard errors, since the best period of a long run was partly luck.
+SLOWDOWN_ERRORS = 5
+# It is measured against this many periods at least.
+MIN_BASELINE_PERIODS = 4
+# Steps do other work if their calls or inputs have changed by this share of the change in their time.
+WORK_SHARE = 1 / 3

@@ -1,18 +1,21 @@
 """Connects capture to the sender while monitoring is enabled and a default group exists."""
 
+import functools
 import os
 import socket
 from contextlib import suppress
 from time import monotonic_ns
 
 from collexport.network import launcher_env
-from collexport.probe import preflight, user_annotations
+from collexport.probe import preflight, torch_patches, user_annotations
 from collexport.probe.capture import install, work_tracking
 from collexport.probe.capture.call_metadata import MetadataCache
 from collexport.probe.capture.state import capture_state
 from collexport.probe.default_group import World, set_timing
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained, warn
+from collexport.probe.sampling.loaders import loaders
+from collexport.probe.steps import OptimizerSteps, step_log
 from collexport.probe.transport.batcher import Batcher
 from collexport.probe.transport.discovery import NoHub, choose_hub, job_info
 from collexport.probe.transport.sender import Sender
@@ -29,6 +32,15 @@ def _warn_of_unused(settings: Settings) -> None:
         warn("this job's COLLEXPORT_WEBHOOK is not used: a shared hub posts to its own. Set it there.")
     if settings.file_sd_dir:
         warn("this job's COLLEXPORT_FILE_SD_DIR is not used: let Prometheus scrape the shared hub.")
+
+
+@functools.cache
+def _watch_training() -> None:
+    """The optimizers' hooks are never removed, since another thread may be going through them."""
+    with contained("counting steps"):
+        OptimizerSteps(step_log.note_optimizer_step)
+    with contained("watching data loaders"):
+        torch_patches.watch_loader_workers(loaders.note_start)
 
 
 class Session:
@@ -50,6 +62,7 @@ class Session:
             is_node_given=settings.node is not None,
             network=network_id(),
             agent_pid=launcher_env.agent_pid(),
+            cores=os.cpu_count() or 0,
         )
         self.settings = settings
         set_timing(settings.timing)
@@ -60,6 +73,8 @@ class Session:
         self._batcher = Batcher(job, source, ring, world)
         self._batcher.timeline.install()
         sigterm.install()
+        _watch_training()
+        step_log.take()  # those of an earlier run
         has_problem = self.check_network(world.backends, is_ahead=world.is_connecting)
         hub = choose_hub(settings, world.store, world.rank, world.size)
         if world.is_connecting and (world.rank == 0 or settings.hub):

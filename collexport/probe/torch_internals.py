@@ -19,6 +19,9 @@ KERNEL_KEY = "BackendSelect"
 BELOW_KERNEL = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 META = _C.DispatchKey.Meta
 
+# This is `Module.__call__`. Its only variables are its arguments, which live for as long as it runs.
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+
 backward_pass: Callable[[], int] = _C._current_graph_task_id
 unbox_group: Callable[[Any], dist.ProcessGroup] = c10d.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work] = c10d.Work.unbox
@@ -93,6 +96,12 @@ def nccl2_stream(library: ctypes.CDLL, backend: Any) -> int | None:
         method.restype, method.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_bool)
     stream: int | None = method and method(address_of(backend), True)
     return stream
+
+
+def loader_tasks(iterator: Any) -> tuple[int, int]:
+    """Returns how many batches a DataLoader's workers have yet to make, and how many workers it has."""
+    queues = {iterator._worker_result_queue, iterator._data_queue}  # these differ with `pin_memory`
+    return iterator._tasks_outstanding - sum(queue.qsize() for queue in queues), iterator._num_workers
 
 
 def reduce_op_number(boxed: Any) -> int | None:

@@ -15,20 +15,40 @@ import torch
 import torch.distributed as dist
 
 from collexport.probe import torch_internals
+from collexport.probe.log import contained
 from collexport.probe.torch_internals import BELOW_KERNEL, META, c10d, untraced
 
 # If rank 0 cannot reach its own store, the job's failure comes this much later than without us.
 EARLY_STORE_SECONDS = 30
 
 
-def watch_optimizers(before: Callable[..., None], after: Callable[..., None]) -> list[Any]:
-    """Call these around every optimizer's step. Returns handles with `remove()`."""
+def watch_optimizers(before: Callable[[], None], after: Callable[[Any], None]) -> list[Any]:
+    """Call these around each optimizer's step, `after` with the optimizer. Returns removable handles."""
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+    @untraced
+    def after_step(optimizer: Any, *_: object) -> None:
+        with contained("counting steps"):
+            after(optimizer)
+
     return [
-        register_optimizer_step_pre_hook(untraced(before)),
-        register_optimizer_step_post_hook(untraced(after)),
+        register_optimizer_step_pre_hook(untraced(lambda *_: before())),
+        register_optimizer_step_post_hook(after_step),
     ]
+
+
+def watch_loader_workers(started: Callable[[object], None]) -> None:
+    """Call back with the iterator of a DataLoader, or of one like it, that has started its workers."""
+    from torch.utils.data._utils import signal_handling
+
+    register = vars(signal_handling)["_set_worker_pids"]
+
+    def register_and_notify(*args: Any) -> None:
+        register(*args)
+        with contained("watching data loaders"):
+            started(sys._getframe(1).f_locals["self"])
+
+    vars(signal_handling)["_set_worker_pids"] = register_and_notify
 
 
 def watch_coalescing(

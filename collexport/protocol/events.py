@@ -171,6 +171,20 @@ class Joining(NamedTuple):
     timeout_seconds: float | None
 
 
+# What a thread does at one moment. With "device", its GPU has work, and so the thread holds nothing up.
+ThreadMoment = Literal["running", "asleep", "device"]
+
+
+class ModelInput(NamedTuple):
+    module: int  # an id that is valid on this rank
+    elements: int  # of the tensors that the module was called with
+
+
+class StepEnd(NamedTuple):
+    number: int  # from 0 in each process
+    time_ns: int
+
+
 class Sample(NamedTuple):
     """A sample shows how the thread that issues the calls spent a period. For the rest of it, it slept."""
 
@@ -188,6 +202,12 @@ class Sample(NamedTuple):
     holder_where: str | None = None
     device_share: float = 0.0  # the share of the period in which the GPU had work, which hides host delays
     waits_for_queue: bool = False  # it is blocked on an empty queue, such as that of a loader's workers
+    # The end of the period was drawn at random, and stands for this much time. It is 0 if a batch was due.
+    weight_ns: int | None = None
+    late_ns: int = 0  # the period was meant to end this much sooner
+    state: ThreadMoment | None = None
+    model_input: ModelInput | None = None  # if the thread is in a forward pass
+    busy_workers: float | None = None  # the share of a DataLoader's workers that have a batch to make
 
 
 # `spare` is one of the others on an interface that NCCL uses beside its main one.
@@ -246,6 +266,7 @@ class RankIdentity:
     is_node_given: bool = True  # False if `node` was taken from the host, and not from a setting
     network: str = ""  # equal where two processes share their network interfaces
     agent_pid: int | None = None  # torchrun's process, which outlives the job's restarts
+    cores: int = 0  # of the whole machine; 0 if unknown
 
 
 STOP_SIGNALS = frozenset({SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2})
@@ -293,6 +314,8 @@ class Batch:
     joining: Joining | None = None  # while it `is_connecting`
     keeps_reporting: bool = False  # despite its farewell, until its process ends
     got_sigterm: bool | None = None  # None if SIGTERM could end it without the hub's knowledge
+    steps: Sequence[StepEnd] = ()  # unless the hub samples this rank, only the latest
+    worker_starts: Sequence[int] = ()  # when a data loader started its workers
 
     @property
     def end_position(self) -> int:
@@ -302,6 +325,7 @@ class Batch:
         """Return the batch that follows this one if nothing has happened."""
         columns = [()] * len(Event._fields)
         rest = replace(self, groups=(), descriptions=(), pauses=(), samples=(), native_run_queue_ns=None)
+        rest = replace(rest, steps=(), worker_starts=())
         return replace(rest, until_ns=until_ns, position=self.end_position, columns=columns, stack=None)
 
     def events(self, since: int = 0) -> Iterator[Event]:

@@ -18,7 +18,7 @@ from collexport.version import __version__
 
 # Raise this with any change to what ranks and the hub exchange, the ring's layout included.
 # It is part of each path, so that a hub never takes a batch of another protocol.
-PROTOCOL = 2
+PROTOCOL = 3
 VERSION = f"{__version__} (protocol {PROTOCOL})"
 # Ranks and hubs of protocol 1 send no VERSION_HEADER, and all have this version.
 FIRST_VERSION = "0.1.0 (protocol 1)"
@@ -65,6 +65,7 @@ class Reply:
     # If `report` lacks its ranks, this is their etag, and the packed `rank_table` unless the rank has it.
     ranks: tuple[str, str | None] | None = None
     slices: tuple[int, int, int] | None = None  # the fields of TimeSlices, if the hub wants only those events
+    sample_seconds: float = 0.0  # the mean time between random samples, if the hub wants any
 
 
 class HubAddress(NamedTuple):
@@ -169,7 +170,7 @@ def decode_reply(body: bytes) -> Reply:
         reply = Reply(**json.loads(body))
         is_valid = (
             all(type(number) is int for number in (reply.hub_ns, *(reply.slices or ())))
-            and math.isfinite(reply.interval_seconds)
+            and math.isfinite(reply.interval_seconds + reply.sample_seconds)
             and all([*map(type, message)] == [str, int, str] for message in reply.messages)
             and (reply.ranks is None or type(reply.ranks[0]) is str)
         )

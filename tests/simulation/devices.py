@@ -48,6 +48,9 @@ class DeviceRank(Rank):
         with self._on_host():
             super().collect(seconds, where)
 
+    def step_optimizer(self):
+        self.step_times.append(self.host_ns)
+
     def kernel(self, seconds):
         begin_ns = max(self.now_ns, self.host_ns)
         self.now_ns = begin_ns + int(

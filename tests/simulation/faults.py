@@ -44,15 +44,17 @@ def slows(factor, *culprits):
     return lambda rank, step: setattr(rank, "stall", (factor - 1) * (rank.rank in culprits))
 
 
-def prefetches(batch_seconds, workers=2, depth=2):
-    """Each step takes a batch from a DataLoader whose workers need `batch_seconds(rank)` for each."""
+def prefetches(batch_seconds, workers=2, depth=2, is_data_loader=True):
+    """Each step takes a batch from a loader whose workers need `batch_seconds(rank)` for each."""
     ready = {}  # for each rank, when its batches are ready
 
     def fault(rank, step):
         times = ready[rank.rank] = ready[rank.rank] if step else []
         while len(times) <= step + workers * depth:
             idle_since = times[-workers] if len(times) >= workers else 0
-            times.append(max(idle_since, rank.seconds) + batch_seconds(rank))
+            times.append((begin := max(idle_since, rank.seconds)) + batch_seconds(rank))
+            if is_data_loader:
+                rank.tasks[(len(times) - 1) % workers] += [begin, times[-1]]
         rank.work(max(0, times[step] - rank.seconds) / (1 + rank.noise / 2), WAITS_FOR_WORKERS)
 
     return fault

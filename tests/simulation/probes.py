@@ -1,9 +1,20 @@
 """What the probe of a simulated rank sends."""
 
+import random
 from bisect import bisect_left
 from collections import defaultdict
+from functools import partial
 
-from collexport.protocol.events import SAMPLE_NS, SECOND_NS, Batch, Event, JobInfo, RankIdentity, Sample
+from collexport.protocol.events import (
+    SAMPLE_NS,
+    SECOND_NS,
+    Batch,
+    Event,
+    JobInfo,
+    RankIdentity,
+    Sample,
+    StepEnd,
+)
 from tests.simulation.ranks import BOOT_NS, Doing
 
 BATCH_NS = SECOND_NS // 2
@@ -34,6 +45,7 @@ def batches(
     of_helpers=0.0,
     unknown_ends=0.0,
     is_watched=lambda rank: False,
+    sample_seconds=lambda rank: 0.0,
     batch_ns=BATCH_NS,
     **fields,
 ):
@@ -42,7 +54,10 @@ def batches(
     `of_helpers` is the share of the sampled waits for a core that were those of native threads.
     """
     node = f"node-{rank.rank // 2}"
-    source = RankIdentity(rank.rank, f"member-{rank.rank}", node, "host", 100 + rank.rank, "", "python")
+    source = RankIdentity(
+        rank.rank, f"member-{rank.rank}", node, "host", 100 + rank.rank, "", "python", cores=job.world_size
+    )
+    chance = random.Random(f"samples {rank.rank} {until_ns}")
     events, pauses = defaultdict(list), defaultdict(list)
     for event in rank.all_events(unknown_ends):
         events[(event.time_ns - BOOT_NS) // batch_ns].append(event)
@@ -54,7 +69,12 @@ def batches(
         made = events.pop(number, [])
         kept = [(e.phase, clock(e.time_ns), *e[2:]) for e in made if not keep or keep(rank.rank, e)]
         dropped += len(made) - len(kept)
-        samples = list(_samples(rank, begin_ns, begin_ns + batch_ns, dense, clock))
+        mean_ns = SAMPLE_NS if dense else int(sample_seconds(rank.rank) * SECOND_NS)
+        pause = partial(rank.random.uniform, 0.5, 1.5) if dense else partial(chance.expovariate, 1)
+        samples = list(_samples(rank, begin_ns, begin_ns + batch_ns, dense, mean_ns, pause, clock))
+        steps, starts = (
+            _within(times, begin_ns, batch_ns) for times in (rank.step_times, rank.worker_starts)
+        )
         age = number * batch_ns / SECOND_NS
         share = starved(age) if callable(starved) else starved
         run_queue_ns += int(share * batch_ns + (1 - of_helpers) * sum(s.run_queue_ns for s in samples))
@@ -69,17 +89,21 @@ def batches(
             dropped=dropped,
             run_queue_ns=run_queue_ns,
             samples=samples,
+            steps=[StepEnd(n, clock(rank.step_times[n])) for n in steps],
+            worker_starts=[clock(rank.worker_starts[n]) for n in starts],
             native_run_queue_ns=int(native_starved(rank.rank) * batch_ns) if dense else None,
             **{"gc_threshold": 700, **fields},
         )
         position += len(kept)
 
 
-def _samples(rank, begin_ns, until_ns, dense, clock):
+def _within(times_ns, begin_ns, length_ns):
+    return range(bisect_left(times_ns, begin_ns), bisect_left(times_ns, begin_ns + length_ns))
+
+
+def _samples(rank, begin_ns, until_ns, dense, mean_ns, pause, clock):
     while begin_ns < until_ns:
-        end_ns = (
-            min(until_ns, begin_ns + int(rank.random.uniform(0.5, 1.5) * SAMPLE_NS)) if dense else until_ns
-        )
+        end_ns = min(until_ns, begin_ns + max(1, int(pause() * mean_ns))) if mean_ns else until_ns
         spent, last, holder = defaultdict(int), WAITING, None
         for index in range(bisect_left(rank.doings, (begin_ns,)), len(rank.doings)):
             to_ns, from_ns, doing = rank.doings[index]
@@ -89,6 +113,9 @@ def _samples(rank, begin_ns, until_ns, dense, clock):
             last, holder = doing if to_ns >= end_ns else WAITING, doing.holder or holder
         times = (clock(begin_ns), clock(end_ns), dense, spent["cpu"], spent["run_queue"], spent["gil"])
         held = holder, holder and "train.py:20 in summarise"
-        busy_share = rank.busy_share(begin_ns, end_ns) if dense else 0.0
-        yield Sample(*times, last.activity, last.where, *held, busy_share, last.waits_for_queue)
+        is_busy = rank.busy_share(end_ns - 1, end_ns)
+        busy_share = rank.busy_share(begin_ns, end_ns) if dense else is_busy
+        state = "device" if is_busy else "asleep" if last.state in ("asleep", "gil") else "running"
+        moment = mean_ns * (end_ns < until_ns), 0, state, last.model_input, rank.busy_workers(end_ns)
+        yield Sample(*times, last.activity, last.where, *held, busy_share, last.waits_for_queue, *moment)
         begin_ns = end_ns

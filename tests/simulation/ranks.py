@@ -6,7 +6,8 @@ A program is a generator function of a `Rank`. It uses `yield from` wherever it 
 import functools
 import itertools
 import random
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Doing(NamedTuple):
     where: str | None = "train.py:40 in step"
     holder: str | None = None
     waits_for_queue: bool = False
+    model_input: tuple | None = None
 
 
 COMPUTING = Doing()
@@ -70,6 +72,9 @@ class Rank:
     events: list = field(default_factory=list)
     handles: list = field(default_factory=list)
     pauses: list = field(default_factory=list)
+    step_times: list = field(default_factory=list)  # of its optimizer
+    worker_starts: list = field(default_factory=list)
+    tasks: dict = field(default_factory=lambda: defaultdict(list))  # when each worker begins and ends each
     doings: list = field(default_factory=list)  # with their ends and beginnings; between them it waits
     groups: dict = field(default_factory=dict)  # the current ones, by their ranks
     all_groups: list = field(default_factory=list)
@@ -92,6 +97,9 @@ class Rank:
         start_ns = self.now_ns
         self.work(seconds, Doing(where=where))
         self.pauses.append(Pause(start_ns, self.now_ns, 2, where))
+
+    def step_optimizer(self):
+        self.step_times.append(self.now_ns)
 
     def make_group(self, ranks=None):
         """From now on, calls among these ranks use a new group."""
@@ -161,6 +169,11 @@ class Rank:
     def busy_share(self, begin_ns, end_ns):
         """Of this period, in which its GPU had work."""
         return 0.0
+
+    def busy_workers(self, time_ns):
+        seconds = (time_ns - BOOT_NS) / SECOND_NS
+        busy = [bisect_right(times, seconds) % 2 for times in self.tasks.values()]
+        return sum(busy) / len(busy) if busy else None
 
     def all_events(self, unknown_ends=0.0):
         ends = []

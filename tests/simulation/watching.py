@@ -89,6 +89,7 @@ class Watched:
         def stream(rank):
             clock = {"clock": nodes[rank // RANKS_PER_NODE].clock} if nodes else {}
             watched = {"is_watched": lambda rank: rank in self.densely_sampled, "batch_ns": batch_ns}
+            watched["sample_seconds"] = lambda r: self.snapshot.steps.sample_seconds(r) if self.reports else 0
             return batches(ranks[rank], analyzer.job, until_ns, **(clock | watched | how))
 
         for number, each in enumerate(zip(*map(stream, heard), strict=True), 1):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from collexport.analysis.counters import DURATION_BOUNDS_SECONDS, Traffic
+from collexport.analysis.counters import DURATION_BOUNDS_SECONDS
 from collexport.analysis.downsampling.event_buffer import (
     BACK,
     CALL,
@@ -69,10 +69,11 @@ class BatchTable:
     def starts(self, places: Places) -> Places:
         return places.compress(self._is_start[places])
 
-    def traffic(self, places: Places, starts: Places) -> Traffic:
+    def traffic(self, places: Places, starts: Places) -> tuple[int, int, list[int]]:
+        """Returns the arguments of `Traffic.add`."""
         durations_ns = np.maximum(0, self._durations_ns[places[self._is_timed_end[places]]])
         buckets = np.bincount(_BOUNDS_NS.searchsorted(durations_ns), minlength=len(_BOUNDS_NS) + 1)
-        return Traffic(int(self.table[NBYTES][starts].sum()), int(durations_ns.sum()), buckets.tolist())
+        return int(self.table[NBYTES][starts].sum()), int(durations_ns.sum()), buckets.tolist()
 
     def summary_places(self, wanted: list[int]) -> Places:
         """Returns the places of the wanted calls, and of those that failed or cross the batch's ends."""

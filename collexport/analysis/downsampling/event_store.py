@@ -148,7 +148,7 @@ class EventStore:
                 if event[OPERATION] in POINT_TO_POINT and event[PEER] != NO_PEER:
                     buffer.partners.add(event[PEER])
             sums = batch_table.traffic(own_places, starts)
-            traffic.append((event[OPERATION], group.label, len(starts), *vars(sums).values()))
+            traffic.append((event[OPERATION], group.label, len(starts), *sums))
             if channel := self.collectives.open(batch.source.rank, event, group):
                 call_kinds.append((channel, own_places))
                 if len(starts):

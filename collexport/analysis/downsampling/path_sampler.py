@@ -22,6 +22,7 @@ from collexport.analysis.downsampling.event_buffer import (
 )
 from collexport.analysis.downsampling.event_store import EventStore
 from collexport.analysis.inputs import EventRange
+from collexport.analysis.rank_names import spread
 from collexport.analysis.stragglers.detector import Focus
 from collexport.analysis.stragglers.graph.awaited_calls import BLOCKED_NS
 from collexport.protocol.events import (
@@ -57,7 +58,7 @@ def followed_ranks(store: EventStore, world_size: int, focus: Focus) -> list[int
     ranks: dict[int, None] = {}
     suspects = [*dict.fromkeys((*focus.suspects, *_similarly_slow(store, focus)))][:MAX_SUSPECTS]
     wanted = MIN_BASELINE_RANKS + len(suspects)
-    for rank in _spread(world_size):
+    for rank in spread(world_size):
         if rank in buffers and rank not in ranks:
             ranks |= dict.fromkeys(_pipeline_of(rank, buffers))
             if not (wanted := wanted - 1):
@@ -78,12 +79,6 @@ def _similarly_slow(store: EventStore, focus: Focus) -> list[int]:
     usual, own = median(shares.values()), shares[focus.suspects[0]]
     found = [rank for rank, share in shares.items() if usual - share > max(MIN_GAP, (usual - own) / 2)]
     return found if len(found) <= MAX_SUSPECTS else []
-
-
-def _spread(size: int) -> Iterator[int]:
-    """Yields the first rank, the middle one, the quarters and so on, which tend to be on different nodes."""
-    bits = max(1, (size - 1).bit_length())
-    return (int(f"{number:0{bits}b}"[::-1], 2) * size >> bits for number in range(2**bits))
 
 
 def _pipeline_of(rank: int, buffers: Mapping[int, EventBuffer]) -> list[int]:

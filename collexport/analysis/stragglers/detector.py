@@ -1,8 +1,8 @@
 """Takes the ranks' batches, and reports stragglers or why none could be seen."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from collexport.analysis import thresholds
@@ -11,7 +11,7 @@ from collexport.analysis.rank_names import agree, rank_list
 from collexport.analysis.stragglers.attribution.baseline import PeerComparison
 from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayAttribution
 from collexport.analysis.stragglers.attribution.pipeline_stages import MIN_PERIOD_NS, StageComparison
-from collexport.analysis.stragglers.attribution.prefetching import QueueWaits
+from collexport.analysis.stragglers.attribution.prefetching import LoaderLoad
 from collexport.analysis.stragglers.attribution.slow_majority import SlowMajority
 from collexport.analysis.stragglers.attribution.wait_shares import WaitShares
 from collexport.analysis.stragglers.attribution.what_if import Scenario, ScenarioOrRanks, WhatIf
@@ -60,6 +60,8 @@ class StragglerVerdict:
     too_early: str = ""
     blind_spot: str = ""
     idle: str = ""
+    began_ns: Mapping[str, int] = field(default_factory=dict)  # by the finding's id
+    slow_loaders: Collection[int] = ()  # the ranks whose loaders are at their limit
 
 
 class StragglerDetector:
@@ -71,15 +73,17 @@ class StragglerDetector:
         self.ranks: dict[int, RankIngest] = {}
         self.caused_delay_ns: Counter[tuple[int, str]] = Counter()  # by rank and cause
         self.densely_sampled: set[int] = set()  # the ranks whose threads should be sampled often
+        self.on_path: list[Callable[[FinalizedPath], None]] = []  # each gets every part once it is analysed
+        self.skipped_ns = 0  # downsampling has last left out the time before this
         self._suspects: list[int] = []
         self._matcher = Matcher(job.world_size)
         first_timeout_ns = min(LONG_STEP_NS, int(job.window_seconds * SECOND_NS / 3))
         self._path = CriticalPath(first_timeout_ns if is_offline else 0)
         self._history = DelayHistory()
-        self._expected_waits = ExpectedWaits()
-        self._wait_shares = WaitShares(self._expected_waits)
+        self.expected_waits = ExpectedWaits()
+        self._wait_shares = WaitShares(self.expected_waits)
         self._majority = SlowMajority()
-        self._queue_waits = QueueWaits()
+        self._loader_load = LoaderLoad()
         self._fast_loaders: set[int] = set()  # these ranks, if they are a minority
         self._stages = StageComparison()
         self._masked_work = MaskedWork()
@@ -89,13 +93,18 @@ class StragglerDetector:
         self._causes: dict[int, Cause] = {}  # the causes of the latest candidates, by rank
         self._completed: deque[Collective] = deque(maxlen=MAX_UNEXPORTED)
         self._began_ns: int | None = None
-        self._until_ns = 0
+        self.until_ns = 0
         self._is_resuming = False  # true from a skip until the next part of the path
         self._drops_ns: dict[int, int] = {}  # when each rank last reported dropped events
 
     @property
     def window_ns(self) -> int:
         return max(int(self._job.window_seconds * SECOND_NS), STEPS_IN_WINDOW * self._path.step_ns)
+
+    @property
+    def final_ns(self) -> int:
+        """All segments before this time are finalized, or so overdue that nobody should wait for them."""
+        return max(self._path.finalized_ns or 0, self.until_ns - 2 * self._path.timeout_ns)
 
     @property
     def followed(self) -> Collection[int]:
@@ -109,12 +118,12 @@ class StragglerDetector:
     def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> None:
         rank = batch.source.rank
         if rank not in self.ranks:
-            self.ranks[rank] = RankIngest(batch, self._matcher, self._path, self._label, self._expected_waits)
+            self.ranks[rank] = RankIngest(batch, self._matcher, self._path, self._label, self.expected_waits)
         self._completed.extend(self.ranks[rank].add(batch, offset_ns, uncertainty_ns))
         if (dropped_at_ns := self.ranks[rank].dropped_at_ns) is not None:
             self._drops_ns[rank] = dropped_at_ns
         self._history.note_scheduling(batch, batch.until_ns + offset_ns)
-        self._queue_waits.add(batch, batch.until_ns + offset_ns)
+        self._loader_load.add(batch, batch.until_ns + offset_ns)
 
     def add_sampled(self, sampled: SampledEvents) -> None:
         """Takes the events that downsampling has chosen. Meanwhile, `add` gets only summaries."""
@@ -126,7 +135,7 @@ class StragglerDetector:
     def skip(self, until_ns: int) -> None:
         """Goes on from a later time, because downsampling has left out the events before it."""
         self._shift(until_ns - (self._path.finalized_ns or until_ns))
-        self._is_resuming = True
+        self._is_resuming, self.skipped_ns = True, until_ns
         self._path.skip(until_ns)
         self._stages.interrupt()
         for ingest in self.ranks.values():
@@ -139,18 +148,20 @@ class StragglerDetector:
 
     def advance(self, until_ns: int) -> list[Collective]:
         """Analyses up to a time before which nothing more will come. Returns the collectives now done."""
-        self._until_ns = max(self._until_ns, until_ns)
+        self.until_ns = max(self.until_ns, until_ns)
         since_ns = self._path.finalized_ns
-        for part in self._path.advance(self._until_ns):
+        for part in self._path.advance(self.until_ns):
             if part.path and self._is_resuming:  # its peers' segments may have ended before the slice
                 self._shift(part.path[0].end_ns - (since_ns or part.path[0].end_ns))
                 self._is_resuming = False
             elif part.path:
                 self._analyse(part, since_ns)
+                for observer in self.on_path:
+                    observer(part)
         window_ns = self.window_ns
-        remembered_ns = self._until_ns - thresholds.REMEMBERED_WINDOWS * window_ns
-        self._history.forget(self._until_ns - window_ns, remembered_ns)
-        self._queue_waits.forget(remembered_ns)
+        remembered_ns = self.until_ns - thresholds.REMEMBERED_WINDOWS * window_ns
+        self._history.forget(self.until_ns - window_ns, remembered_ns)
+        self._loader_load.forget(remembered_ns)
         self._matcher.forget((self._path.finalized_ns or 0) - UNMATCHED_NS - self._path.timeout_ns)
 
         analysed = []
@@ -166,11 +177,11 @@ class StragglerDetector:
 
     def verdict(self, date_of: Callable[[int], str]) -> StragglerVerdict:
         """Returns the verdict as of the latest `advance`. `date_of` gives the timestamp of a time."""
-        stats, idle_ns = self._window_stats(), self._until_ns - (self._path.finalized_ns or self._until_ns)
+        stats, idle_ns = self._window_stats(), self.until_ns - (self._path.finalized_ns or self.until_ns)
         is_idle = idle_ns > (2 * self._path.timeout_ns if not self._too_early() else 2 * self.window_ns)
         remedy = "so a straggler could go unseen: raise COLLEXPORT_QUEUE_SIZE"
         doubts = StragglerVerdict(
-            missing=f"events were dropped, {remedy}" * self._has_drops(self._until_ns - self.window_ns),
+            missing=f"events were dropped, {remedy}" * self._has_drops(self.until_ns - self.window_ns),
             too_early=self._too_early(),
             idle=f"the ranks have finished no collective together for {idle_ns // SECOND_NS} s" * is_idle,
         )
@@ -188,7 +199,8 @@ class StragglerDetector:
         not_gc = (c for c in candidates if c.diagnosis.cause != "gc")
         self._causes = {rank: c.diagnosis.cause for c in not_gc for rank in c.involved}
         blind_spot = rules.doubt or self._blind_spot(stats)
-        return replace(doubts, findings=findings, lost_fraction=lost_fraction, blind_spot=blind_spot)
+        found = replace(doubts, findings=findings, lost_fraction=lost_fraction, blind_spot=blind_spot)
+        return replace(found, began_ns=self._debouncer.began_ns, slow_loaders=stats.loaders.ranks)
 
     def update_suspects(self) -> bool:
         """Chooses the suspects, as each verdict does. Returns False if it is too early for that."""
@@ -222,7 +234,7 @@ class StragglerDetector:
             self._what_ifs,
             window,
             finalized_ns,
-            self._queue_waits,
+            self._loader_load,
             self._majority,
         )
 
@@ -237,7 +249,7 @@ class StragglerDetector:
         imbalance = self._wait_shares.imbalance(pipelines.stages, thresholds.LARGE_RATIO * least_share)
         self._majority.add(part, imbalance, bucket_ns(window_ns), least_share)
         norm = self._fast_loaders or self._majority.norm
-        peers = PeerComparison(part.timelines, self._expected_waits, norm)
+        peers = PeerComparison(part.timelines, self.expected_waits, norm)
         for segment in part.segments:
             peers.compare(segment)
         # The first rank of each stage represents it, so it should be one whose calls are all there.
@@ -269,7 +281,7 @@ class StragglerDetector:
             excess_ns = sum(delay.gc_ns + delay.other_ns for delay in delays if _is_fixed(delay, scenario))
             what_if.simulate(part, slowdown_ns if scenario is Scenario.USUAL_LINKS else excess_ns)
             what_if.forget(last.end_ns - self._path.timeout_ns, last.end_ns - window_ns)
-        self._expected_waits.forget(last.end_ns - self._path.timeout_ns)
+        self.expected_waits.forget((since_ns or 0) - self._path.timeout_ns)
 
     def _is_analysed(self, collective: Collective) -> bool:
         age_ns = (self._path.finalized_ns or 0) - collective.last_arrival.start_ns
@@ -283,11 +295,11 @@ class StragglerDetector:
         length_ns, finalized_ns = self.window_ns, self._path.finalized_ns
         if self._began_ns is None or finalized_ns is None:
             return None
-        since_ns, min_fraction = self._until_ns - length_ns, self._job.min_lost_fraction
+        since_ns, min_fraction = self.until_ns - length_ns, self._job.min_lost_fraction
         observed_ns = finalized_ns - max(self._began_ns, since_ns)
         if observed_ns <= 0:
             return None
-        return Window(self._until_ns, length_ns, since_ns, observed_ns, min_fraction, self._is_offline)
+        return Window(self.until_ns, length_ns, since_ns, observed_ns, min_fraction, self._is_offline)
 
     def _too_early(self) -> str:
         """A job is healthy only if a straggler would have shown by now."""

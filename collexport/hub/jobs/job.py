@@ -166,6 +166,7 @@ class Job:
             messages=self.log.for_rank(source.rank, request.batch.farewell, now_ns),
             ranks=ranks,
             slices=self._slices_for(source, now_ns),
+            sample_seconds=self.snapshot.steps.sample_seconds(source.rank),
         )
 
     def follow_response(self, logged: str, is_all_sent: bool, now_ns: int) -> FollowResponse:

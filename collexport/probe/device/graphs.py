@@ -22,6 +22,7 @@ from collexport.probe.device.event_nodes import EventNodes
 from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained
+from collexport.probe.steps import step_log
 from collexport.probe.torch_internals import backward_pass, current_stream
 from collexport.protocol.events import BLOCKING, DEVICE, NO_BACKWARD, REPLAY, UNTIMED
 
@@ -49,6 +50,7 @@ class CapturedGraph:
         self.stream = current_stream(device)
         self.nodes = EventNodes() if with_nodes else None
         self.has_backward = False
+        self.steps_before = step_log.count
         self.channels: dict[Count, _CapturedChannel] = {}
 
     def takes(self, tensor: torch.Tensor) -> bool:
@@ -106,6 +108,7 @@ def _end(calls: list[DeviceCall], error: BaseException | None) -> None:
 
 
 _captured = weakref.WeakKeyDictionary[Any, CapturedGraph]()
+_with_optimizer = weakref.WeakSet[Any]()  # each replay of these is a step
 # Graphs whose template outlives their capture, and whether the job itself had asked for that.
 _with_template = weakref.WeakKeyDictionary[Any, bool]()
 
@@ -130,6 +133,7 @@ def _keep_templates() -> None:
 def _begin_capture(graph: Any, begin: Callable[[], Any]) -> Any:
     with contained("device timing"):
         _captured.pop(graph, None)
+        _with_optimizer.discard(graph)
         if capture_state.groups is not None and torch.cuda.is_initialized():
             with_nodes = timer.mode == "device" and graph in _with_template
             device = timer.index if timer.device else torch.cuda.current_device()
@@ -153,6 +157,8 @@ def _end_capture(graph: Any, end: Callable[[], Any]) -> Any:
         capture_state.graph = None
     if _with_template.get(graph) is False:
         graph.instantiate()  # as torch would have done
+    if captured is not None and step_log.count > captured.steps_before:
+        _with_optimizer.add(graph)
     if captured is not None and captured.channels:
         _captured[graph] = captured
     return result
@@ -160,6 +166,8 @@ def _end_capture(graph: Any, end: Callable[[], Any]) -> Any:
 
 def _replay(graph: Any, replay: Callable[[], Any]) -> Any:
     on_launch = failure = None
+    if graph in _with_optimizer:
+        step_log.note_optimizer_step()
     if captured := _captured.get(graph):
         with contained("device timing"):
             on_launch = captured.before_replay(graph)

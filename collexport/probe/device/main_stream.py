@@ -26,6 +26,7 @@ class MainStream:
     def __init__(self) -> None:
         self.handle: int | None = None
         self.busy_since_ns: int | None = None  # if each query since then has found it with work
+        self.was_busy = False  # at the latest query
         self._is_certain = False
         self._wants_backward = self._wants_caller = True
         self._own_calls = self._other_calls = self._reviewed_ns = 0
@@ -63,7 +64,7 @@ class MainStream:
             stream = self.handle
             if stream is None or capture_state.graph is not None or runtime.is_capturing(stream):
                 return
-            is_busy = runtime.is_busy(stream)
+            self.was_busy = is_busy = runtime.is_busy(stream)
         self._busy_samples.append(is_busy)
         self.busy_since_ns = (self.busy_since_ns or monotonic_ns()) if is_busy else None
 

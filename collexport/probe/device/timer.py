@@ -32,6 +32,8 @@ MAX_WRITER_WAITS = 100
 LAG_NS = 50 * MILLISECOND_NS
 # If a read takes this long, the driver does not answer.
 STALLED_NS = 2 * SECOND_NS
+# A sample waits this long to learn whether the GPU has work. That is a few switches of the GIL.
+ANSWER_SECONDS = 0.03
 # When the group ends: how long the device gets for what is queued, and the thread for publishing that.
 IN_FLIGHT_SECONDS = 0.2
 FINISH_SECONDS = 0.25
@@ -63,7 +65,8 @@ class DeviceTimer:
         self._quick_reads = MAX_QUICK_READS
         self._behind_since_ns: int | None = None
         self._deadline: float | None = None
-        self._wakeup = threading.Event()
+        self._wakeup = threading.Event()  # for `finish` and `is_busy`
+        self._answered = threading.Event()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()  # held for as long as no thread is to be started
         self._random = random.Random()  # the module's own generator belongs to the job
@@ -102,6 +105,15 @@ class DeviceTimer:
             busy_since_ns=main_stream.busy_since_ns,
             is_stalled=self._is_stalled,
         )
+
+    def is_busy(self) -> bool:
+        """Returns whether the main stream has work. Our thread asks the driver, since that can block."""
+        if not self._is_reading or self._failure:
+            return False
+        self._answered.clear()
+        self._wakeup.set()
+        self._answered.wait(ANSWER_SECONDS)
+        return main_stream.was_busy
 
     def finish(self, waits_for_device: bool) -> None:
         """Publishes all that is left, within a time limit. A later call starts the thread again."""
@@ -162,7 +174,8 @@ class DeviceTimer:
                 poller.start()
             while self._deadline is None:
                 self._read()
-                self._wakeup.wait(self._pause_seconds())
+                if self._wakeup.wait(self._pause_seconds()):
+                    self._answer()
             self._read()
             while not self._reader.is_idle and time.monotonic() < self._deadline:
                 time.sleep(QUICK_READ_SECONDS)
@@ -177,6 +190,12 @@ class DeviceTimer:
         if self._deadline is not None:
             self._starting.release()
         capture_state.on_change()
+
+    def _answer(self) -> None:
+        self._wakeup.clear()
+        if not self._failure:
+            self._try(main_stream.query)
+        self._answered.set()
 
     def _poll(self) -> None:
         with contained("device timing"):

@@ -11,15 +11,16 @@ from collections.abc import Callable
 from itertools import chain
 from operator import methodcaller
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from collexport.probe.capture import call_site
 from collexport.probe.capture.call_site import CodeLine, CodeOwner, owner_of, user_line, walk_stack
 from collexport.probe.log import as_handled
 from collexport.probe.sampling import thread_stats
 from collexport.probe.sampling.loops import Loop, innermost_loop
+from collexport.probe.sampling.model_input import model_input
 from collexport.probe.sampling.progress import ProgressMeter
-from collexport.protocol.events import Activity, Stack
+from collexport.protocol.events import Activity, ModelInput, Stack
 
 MAX_FRAMES = 40
 MAX_OTHER_THREADS = 16
@@ -45,10 +46,22 @@ _DEVICE_WAITS = re.compile(r"/torch/(cuda|accelerator)/|\.(item|cpu|tolist|synch
 _QUEUE_FRAMES = 5
 
 
-def current_activity(ident: int) -> tuple[str | None, Activity | None, bool]:
-    """Returns the user's line that a thread is at, its activity, and whether it waits on an empty queue."""
-    stack = list(walk_stack(_of_other_threads(sys._current_frames).get(ident)))
-    return user_line(stack), _activity(stack), _waits_for_queue([code for code, _ in stack[:_QUEUE_FRAMES]])
+class CurrentActivity(NamedTuple):
+    where: str | None  # the user's line
+    activity: Activity | None
+    waits_for_queue: bool
+    is_in_backward: bool  # autograd's own threads may be doing its work
+    model_input: ModelInput | None
+
+
+def current_activity(ident: int) -> CurrentActivity:
+    frame = _of_other_threads(sys._current_frames).get(ident)
+    stack = list(walk_stack(frame))
+    innermost = [code for code, _ in stack[:_QUEUE_FRAMES]]
+    is_in_backward = bool(stack) and "/torch/autograd/" in innermost[0].co_filename
+    return CurrentActivity(
+        user_line(stack), _activity(stack), _waits_for_queue(innermost), is_in_backward, model_input(frame)
+    )
 
 
 def sample(training_thread: int, meter: ProgressMeter, has_device: bool) -> Stack | None:

@@ -1,5 +1,6 @@
 """Reads what the Linux scheduler has counted for this process's threads. On other systems all is zero."""
 
+import ctypes
 import glob
 import os
 import sys
@@ -9,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 MAX_THREADS = 256
+_LIBC_WITH_GIL = ctypes.PyDLL(None)
 
 
 class ThreadId(NamedTuple):
@@ -43,10 +45,26 @@ def thread_cpu_ns(native_id: int) -> int:
 
 def scheduling(native_id: int) -> SchedulerStats:
     running_ns = thread_cpu_ns(native_id)
-    with suppress(OSError, ValueError), open(f"/proc/self/task/{native_id}/schedstat", "rb", 0) as file:
-        _, run_queue_ns, wakeups = map(int, file.read(256).split())
+    with suppress(OSError, ValueError):
+        _, run_queue_ns, wakeups = map(int, _read_of_thread(native_id, "schedstat").split())
         return SchedulerStats(running_ns, run_queue_ns, wakeups)
     return SchedulerStats(running_ns)
+
+
+def is_runnable(native_id: int) -> bool:
+    """A thread that only waits for the caller's GIL counts too, since the read wakes it first."""
+    with suppress(OSError):
+        return _read_of_thread(native_id, "stat").rpartition(b") ")[2].startswith(b"R")
+    return True
+
+
+def _read_of_thread(native_id: int, name: str) -> bytes:
+    """Gives up the GIL only for the read itself, since getting it back interrupts the job each time."""
+    fd = _LIBC_WITH_GIL.open(f"/proc/self/task/{native_id}/{name}".encode(), os.O_RDONLY | os.O_CLOEXEC)
+    try:
+        return os.read(fd, 256)
+    finally:
+        _LIBC_WITH_GIL.close(fd)
 
 
 def process_tree(pid: int) -> list[int]:

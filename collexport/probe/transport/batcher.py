@@ -16,8 +16,10 @@ from collexport.probe.device.timer import timer
 from collexport.probe.log import error_counts, unless_failed
 from collexport.probe.sampling import stacks, thread_stats
 from collexport.probe.sampling.gc_monitor import GcMonitor, planned_every
+from collexport.probe.sampling.loaders import loaders
 from collexport.probe.sampling.progress import ProgressMeter
 from collexport.probe.sampling.thread_sampler import ThreadSampler
+from collexport.probe.steps import step_log
 from collexport.protocol.events import (
     Batch,
     Event,
@@ -41,7 +43,7 @@ class Batcher:
         self.ring = ring
         self.timeline = GcMonitor()
         self.descriptions = MetadataCache(ring)
-        self.sampler = ThreadSampler(main_stream.take_busy_share)
+        self.sampler = ThreadSampler(timer.is_busy, main_stream.take_busy_share)
         self.source = source
         self.choices: list[InterfaceSelection] = []
         self._world = world
@@ -62,6 +64,7 @@ class Batcher:
         pauses, counts = unless_failed("timing GC", lambda: self._collections(times_ns)) or ([], no_counts)
         run_queue_ns = thread_stats.scheduling(self.sampler.thread.native_id).run_queue_ns
         samples, native_run_queue_ns = unless_failed("sampling", self.sampler.take) or ([], None)
+        steps = step_log.take()
         descriptions, groups = self.descriptions.lookup(uses), self.descriptions.groups(uses)
         groups += self._world.groups.describe(
             set(columns[_GROUP]) - {group.index_on_rank for group in groups}
@@ -96,6 +99,8 @@ class Batcher:
             device=timer.describe(),
             errors=list(error_counts.items()),
             joining=self._world.joining,
+            steps=steps[-1:] if self.sampler.mean_seconds == 0 else steps,
+            worker_starts=loaders.take_starts(),
         )
 
     def stack(self, is_wanted: bool) -> Stack | None:

@@ -236,13 +236,13 @@ class Sender:
         """Take samples until the deadline. Returns True if the thread was woken earlier."""
         sampler = self._batcher.sampler
         while (now := time.monotonic()) < deadline:
-            seconds = min(deadline - now, sampler.pause_seconds())
+            seconds = min(deadline - now, pause_seconds := sampler.pause_seconds())
             with suppress(queue.Empty):
                 self._wakeup.get(timeout=seconds)
                 return True
             if self._paused_at is None:
                 late_ns = int((time.monotonic() - now - seconds) * SECOND_NS)
-                unless_failed("sampling", partial(sampler.sample, late_ns))
+                unless_failed("sampling", partial(sampler.sample, late_ns, seconds == pause_seconds))
         return False
 
     def _exchange(self, farewell: ExitInfo | None = None) -> bool:
@@ -290,6 +290,7 @@ class Sender:
             self._wants_stack = reply.wants_stack
             self._slices = TimeSlices(*reply.slices) if reply.slices and min(reply.slices[1:]) > 0 else None
             self._batcher.sampler.dense = reply.wants_dense_samples
+            self._batcher.sampler.mean_seconds = reply.sample_seconds
             timer.is_watched = reply.wants_dense_samples or reply.wants_stack
             # The messages are logged first, since a callback on the report may end the process.
             ids = [id for id, _, _ in reply.messages]
@@ -305,6 +306,7 @@ class Sender:
     def _set_problem(self, problem: str, is_mismatch: bool = False) -> None:
         self._problem = problem
         self._batcher.sampler.dense = timer.is_watched = False
+        self._batcher.sampler.mean_seconds = None
         if self._batcher.is_connecting:
             return
         if is_mismatch:

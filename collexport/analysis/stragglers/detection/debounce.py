@@ -15,6 +15,7 @@ class _Tracked:
     first_ns: int
     id: str | None = None  # given on confirmation
     since: str = ""
+    began_ns: int = 0
 
 
 class Debouncer:
@@ -25,6 +26,10 @@ class Debouncer:
     @property
     def active(self) -> set[FindingKey]:
         return {key for key, tracked in self._tracked.items() if tracked.id}
+
+    @property
+    def began_ns(self) -> dict[str, int]:
+        return {tracked.id: tracked.began_ns for tracked in self._tracked.values() if tracked.id}
 
     def update(
         self, found: Sequence[Candidate], context: MessageContext, date_of: Callable[[int], str]
@@ -37,7 +42,7 @@ class Debouncer:
             replaces_one = any(key[:2] == candidate.key[:2] for key in active)
             has_lasted = window.is_whole_job or window.end_ns - tracked.first_ns >= CONFIRM_NS
             if tracked.id is None and (replaces_one or has_lasted or candidate.is_plain):
-                began_ns = candidate.stats.part(candidate.diagnosis.cause == "gc").began_ns
+                tracked.began_ns = began_ns = candidate.stats.part(candidate.diagnosis.cause == "gc").began_ns
                 tracked.id, tracked.since = f"{candidate.kind}-{next(self._numbers)}", date_of(began_ns)
             if tracked.id is not None:
                 findings.append(finding(candidate, tracked.id, tracked.since, context))

@@ -9,7 +9,7 @@ from statistics import median
 
 from collexport.analysis import thresholds
 from collexport.analysis.stragglers.attribution.delays import DelayOrigin
-from collexport.analysis.stragglers.attribution.prefetching import QueueWaits
+from collexport.analysis.stragglers.attribution.prefetching import LoaderLoad
 from collexport.analysis.stragglers.attribution.root_cause import Diagnosis, diagnose
 from collexport.analysis.stragglers.attribution.slow_majority import SlowMajority
 from collexport.analysis.stragglers.attribution.what_if import Scenario, ScenarioOrRanks, WhatIf
@@ -28,7 +28,7 @@ class WindowStats:
         what_ifs: Mapping[ScenarioOrRanks, WhatIf],
         window: Window,
         finalized_ns: int,
-        queue_waits: QueueWaits,
+        loader_load: LoaderLoad,
         majority: SlowMajority,
     ) -> None:
         self.history = history
@@ -39,7 +39,7 @@ class WindowStats:
         self.finalized_ns = finalized_ns
         self._starved_shares = functools.cache(history.starved_shares)
         self._stats: dict[tuple[DelayOrigin, int], DelayStats] = {}
-        self.loaders = queue_waits.slow_loaders(window.since_ns, history.pace(), self._delay_ns)
+        self.loaders = loader_load.slow_loaders(window.since_ns, history.pace(), self._delay_ns)
         self.diagnoses: dict[tuple[int, ...], Diagnosis] = {}  # of a majority that is proved to be slow
         together = set(self.loaders.ranks)
         if majority.imbalance and majority.norm:

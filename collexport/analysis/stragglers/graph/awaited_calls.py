@@ -55,7 +55,7 @@ class AwaitedCalls:
         running_pass = None if segment.backward == NO_BACKWARD else segment.backward
         while self._unwaited and self._unwaited[0].start.backward != running_pass:
             call = self._unwaited.popleft()
-            is_implicit = not call.waited_for and _wait_kind(call) not in self.explicit_kinds
+            is_implicit = call.wait_ns is None and _wait_kind(call) not in self.explicit_kinds
             if is_implicit and ((done_ns := call.done_ns()) is None or done_ns <= segment.end_ns):
                 awaited.append(call)
 

@@ -128,7 +128,7 @@ class RankIngest:
         if event.phase > events.END or (call := self._recent.get(event.call)) is None:
             return None
         if event.phase == WAIT:
-            call.waited_for = True
+            call.wait_ns = time_ns
             self._add_segment(call, event, time_ns)
             return call
         call.has_ended = True

@@ -29,7 +29,7 @@ class RankCall:
     ended_by_ns: int | None = None  # on a device, a time by which it had ended, if that is all that is known
     kind_id: int = -1  # the same for a rank's calls with one group, operation and peer
     has_ended: bool = False
-    waited_for: bool = False
+    wait_ns: int | None = None  # when the rank began to wait for it, if that was seen
     collective: "Collective | None" = None
     replayed_with: Sequence["RankCall"] = ()  # the rank's calls in the same replay of a CUDA graph
 

@@ -80,6 +80,7 @@ class Segment(SegmentEnd):
     begin_ns: int = 0
     paused_ns: int = 0  # the time in GC pauses
     step: int = 0
+    step_mark: int = 0  # see `StepCounter.mark`
     comparable: bool = False  # whether its length is known well enough for a comparison
     peer_sets: Sequence[list["Segment"]] = ()  # the same work on all ranks; `CriticalPath` collects these
     wait: PrecedingWait = field(default_factory=PrecedingWait)

@@ -34,6 +34,10 @@ class _Series:
         return self.times_ns[-1] - self.times_ns[0]
 
     @property
+    def mean_gap_ns(self) -> float:
+        return self.span_ns / (len(self.times_ns) - 1)
+
+    @property
     def period_ns(self) -> int:
         """Returns the second longest gap: calls may come in bursts, but one long break is not a step."""
         gaps = sorted(later - earlier for earlier, later in pairwise(self.times_ns))
@@ -70,6 +74,8 @@ class StepCounter:
 
     def __init__(self) -> None:
         self.count = 0
+        self.mark = 0  # a number for what marks the steps now; 0 while they are only guessed
+        self._marked_by: object = None
         self._period_ns = 0
         self._flushes = _PipelineFlushes()
         self._series: OrderedDict[Hashable, _Series] = OrderedDict()
@@ -97,7 +103,12 @@ class StepCounter:
             is_step = series is self._marker if self._marker else len(series.times_ns) > 1
             if self._marker is None and len(series.times_ns) == MIN_RECURRENCES:
                 self.update_period()
-        self.count += is_flush if time_ns <= self._flushes.overdue_ns else is_step
+        marked_by: object = self._passes if self._is_training() else self._marker
+        if time_ns <= self._flushes.overdue_ns:
+            is_step, marked_by = is_flush, self._flushes
+        self.count += is_step
+        if is_step and marked_by is not self._marked_by:
+            self.mark, self._marked_by = self.mark + 1, marked_by
 
     def update_period(self) -> None:
         if self._is_training():
@@ -109,12 +120,12 @@ class StepCounter:
         heavy = [series for series in current if series.traffic >= floor]
         if not heavy:
             return
-        rarest = max(heavy, key=lambda series: series.period_ns)
+        rarest = max(heavy, key=lambda series: series.mean_gap_ns)
         # Several kinds come once a step. Changing between them would count steps twice.
         marker = self._marker
-        if marker is None or marker not in heavy or rarest.period_ns > 1.5 * marker.period_ns:
+        if marker is None or marker not in heavy or rarest.mean_gap_ns > 1.5 * marker.mean_gap_ns:
             self._marker = rarest
-        self._period_ns = rarest.period_ns
+        self._period_ns = max(series.period_ns for series in heavy)
 
     def _is_training(self) -> bool:
         times_ns = self._passes.times_ns

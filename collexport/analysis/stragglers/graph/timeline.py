@@ -71,7 +71,7 @@ class Timeline:
             self.steps.note(call.kind_id, start.nbytes, is_message, segment.backward, segment.end_ns)
         previous_position = self._position
         self._position = (call.kind_id, start.tag, start.sequence, segment.ends_in_wait)
-        segment.step = self.steps.count
+        segment.step, segment.step_mark = self.steps.count, self.steps.mark
         if before is None:
             segment.begin_ns = segment.wait.ready_ns = segment.end_ns
             return segment, ()
