@@ -8,6 +8,7 @@ from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.finding_history import FindingHistory, with_cleared
 from collexport.analysis.inputs import BatchReceived, Note, Tick, UnsentBatch
 from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS
 from collexport.reader_types import Progress, UnreadableInput, no_progress
 from collexport.recording import records
@@ -19,21 +20,28 @@ FINAL_TICK_NS = 3 * SECOND_NS
 _SUMMARY_ONLY = "Only this run's summary was kept, so the findings are those that the hub noted at the time."
 
 
-def replay(run: Run, progress: Progress = no_progress, lost_time: LostTimeHistory | None = None) -> Report:
-    """Returns the last report with the cleared findings, and fills in `lost_time` on the way."""
+def replay(
+    run: Run,
+    progress: Progress = no_progress,
+    lost_time: LostTimeHistory | None = None,
+    timeline: TimelineBuffer | None = None,
+) -> Report:
+    """Returns the last report with the cleared findings. Fills in `lost_time` and `timeline` on the way."""
     numbers = list(run.segments())
+    if timeline is not None and not numbers:
+        raise UnreadableInput(f"{run.folder} has no events left, so it has no timeline. Leave out --trace.")
     published = run.report and with_cleared(run.report, run.cleared or ())
     if 0 not in numbers and published:
         # Without its beginning the analysis would not even know where a long hang began.
         note = "Only the newest events were kept, so the findings are those that the hub noted at the time."
         report = replace(published, notes=(*published.notes, note if numbers else _SUMMARY_ONLY))
-        if lost_time is not None:
+        if lost_time is not None or timeline is not None:
             with suppress(UnreadableInput):  # the verdict does not depend on these events
-                _analyse(run, _RecordReader(run, progress), lost_time)
+                _analyse(run, _RecordReader(run, progress), lost_time, timeline)
         return _with_caveats(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
 
     events = _RecordReader(run, progress)
-    if (analysed := _analyse(run, events, lost_time)) is None:
+    if (analysed := _analyse(run, events, lost_time, timeline)) is None:
         problem = events.problem or "its events are cut off before the first verdict"
         remedy = f"{REPORT} there has the hub's last word" if published else "Copy the run's folder again"
         raise UnreadableInput(f"{run.folder} cannot be analysed: {problem}. {remedy}.")
@@ -86,9 +94,19 @@ class _RecordReader:
             done += sizes[number]
 
 
-def _analyse(run: Run, events: Iterable[records.Record], lost_time: LostTimeHistory | None) -> Report | None:
-    job, run_id = run.manifest.job, run.manifest.run_id
-    analyzer, findings, last = Analyzer(job, run_id, lost_time), FindingHistory(), None
+def _analyse(
+    run: Run,
+    events: Iterable[records.Record],
+    lost_time: LostTimeHistory | None,
+    timeline: TimelineBuffer | None,
+) -> Report | None:
+    def start() -> Analyzer:
+        analyzer = Analyzer(run.manifest.job, run.manifest.run_id, lost_time)
+        if timeline is not None:
+            analyzer.attach(timeline)
+        return analyzer
+
+    analyzer, findings, last = start(), FindingHistory(), None
     for record in _with_final_tick(events):
         try:
             if isinstance(record, Tick):
@@ -97,7 +115,7 @@ def _analyse(run: Run, events: Iterable[records.Record], lost_time: LostTimeHist
             else:
                 analyzer.ingest(record)
         except Exception as error:  # as in the hub, it starts afresh
-            analyzer = Analyzer(job, run_id, lost_time)
+            analyzer = start()
             analyzer.ingest(Note(f"An internal error made the analysis start afresh: {error!r}."))
     return last and with_cleared(last, findings.cleared())
 

@@ -1,19 +1,23 @@
 """Builds the application and its routes for readers. All run on the analysis's thread, and need no lock."""
 
+import asyncio
 import time
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import resources
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, StreamingResponse
 
-from collexport.export import metrics
+from collexport.analysis.timeline.buffer import NoTimeline
+from collexport.export import metrics, perfetto
 from collexport.export.job_list import Entry, entry_of
 from collexport.hub.api import auth, page
 from collexport.hub.api.ingest import for_ranks as for_ranks
 from collexport.hub.api.limits import Refused
+from collexport.hub.jobs.job import Job
 from collexport.hub.jobs.registry import Jobs
 from collexport.report import SCHEMA_VERSION, Report, timestamp
 
@@ -55,17 +59,24 @@ def for_readers(
     @router.get("/status", response_model=Report, responses=_NOT_ONE_JOB)
     async def status(job: str | None = None) -> Response:
         """The latest report. On a hub with several jobs, `job` is the name or the run id of one."""
-        found = jobs.find(job)
-        if len(found) == 1:
-            return JSONResponse(found[0].report.to_dict())
-        if job is None and not found:
+        if job is None and not jobs.find(job):
             blank = Report(
                 generated_at=timestamp(datetime.now()), state="starting", summary="no rank has reported yet"
             )
             return JSONResponse(blank.to_dict())
-        choices = ", ".join(f"{j.info.name} (run {j.run_id})" for j in found or jobs.all) or "none"
-        problem = "several jobs match" if found else f"there is no job {job!r}"
-        raise HTTPException(409 if found else 404, f"{problem}. Choose one by its name or run id: {choices}")
+        return JSONResponse(_one_job(jobs, job).report.to_dict())
+
+    @router.get("/trace", responses=_NOT_ONE_JOB)
+    async def trace(job: str | None = None, step: int | None = None) -> Response:
+        """A timeline for Perfetto, in the Chrome trace format, around the costliest step or a recent one."""
+        found = _one_job(jobs, job)
+        try:
+            pieces = perfetto.pieces(found.timeline.excerpt(step), found.report)
+        except NoTimeline as error:
+            remedy = "Try again later" if step is None else "Give another step, or use `analyze --trace`"
+            raise HTTPException(404, f"{error}. {remedy}.") from None
+        headers = {"Content-Disposition": f'attachment; filename="collexport-{found.run_id}.json"'}
+        return StreamingResponse(_in_turns(pieces), media_type="application/json", headers=headers)
 
     @router.get("/jobs")
     async def listing() -> JobList:
@@ -99,3 +110,20 @@ def for_readers(
 
     for_all.include_router(router)
     return for_all
+
+
+def _one_job(jobs: Jobs, name: str | None) -> Job:
+    if len(found := jobs.find(name)) == 1:
+        return found[0]
+    if name is None and not found:
+        raise HTTPException(404, "no rank has reported yet. Try again later.")
+    choices = ", ".join(f"{j.info.name} (run {j.run_id})" for j in found or jobs.all) or "none"
+    problem = "several jobs match" if found else f"there is no job {name!r}"
+    raise HTTPException(409 if found else 404, f"{problem}. Choose one by its name or run id: {choices}")
+
+
+async def _in_turns(pieces: Iterable[str]) -> AsyncIterator[str]:
+    """Lets the hub take batches between two pieces. Sending one does not wait if the reader is fast."""
+    for piece in pieces:
+        yield piece
+        await asyncio.sleep(0)
