@@ -29,7 +29,7 @@ Slice = tuple[SliceKind, int, int, tuple[Any, ...]]
 class Chunk:
     """Holds the slices of one finalized part of the job, by rank. Packed, each takes about 50 bytes."""
 
-    def __init__(self, slices: Mapping[int, Sequence[Slice]]) -> None:
+    def __init__(self, slices: Mapping[int, list[Slice]]) -> None:
         self.size = sum(map(len, slices.values()))
         self.begin_ns = min(each[1] for own in slices.values() for each in own)
         self.end_ns = max(each[2] for own in slices.values() for each in own)
