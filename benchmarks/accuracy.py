@@ -1,6 +1,7 @@
 """How often the verdict is right: `python -m benchmarks.accuracy PART [--faulty N] [--healthy N]`.
 
 `recorded` replays stored runs of `real`. `shared` simulates jobs in which many ranks are late.
+`steps` simulates training loops in which all ranks lose time alike, or none does.
 `excerpts` and `slices` are simulated jobs that make more events than the analysis may take.
 Each run is made from its number, so `--first N --faulty 1` repeats one.
 """
@@ -9,7 +10,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks import real_runs, recorded_runs, simulated_runs
+from benchmarks import real_runs, recorded_runs, simulated_runs, step_runs
 from benchmarks.scores import table
 
 
@@ -28,6 +29,7 @@ def parts(keep):
         "recorded": [(stored.faulty, len(stored.FAULTY)), (stored.healthy, len(stored.HEALTHY))],
         "simulated": simulated(simulated_runs.WHOLE, 240, 1000),
         "shared": [(simulated_runs.shared, 200)],
+        "steps": [(step_runs.faulty, 200), (step_runs.healthy, 1000)],
         "excerpts": simulated(simulated_runs.EXCERPTS, 52, 50),
         "slices": simulated(simulated_runs.SLICES, 52, 50),
     }

@@ -99,6 +99,13 @@ def _choice(choices: Mapping[str, object]) -> Callable[[object], object]:
     return parse
 
 
+def _accepted(value: object) -> str:
+    words = sorted({word.strip() for word in value.split(",")} - {""}) if isinstance(value, str) else [value]
+    if not all(word in _ACCEPTABLE for word in words):
+        raise ValueError(value)
+    return ",".join(map(str, words))
+
+
 _switch = _choice({"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True})
 
 
@@ -125,6 +132,7 @@ def _setting(default: object, parse: Callable[[object], object], allowed: str, s
     return field(default_factory=factory, repr=not secret, metadata=metadata)
 
 
+_ACCEPTABLE = ("checkpoint", "compiling", "cpu_starved", "data_loading", "gc", "gil_contention", "slowdown")
 _CAPTURES = ("auto", "python", "native")
 _TIMINGS = ("auto", "device", "host")
 _A_NAME = f"a name of 1 to {MAX_NAME_LENGTH} characters"
@@ -151,6 +159,7 @@ class Settings:
     recording_megabytes: float = _setting(32.0, _number(float, 1, 10**6), "a number from 1 to 1000000")
     window_seconds: float = _setting(60.0, _number(float, 1, 86400), "a number from 1 to 86400")
     min_lost_fraction: float = _setting(0.05, _number(float, 0, 1), "a number from 0 to 1")
+    accept: str = _setting("", _accepted, f"some of {', '.join(_ACCEPTABLE)}, with commas between them")
     hang_after_seconds: float = _setting(60.0, _number(float, 0.1, 86400), "a number from 0.1 to 86400")
     linger_seconds: float = _setting(120.0, _number(float, 0, 86400), "a number from 0 to 86400")
     queue_size: int = _setting(32768, _number(int, 1, 2**20), f"a whole number from 1 to {2**20}")

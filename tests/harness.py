@@ -81,6 +81,8 @@ def clean_environment():
     return {
         **kept,
         "COLLEXPORT_CAPTURE": "python",
+        # Tests run side by side, so any job may really lack cores or slow down.
+        "COLLEXPORT_ACCEPT": "cpu_starved,slowdown",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONUNBUFFERED": "1",

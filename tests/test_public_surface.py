@@ -22,6 +22,7 @@ SIGNATURES = {
     "enable": "(**settings)",
     "disable": "()",
     "status": "()",
+    "step": "()",
     "on_finding": "(fn)",
     "expect_wait": "()",
     "planned_gc": "(every=50, *, manual=False)",
@@ -34,10 +35,11 @@ SIGNATURES = {
     "hooks.register_collective_end_hook": "(hook)",
     "hooks.Handle.remove": "(self)",
     "Report.to_dict": "(self)",
+    "Report.scalars": "(self)",
 }
 RECORDS = {
     "Report": "schema_version job run_id attempt generated_at state summary world_size ranks_reporting "
-    "window_seconds lost_fraction findings ranks notes",
+    "window_seconds lost_fraction findings ranks notes steps traffic",
     "Finding": """id since kind ranks nodes cause lost_seconds lost_fraction where summary remedy evidence
         cleared""",
     "RankInfo": "rank node host pid collectives dropped capture timing",
@@ -48,12 +50,12 @@ RECORDS = {
 }
 VALUES = {
     "State": "starting healthy degraded hung failed stopped finished unknown",
-    "Kind": "straggler rotating slow_transfer hang mismatch rank_lost network_config",
+    "Kind": "straggler rotating slow_transfer bottleneck slowdown hang mismatch rank_lost network_config",
     "Cause": "gc data_loading checkpoint compiling cpu_starved gil_contention blocked compute unknown",
 }
 SETTINGS = """listen hub token job node window_seconds min_lost_fraction hang_after_seconds linger_seconds
     queue_size capture timing disabled recording_dir recording_megabytes read_token webhook file_sd_dir
-    public_url"""
+    public_url accept"""
 DEFAULTS = {
     "hang_after_seconds": 60,
     "listen": "127.0.0.1:10074",

@@ -250,6 +250,7 @@ class JobInfo:
     window_seconds: float
     min_lost_fraction: float
     hang_after_seconds: float
+    accept: str = ""  # the setting of that name
 
 
 @dataclass(frozen=True)

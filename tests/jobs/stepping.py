@@ -30,7 +30,8 @@ else:
 DEVICE = accelerator.DEVICE if ON_DEVICE else torch.device("cpu")
 parts, spent = {}, Counter()
 times = open(f"times-{RANK}", "w", buffering=1)  # noqa: SIM115
-heap = [[] for _ in range(100_000)]
+heap, ends = [], []
+gc_credit = [0.0]  # by how much the collections so far have exceeded their planted time
 
 
 def read_parts():
@@ -100,6 +101,9 @@ def save_checkpoint(seconds):
 
 
 def end_step(step):
+    if not heap:  # so that a collection takes a few milliseconds
+        gc.freeze()
+        heap.extend([] for _ in range(100_000))
     with timed("checkpoint"):
         save_checkpoint(SAVE_EVERY * parts.get("save", 0) * (step % SAVE_EVERY == 0))
     with timed("blocked"):
@@ -107,17 +111,14 @@ def end_step(step):
     with timed("compute"):
         spin(parts.get("spin", 0))
     with timed("gc"):
-        while spent_in_gc[0] < 0:
+        while gc_credit[0] < 0:
             began = time.monotonic()
             gc.collect()
-            spent_in_gc[0] += time.monotonic() - began
-    spent_in_gc[0] -= parts.get("gc", 0)
+            gc_credit[0] += time.monotonic() - began
+    gc_credit[0] -= parts.get("gc", 0)
     print(json.dumps({"time": time.monotonic(), **spent}), file=times)
     spent.clear()
     read_parts()
-
-
-spent_in_gc = [0.0]  # beyond what the steps so far were to spend
 
 
 def batches():
@@ -139,9 +140,6 @@ def plain():
             ends.append(torch.cuda.current_stream().record_event())
             len(ends) > 1 and ends.pop(0).synchronize()
         end_step(step)
-
-
-ends = []
 
 
 def trainer():

@@ -21,7 +21,7 @@ BATCH_NS = SECOND_NS // 2
 WAITING = Doing("asleep", where="train.py:45 in step")
 
 
-def job_info(size=4, window=60.0, name="sim", launch="launch"):
+def job_info(size=4, window=60.0, name="sim", launch="launch", accept=""):
     return JobInfo(
         name,
         launch,
@@ -30,6 +30,7 @@ def job_info(size=4, window=60.0, name="sim", launch="launch"):
         window_seconds=window,
         min_lost_fraction=0.05,
         hang_after_seconds=60,
+        accept=accept,
     )
 
 
@@ -46,6 +47,7 @@ def batches(
     unknown_ends=0.0,
     is_watched=lambda rank: False,
     sample_seconds=lambda rank: 0.0,
+    cores=None,
     batch_ns=BATCH_NS,
     **fields,
 ):
@@ -55,7 +57,14 @@ def batches(
     """
     node = f"node-{rank.rank // 2}"
     source = RankIdentity(
-        rank.rank, f"member-{rank.rank}", node, "host", 100 + rank.rank, "", "python", cores=job.world_size
+        rank.rank,
+        f"member-{rank.rank}",
+        node,
+        "host",
+        100 + rank.rank,
+        "",
+        "python",
+        cores=job.world_size if cores is None else cores,
     )
     chance = random.Random(f"samples {rank.rank} {until_ns}")
     events, pauses = defaultdict(list), defaultdict(list)

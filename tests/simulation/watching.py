@@ -69,13 +69,16 @@ class Watched:
         batch_ns=BATCH_NS,
         on_collective=None,
         allowed_share=math.inf,
+        accept="",
         **how,
     ):
         ranks = play(program, size, seed, noise, **{k: how.pop(k) for k in ("transfer", "kind") if k in how})
         self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
         self.batch_seconds = batch_ns / SECOND_NS
         downsampler = Downsampler(batch_ns, BOOT_NS)
-        self.analyzer = analyzer = Analyzer(job_info(size, window), "run", LostTimeHistory(), downsampler)
+        self.analyzer = analyzer = Analyzer(
+            job_info(size, window, accept=accept), "run", LostTimeHistory(), downsampler
+        )
         self.densely_sampled = set()
         self.reports, self.collectives, self.ever_watched = [], [], set()
         until_ns = max(rank.now_ns for rank in ranks) + idle_seconds * SECOND_NS

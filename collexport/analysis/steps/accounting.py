@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Hashable, Iterable
 
 from collexport.analysis.steps.period import Split, Sums
+from collexport.analysis.stragglers.graph.matching import RankCall
 from collexport.analysis.stragglers.graph.segment import Segment
 from collexport.analysis.stragglers.graph.thread_samples import MAX_SAMPLES
 from collexport.analysis.stragglers.graph.timeline import Timeline
-from collexport.protocol.events import REPLAY, UNTIMED, Sample
+from collexport.protocol.events import NO_BACKWARD, REPLAY, UNTIMED, Sample
 from collexport.report import Cause, Share
 
 MAX_PLACES = 4096
@@ -42,9 +43,7 @@ class RankAccounting:
             return
         sums.rank_ns[self._rank] += (length_ns := segment.end_ns - before.end_ns)
         if not segment.ends_in_wait:
-            start = segment.call.start
-            sums.traffic.nbytes[segment.call.group.label, start.operation] += start.nbytes
-            sums.work.calls, sums.work.nbytes = sums.work.calls + 1, sums.work.nbytes + start.nbytes
+            _add_call(sums, segment.call)
         if segment.call.start.flags & UNTIMED or segment.call.dropped != before.call.dropped:
             sums.split.measured_ns["unknown"] += length_ns
             return
@@ -113,6 +112,14 @@ class RankAccounting:
             module, elements = sample.model_input
             sums.work.inputs[module] += 1
             sums.work.elements[module] += elements
+
+
+def _add_call(sums: Sums, call: RankCall) -> None:
+    """The gradients' size does not depend on the batch, so their calls must not dilute those whose does."""
+    start, key = call.start, (call.group.label, call.start.operation)
+    sums.traffic.nbytes[key] += start.nbytes
+    sums.work.calls[kind := (key, start.backward == NO_BACKWARD)] += 1
+    sums.work.nbytes[kind] += start.nbytes
 
 
 def _add_wait(split: Split, before: Segment, segment: Segment) -> None:

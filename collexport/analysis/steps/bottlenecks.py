@@ -59,6 +59,7 @@ def find_bottlenecks(
     for cause in WASTE:
         alike = [finding for finding in late.findings if finding.cause == cause]
         needed = least * thresholds.HYSTERESIS if cause in active else least
+        needed *= thresholds.STARVED_RATIO if cause == "cpu_starved" else 1  # any busy machine has some
         loss = _loss(periods, cause, may_spread=not alike)
         if loss is None or (loss.share if cause in active else loss.at_least) < needed:
             continue
@@ -84,8 +85,12 @@ def _loss(periods: Sequence[Period], cause: Cause, may_spread: bool) -> _Loss | 
     if (path := _recurring_loss([(period, period.sums.on_path) for period in periods], cause)) is None:
         return own
     split = Split.of(period.sums.split for period in path.cycles)
-    share = min(path.share * (1 - split.share("communication")), own.share + split.share("waiting"))
-    return path if (path := replace(path, share=share)).at_least > own.share else own
+    path = replace(path, share=path.share * (1 - split.share("communication")))
+    # The path has few samples. If they agree that all the waiting is for this, that is the better measure.
+    most = split.share(cause) + split.share("waiting")
+    if path.at_least <= own.share:
+        return own
+    return replace(path, share=most) if most - path.share <= STANDARD_ERRORS * path.error else path
 
 
 def _recurring_loss(splits: Sequence[tuple[Period, Split]], cause: Cause) -> _Loss | None:

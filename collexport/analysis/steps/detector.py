@@ -28,6 +28,7 @@ class PaceDetector:
         self._warm_up_ns = min(
             thresholds.LASTING_SPAN * job.window_seconds * SECOND_NS, thresholds.BOTTLENECK_NS / 2
         )
+        self._accepted = job.accept.split(",")
         self._onsets: dict[tuple[Kind, Cause | None], Onset] = {}
         self._numbers = itertools.count(1)
 
@@ -56,9 +57,10 @@ class PaceDetector:
             findings.append(bottleneck_finding(found, began, slowdown if explains else None))
         if slowdown and self._is_unexplained(slowdown, [*late.findings, *findings], late.lost_fraction):
             findings.append(slowdown_finding(slowdown, onset("slowdown", None, slowdown.first)))
-        is_open = any(candidate.cause not in CONTENTION for candidate in candidates)
+        is_open = any(found.cause not in (*CONTENTION, *self._accepted) for found in candidates)
         doubt = "all ranks have just begun to lose time, and it is not yet known whether that lasts" * is_open
-        return PaceVerdict(tuple(findings), doubt, times.best_ns())
+        shown = (f for f in findings if (f.kind if f.kind == "slowdown" else f.cause) not in self._accepted)
+        return PaceVerdict(tuple(shown), doubt, times.best_ns())
 
     def _is_warm_up(self, period: Period, first: Period) -> bool:
         """Caches fill and kernels get compiled in a job's first seconds, or first steps."""

@@ -174,7 +174,7 @@ def _change(slowdown: Slowdown, step: int, since: str = "") -> str:
 
 def _duration(nanoseconds: float) -> str:
     seconds = nanoseconds / SECOND_NS
-    return f"{seconds:.2f} s" if seconds >= 0.2 else f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
 
 
 def _seconds(nanoseconds: float, digits: int = 3) -> float:

@@ -1,7 +1,7 @@
 """Holds the sums of a period of whole steps. The sums of several periods add up."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -65,8 +65,8 @@ class Work(_Sums):
     """Describes how much the steps do, as far as that can be seen."""
 
     rank_steps: int = 0  # the steps of all ranks that are accounted for
-    calls: int = 0
-    nbytes: int = 0
+    calls: Counter[Hashable] = field(default_factory=Counter)  # by kind of call
+    nbytes: Counter[Hashable] = field(default_factory=Counter)
     inputs: Counter[int] = field(default_factory=Counter)  # the samples in a forward pass, by module
     elements: Counter[int] = field(default_factory=Counter)  # the sum of their inputs' sizes
 

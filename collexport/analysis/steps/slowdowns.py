@@ -13,6 +13,8 @@ from collexport.report import SHARES, Share
 
 # Each third of a slowdown must be slow, and has at least two periods.
 MIN_PERIODS = 6
+# Smaller calls carry metrics or pickled objects, whose sizes say nothing of the work.
+MIN_TENSOR_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -54,18 +56,16 @@ class StepTimes:
         for recent in self._recent_ranges():
             if (before := self._baseline(recent)) is None:
                 return None
-            before_ns, now_ns = self._sustained_ns(before), self._step_ns(recent)
+            before_ns, now_ns, size = self._sustained_ns(before), self._step_ns(recent), len(recent)
             growth, error = math.log(now_ns / before_ns), math.hypot(*map(self._error, (before, recent)))
-            if growth < needed:
-                return None
-            first, size = self._change_point(before, before_ns, now_ns), len(recent)
             thirds = [recent[size * n // 3 : size * (n + 1) // 3] for n in range(3)]
-            lowest = [math.log(self._step_ns(third) / before_ns) for third in thirds]
-            is_clear = (
-                growth - STANDARD_ERRORS * error >= needed and growth >= thresholds.SLOWDOWN_ERRORS * error
-            )
-            has_lasted = first <= recent.start and min(lowest) >= thresholds.HYSTERESIS * needed
-            if 2 * lowest[-1] >= needed and (is_active or (is_clear and has_lasted)):
+            growths = [math.log(self._step_ns(third) / before_ns) for third in thirds]
+            if growth < needed or growths[-1] + self._error(thirds[-1]) < needed / 2:
+                return None
+            first = self._change_point(before, before_ns, now_ns)
+            is_clear = growth >= max(needed + STANDARD_ERRORS * error, thresholds.SLOWDOWN_ERRORS * error)
+            has_lasted = first <= recent.start and min(growths) >= thresholds.HYSTERESIS * needed
+            if is_active or (is_clear and has_lasted):
                 return self._describe(self._periods[first], before, recent)
         return None
 
@@ -145,8 +145,11 @@ def _is_alike(before: Work, now: Work, time_ratio: float) -> bool:
     """Returns False if the calls or the model's inputs have changed enough to explain the step time."""
     if not (before.rank_steps and now.rank_steps):
         return True
-    pairs = [(before.calls, now.calls), (before.nbytes, now.nbytes)]
-    amounts = [(then / before.rank_steps, since / now.rank_steps) for then, since in pairs]
+    amounts = [(before.calls.total() / before.rank_steps, now.calls.total() / now.rank_steps)]
+    for kind, calls in (before.calls & now.calls).items():
+        sizes = before.nbytes[kind] / before.calls[kind], now.nbytes[kind] / now.calls[kind]
+        if 2 * calls >= min(before.rank_steps, now.rank_steps) and max(sizes) >= MIN_TENSOR_BYTES:
+            amounts.append(sizes)
     for module, count in (before.inputs + now.inputs).most_common(1):
         if before.inputs[module] and now.inputs[module]:
             amounts.append((_mean_input(before, module), _mean_input(now, module)))

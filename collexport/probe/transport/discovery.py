@@ -259,6 +259,7 @@ def job_info(settings: Settings, launch: str, world_size: int) -> JobInfo:
         window_seconds=settings.window_seconds,
         min_lost_fraction=settings.min_lost_fraction,
         hang_after_seconds=settings.hang_after_seconds,
+        accept=settings.accept,
     )
 
 

@@ -91,11 +91,11 @@ class DelayComponent:
     @property
     def began_ns(self) -> int:
         """Follows the notable delays back, also before the window, for as long as none was overdue."""
-        times = [bucket.first_ns for bucket, _ in self.notable]
+        times = [bucket.worst_at_ns for bucket, _ in self.notable]
         began_ns, timeout_ns = times[0], thresholds.OVERDUE_RATIO * max(b - a for a, b in pairwise(times))
         for bucket, ns in reversed(self.remembered):
-            if OUTLIER_RATIO * ns >= self._typical_ns and 0 < began_ns - bucket.first_ns <= timeout_ns:
-                began_ns = bucket.first_ns
+            if OUTLIER_RATIO * ns >= self._typical_ns and 0 < began_ns - bucket.worst_at_ns <= timeout_ns:
+                began_ns = bucket.worst_at_ns
         return began_ns
 
     @property
