@@ -12,9 +12,8 @@ from collections import Counter
 from pathlib import Path
 
 from tests.device import machine
-from tests.harness import ROOT, Job
+from tests.harness import STEPPING, Job
 
-STEPPING = ROOT / "tests" / "jobs" / "stepping.py"
 LOOPS = ["plain", "trainer", "lightning", "deepspeed"]
 OTHER_PARTS = "model=0.12 upload=0.015 gc=0.01 save=0.01"
 LOADER = "read=0.03 decode=0.015"

@@ -24,6 +24,7 @@ from tests.invariants import reports_of, violations
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "tests" / "jobs" / "train.py"
 PLANTED = ROOT / "tests" / "jobs" / "planted.py"
+STEPPING = ROOT / "tests" / "jobs" / "stepping.py"
 # Far beyond what anything takes, even on a busy machine. It only keeps a broken test from hanging.
 PATIENCE_SECONDS = 120
 RUN = (sys.executable, "-m", "collexport", "run", "--")

@@ -5,6 +5,7 @@ parts while the job runs. Each rank writes the time of each step, and of each pa
 """
 
 import contextlib
+import functools
 import gc
 import itertools
 import json
@@ -25,6 +26,9 @@ if ON_DEVICE:
     import accelerator
 
     os.environ["LOCAL_RANK"] = str(accelerator.DEVICE.index)
+    # The stand-in moves no data, so the ranks could not compare their models.
+    DDP = torch.nn.parallel.DistributedDataParallel
+    DDP.__init__ = functools.partialmethod(DDP.__init__, init_sync=False)
 else:
     os.environ["LOCAL_RANK"] = str(RANK)
 DEVICE = accelerator.DEVICE if ON_DEVICE else torch.device("cpu")
@@ -90,7 +94,7 @@ class Model(torch.nn.Module):
         if ON_DEVICE and "ahead" not in parts:
             with timed("compute"):
                 torch.cuda.current_stream().synchronize()
-        return {"loss": (x.to(DEVICE) * self.weight + self.bias).sum()}
+        return {"loss": (x.to(DEVICE, non_blocking=True) * self.weight + self.bias).sum()}
 
     def optimizer(self):
         return torch.optim.AdamW([{"params": [self.weight]}, {"params": [self.bias]}], foreach=False)
@@ -184,9 +188,10 @@ def lightning():
             if index % ACCUMULATED == ACCUMULATED - 1:
                 end_step(self.global_step)
 
+    size, os.environ["LOCAL_RANK"] = dist.get_world_size(), str(RANK)
     lightning.Trainer(
         accelerator=DEVICE.type,
-        devices=dist.get_world_size(),
+        devices=[(rank + 1) % torch.cuda.device_count() for rank in range(size)] if ON_DEVICE else size,
         strategy="ddp",
         accumulate_grad_batches=ACCUMULATED,
         max_epochs=-1,

@@ -5,11 +5,17 @@ from pathlib import Path
 import pytest
 
 from tests.harness import free_port
-from tests.launchers.watching import JOBS, NO_RANK, find_straggler, finish
+from tests.launchers.watching import JOBS, NO_RANK, find_straggler, finish, reports
 
 pytestmark = pytest.mark.job
 
 READING = "steering.py in __getitem__"
+
+
+def assert_ends_with_its_steps_counted(job):
+    results = finish(job, 1)
+    assert all(result["lost_fractions"][-1] > 0.1 for result in results)
+    assert [report["steps"]["count"] for report in reports(job).values()] == [results[0]["steps"]]
 
 
 def test_hugging_faces_trainer_under_accelerate_launch(launch, framework):
@@ -20,7 +26,7 @@ def test_hugging_faces_trainer_under_accelerate_launch(launch, framework):
         Path("-m"), "accelerate.commands.launch", *options, JOBS / "with_trainer.py", wrapper=NO_RANK
     )
     assert find_straggler(job, 1, "data_loading", READING)["job"] == "with_trainer"
-    assert all(result["lost_fractions"][-1] > 0.1 for result in finish(job, 1))
+    assert_ends_with_its_steps_counted(job)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +38,7 @@ def test_lightning(launch, framework, strategy, cause, where):
     framework("lightning")
     job = launch(JOBS / "with_lightning.py", strategy, cause, wrapper=NO_RANK)
     assert find_straggler(job, 1, cause, where)["job"] == "with_lightning"
-    assert all(result["lost_fractions"][-1] > 0.1 for result in finish(job, 1))
+    assert_ends_with_its_steps_counted(job)
 
 
 @pytest.mark.parallel

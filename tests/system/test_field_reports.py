@@ -87,6 +87,8 @@ def test_storage_is_equally_slow_for_all_ranks(plant):
         lambda report: report["summary"].startswith("ranks 0-3 keep waiting for their loaders")
     )
     assert job.said() == []
+    (finding,) = findings(job, ("bottleneck", [], "data_loading"))
+    assert "Raise the DataLoader's num_workers" in finding["remedy"]
 
 
 def test_rank_0_uploads_metrics_every_few_steps(plant):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.fork_server import TRAINING
-from tests.harness import ROOT, TRAIN, verdict, wait_for
+from tests.harness import ROOT, STEPPING, TRAIN, verdict, wait_for
 
 pytestmark = pytest.mark.job
 
@@ -48,6 +48,18 @@ def test_the_rank_that_keeps_cyclic_objects_is_named_until_it_stops(start, paral
     assert appeared.endswith("of its time: Python garbage collection.")
     assert "rank 2" in cleared
     wait_for(lambda: not job.pids(), "the hub to end")
+
+
+def test_workers_that_start_again_for_each_epoch_are_a_bottleneck(start):
+    job = start(STEPPING, "plain", "epoch=1.5", ranks=2, preload=TRAINING, window_seconds=20)
+    report = job.wait_for_status(lambda report: report["findings"])
+    assert verdict(report) == [("bottleneck", [], "data_loading")]
+    (finding,) = report["findings"]
+    assert finding["where"].endswith("in batches")
+    assert "persistent_workers=True" in finding["remedy"]
+    # Each step has two backward passes, and one all-reduce of 32 floats.
+    assert report["steps"]["count"] <= len((job.folder / "times-0").read_text().splitlines()) + 1
+    assert report["traffic"][0]["bytes_per_step"] == pytest.approx(128, rel=0.05)
 
 
 @pytest.mark.smoke

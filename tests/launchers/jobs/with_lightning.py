@@ -42,7 +42,9 @@ class Model(lightning.LightningModule):
         self.trainer.should_stop = is_over(self.global_rank, self.global_step)
 
     def on_train_end(self):
-        leave_result(self.global_rank, losses=self.losses, lost_fractions=self.lost_fractions)
+        leave_result(
+            self.global_rank, steps=self.global_step, losses=self.losses, lost_fractions=self.lost_fractions
+        )
 
 
 def make_trainer(**arguments):

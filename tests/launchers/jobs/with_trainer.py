@@ -53,6 +53,7 @@ if __name__ == "__main__":
     logged = [entry for entry in trainer.state.log_history if "loss" in entry]
     leave_result(
         trainer.args.process_index,
+        steps=trainer.state.global_step,
         losses=[entry["loss"] for entry in logged],
         lost_fractions=[entry["lost_fraction"] for entry in logged],
     )
