@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from benchmarks import simulated_runs
 from tests.simulation.faults import both, during, nothing, prefetches, sleeps, spends, stumbles, varies
 from tests.simulation.shapes import ddp, fsdp, pipelined
 from tests.simulation.watching import Played, Watched
@@ -118,3 +119,8 @@ def test_on_a_busy_node_a_rank_that_lacks_cores_no_more_than_the_others_is_not_n
     fault = both(varies(0.01, "cpu_starved"), spends("cpu_starved", 0.015, 0))
     job = Watched(ddp(fault), starved=0.4)
     assert (named(job), job.last.state) == (set(), "unknown")
+
+
+@pytest.mark.parametrize("number", [91, 176])
+def test_of_two_ranks_that_stumble_at_random_none_is_named_for_three_even_gaps_among_others(number):
+    assert not simulated_runs.shared(number).accuses_an_innocent

@@ -65,7 +65,7 @@ class DelayComponent:
         """Returns whether the latest delays are alike and evenly spaced, which unrelated ones are not."""
         latest = self.notable[-MIN_REPEATS:]
         sizes = [ns for bucket, amount in latest for ns in (amount, min(amount, bucket.worst_step_ns))]
-        return _are_alike(sizes) and self._are_evenly_spaced(MIN_REPEATS, thresholds.REGULAR_RATIO)
+        return _are_alike(sizes) and self.are_evenly_spaced(MIN_REPEATS, thresholds.REGULAR_RATIO)
 
     @property
     def is_steady(self) -> bool:
@@ -75,14 +75,14 @@ class DelayComponent:
         every_step_ns = (later[-1][0].step - first.step) * sizes[0]
         return _are_alike(sizes) and _are_alike([every_step_ns, sum(ns for _, ns in later)])
 
-    def _are_evenly_spaced(self, count: int, ratio: float) -> bool:
+    def are_evenly_spaced(self, count: int, ratio: float) -> bool:
         gaps = [b.worst_at_ns - a.worst_at_ns for (a, _), (b, _) in pairwise(self.notable[-count:])]
         return len(gaps) == count - 1 and max(gaps) <= ratio * min(gaps)
 
     def has_lasted(self, names_ranks: bool) -> bool:
         """A pause is direct evidence, and regular delays are no one-offs. Others need more proof."""
         buckets = [bucket for bucket, _ in self.notable]
-        is_direct = self.is_gc or self.is_regular or self._are_evenly_spaced(MIN_REPEATS + 1, OUTLIER_RATIO)
+        is_direct = self.is_gc or self.is_regular or self.are_evenly_spaced(MIN_REPEATS + 1, OUTLIER_RATIO)
         repeats = len(buckets) - (0 if is_direct else max(0, sum(b.is_warm_up for b in buckets) - 1))
         lasting_ns = thresholds.LASTING_SPAN * self._window.length_ns / (1 + self.is_gc)
         has_repeated = repeats >= MIN_REPEATS + (names_ranks and not is_direct)

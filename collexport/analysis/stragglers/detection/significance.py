@@ -29,8 +29,11 @@ def is_significant(
 
     count = own.repeated_ns / size_ns
     is_sole = round(sum(count_of(peer.remembered) for peer in peers)) == 0
-    # Among few ranks, chance often gives a few regular delays to one, but seldom in successive steps.
-    is_unlikely = own.is_steady or (own.is_regular and len(own.notable) + len(peers) >= 2 * MIN_REPEATS)
+    # Among few ranks, chance often gives a few regular delays to one, but seldom many or in successive steps.
+    enough = max(MIN_REPEATS, 2 * MIN_REPEATS - len(peers))
+    is_unlikely = own.is_steady or (
+        own.is_regular and own.are_evenly_spaced(enough, thresholds.REGULAR_RATIO)
+    )
     if is_sole and (is_active or not peers or is_unlikely):
         return True
     counts = [count] if is_sole else [count / members] * members  # chance can also make up a group
