@@ -5,6 +5,7 @@ parts while the job runs. Each rank writes the time of each step, and of each pa
 """
 
 import contextlib
+import functools
 import gc
 import itertools
 import json
@@ -25,12 +26,16 @@ if ON_DEVICE:
     import accelerator
 
     os.environ["LOCAL_RANK"] = str(accelerator.DEVICE.index)
+    # The stand-in moves no data, so the ranks could not compare their models.
+    DDP = torch.nn.parallel.DistributedDataParallel
+    DDP.__init__ = functools.partialmethod(DDP.__init__, init_sync=False)
 else:
     os.environ["LOCAL_RANK"] = str(RANK)
 DEVICE = accelerator.DEVICE if ON_DEVICE else torch.device("cpu")
 parts, spent = {}, Counter()
 times = open(f"times-{RANK}", "w", buffering=1)  # noqa: SIM115
-heap = [[] for _ in range(100_000)]
+heap, ends = [], []
+gc_credit = [0.0]  # by how much the collections so far have exceeded their planted time
 
 
 def read_parts():
@@ -89,7 +94,7 @@ class Model(torch.nn.Module):
         if ON_DEVICE and "ahead" not in parts:
             with timed("compute"):
                 torch.cuda.current_stream().synchronize()
-        return {"loss": (x.to(DEVICE) * self.weight + self.bias).sum()}
+        return {"loss": (x.to(DEVICE, non_blocking=True) * self.weight + self.bias).sum()}
 
     def optimizer(self):
         return torch.optim.AdamW([{"params": [self.weight]}, {"params": [self.bias]}], foreach=False)
@@ -100,6 +105,9 @@ def save_checkpoint(seconds):
 
 
 def end_step(step):
+    if not heap:  # so that a collection takes a few milliseconds
+        gc.freeze()
+        heap.extend([] for _ in range(100_000))
     with timed("checkpoint"):
         save_checkpoint(SAVE_EVERY * parts.get("save", 0) * (step % SAVE_EVERY == 0))
     with timed("blocked"):
@@ -107,17 +115,14 @@ def end_step(step):
     with timed("compute"):
         spin(parts.get("spin", 0))
     with timed("gc"):
-        while spent_in_gc[0] < 0:
+        while gc_credit[0] < 0:
             began = time.monotonic()
             gc.collect()
-            spent_in_gc[0] += time.monotonic() - began
-    spent_in_gc[0] -= parts.get("gc", 0)
+            gc_credit[0] += time.monotonic() - began
+    gc_credit[0] -= parts.get("gc", 0)
     print(json.dumps({"time": time.monotonic(), **spent}), file=times)
     spent.clear()
     read_parts()
-
-
-spent_in_gc = [0.0]  # beyond what the steps so far were to spend
 
 
 def batches():
@@ -139,9 +144,6 @@ def plain():
             ends.append(torch.cuda.current_stream().record_event())
             len(ends) > 1 and ends.pop(0).synchronize()
         end_step(step)
-
-
-ends = []
 
 
 def trainer():
@@ -186,9 +188,10 @@ def lightning():
             if index % ACCUMULATED == ACCUMULATED - 1:
                 end_step(self.global_step)
 
+    size, os.environ["LOCAL_RANK"] = dist.get_world_size(), str(RANK)
     lightning.Trainer(
         accelerator=DEVICE.type,
-        devices=dist.get_world_size(),
+        devices=[(rank + 1) % torch.cuda.device_count() for rank in range(size)] if ON_DEVICE else size,
         strategy="ddp",
         accumulate_grad_batches=ACCUMULATED,
         max_epochs=-1,
