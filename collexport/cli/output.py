@@ -15,6 +15,7 @@ NO_FINDING, FINDING, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 130
 PROGRESS_DELAY_SECONDS = 3.0
 # A terminal gets one progress line that is rewritten. A log gets a new line each time, and so less often.
 TERMINAL_SECONDS, LOG_SECONDS = 0.2, 10.0
+BAR_WIDTH = 30
 _ERASE_LINE = "\r\x1b[K"
 
 
@@ -50,8 +51,13 @@ def progress_display() -> Iterator[Progress]:
         nonlocal due
         if (now := time.monotonic()) >= due:
             due = now + (TERMINAL_SECONDS if on_terminal else LOG_SECONDS)
-            line = f"collexport: {task}, {min(1.0, share):.0%}"
-            _write_stderr(_ERASE_LINE + line if on_terminal else f"{line}\n")
+            share = min(1.0, share)
+            bar = ("#" * int(share * BAR_WIDTH)).ljust(BAR_WIDTH, ".")
+            _write_stderr(
+                f"{_ERASE_LINE}collexport: {task} [{bar}] {share:.0%}"
+                if on_terminal
+                else f"collexport: {task}, {share:.0%}\n"
+            )
 
     try:
         yield progress

@@ -14,7 +14,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, Literal, TextIO
 
-from collexport.reader_types import Progress, UnreadableInput
+from collexport.reader_types import Progress, UnreadableInput, unknown_kind
 
 DecimalMark = Literal[".", ","]
 
@@ -58,15 +58,17 @@ def possible_marks(text: str) -> list[DecimalMark]:
 
 
 class CsvReader:
-    """Yields each row's line number and its cells in `columns`. The file may lack the last of those."""
+    """Yields each row's line number and its cells in `columns`, and then in the `optional` columns."""
 
-    def __init__(self, path: Path, file: BinaryIO, columns: Sequence[str], progress: Progress) -> None:
+    def __init__(
+        self, path: Path, file: BinaryIO, columns: Sequence[str], optional: Sequence[str], progress: Progress
+    ) -> None:
         self.path = path
         self.line = 0
         self.is_cut_off = False
         self.is_in_last_line = False  # True in a line without a line end, which may have been cut off
         self._lines = self._read(file, progress)
-        self._columns = columns
+        self._required, self._columns = columns, (*columns, *optional)
         self.separator, self._header = self._find_header()
 
     def error(self, problem: str, line: int | None = None) -> UnreadableInput:
@@ -75,7 +77,11 @@ class CsvReader:
     def __iter__(self) -> Iterator[tuple[int, tuple[str, ...]]]:
         header, width = self._header, len(self._header)
         indices = [header.index(name) if name in header else width for name in self._columns]
-        pick, needed, heading = itemgetter(*indices), max(indices[:-1]) + 1, self._columns[0]
+        pick, needed, heading = (
+            itemgetter(*indices),
+            max(indices[: len(self._required)]) + 1,
+            self._columns[0],
+        )
         try:
             for cells in csv.reader(self._lines, delimiter=self.separator, skipinitialspace=True):
                 if len(cells) != width:
@@ -101,7 +107,7 @@ class CsvReader:
         return f"{problem} Correct or remove that line."
 
     def _find_header(self) -> tuple[str, list[str]]:
-        wanted, nearest = set(self._columns[:-1]), (0, 0, set[str]())
+        wanted, nearest = set(self._required), (0, 0, set[str]())
         for line in itertools.islice(self._lines, MAX_TITLE_LINES):
             for separator in SEPARATORS:
                 cells = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True))
@@ -120,13 +126,7 @@ class CsvReader:
             )
         if not self.line:
             raise UnreadableInput(f"{self.path} is empty. Give the file that has the events.")
-        raise self._no_table()
-
-    def _no_table(self) -> UnreadableInput:
-        return UnreadableInput(
-            f"{self.path} is no recording, Flight Recorder dump or event table. "
-            f"A table is CSV with the columns {', '.join(self._columns)}."
-        )
+        raise unknown_kind(self.path)
 
     def _read(self, file: BinaryIO, progress: Progress) -> Iterator[str]:
         size, characters = max(1, file.seek(0, io.SEEK_END)), 0
@@ -138,7 +138,9 @@ class CsvReader:
                 if line[-1] != "\n":
                     if len(line) == MAX_LINE_LENGTH:
                         raise (
-                            self._no_table() if self.line == 1 else self.error("it is too long for a row.")
+                            unknown_kind(self.path)
+                            if self.line == 1
+                            else self.error("it is too long for a row.")
                         )
                     self.is_in_last_line = True
                 if self.line > MAX_LINES or characters > MAX_CHARACTERS:

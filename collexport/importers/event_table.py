@@ -5,6 +5,7 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from collexport.importers.trace import MAX_RANKS, Row, Trace, operation_named
 from collexport.protocol.events import NO_PEER, POINT_TO_POINT, SECOND_NS, SYNCHRONISING, Group, Operation
 from collexport.reader_types import Progress, UnreadableInput, no_progress
 
-COLUMNS = ("rank", "group", "operation", "sequence", "start", "end", "peer")
+COLUMNS = ("rank", "group", "operation", "sequence", "start", "end")
+OPTIONAL_COLUMNS = ("peer", "bytes")
 # Seconds since 1970 fit. Milliseconds do not, and would pass for a job that is a thousand times slower.
 MAX_SECONDS = 4e9
 MAX_SEQUENCE = 2**62
@@ -26,11 +28,16 @@ _SHIFT_NS = int(MAX_SECONDS) * SECOND_NS  # added to all times, since the analys
 _Cells = tuple[int, tuple[str, ...]]  # a row's line number and its cells
 
 
+def is_table(path: Path) -> bool:
+    """Returns whether the file has a table's header."""
+    with suppress(UnreadableInput), open(path, "rb") as file:
+        return bool(CsvReader(path, file, COLUMNS, OPTIONAL_COLUMNS, no_progress))
+    return False
+
+
 def read(path: Path, progress: Progress = no_progress) -> Trace:
-    if path.exists() and not path.is_file():
-        raise UnreadableInput(f"{path} is no regular file. Save the table to one.")
     with open(path, "rb") as file:
-        reader = CsvReader(path, file, COLUMNS, progress)
+        reader = CsvReader(path, file, COLUMNS, OPTIONAL_COLUMNS, progress)
         calls = _read_calls(reader)
     if not calls:
         problem = "is cut off before its first row" if reader.is_cut_off else "has a header and no rows"
@@ -47,20 +54,31 @@ def read(path: Path, progress: Progress = no_progress) -> Trace:
         note = f"The file is cut off at line {reader.line}. What is readable was used."
     elif short := _ending_early(rows, members):
         note = f"The rows of {rank_list(short)} end before collectives that the others have finished."
+    size = max(max(rows), *(max(row.peer for row in own) for own in rows.values())) + 1
+    seconds = _span_ns(rows) / SECOND_NS
+    # Nothing shows that a table was cut off at the end of a row, and has lost its last ranks or steps.
+    extent = (
+        f"A table does not tell the job's size or length. This one has {size} ranks and {seconds:,.1f} s."
+    )
     return Trace(
         name=path.name.removesuffix(".gz").removesuffix(".csv"),
         capture="event_table",
-        world_size=max(max(rows), *(max(row.peer for row in own) for own in rows.values())) + 1,
+        world_size=size,
         rows=rows,
         groups={name: Group(i, name, name, tuple(members[name])) for i, name in enumerate(sorted(members))},
         is_timed=True,
         truncation_note=note,
+        notes=[] if note else [extent],
     )
+
+
+def _span_ns(rows: Mapping[int, Sequence[Row]]) -> int:
+    return max(own[-1].start_ns for own in rows.values()) - min(own[0].start_ns for own in rows.values())
 
 
 def _ending_early(rows: Mapping[int, Sequence[Row]], members: Mapping[str, Sequence[int]]) -> list[int]:
     """Returns the ranks whose last rows must be missing, since a collective that needs them has finished."""
-    span_ns = max(own[-1].start_ns for own in rows.values()) - min(own[0].start_ns for own in rows.values())
+    span_ns = _span_ns(rows)
     finished: dict[str, Row] = {}
     for own in rows.values():
         latest = {row.group: row for row in own if row.end_ns is not None and row.operation in SYNCHRONISING}
@@ -122,7 +140,7 @@ def _decimal_mark(reader: CsvReader) -> tuple[csv_reader.DecimalMark, Iterator[_
 
 def _parse_row(cells: tuple[str, ...], mark: csv_reader.DecimalMark) -> tuple[int, Row]:
     """Raises ValueError with the cause and the remedy."""
-    rank_text, group, name, sequence, start, end, peer_text = cells
+    rank_text, group, name, sequence, start, end, peer_text, size = cells
     rank, operation, peer = _parse_integer("rank", rank_text, mark, MAX_RANKS), operation_named(name), NO_PEER
     if not (group := group.strip()) or not name.strip():
         raise ValueError(f"the {'operation' if group else 'group'} is empty. Fill it in, or remove the row.")
@@ -135,7 +153,10 @@ def _parse_row(cells: tuple[str, ...], mark: csv_reader.DecimalMark) -> tuple[in
             f"the end {end} is before the start {start}. Leave it empty if the call never ended."
         )
     number = _parse_integer("sequence", sequence, mark, MAX_SEQUENCE)
-    return rank, Row(start_ns, sys.intern(group), operation, number, peer, end_ns)
+    nbytes = 0
+    with suppress(ValueError):  # A size is optional, so one that cannot be read is just not known.
+        nbytes = _parse_integer("bytes", size, mark, MAX_SEQUENCE) if size else 0
+    return rank, Row(start_ns, sys.intern(group), operation, number, peer, end_ns, None, nbytes)
 
 
 @functools.lru_cache(maxsize=4096)

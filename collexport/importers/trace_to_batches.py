@@ -2,16 +2,21 @@
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
 from collexport.analysis import offline
-from collexport.analysis.failures import offline_hangs
-from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.failures import logged_failures, offline_hangs
+from collexport.analysis.failures.job_log import WORLD, JobLog, LoggedExit
+from collexport.analysis.failures.offline_hangs import HangVerdict
+from collexport.analysis.offline import Observers
+from collexport.analysis.stragglers.detector import StragglerVerdict
 from collexport.importers.last_calls import LastCalls
-from collexport.importers.trace import Row, Trace, as_columns
+from collexport.importers.trace import BOUNDS, RankProfile, Row, Trace, as_columns
 from collexport.protocol.events import (
+    BLOCKING,
     END,
     MILLISECOND_NS,
     SECOND_NS,
@@ -19,13 +24,15 @@ from collexport.protocol.events import (
     SYNCHRONISING,
     UNSEEN_WAIT,
     UNTIMED,
+    WAIT,
     Batch,
     JobInfo,
     Operation,
     RankIdentity,
 )
-from collexport.reader_types import Progress, no_progress
+from collexport.reader_types import Progress
 from collexport.report import RankInfo, Report, partial, timestamp
+from collexport.settings import Settings
 
 # A round of batches has this many calls of each rank, unless that would make too few rounds.
 CALLS_IN_ROUND = 64
@@ -43,53 +50,105 @@ _Fields = tuple[int, ...]
 
 
 def report(
-    trace: Trace,
-    min_lost_fraction: float,
-    progress: Progress = no_progress,
-    lost_time: LostTimeHistory | None = None,
+    trace: Trace, log: JobLog | None, settings: Settings, progress: Progress, observers: Observers
 ) -> Report:
-    """Returns the report on the trace, and fills in `lost_time` on the way."""
+    """Returns the report on the trace, and on the job's log if that shows a failure."""
     now = timestamp(datetime.now())
     starts = sorted(row.start_ns for rows in trace.rows.values() for row in rows) if trace.is_timed else [0]
     seconds = max(MILLISECOND_NS, starts[-1] - starts[0]) / SECOND_NS
-    job = JobInfo(trace.name, "", 0, trace.world_size, seconds, min_lost_fraction, hang_after_seconds=0)
-    sources = {rank: RankIdentity(rank, "", "", "", 0, "", trace.capture) for rank in sorted(trace.rows)}
+    job = _job(trace.name, max(trace.world_size, log.size if log else 0), seconds, settings)
+    hosts = {rank: profile.host for rank, profile in trace.profiles.items()}
+    sources = {
+        rank: RankIdentity(rank, "", hosts.get(rank, ""), hosts.get(rank, ""), 0, "", trace.capture)
+        for rank in sorted(trace.rows)
+    }
 
-    slow = None
+    pace, notes = None, [*trace.notes, *(log.notes if log else ())]
     if trace.is_timed:
-        rounds = _rounds(trace, job, sources, starts, progress)
-        slow = offline.find_stragglers(job, rounds, _clock_skew_ns(trace) // 2, now, lost_time)
-    stuck = offline_hangs.HangVerdict()
-    if not (trace.is_timed and trace.truncation_note):  # a call that seems to be missing may just be cut off
-        last_calls = LastCalls(trace)
-        batches = (last_calls.batch(job, source) for source in sources.values())
-        stuck = offline_hangs.find_hangs(batches, trace.suspects, now)
-    if trace.may_be_running:
-        mismatches = tuple(finding for finding in stuck.findings if finding.kind != "hang")
-        stuck = replace(stuck, findings=mismatches, is_stuck=False, doubt=_TOO_SOON)
+        analysis = offline.PaceAnalysis(job, observers, is_profile=bool(trace.profiles))
+        analysis.add_all(_rounds(trace, job, sources, starts, progress), _clock_skew_ns(trace) // 2)
+        pace = analysis.verdict(
+            now, trace.blind_spot or offline.describe_absent(len(sources), job.world_size)
+        )
+    if pace and trace.doubt:
+        pace = offline.Pace(StragglerVerdict(), pace.steps, pace.traffic)
+    stuck = _find_hangs(trace, log, job, sources.values(), now)
+    if log is not None:
+        stuck = logged_failures.add_log(stuck, log, now)
+    elif stuck.state == "hung" and trace.dating_note:
+        notes.append(trace.dating_note)
 
     ranks = [
         RankInfo(
             rank=rank,
-            node="",
-            host="",
+            node=source.node,
+            host=source.host,
             pid=0,
-            collectives=sum(row.start_ns > 0 for row in trace.rows[rank]),
+            collectives=sum(
+                row.start_ns > 0 and not (hosts and row.group == BOUNDS) for row in trace.rows[rank]
+            ),
             dropped=0,
             capture=trace.capture,
-            timing="host",
+            timing="device" if trace.profiles.get(rank, RankProfile()).is_on_device else "host",
         )
-        for rank in sources
+        for rank, source in sources.items()
     ]
-    whole = replace(offline.report(job, now, ranks, slow, stuck), notes=tuple(trace.notes))
+    whole = offline.report(job, now, ranks, pace, stuck)
+    whole = replace(whole, notes=(*whole.notes, *notes))
     return partial(whole, trace.truncation_note) if trace.truncation_note else whole
+
+
+def report_on_log(name: str, log: JobLog, settings: Settings) -> Report:
+    now, ranks = timestamp(datetime.now()), []
+    for rank, own in sorted(log.ranks.items()):
+        _, _, pid, host = own.exit or LoggedExit(None, False)
+        # Of a rank's calls, a log tells only how many it had made on the default group.
+        numbers = [wait.sequence or 0 for wait in own.waits if wait.group == WORLD]
+        count = max(0, *numbers, own.counts.enqueued if own.counts else 0)
+        ranks.append(
+            RankInfo(
+                rank=rank,
+                node=host,
+                host=host,
+                pid=pid,
+                collectives=count,
+                dropped=0,
+                capture="log",
+                timing="host",
+            )
+        )
+    whole = offline.report(
+        _job(name, log.size, 0, settings), now, ranks, None, logged_failures.find_failure(log, now)
+    )
+    return replace(whole, notes=(*whole.notes, *log.notes))
+
+
+def _job(name: str, size: int, seconds: float, settings: Settings) -> JobInfo:
+    return JobInfo(name, "", 0, size, seconds, settings.min_lost_fraction, 0, settings.accept)
+
+
+def _find_hangs(
+    trace: Trace, log: JobLog | None, job: JobInfo, sources: Iterable[RankIdentity], now: str
+) -> HangVerdict:
+    # A profiler writes only calls that have ended. In a table, one that seems to be missing may be cut off.
+    if trace.profiles or (trace.is_timed and trace.truncation_note):
+        return HangVerdict(doubt=trace.doubt)
+    last_calls = LastCalls(trace)
+    batches = (last_calls.batch(job, source) for source in sources)
+    waiting = {rank for rank, own in log.ranks.items() if own.waits} if log else set()
+    stuck = offline_hangs.find_hangs(batches, [set(ranks) - waiting for ranks in trace.suspects], now)
+    if trace.may_be_running:
+        return HangVerdict(
+            tuple(finding for finding in stuck.findings if finding.kind != "hang"), doubt=_TOO_SOON
+        )
+    return stuck
 
 
 def _rounds(
     trace: Trace, job: JobInfo, sources: dict[int, RankIdentity], starts: Sequence[int], progress: Progress
 ) -> Iterator[list[Batch]]:
     calls = max(len(sources), min(CALLS_IN_ROUND * len(sources), len(starts) // MIN_ROUNDS))
-    limits = [*starts[calls:-1:calls], starts[-1]]
+    limits = sorted({*starts[calls:-1:calls], starts[-1], *(end.time_ns for end in trace.step_ends)})
     streams = [_batches(trace, job, source, limits) for source in sources.values()]
     for number, batches in enumerate(zip(*streams, strict=True)):
         progress("analysing", number / len(limits))
@@ -97,20 +156,47 @@ def _rounds(
 
 
 def _batches(trace: Trace, job: JobInfo, source: RankIdentity, limits: Sequence[int]) -> Iterator[Batch]:
-    rows, position = trace.rows[source.rank], 0
+    rows, position, profile = trace.rows[source.rank], 0, trace.profiles.get(source.rank, RankProfile())
     groups = [trace.groups[key] for key in dict.fromkeys(row.group for row in rows)]
-    events = _events(trace, rows)
-    event = next(events, None)
-    for until_ns in limits:
-        due = []
-        while event is not None and event[1] <= until_ns:
-            due.append(event)
-            event = next(events, None)
-        columns = as_columns(due)
+    events = _events_with_waits(trace, rows) if trace.profiles else _events(trace, rows)
+    # Each of these has its time, or its end, as its second field.
+    streams = (_until(limits, each) for each in (events, profile.samples, profile.pauses, trace.step_ends))
+    for until_ns, due, samples, pauses, steps in zip(limits, *streams, strict=True):
         yield Batch(
-            job=job, source=source, until_ns=until_ns, position=position, columns=columns, groups=groups
+            job=job,
+            source=source,
+            until_ns=until_ns,
+            position=position,
+            columns=as_columns(due),
+            groups=groups,
+            samples=samples,
+            pauses=pauses,
+            steps=steps,
         )
         position += len(due)
+
+
+def _until(limits: Iterable[int], records: Iterable[Any]) -> Iterator[list[Any]]:
+    """Yields, for each limit, the records up to that time."""
+    rest = iter(records)
+    record = next(rest, None)
+    for until_ns in limits:
+        due = []
+        while record is not None and record[1] <= until_ns:
+            due.append(record)
+            record = next(rest, None)
+        yield due
+
+
+def _events_with_waits(trace: Trace, rows: Sequence[Row]) -> Iterator[_Fields]:
+    """Events of the same time keep the order that they have in the program."""
+    events = []
+    for call, row in enumerate(rows):
+        events.append((row.start_ns, call, START, call))
+        events += [(row.wait.time_ns, row.wait.after, WAIT, call)] if row.wait else []
+        events.append((row.end_ns or row.start_ns, call, END, call))
+    for time_ns, _, phase, call in sorted(events):
+        yield phase, time_ns, 0 if rows[call].wait else BLOCKING, *trace.event_fields(rows[call], call)
 
 
 def _events(trace: Trace, rows: Sequence[Row]) -> Iterator[_Fields]:

@@ -279,7 +279,8 @@ def test_a_rank_that_was_dumped_before_a_call_began_has_not_missed_it(tmp_path, 
         write_dump(tmp_path, rank, START if rank == 2 else calls, 0, 0.005 if rank == 2 else 700)
     report = analyze(tmp_path)
     assert [rank for finding in report["findings"] for rank in finding["ranks"]] == []
-    assert report["notes"] == ["rank 2 was dumped before the rest, and left out."]
+    notes = [note for note in report["notes"] if not note.startswith("Only the files' dates")]
+    assert notes == ["rank 2 was dumped before the rest, and left out."]
 
 
 def test_a_mismatch_that_the_job_has_outlived_does_not_hide_a_hang(save):
@@ -332,13 +333,13 @@ def test_a_damaged_index_does_not_make_the_unpickler_fill_the_memory():
 @pytest.mark.parametrize(
     ("pack", "cause"),
     [
-        (lambda content: b"", "holds no recording and no Flight Recorder dump"),
+        (lambda content: b"", "is no input of a known kind"),
         (lambda content: pickle.dumps(content)[:-40], "is cut off"),
         (lambda content: as_json(content)[:-40], "is cut off"),
         (lambda content: as_json({**content, "entries": [7]}), "is damaged .entries.0"),
         (lambda content: as_json({**content, "version": "3.0"}), "format 3.* Upgrade"),
         (lambda content: as_json({**content, "entries": [], "pg_status": {}}), "TORCH_FR_BUFFER_SIZE"),
-        (lambda content: pickle.dumps([1, 2]), "holds no recording and no Flight Recorder dump"),
+        (lambda content: pickle.dumps([1, 2]), "is no input of a known kind"),
     ],
 )
 def test_dumps_that_cannot_be_read_get_one_line(save, pack, cause):

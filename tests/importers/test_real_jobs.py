@@ -48,3 +48,27 @@ def test_dumps_also_without_those_of_the_faulty_ranks(tmp_path, name, ranks):
     for rank in set(range(16)) - set(ranks):
         shutil.copyfile(DATA / "flight-recorder" / name / f"_dump_{rank}", tmp_path / f"_dump_{rank}")
     assert verdict(analyze(tmp_path)) == [("hang", ranks, "unknown")]
+
+
+def test_one_profiled_step_shows_who_came_last_and_proves_no_straggler():
+    report = analyze(DATA / "profiler-traces" / "dlrm-8-ranks")
+    assert (report["state"], report["findings"], report["steps"]["count"]) == ("unknown", [], 1)
+    assert (
+        "Of 8 collectives, the last to arrive was rank 7 at 5, rank 5 at 2, rank 4 at 1." in report["notes"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("two-of-128-ranks", "cannot be matched"),
+        ("single-ranks", "nothing to compare"),
+        ("single-ranks/nccl_data.json.gz", "only one rank"),
+        ("single-ranks/rank_not_found.json.gz", "only one rank"),
+        ("single-ranks/rank-34.Jul_15_10_52_41.1074.pt.trace.json.gz", "only one rank"),
+    ],
+)
+def test_profiler_traces_that_cannot_be_compared(name, reason):
+    report = analyze(DATA / "profiler-traces" / name)
+    assert (report["state"], report["findings"]) == ("unknown", [])
+    assert reason in report["summary"]

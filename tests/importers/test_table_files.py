@@ -117,8 +117,8 @@ def test_a_wrong_row_is_named_with_its_cause(save, row, cause):
             as_text([["0", "g", "BARRIER", "0", "1,250", "1,500", ""]], ";"),
             "line 2: '1,250' may have decimals",
         ),
-        ("name,age\nAda,36\n", "is no recording, Flight Recorder dump or event table"),
-        (b"\x89PNG\r\n" + bytes(100_000), "too long|is no recording"),
+        ("name,age\nAda,36\n", "is no input of a known kind"),
+        (b"\x89PNG\r\n" + bytes(100_000), "too long|is no input of a known kind"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -128,7 +128,7 @@ def test_what_is_no_table_gets_one_line(save, content, cause):
 
 def test_a_path_that_leads_nowhere(tmp_path):
     assert "No such file" in refusal(tmp_path / "job.csv")
-    assert "holds no recording" in refusal(tmp_path)
+    assert "is no input of a known kind" in refusal(tmp_path)
 
 
 def test_a_table_that_is_too_large(save, monkeypatch):

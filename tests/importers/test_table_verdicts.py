@@ -110,3 +110,18 @@ def test_calls_that_never_finished(table, rows, expected):
 def test_a_table_that_lacks_a_rank_is_not_healthy(table):
     rows = [row for row in rows_of(shapes.ddp(faults.nothing, seconds=10)) if row[0] != "1"]
     assert analyze(table(rows))["summary"] == "only 3 of 4 ranks left a trace"
+
+
+def test_a_table_gives_its_steps_and_with_sizes_its_traffic(tmp_path):
+    rows = [
+        [str(r), "dp", "ALLREDUCE", str(n), f"{n}.5", f"{n}.75", "1000000"] for n in range(30) for r in (0, 1)
+    ]
+    (path := tmp_path / "job.csv").write_text(as_text(rows, header=[*HEADER[:-1], "bytes"]))
+    report = analyze(path, "--trace", tmp_path / "timeline.json")
+    assert (report["steps"]["seconds"], report["steps"]["shares"]["communication"]) == (1, 0.25)
+    (traffic,) = report["traffic"]
+    assert (traffic["bytes_per_step"], traffic["bus_bytes_per_second"]) == (1e6, 4e6)
+    assert "ALLREDUCE" in (tmp_path / "timeline.json").read_text()
+    assert report["notes"] == [
+        "A table does not tell the job's size or length. This one has 2 ranks and 29.0 s."
+    ]

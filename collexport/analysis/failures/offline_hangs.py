@@ -11,7 +11,7 @@ from collexport.analysis.failures.rank_state import IssuedCall, RankState
 from collexport.analysis.failures.wait_limits import WaitLimits
 from collexport.analysis.rank_names import agree, rank_list, ranks_by_value
 from collexport.protocol.events import Batch, RankIdentity
-from collexport.report import Finding
+from collexport.report import Finding, State
 
 FOREVER_NS = 2**64
 
@@ -21,8 +21,9 @@ class HangVerdict:
     """The verdict on hangs and mismatches in a trace."""
 
     findings: tuple[Finding, ...] = ()
-    is_stuck: bool = False
+    state: State | None = None  # None unless the job hung or failed
     doubt: str = ""  # why the job cannot be called healthy, although there is no finding
+    notes: tuple[str, ...] = ()
 
 
 def find_hangs(batches: Iterable[Batch], suspects: Sequence[Collection[int]], now: str) -> HangVerdict:
@@ -56,7 +57,7 @@ def find_hangs(batches: Iterable[Batch], suspects: Sequence[Collection[int]], no
         drafts.insert(0, _describe(hang, stalled, context))
     late = f"{rank_list(stalled)} {agree(stalled, 'has')} an unfinished call, but no rank waits for that"
     findings = tuple(context.finding(draft, f"{draft.kind}-1", now, 1) for draft in drafts)
-    return HangVerdict(findings, is_stuck=hang is not None, doubt=late if stalled else "")
+    return HangVerdict(findings, None if hang is None else "hung", doubt=late if stalled else "")
 
 
 def _find_hang(states: Mapping[int, RankState], untraced: set[int]) -> Hang | None:

@@ -1,8 +1,6 @@
 """Loads and validates one rank's Flight Recorder dump, which is a pickle or JSON."""
 
 import json
-import os
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,13 +8,13 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from collexport.importers.flight_recorder import safe_pickle
-from collexport.importers.trace import MAX_RANKS
+from collexport.importers.profiler.json_stream import is_trace
+from collexport.importers.trace import MAX_RANKS, Frame, call_site
 from collexport.reader_types import UnreadableInput
 
 MAX_BYTES = 128 * 2**20
 MAX_MAJOR_VERSION = 2
 WORLD = "default_pg"  # the description of the group of all ranks
-_INTERNAL_PATH = re.compile(r"/torch/|/collexport/probe/|/lib/python[\d.]+/(?!\w+-packages/)")
 
 Count = Annotated[int, Field(ge=-1, lt=2**63)]
 Rank = Annotated[int, Field(ge=0, lt=MAX_RANKS)]
@@ -53,17 +51,10 @@ class DumpEntry(BaseModel):
 
     @property
     def site(self) -> str | None:
-        """The call site is the innermost line of the user's code, or else of a library other than torch."""
-        frames = [(str(frame.get("filename")), frame) for frame in self.frames if isinstance(frame, dict)]
-        own = [
-            (path, frame)
-            for path, frame in frames
-            if path.endswith(".py") and not _INTERNAL_PATH.search(path)
-        ]
-        if not own:
-            return None
-        path, frame = min(own, key=lambda found: "-packages/" in found[0])
-        return f"{os.path.basename(path)}:{frame.get('line')} in {frame.get('name')}"
+        frames = (frame for frame in self.frames if isinstance(frame, dict))
+        return call_site(
+            Frame(*(str(frame.get(key)) for key in ("filename", "line", "name"))) for frame in frames
+        )
 
 
 class GroupConfig(BaseModel):
@@ -89,7 +80,8 @@ def is_dump(path: Path) -> bool:
     with suppress(OSError), open(path, "rb") as file:
         head = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
     keys = (b"pg_config", b"pg_status", b"collective_seq_id", b"entries", b"nccl_comm_state")
-    return head[:1] in (b"\x80", b"{") and any(key in head for key in keys)
+    has_keys = head[:1] in (b"\x80", b"{") and any(key in head for key in keys)
+    return has_keys and not is_trace(head.decode(errors="replace"))  # which has `pg_config` too
 
 
 def load(path: Path) -> Dump:

@@ -12,11 +12,15 @@ from collexport.importers.flight_recorder import completion, dating, dump
 from collexport.importers.flight_recorder.calls import RankDump, extract_calls
 from collexport.importers.flight_recorder.dump import WORLD
 from collexport.importers.flight_recorder.files import DumpFiles
-from collexport.importers.trace import Row, Trace
+from collexport.importers.trace import Row, Trace, group_label
 from collexport.protocol.events import NO_PEER, SECOND_NS, Group, Operation
 from collexport.reader_types import Progress, UnreadableInput, no_progress
 
 MAX_NAMED_FILES = 3
+_BY_DATES = (
+    "Only the files' dates show that the ranks had waited for long. If a copy has renewed those, the job may "
+    "still have been running. Put its log beside the dumps to settle that."
+)
 
 _Dumps = Mapping[int, RankDump]
 
@@ -68,6 +72,7 @@ def read(files: DumpFiles, hang_after_seconds: float, progress: Progress = no_pr
         ranks_with_gaps=[rank for rank, own in dumps.items() if own.has_gaps],
         truncation_note=f"Nothing is known of {rank_list(unreadable)}: {shown}." if problems else None,
         notes=[note for note, applies in notes.items() if applies],
+        dating_note=_BY_DATES,
     )
 
 
@@ -117,8 +122,7 @@ def _groups(dumps: _Dumps, size: int) -> dict[str, Group]:
     for index, name in enumerate(sorted(users)):
         label = labels.get(name, "")
         ranks = members.get(name) or (range(size) if label == WORLD else sorted(users[name]))
-        label = "world" if label == WORLD else "other" if label in ("", "undefined") else label
-        groups[name] = Group(index, name, label, tuple(ranks))
+        groups[name] = Group(index, name, group_label(label), tuple(ranks))
     return groups
 
 

@@ -1,0 +1,1 @@
+"""Reads the timeouts, tracebacks and exits in the logs of a job."""
