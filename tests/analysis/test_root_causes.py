@@ -27,7 +27,10 @@ def test_an_excess_that_no_one_cause_explains_is_unknown():
 
 def test_what_all_ranks_do_is_not_the_cause():
     fault = both(spends("data_loading", 0.2, 0, 1, 2, 3), spends("compute", 0.08, 1))
-    assert Watched(ddp(fault)).ever_found() == {("straggler", (1,), "compute")}
+    assert Watched(ddp(fault)).ever_found() == {
+        ("straggler", (1,), "compute"),
+        ("bottleneck", (), "data_loading"),
+    }
 
 
 def test_more_work_on_a_crowded_node_is_not_a_lack_of_cores():
@@ -36,7 +39,8 @@ def test_more_work_on_a_crowded_node_is_not_a_lack_of_cores():
             rank.work(0.01)
             rank.work(0.015, Doing("run_queue"))
 
-    assert Watched(ddp(fault, scale=0.05)).ever_found() == {("straggler", (1,), "compute")}
+    found = Watched(ddp(fault, scale=0.05)).ever_found()
+    assert found == {("straggler", (1,), "compute"), ("bottleneck", (), "cpu_starved")}
 
 
 def test_threads_that_lack_cores_on_a_busy_node_are_found():

@@ -52,21 +52,20 @@ def reads(seconds, slow):
     return lambda rank: seconds * rank.random.uniform(0.93, 1.07) * (rank.rank in slow)
 
 
-@pytest.mark.parametrize("seed", [2, 3])
+@pytest.mark.parametrize(("seed", "is_data_loader"), [(2, False), (3, False), (3, True)])
 @pytest.mark.parametrize(("workers", "size"), [(1, 2), (2, 4), (4, 8)])
-def test_where_all_loaders_are_equally_slow_no_rank_is_named(workers, size, seed):
+def test_where_all_loaders_are_equally_slow_no_rank_is_named(workers, size, seed, is_data_loader):
     """One rank is ever the last, since the others' workers go on reading while those wait for it."""
-    fault = prefetches(reads(0.6 * workers, range(size)), workers)
+    fault = prefetches(reads(0.6 * workers, range(size)), workers, is_data_loader=is_data_loader)
     job = Watched(ddp(fault, 150, scale=2), size, seed=seed)
-    assert job.ever_found() == set()
+    assert job.ever_found() == {("bottleneck", (), "data_loading")}
 
 
 @pytest.mark.parametrize("slow", [[2], [2, 3], [1, 2, 3]])
 @pytest.mark.parametrize("seed", range(2))
 def test_ranks_whose_loaders_are_equally_slow_are_named_together(slow, seed):
-    check(
-        lambda fault: ddp(fault, 90, scale=2), prefetches(reads(1.0, slow)), slow, "data_loading", seed=seed
-    )
+    fault = prefetches(reads(1.0, slow), is_data_loader=bool(seed))
+    check(lambda fault: ddp(fault, 90, scale=2), fault, slow, "data_loading", seed=seed)
 
 
 def test_loaders_whose_workers_stall_in_turn_rotate():
@@ -117,7 +116,7 @@ def test_uneven_replicas_of_the_heaviest_stage_are_not_named_one_by_one():
 
 def test_on_a_busy_node_a_rank_that_lacks_cores_no_more_than_the_others_is_not_named():
     fault = both(varies(0.01, "cpu_starved"), spends("cpu_starved", 0.015, 0))
-    job = Watched(ddp(fault), starved=0.4)
+    job = Watched(ddp(fault), starved=0.4, accept="cpu_starved")
     assert (named(job), job.last.state) == (set(), "unknown")
 
 

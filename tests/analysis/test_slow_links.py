@@ -52,7 +52,7 @@ def test_a_link_that_was_always_slow_is_no_finding():
 @pytest.mark.parametrize("before", [0, 0.1])
 def test_transfers_that_begin_to_wait_for_cores_are_no_slow_link_and_not_healthy(before):
     load = {"starved": lambda age: 0.2 if age > 10 else before, "native_starved": lambda rank: 0.2}
-    job = Watched(ddp(nothing), transfer=slow_link(2), **load)
+    job = Watched(ddp(nothing), transfer=slow_link(2), accept="slowdown", **load)
     assert job.ever_found() == set()
     assert job.last.state == "unknown"
     assert "for want of cores" in job.last.summary
@@ -64,6 +64,7 @@ def test_transfers_that_get_worse_while_the_node_stays_busy_are_no_slow_link():
         transfer=lambda members, age: 0.002 if age < 10 else 0.006 if age < 25 else 0.025,
         starved=lambda age: 0.1 if age < 10 else 0.3 if age < 25 else 0.24,
         native_starved=lambda rank: 0.3,
+        accept="slowdown",
     )
     assert (job.ever_found(), job.last.state) == (set(), "unknown")
 

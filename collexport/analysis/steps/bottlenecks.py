@@ -71,7 +71,9 @@ def find_bottlenecks(
         if len(spared) > thresholds.MIN_INVOLVEMENT * len(shares):
             continue  # then the others are stragglers
         # What some ranks lose on top of the others has its own finding.
-        share = min(loss.share, median_low(shares.values())) if alike else loss.share
+        named = {rank for finding in alike for rank in finding.ranks}
+        others = [share for rank, share in shares.items() if rank not in named]
+        share = min(loss.share, median_low(others or [0])) if alike else loss.share
         if share >= needed and not any(f.kind == "rotating" and f.lost_fraction > share for f in alike):
             has_lasted = periods[-1].end_ns - loss.first.begin_ns >= thresholds.BOTTLENECK_NS
             yield Bottleneck(cause, loss.first, sums, share, has_lasted or cause in active)
