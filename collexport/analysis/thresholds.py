@@ -132,7 +132,8 @@ MIN_LINE_SHARE = 0.25
 
 # What slows all ranks alike. These times do not scale with the window.
 
-# A step is a break if it takes this many times as long as most, and at most this share of the steps do.
+# A step is a break if it takes this many times as long as most. Breaks are left out of the step time
+# unless more than this share of the steps are breaks.
 BREAK_RATIO = 2
 BREAK_SHARE = 0.1
 # A bottleneck must have lasted this long. A slowdown takes longer, since a bottleneck may explain it.

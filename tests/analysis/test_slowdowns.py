@@ -36,6 +36,17 @@ def test_a_slowdown_clears_when_the_steps_are_fast_again():
     assert job.last.state == "healthy"
 
 
+@pytest.mark.parametrize("every", [3, 7, 10, 12])
+def test_long_steps_that_have_always_come_are_none(every):
+    program = training(all_spend("blocked", 1, every), step_seconds=0.3, seconds=70)
+    assert not Watched(program, size=2).ever_found()
+
+
+def test_long_steps_that_begin_to_come_often_are_one():
+    stalls = faults.during(lambda age: age > 15, all_spend("blocked", 0.3, every=4))
+    assert Watched(training(stalls, seconds=50), size=2).ever_found() == {("slowdown", (), "blocked")}
+
+
 def test_a_short_spell_of_slow_steps_is_none():
     assert not Watched(
         training(all_spend("blocked", lambda age: 0.2 * (10 < age < 22)), seconds=45)

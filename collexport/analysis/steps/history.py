@@ -8,15 +8,15 @@ from statistics import median_low
 
 from collexport.analysis.counters import Durations
 from collexport.analysis.steps.period import Period
-from collexport.analysis.thresholds import BREAK_RATIO, BREAK_SHARE, BUCKET_NS
+from collexport.analysis.thresholds import BREAK_RATIO, BUCKET_NS
 from collexport.protocol.events import StepEnd
 
 MAX_PERIODS = 240
 # This many of the latest periods are never merged.
 UNMERGED_PERIODS = 120
 MAX_ENDS = 4096
-# A step is compared with this many of the latest, to see whether it is a break.
-COMPARED_STEPS = 64
+# A step is compared with those of its period, and with this many before, to see whether it is a break.
+COMPARED_STEPS = 9
 _BEGIN, _TIME = attrgetter("begin_ns"), attrgetter("time_ns")
 
 
@@ -64,14 +64,13 @@ class StepHistory:
         """Ends the open period with its latest step, however short it is."""
         if (period := self._open) is None or not self._open_steps:
             return
-        self._latest_ns.extend(length_ns // steps for steps, length_ns, _ in self._open_steps)
-        sums, usual_ns = period.sums, median_low(self._latest_ns)
-        long_steps = sum(ns > BREAK_RATIO * usual_ns for ns in self._latest_ns)
-        are_rare = long_steps <= BREAK_SHARE * COMPARED_STEPS
+        own_ns = [length_ns // steps for steps, length_ns, _ in self._open_steps]
+        sums, usual_ns = period.sums, median_low([*self._latest_ns, *own_ns])
+        self._latest_ns.extend(own_ns)
         for steps, length_ns, started_workers in self._open_steps:
             sums.steps, sums.length_ns = sums.steps + steps, sums.length_ns + length_ns
             sums.worker_start_ns += max(0, length_ns - steps * usual_ns) * started_workers
-            if not (are_rare and length_ns > BREAK_RATIO * usual_ns * steps):
+            if length_ns <= BREAK_RATIO * usual_ns * steps:
                 sums.steady_steps, sums.steady_ns = sums.steady_steps + steps, sums.steady_ns + length_ns
         sums.periods = 1
         self.periods.append(period)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from collexport.analysis import thresholds
 from collexport.analysis.steps.history import UNMERGED_PERIODS
-from collexport.analysis.steps.period import Period, Split, Sums, Work, total
+from collexport.analysis.steps.period import Period, Split, Work
 from collexport.analysis.thresholds import MIN_REPEATS, STANDARD_ERRORS
 from collexport.report import SHARES, Share
 
@@ -20,7 +20,7 @@ MIN_TENSOR_BYTES = 1024
 @dataclass(frozen=True)
 class Slowdown:
     first: Period
-    before_ns: float  # the steady step time
+    before_ns: float  # the step time
     now_ns: float
     growth_ns: dict[Share, float]  # of each share, in a step
     share_error: float  # the most that the standard error of a sampled share can be
@@ -33,15 +33,20 @@ class Slowdown:
 
 
 class StepTimes:
-    """Compares ranges of a run's periods by their steady step times."""
+    """Compares ranges of a run's periods by their step times. Breaks count only while they are frequent."""
 
     def __init__(self, periods: Sequence[Period]) -> None:
-        self._periods = periods = [period for period in periods if period.sums.steady_steps]
-        sums = [period.sums for period in periods]
-        self._steps = list(accumulate((each.steady_steps for each in sums), initial=0))
-        self._times_ns = list(accumulate((each.steady_ns for each in sums), initial=0))
+        latest = [period.sums for period in periods[-UNMERGED_PERIODS // 2 :]]
+        steps, steady = sum(each.steps for each in latest), sum(each.steady_steps for each in latest)
+        with_breaks = steps - steady > thresholds.BREAK_SHARE * steps
+        self._periods = [period for period in periods if with_breaks or period.sums.steady_steps]
+        sums = [period.sums for period in self._periods]
+        counted = [(s.steps, s.length_ns) if with_breaks else (s.steady_steps, s.steady_ns) for s in sums]
+        self._steps = list(accumulate((steps for steps, _ in counted), initial=0))
+        self._times_ns = list(accumulate((time_ns for _, time_ns in counted), initial=0))
         self._counts = list(accumulate((each.periods for each in sums), initial=0))
-        self._noise = _noise([each.steady_ns / each.steady_steps for each in sums[-UNMERGED_PERIODS:]])
+        self._noise = _noise([time_ns / steps for steps, time_ns in counted[-UNMERGED_PERIODS:]])
+        self._with_breaks = with_breaks
 
     def best_ns(self) -> float | None:
         """Returns the step time of the best steady range that had the same work as the latest steps."""
@@ -101,7 +106,7 @@ class StepTimes:
 
     def _describe(self, first: Period, before: range, recent: range) -> Slowdown:
         before_ns, now_ns = self._sustained_ns(before), self._step_ns(recent)
-        then, now = (_steady_split(self._periods[each.start : each.stop]) for each in (before, recent))
+        then, now = map(self._split, (before, recent))
         growth_ns = {name: now.share(name) * now_ns - then.share(name) * before_ns for name in SHARES}
         starved_ns = now.share("cpu_starved") * now_ns - then.share("cpu_starved") * before_ns
         length_ns = self._times_ns[recent.stop] - self._times_ns[recent.start]
@@ -121,6 +126,11 @@ class StepTimes:
         """Returns the relative standard error of the range's step time."""
         return self._noise / math.sqrt(self._counts[periods.stop] - self._counts[periods.start])
 
+    def _split(self, periods: range) -> Split:
+        sums = [self._periods[index].sums for index in periods]
+        counted = [each for each in sums if self._with_breaks or each.steady_steps == each.steps]
+        return Split.of(each.split for each in counted or sums)
+
     def _work(self, periods: range) -> Work:
         return Work.of(self._periods[index].sums.work for index in periods)
 
@@ -132,13 +142,6 @@ def _noise(step_times: Sequence[float]) -> float:
         return 0.0
     most = changes[(len(changes) - 1) * 9 // 10]
     return math.sqrt(sum(min(change, most) ** 2 for change in changes) / (2 * len(changes)))
-
-
-def _steady_split(periods: Sequence[Period]) -> Split:
-    def has_break(sums: Sums) -> bool:
-        return sums.steady_steps < sums.steps
-
-    return total([period for period in periods if not has_break(period.sums)] or periods).split
 
 
 def _is_alike(before: Work, now: Work, time_ratio: float) -> bool:
