@@ -42,11 +42,19 @@ class Chunk:
         return marshal.loads(self.packed[rank]) if rank in self.packed else ()
 
 
-def of_segment(segment: Segment, before: Segment | None, is_on_path: bool) -> Iterator[Slice]:
-    """Yields the wait since the rank's previous segment, if that one is known, and then the work."""
+def of_segment(
+    segment: Segment, before: Segment | None, is_on_path: bool, dropped_at_ns: int | None
+) -> Iterator[Slice]:
+    """Yields the wait since the rank's previous segment, if that one is known, and then the work.
+
+    Up to the end of the latest batch that had dropped events, any segment of it may hide some calls.
+    """
     begin_ns, wait = segment.begin_ns, segment.wait
     if before is not None:
-        if segment.call.start.flags & UNTIMED or segment.call.dropped != before.call.dropped:
+        may_hide_calls = (segment.call.dropped or before.call.dropped) and before.end_ns <= (
+            dropped_at_ns or 0
+        )
+        if may_hide_calls or segment.call.start.flags & UNTIMED:
             yield "unknown", before.end_ns, segment.end_ns, ()
             return
         arrived_ns = begin_ns
