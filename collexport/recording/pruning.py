@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from collexport.recording.runs import CLEARED, MANIFEST, REPORT, UNFINISHED, Run, runs_in
+from collexport.recording.runs import CLEARED, MANIFEST, REPORT, SUMMARY, UNFINISHED, Run, runs_in
 
 DAY_SECONDS = 86400
 # Home folders have quotas. The events get this much, or room for FULL_RUNS runs of the largest allowed size.
 EVENTS_BYTES = 640 * 10**6
 FULL_RUNS = 20
 EVENTS_SECONDS = 30 * DAY_SECONDS
-# This holds the summaries of about 5,000 small runs, or of 100 runs with 4,096 ranks.
+# This holds the summaries of about 4,000 small runs, or of 100 runs with 4,096 ranks.
 SUMMARIES_BYTES = 64 * 10**6
 SUMMARIES_SECONDS = 365 * DAY_SECONDS
 # A file takes at least this much of a disk.
@@ -86,7 +86,7 @@ def _event_files(run: Run) -> list[Path]:
 
 def _summary_files(run: Run) -> list[Path]:
     """The manifest is the last, so that what is left after an interruption is still known as ours."""
-    names = [name + suffix for name in (REPORT, CLEARED) for suffix in (UNFINISHED, "")]
+    names = [name + suffix for name in (REPORT, CLEARED, SUMMARY) for suffix in (UNFINISHED, "")]
     return [run.folder / name for name in [*names, MANIFEST]]
 
 

@@ -1,6 +1,5 @@
 """Records a run on a thread of its own, so that a slow or dead disk never holds up the hub."""
 
-import re
 import socket
 import threading
 import time
@@ -11,12 +10,14 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from collexport.analysis.finding_history import FindingHistory
+from collexport.analysis.run_summary import RunSummary, summarize
+from collexport.analysis.snapshot import Snapshot
 from collexport.protocol.events import JobInfo
 from collexport.recording import records
 from collexport.recording.pruning import prune
-from collexport.recording.runs import CLEARED, REPORT, VERSION, Manifest
+from collexport.recording.runs import CLEARED, REPORT, SUMMARY, VERSION, Manifest, name_in_folder
 from collexport.recording.writer import RunWriter
-from collexport.report import Finding, Report
+from collexport.report import ENDED_STATES, Finding, Report
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 MAX_STUCK_SECONDS = 60.0
@@ -25,6 +26,10 @@ DISK_TIMEOUT_SECONDS = 1.0
 # The report is written when its verdict changes, and otherwise this often. A large one is limited by rate.
 REPORT_SECONDS = 1.0
 REPORT_BYTES_PER_SECOND = 100_000
+# The summary is renewed whenever the run has grown by this share, which is all that a killed hub loses of it.
+SUMMARY_GROWTH = 0.05
+
+_Item = bytes | RunSummary | tuple[Report, list[Finding]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Recorder:
 
     def __init__(self, archive: Archive, job: JobInfo, run_id: str) -> None:
         began = datetime.now(timezone.utc)
-        name = f"{began:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_.]+', '_', job.name)[:40]}-{run_id}"
+        name = f"{began:%Y%m%d-%H%M%S}-{name_in_folder(job.name)}-{run_id}"
         self._manifest = Manifest(
             format="collexport recording",
             version=VERSION,
@@ -74,11 +79,12 @@ class Recorder:
         self._writer: RunWriter | None = None
         self._is_closed = False
         self._history = FindingHistory()
-        self._queue: SimpleQueue[bytes | tuple[Report, list[Finding]] | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Item | None] = SimpleQueue()
         self._queued_bytes = self._written_bytes = 0  # each is changed by one thread only
         self._progressed_at = time.monotonic()  # when the backlog last shrank, or there was none
         self._verdict: object = None
         self._report_due_at = 0.0
+        self._summarized: tuple[object, int] = (None, 0)  # the run's phase and its periods at the time
         self._opened = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -101,6 +107,15 @@ class Recorder:
             self._verdict, self._report_due_at = verdict, float("inf")  # until it has been written
             self._put((report, self._history.cleared()))
 
+    def publish_summary(self, snapshot: Snapshot) -> None:
+        phase = (len(snapshot.report.ranks), snapshot.report.state in ENDED_STATES)
+        periods = sum(period.sums.periods for period in snapshot.steps.history.periods)
+        known_phase, known_periods = self._summarized
+        is_due = phase != known_phase or abs(periods - known_periods) > SUMMARY_GROWTH * known_periods
+        if is_due and self.problem is None:
+            self._summarized = phase, periods
+            self._put(summarize(snapshot))
+
     def close(self, last: Report) -> None:
         if not self._is_closed:
             self._verdict = None  # so that the report is written, however recent the one before
@@ -111,7 +126,7 @@ class Recorder:
     def join(self, seconds: float = DISK_TIMEOUT_SECONDS) -> None:
         self._thread.join(seconds)
 
-    def _put(self, item: bytes | tuple[Report, list[Finding]]) -> None:
+    def _put(self, item: _Item) -> None:
         if self._is_closed:
             self._is_closed = False
             self._thread = threading.Thread(target=self._run, args=(self._thread,), daemon=True)
@@ -150,8 +165,11 @@ class Recorder:
                 if self._queue.empty():
                     writer.flush()
                 continue
-            report, cleared = item
             writer.flush()
+            if isinstance(item, RunSummary):
+                writer.replace(SUMMARY, asdict(item))
+                continue
+            report, cleared = item
             if cleared != written:
                 writer.replace(CLEARED, [asdict(finding) for finding in cleared])
                 written = cleared

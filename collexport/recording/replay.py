@@ -8,6 +8,7 @@ from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.finding_history import FindingHistory, with_cleared
 from collexport.analysis.inputs import BatchReceived, Note, Tick, UnsentBatch
 from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS
 from collexport.reader_types import Progress, UnreadableInput, no_progress
@@ -41,14 +42,20 @@ def replay(
         return _with_caveats(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
 
     events = _RecordReader(run, progress)
-    if (analysed := _analyse(run, events, lost_time, timeline)) is None:
+    if (last := _analyse(run, events, lost_time, timeline)) is None:
         problem = events.problem or "its events are cut off before the first verdict"
         remedy = f"{REPORT} there has the hub's last word" if published else "Copy the run's folder again"
         raise UnreadableInput(f"{run.folder} cannot be analysed: {problem}. {remedy}.")
     # The hub writes a report after the events that led to it.
-    if published and published.generated_at > analysed.generated_at:
+    if published and published.generated_at > last.report.generated_at:
         return _with_caveats(published, run, events.problem or "its last events are missing")
-    return _with_caveats(analysed, run, events.problem)
+    return _with_caveats(last.report, run, events.problem)
+
+
+def last_snapshot(run: Run, progress: Progress) -> tuple[Snapshot | None, str | None]:
+    """Returns what the run's events alone show, and what they lack."""
+    events = _RecordReader(run, progress)
+    return _analyse(run, events, None, None), events.problem
 
 
 def as_published(run: Run) -> Report | None:
@@ -99,7 +106,7 @@ def _analyse(
     events: Iterable[records.Record],
     lost_time: LostTimeHistory | None,
     timeline: TimelineBuffer | None,
-) -> Report | None:
+) -> Snapshot | None:
     def start() -> Analyzer:
         analyzer = Analyzer(run.manifest.job, run.manifest.run_id, lost_time)
         if timeline is not None:
@@ -110,14 +117,14 @@ def _analyse(
     for record in _with_final_tick(events):
         try:
             if isinstance(record, Tick):
-                last = analyzer.tick(record).report
-                findings.add(last)
+                last = analyzer.tick(record)
+                findings.add(last.report)
             else:
                 analyzer.ingest(record)
         except Exception as error:  # as in the hub, it starts afresh
             analyzer = start()
             analyzer.ingest(Note(f"An internal error made the analysis start afresh: {error!r}."))
-    return last and with_cleared(last, findings.cleared())
+    return last and replace(last, report=with_cleared(last.report, findings.cleared()))
 
 
 def _with_final_tick(events: Iterable[records.Record]) -> Iterator[records.Record]:

@@ -13,12 +13,13 @@ from typing import Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from collexport.analysis.run_summary import RunSummary
 from collexport.protocol.events import JobInfo
 from collexport.reader_types import UnreadableInput
 from collexport.report import ENDED_STATES, Finding, Report, moment_of
 
 VERSION = 4
-MANIFEST, REPORT, CLEARED = "run.json", "report.json", "cleared.json"
+MANIFEST, REPORT, CLEARED, SUMMARY = "run.json", "report.json", "cleared.json", "summary.json"
 UNFINISHED = ".new"  # the suffix of one of those while it is being written
 MAX_JSON_BYTES = 64 * 2**20
 # A hub renews the report more often than this, with room for clocks that differ and for NFS's caches.
@@ -47,7 +48,12 @@ class Manifest(_FormatHeader):
 
 
 _HEADER, _MANIFEST = TypeAdapter(_FormatHeader), TypeAdapter(Manifest)
-_REPORT, _FINDINGS = TypeAdapter(Report), TypeAdapter(list[Finding])
+_REPORT, _FINDINGS, _SUMMARY = TypeAdapter(Report), TypeAdapter(list[Finding]), TypeAdapter(RunSummary)
+
+
+def name_in_folder(job: str) -> str:
+    """Returns a job's name as the folders of its runs have it."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "_", job)[:40]
 
 
 def segment_name(number: int) -> str:
@@ -82,6 +88,10 @@ class Run:
     @cached_property
     def cleared(self) -> list[Finding] | None:
         return _load(self.folder / CLEARED, _FINDINGS)
+
+    @cached_property
+    def summary(self) -> RunSummary | None:
+        return _load(self.folder / SUMMARY, _SUMMARY)
 
     @property
     def last_heard(self) -> float:
@@ -135,7 +145,7 @@ class Run:
         return job in (None, self.manifest.job.name, self.manifest.run_id)
 
     def holds(self, path: Path) -> bool:
-        return path.name in (MANIFEST, REPORT, CLEARED) or bool(_SEGMENT.fullmatch(path.name))
+        return path.name in (MANIFEST, REPORT, CLEARED, SUMMARY) or bool(_SEGMENT.fullmatch(path.name))
 
     def __str__(self) -> str:
         return f"{self.manifest.job.name} (run {self.manifest.run_id})"
