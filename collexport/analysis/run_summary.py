@@ -52,7 +52,7 @@ class StepSummary:
     traffic: tuple[TrafficSummary, ...]
 
     def __post_init__(self) -> None:
-        if not self.seconds.value:
+        if not all(each.value for each in (self.seconds, self.steady_seconds) if each):
             raise ValueError("a step takes no time")
 
 
@@ -82,7 +82,7 @@ def summarize(snapshot: Snapshot) -> RunSummary:
 
 
 def from_report(report: Report) -> RunSummary:
-    """A report has only the last window, and no noise."""
+    """A report has only the last window, and no noise. Raises ValueError if its figures cannot be true."""
     if report.steps is None or not report.steps.seconds:
         return RunSummary(None, {})
     seconds, shares = report.steps.seconds, report.steps.shares
@@ -91,7 +91,7 @@ def from_report(report: Report) -> RunSummary:
         is_counted=True,
         seconds=Estimate(seconds),
         steady_seconds=None,
-        seconds_by_share={name: Estimate(share * seconds) for name, share in shares.items()},
+        seconds_by_share={name: Estimate(max(0.0, share) * seconds) for name, share in shares.items()},
         traffic=tuple(_with_noise(each, []) for each in report.traffic[:MAX_TRAFFIC]),
     )
     return RunSummary(steps, {})
@@ -165,8 +165,10 @@ def _traffic(meter: TrafficMeter, whole: Sums, blocks: Sequence[Sums]) -> tuple[
 def _with_noise(whole: GroupTraffic, blocks: Sequence[GroupTraffic | None]) -> TrafficSummary:
     nbytes = Estimate(whole.bytes_per_step, _noise([each.bytes_per_step if each else 0 for each in blocks]))
     rates = [each.bus_bytes_per_second for each in blocks if each and each.bus_bytes_per_second]
-    rate = Estimate(whole.bus_bytes_per_second, _noise(rates)) if whole.bus_bytes_per_second else None
-    return TrafficSummary(whole.group, whole.operation, nbytes, rate)
+    rate = whole.bus_bytes_per_second or 0
+    return TrafficSummary(
+        whole.group, whole.operation, nbytes, Estimate(rate, _noise(rates)) if rate > 0 else None
+    )
 
 
 def _versions(batches: Iterable[Batch]) -> dict[str, list[str]]:

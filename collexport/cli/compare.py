@@ -70,7 +70,7 @@ def _load(run: Run, notes: list[str]) -> ComparedRun:
     """A run of an earlier release has no summary, and gives what its events or its report show."""
     for name, content in ((REPORT, run.report), (CLEARED, run.cleared), (SUMMARY, run.summary)):
         if content is None and (run.folder / name).exists():
-            raise UnreadableInput(f"{run.folder / name} is damaged. Copy the run's folder again.")
+            raise _damaged(run, name)
     report = with_cleared(run.report, run.cleared) if run.report and run.cleared is not None else None
     summary, which = run.summary, f"Run {run.manifest.run_id}"
     if report is None or summary is None:
@@ -83,11 +83,18 @@ def _load(run: Run, notes: list[str]) -> ComparedRun:
         missing = run.folder / (CLEARED if run.report else REPORT)
         raise UnreadableInput(f"{missing} is missing, and so are the events. Copy the run's folder again.")
     if summary is None:
-        summary = from_report(report)
+        try:
+            summary = from_report(report)
+        except ValueError:
+            raise _damaged(run, REPORT) from None
         notes.append(f"{which} has neither a summary nor events, so only its last report was used.")
     if summary.steps and not summary.steps.is_counted:
         notes.append(f"{which} has counted no steps, so they are inferred from the rhythm of its calls.")
     return ComparedRun(report, summary)
+
+
+def _damaged(run: Run, name: str) -> UnreadableInput:
+    return UnreadableInput(f"{run.folder / name} is damaged. Copy the run's folder again.")
 
 
 def _describe(run: Run, compared: ComparedRun) -> dict[str, str | int | None]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from collexport.reader_types import UnreadableInput
-from collexport.recording.runs import Run, is_run, name_in_folder, runs_in
+from collexport.recording.runs import MANIFEST, REPORT, Run, is_run, name_in_folder, runs_in
 
 MAX_LISTED_NAMES = 8
 _FOLDER = re.compile(r"(?P<began>\d{8}-\d{6})-(?P<job>.*)-(?P<run_id>[^-]+)")
@@ -18,7 +18,9 @@ def find(wanted: str | None, root: Path | None) -> Run:
         return Run(Path(wanted))
     if root and (run := _newest(root, wanted)):
         return run
-    if wanted and os.path.isdir(wanted) and (run := _newest(Path(wanted), None)):
+    if wanted and _has_files_of_a_run(Path(wanted)):
+        return Run(Path(wanted))  # This raises the error that explains why it is unreadable.
+    if wanted and (run := _newest(Path(wanted), None)):
         return run
     if root is None:
         problem = f"{wanted} is no run's folder, and " * bool(wanted) + "COLLEXPORT_RECORDING_DIR is empty"
@@ -51,6 +53,10 @@ def _newest(root: Path, wanted: str | None, before: Run | None = None) -> Run | 
     return newest
 
 
+def _has_files_of_a_run(folder: Path) -> bool:
+    return is_run(folder) or any(os.path.exists(folder / name) for name in (MANIFEST, REPORT))
+
+
 def _began(run: Run) -> float:
     return run.manifest.began.timestamp()
 
@@ -63,5 +69,5 @@ def _unreadable(root: Path, readable: Sequence[Run], wanted: str | None) -> list
         for folder in folders
         if (match := _FOLDER.fullmatch(folder.name))
         and (wanted is None or wanted == match["run_id"] or name_in_folder(wanted) == match["job"])
-        and (is_run(folder) or any(folder.glob("*.json")))
+        and _has_files_of_a_run(folder)
     ]

@@ -33,12 +33,12 @@ SECONDS = 14
 def add(root, name, *parts, versions="torch 2.12.0", node="node-1", program=None):
     def alter(batch):
         source = replace(batch.source, versions=versions, node=batch.source.node.replace("node-1", node))
-        samples = [sample._replace(weight_ns=1) for sample in batch.samples]  # as if taken at random
-        batch = replace(batch, source=source, samples=samples, device=Device("cuda", 0, None, name="H100"))
+        batch = replace(batch, source=source, device=Device("cuda", 0, None, name="H100"))
         return leaving("finished", SECONDS - 1)(batch)
 
     program = program or training(*parts, seconds=SECONDS)
-    return record(root, program, info=job_info(name=name), alter=alter)[0].recorder.path.name
+    job, _ = record(root, program, info=job_info(name=name), alter=alter, sample_seconds=lambda rank: 0.1)
+    return job.recorder.path.name
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +168,10 @@ def test_a_run_without_a_summary_gives_what_its_events_or_its_report_show(runs):
     step = next(each for each in found["differences"] if each["name"] == "step time")
     assert (step["before"], step["verdict"]) == (pytest.approx(0.102, abs=0.002), "unknown")
     assert "only its last report" in found["notes"][0]
-    (runs["second"] / "report.json").unlink()
+    path = runs["second"] / "report.json"
+    path.write_text(path.read_text().replace('"seconds": 0.1', '"seconds": -0.1'))
+    assert "report.json is damaged" in refusal()
+    path.unlink()
     assert "report.json is missing" in refusal()
 
 
@@ -195,6 +198,8 @@ def test_a_damaged_run_is_one_line_and_is_not_passed_over(runs, role, name):
     (path := runs[role] / name).write_bytes(path.read_bytes()[:-1])
     assert str(path) in refusal()
     assert str(path) in refusal("train")
+    (runs[role] / "events-000000.gz").unlink()
+    assert str(path) in refusal(runs["first"], runs[role])
 
 
 @settings(seeded, max_examples=60)
