@@ -13,6 +13,7 @@ BRIEF_RUNS = {
     "accuracy recorded --faulty 1 --healthy 0": "\n| ",
     "accuracy shared --faulty 1": "Healthy: 0 of 1 ",
     "analyze 3000": "peak memory",
+    "comparisons --runs 2 --seconds 6": "\n| ",
     "hub --ranks 8 --sound-seconds 4 --seconds 2": "ranks: 8",
     "overhead steps --rounds 1": "\n  python ",
     "soak long --minutes 0.05": "dropped [0, 0, 0, 0]",

@@ -66,7 +66,8 @@ DEFAULTS = {
 COMMANDS = {
     "demo": "scenario --list --fix",
     "status": "url --job --json --fail-on --list --watch",
-    "analyze": "path --job --json --fail-on --html",
+    "analyze": "path --job --json --fail-on --html --trace --step",
+    "compare": "before after --json",
     "serve": "--listen",
     "run": "words",
     "build": "--environment",
@@ -75,7 +76,14 @@ COMMANDS = {
 SCENARIOS = (
     "gc rotating loader upload gil threads compile checkpoint compute uneven link hang mismatch healthy"
 )
-ROUTES = {"/status": "job", "/jobs": "", "/metrics": "", "/healthz": "", "/runbooks": ""}
+ROUTES = {
+    "/status": "job",
+    "/trace": "job step",
+    "/jobs": "",
+    "/metrics": "",
+    "/healthz": "",
+    "/runbooks": "",
+}
 LABELS = {
     "job_state": "state",
     "lost_ratio": "",

@@ -30,6 +30,7 @@ from collexport.analysis.state import Evidence, decide
 from collexport.analysis.steps.analysis import StepAnalysis
 from collexport.analysis.steps.detector import PaceVerdict
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
+from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS, Batch, Device, JobInfo, RankIdentity
 from collexport.report import ENDED_STATES, Report, State, timestamp
 
@@ -82,6 +83,10 @@ class Analyzer:
     def unmonitored(self) -> Collection[int]:
         """These ranks have called `disable()`."""
         return self._failures.unmonitored
+
+    def attach(self, timeline: TimelineBuffer) -> None:
+        """From now on, the timeline gets each part of the job once it is analysed."""
+        timeline.attach(self._stragglers, self._steps)
 
     def identify(self, rank: RankIdentity) -> RankIdentity:
         """Returns the rank with the name that its node has in reports."""

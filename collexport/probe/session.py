@@ -7,13 +7,13 @@ from contextlib import suppress
 from time import monotonic_ns
 
 from collexport.network import launcher_env
-from collexport.probe import preflight, torch_patches, user_annotations
+from collexport.probe import preflight, torch_patches, user_annotations, versions
 from collexport.probe.capture import install, work_tracking
 from collexport.probe.capture.call_metadata import MetadataCache
 from collexport.probe.capture.state import capture_state
 from collexport.probe.default_group import World, set_timing
 from collexport.probe.device.timer import timer
-from collexport.probe.log import contained, warn
+from collexport.probe.log import contained, unless_failed, warn
 from collexport.probe.sampling.loaders import loaders
 from collexport.probe.steps import OptimizerSteps, step_log
 from collexport.probe.transport.batcher import Batcher
@@ -63,6 +63,7 @@ class Session:
             network=network_id(),
             agent_pid=launcher_env.agent_pid(),
             cores=os.cpu_count() or 0,
+            versions=unless_failed("reading versions", lambda: versions.describe(world.rank)) or "",
         )
         self.settings = settings
         set_timing(settings.timing)

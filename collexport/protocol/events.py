@@ -239,6 +239,7 @@ class Device(NamedTuple):
     has_graphs: bool = False  # it replays a graph whose calls are not timed
     busy_since_ns: int | None = None  # its main stream has had work since then; known while stacks are taken
     is_stalled: bool = False  # its driver does not answer, so it may have reached calls that are not reported
+    name: str | None = None  # of its model
 
 
 @dataclass(frozen=True)
@@ -268,6 +269,7 @@ class RankIdentity:
     network: str = ""  # equal where two processes share their network interfaces
     agent_pid: int | None = None  # torchrun's process, which outlives the job's restarts
     cores: int = 0  # of the whole machine; 0 if unknown
+    versions: str = ""  # lines such as "torch 2.13.0"; empty on all but the first rank of a node
 
 
 STOP_SIGNALS = frozenset({SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2})

@@ -91,6 +91,11 @@ def test_the_replay_of_a_graph_is_not_taken_for_communication():
     assert_shares(report, compute=1)
 
 
+def test_time_in_which_events_were_dropped_is_unknown():
+    job = Watched(training(seconds=10), size=2, keep=lambda rank, event: rank == 0 or event.call % 4 > 1)
+    assert job.last.steps.shares["unknown"] >= 0.5
+
+
 def test_a_downsampled_job_has_the_same_steps_split_and_traffic():
     program = training(all_spend("data_loading", 0.1), step_seconds=0.3, seconds=40)
     job = Watched(program, size=64, allowed_share=0.5)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from collexport.recording.runs import runs_in
+from tests.device import machine
 from tests.harness import STEPPING
 
 pytestmark = pytest.mark.job
@@ -15,6 +17,9 @@ def test_a_loader_has_a_share_only_while_the_device_is_idle(start, queue, least,
     job = start(STEPPING, "plain", "model=0.1", "read=0.05", *queue)
     report = job.wait_for_status(lambda report: report["steps"] and report["steps"]["count"] > 70)
     assert least <= report["steps"]["shares"]["data_loading"] <= most
+    (run,) = runs_in(job.folder / "recordings")
+    assert {"CUDA", "NCCL", "GPU"} < run.summary.versions.keys()
+    assert machine.gpus() or run.summary.versions["GPU"] == ["stand-in"]
 
 
 @pytest.mark.parallel

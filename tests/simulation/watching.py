@@ -9,6 +9,7 @@ from collexport.analysis.clock_sync import ClockOffset
 from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.inputs import BatchReceived, Tick
 from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play
@@ -79,6 +80,8 @@ class Watched:
         self.analyzer = analyzer = Analyzer(
             job_info(size, window, accept=accept), "run", LostTimeHistory(), downsampler
         )
+        self.timeline = TimelineBuffer()
+        analyzer.attach(self.timeline)
         self.densely_sampled = set()
         self.reports, self.collectives, self.ever_watched = [], [], set()
         until_ns = max(rank.now_ns for rank in ranks) + idle_seconds * SECOND_NS

@@ -8,7 +8,7 @@ from collexport.analysis.stragglers.graph.matching import RankCall
 from collexport.analysis.stragglers.graph.segment import Segment
 from collexport.analysis.stragglers.graph.thread_samples import MAX_SAMPLES
 from collexport.analysis.stragglers.graph.timeline import Timeline
-from collexport.protocol.events import NO_BACKWARD, REPLAY, UNTIMED, Sample
+from collexport.protocol.events import NO_BACKWARD, REPLAY, Sample
 from collexport.report import Cause, Share
 
 MAX_PLACES = 4096
@@ -44,7 +44,7 @@ class RankAccounting:
         sums.rank_ns[self._rank] += (length_ns := segment.end_ns - before.end_ns)
         if not segment.ends_in_wait:
             _add_call(sums, segment.call)
-        if segment.call.start.flags & UNTIMED or segment.call.dropped != before.call.dropped:
+        if timeline.is_unknown(before, segment):
             sums.split.measured_ns["unknown"] += length_ns
             return
 
@@ -123,13 +123,9 @@ def _add_call(sums: Sums, call: RankCall) -> None:
 
 
 def _add_wait(split: Split, before: Segment, segment: Segment) -> None:
-    wait, measured_ns = segment.wait, split.measured_ns
-    if wait.shared_with or not wait.dependencies:
-        measured_ns["waiting" if wait.shared_with else "unknown"] += segment.begin_ns - before.end_ns
-        return
-    last_arrival_ns = max(each.done_ns - each.transfer_ns for each in wait.dependencies)
-    last_arrival_ns = min(max(last_arrival_ns, before.end_ns), segment.begin_ns)
-    measured_ns["waiting"] += last_arrival_ns - before.end_ns
+    last_arrival_ns, measured_ns = segment.last_arrival_ns(before), split.measured_ns
+    is_matched = segment.wait.shared_with or segment.wait.dependencies
+    measured_ns["waiting" if is_matched else "unknown"] += last_arrival_ns - before.end_ns
     is_replay = before.call.start.flags & REPLAY  # a whole CUDA graph, which mostly computes
     measured_ns["compute" if is_replay else "communication"] += segment.begin_ns - last_arrival_ns
 

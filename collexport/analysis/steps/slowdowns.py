@@ -159,7 +159,7 @@ def _is_alike(before: Work, now: Work, time_ratio: float) -> bool:
         elif count >= MIN_REPEATS:
             return False
     tolerance = thresholds.WORK_SHARE * max(abs(math.log(time_ratio)), thresholds.WORK_SHARE)
-    return all(abs(math.log((since + 1e-9) / (then + 1e-9))) <= tolerance for then, since in amounts)
+    return all(max(pair) <= math.exp(tolerance) * min(pair) for pair in amounts)
 
 
 def _mean_input(work: Work, module: int) -> float:

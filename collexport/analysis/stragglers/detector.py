@@ -120,7 +120,7 @@ class StragglerDetector:
         if rank not in self.ranks:
             self.ranks[rank] = RankIngest(batch, self._matcher, self._path, self._label, self.expected_waits)
         self._completed.extend(self.ranks[rank].add(batch, offset_ns, uncertainty_ns))
-        if (dropped_at_ns := self.ranks[rank].dropped_at_ns) is not None:
+        if (dropped_at_ns := self.ranks[rank].timeline.dropped_at_ns) is not None:
             self._drops_ns[rank] = dropped_at_ns
         self._history.note_scheduling(batch, batch.until_ns + offset_ns)
         self._loader_load.add(batch, batch.until_ns + offset_ns)

@@ -143,8 +143,7 @@ class TimelineBuffer:
             before, self._previous[rank] = None if segment.follows_gap else self._previous.get(rank), segment
             if rank in ranks:
                 since_ns.setdefault(rank, before.end_ns if before else segment.begin_ns)
-                dropped_at_ns = self._stragglers.ranks[rank].dropped_at_ns
-                by_rank[rank] += slices.of_segment(segment, before, segment in path, dropped_at_ns)
+                by_rank[rank] += slices.of_segment(segment, before, segment in path, part.timelines[rank])
                 if not segment.ends_in_wait:
                     calls.append(segment.call)
         for rank, after_ns in since_ns.items():

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from collexport.analysis.stragglers.graph.matching import RankCall
 from collexport.analysis.stragglers.graph.segment import Blocker, Segment
 from collexport.analysis.stragglers.graph.timeline import Timeline
-from collexport.protocol.events import NO_PEER, REPLAY, UNTIMED
+from collexport.protocol.events import NO_PEER, REPLAY
 
 JOB = -1  # stands for a rank where slices belong to the whole job
 
@@ -43,28 +43,19 @@ class Chunk:
 
 
 def of_segment(
-    segment: Segment, before: Segment | None, is_on_path: bool, dropped_at_ns: int | None
+    segment: Segment, before: Segment | None, is_on_path: bool, timeline: Timeline
 ) -> Iterator[Slice]:
-    """Yields the wait since the rank's previous segment, if that one is known, and then the work.
-
-    Up to the end of the latest batch that had dropped events, any segment of it may hide some calls.
-    """
+    """Yields the wait since the rank's previous segment, if that one is known, and then the work."""
     begin_ns, wait = segment.begin_ns, segment.wait
     if before is not None:
-        may_hide_calls = (segment.call.dropped or before.call.dropped) and before.end_ns <= (
-            dropped_at_ns or 0
-        )
-        if may_hide_calls or segment.call.start.flags & UNTIMED:
+        if timeline.is_unknown(before, segment):
             yield "unknown", before.end_ns, segment.end_ns, ()
             return
-        arrived_ns = begin_ns
-        if wait.dependencies and not wait.shared_with:
-            arrived_ns = min(begin_ns, max(each.done_ns - each.transfer_ns for each in wait.dependencies))
-        if arrived_ns > before.end_ns:
+        if (arrived_ns := segment.last_arrival_ns(before)) > before.end_ns:
             last = wait.previous if wait.blocker is Blocker.LAST_ARRIVAL else None
             is_known = last is not None and last.rank != segment.rank
             yield "waiting", before.end_ns, arrived_ns, (last.rank if last and is_known else NO_PEER,)
-        if begin_ns > (arrived_ns := max(arrived_ns, before.end_ns)):
+        if begin_ns > arrived_ns:
             yield "communication", arrived_ns, begin_ns, (bool(before.call.start.flags & REPLAY),)
     if segment.end_ns > begin_ns:
         yield "work", begin_ns, segment.end_ns, (is_on_path, segment.baseline.excess_ns)
@@ -81,7 +72,7 @@ def of_thread(timeline: Timeline, after_ns: int, until_ns: int) -> Iterator[Slic
     for pause in timeline.pauses.overlapping(after_ns, until_ns):
         if pause.start_ns >= after_ns:
             yield "gc", pause.start_ns, pause.end_ns, (pause.generation, pause.where)
-    for sample in timeline.samples._overlapping(after_ns, until_ns):
+    for sample in timeline.samples.overlapping(after_ns, until_ns):
         if sample.end_ns <= until_ns and (sample.activity or sample.state or sample.where):
             details = (sample.activity or sample.state, sample.where, sample.holder)
             yield "sample", sample.begin_ns if sample.dense else sample.end_ns, sample.end_ns, details

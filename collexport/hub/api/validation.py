@@ -48,12 +48,15 @@ def _check_records(request: wire.Request) -> None:
     for totals in (batch.gc_collections, batch.gc_pause_ns):
         _require(len(totals) >= len(GENERATIONS), "a generation lacks its totals")
     _require(all(pause.generation in GENERATIONS for pause in batch.pauses), "a pause is of no generation")
-    _require(all(0 <= sample.device_share <= 1 for sample in batch.samples), "a share is no fraction")
+    shares = [share for sample in batch.samples for share in (sample.device_share, sample.busy_workers or 0)]
+    _require(all(0 <= share <= 1 for share in shares), "a share is no fraction")
     for group in batch.groups:
         _require(_is_within(group.ranks or (), range(job.world_size)), "a group has a rank outside the job")
     counts = [job.attempt, batch.position, batch.dropped, *batch.gc_collections, *batch.gc_pause_ns]
+    counts += [batch.source.cores, *(end.number for end in batch.steps)]
+    counts += [ns for sample in batch.samples for ns in (sample.weight_ns or 0, sample.late_ns)]
     _require(_is_within(counts, range(MAX_NS)), "a count is out of range")
-    times_ns = [request.sent_ns, *(request.echo or ()), batch.until_ns]
+    times_ns = [request.sent_ns, *(request.echo or ()), batch.until_ns, *(end.time_ns for end in batch.steps)]
     _require(_is_within(times_ns, range(-MAX_NS, MAX_NS)), "a time is out of range")
 
 

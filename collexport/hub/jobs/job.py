@@ -12,6 +12,7 @@ from collexport.analysis.inputs import BatchReceived, Note, ProcessExited, RankR
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.stragglers.graph.matching import Collective
+from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.batch_buffer import BatchBuffer
 from collexport.hub.jobs.local_ranks import LocalRank
@@ -80,6 +81,7 @@ class Job:
         self.buffer = BatchBuffer(now_ns, awaits_ranks=is_resumed)
         self.log = JobLog()
         self.worst = WorstRanks()
+        self.timeline = TimelineBuffer()
         self.new_findings: list[Finding] = []  # those that appeared in the latest tick
         self.webhook_problem: str | None = None
         self.recorder = Recorder(archive, info, self.run_id) if archive else None
@@ -235,6 +237,7 @@ class Job:
         self.downsampler = Downsampler(self.interval_ns, now_ns)
         record = self.recorder.write if self.recorder else lambda _: None
         self.analyzer = Analyzer(self.info, self.run_id, LostTimeHistory(), self.downsampler, record)
+        self.analyzer.attach(self.timeline)
         if has_run:  # No job returns to `starting`.
             self.analyzer.state = "unknown"
         self._publish(Tick(now_ns, datetime.now(), reporting=0))
@@ -242,6 +245,7 @@ class Job:
     def _publish(self, tick: Tick) -> None:
         self.snapshot = self.analyzer.tick(tick)
         if self.recorder:
+            self.recorder.publish_summary(self.snapshot)
             self.recorder.publish(self.report)
 
     def _build_tick(self, now_ns: int) -> Tick:

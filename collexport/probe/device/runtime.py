@@ -87,13 +87,14 @@ def prepare_thread(index: int) -> None:
     _call("ThreadExchangeStreamCaptureMode", byref(c_int(_THREAD_LOCAL_CAPTURE)))
 
 
-def uuid_of(index: int) -> str | None:
-    """Returns the device's UUID as the vendor's tools show it."""
+def identify(index: int) -> tuple[str | None, str | None]:
+    """Returns the device's UUID and the name of its model, as the vendor's tools show them."""
     properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
     with suppress(AttributeError, DeviceError):
         _call("GetDevicePropertiesR0600" if torch.version.hip else "GetDeviceProperties", properties, index)
-        return f"{'' if torch.version.hip else 'GPU-'}{uuid.UUID(bytes=properties.raw[_UUID])}"
-    return None
+        unique = f"{'' if torch.version.hip else 'GPU-'}{uuid.UUID(bytes=properties.raw[_UUID])}"
+        return unique, properties.value.decode(errors="replace")  # the name is their first field
+    return None, None
 
 
 def new_event(flags: int = 0) -> int:

@@ -131,8 +131,8 @@ class DeviceTimer:
     def _begin(self, device: torch.device) -> None:
         if self.device is None:
             self.device, self.index, problem = device, device.index, self._limitation(device)
-            uuid = runtime.uuid_of(device.index) if device.type == "cuda" else None
-            self._device_info = Device(device.type, device.index, uuid, problem)
+            uuid, name = runtime.identify(device.index) if device.type == "cuda" else (None, None)
+            self._device_info = Device(device.type, device.index, uuid, problem, name=name)
             if problem is None:
                 self._open()
         elif device != self.device:

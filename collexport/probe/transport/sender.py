@@ -241,7 +241,7 @@ class Sender:
                 self._wakeup.get(timeout=seconds)
                 return True
             if self._paused_at is None:
-                late_ns = int((time.monotonic() - now - seconds) * SECOND_NS)
+                late_ns = max(0, int((time.monotonic() - now - seconds) * SECOND_NS))
                 unless_failed("sampling", partial(sampler.sample, late_ns, seconds == pause_seconds))
         return False
 

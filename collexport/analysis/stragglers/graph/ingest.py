@@ -28,7 +28,6 @@ class RankIngest:
         expected_waits: ExpectedWaits,
     ) -> None:
         self.latest = first
-        self.dropped_at_ns: int | None = None
         self.has_untimed_device = False
         self.timeline = path.timeline(first.source.rank)
         self._rank = first.source.rank
@@ -55,7 +54,7 @@ class RankIngest:
         self.latest = batch
         until_ns = batch.until_ns + offset_ns
         if batch.dropped > self._dropped:
-            self.dropped_at_ns = until_ns
+            self.timeline.dropped_at_ns = until_ns
         self._dropped = batch.dropped
         self.timeline.pauses.add(batch.pauses, offset_ns)
         self.timeline.samples.add(batch, offset_ns)

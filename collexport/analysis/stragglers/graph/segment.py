@@ -110,6 +110,13 @@ class Segment(SegmentEnd):
     def fixed_ns(self) -> int:
         return self.baseline.fixed_ns if self.balance.fixed_ns is None else self.balance.fixed_ns
 
+    def last_arrival_ns(self, before: "Segment") -> int:
+        """Divides the wait since the rank's previous segment: until then, other ranks had yet to come."""
+        if self.wait.shared_with or not self.wait.dependencies:
+            return self.begin_ns
+        last_ns = max(each.done_ns - each.transfer_ns for each in self.wait.dependencies)
+        return min(max(last_ns, before.end_ns), self.begin_ns)
+
     def release(self) -> None:
         """Drops the references to other segments, so that the past can be freed."""
         self.peer_sets, self.wait.previous, self.wait.dependencies, self.wait.shared_with = (), None, (), ()

@@ -88,13 +88,13 @@ class ThreadSamples:
             (min(end_ns, s.end_ns) - max(begin_ns, s.begin_ns))
             * min(s.run_queue_ns + s.gil_ns, s.end_ns - s.begin_ns)
             // max(1, s.end_ns - s.begin_ns)
-            for s in self._overlapping(begin_ns, end_ns)
+            for s in self.overlapping(begin_ns, end_ns)
         )
 
     def profile(self, begin_ns: int, end_ns: int) -> Profile | None:
         """Returns the profile of a period of the rank's own work, or None if the samples are too few."""
         profile, covered_ns, length_ns = Profile(), 0, end_ns - begin_ns
-        for sample in self._overlapping(begin_ns, end_ns):
+        for sample in self.overlapping(begin_ns, end_ns):
             if sample.dense or 2 * (sample.end_ns - sample.begin_ns) < length_ns:
                 overlap = (max(begin_ns, sample.begin_ns), min(end_ns, sample.end_ns))
                 covered_ns += overlap[1] - overlap[0]
@@ -106,7 +106,7 @@ class ThreadSamples:
                     profile.places[sample.activity, sample.where] += int(host_ns)
         return profile if covered_ns >= MIN_COVERAGE * length_ns > 0 else None
 
-    def _overlapping(self, begin_ns: int, end_ns: int) -> list[Sample]:
+    def overlapping(self, begin_ns: int, end_ns: int) -> list[Sample]:
         first = bisect_right(self._samples, begin_ns, key=_END)
         return self._samples[first : bisect_left(self._samples, end_ns, key=_BEGIN)]
 

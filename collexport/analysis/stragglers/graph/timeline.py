@@ -34,6 +34,7 @@ class Timeline:
         self.unlinked: deque[Segment] = deque()
         self.head: Segment | None = None  # the latest linked segment
         self.waited_ns = 0
+        self.dropped_at_ns: int | None = None  # the end of the latest batch that had dropped events
         self.is_downsampled = False  # if so, the batch summaries supply `waited_ns`
         self._arrival_of = arrival_of
         self._transfer_times = TransferTimes()
@@ -174,6 +175,11 @@ class Timeline:
             segment.wait.slowdown = Slowdown(
                 excess_ns, busy_ns, usual_ns, nbytes, collective.operation, call.group, collective.members
             )
+
+    def is_unknown(self, before: Segment, segment: Segment) -> bool:
+        """Returns whether the time between their ends is on a GPU that is not timed, or may hide calls."""
+        may_hide_calls = segment.call.dropped > 0 and before.end_ns <= (self.dropped_at_ns or 0)
+        return may_hide_calls or bool(segment.call.start.flags & UNTIMED)
 
     def kind_id(self, call: RankCall) -> int:
         """Numbers the kinds of call in the order of their first use, so that like programs agree."""
