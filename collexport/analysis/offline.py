@@ -22,6 +22,7 @@ from collexport.report import Finding, GroupTraffic, RankInfo, Report, Steps
 
 # The suspects for a what-if are chosen this many times. Each time goes through all delays so far.
 SUSPECT_CHOICES = 24
+_UNPROVEN = "some ranks were late, but the traces do not prove that any of them holds the job up"
 
 
 class Observers(NamedTuple):
@@ -81,10 +82,11 @@ class PaceAnalysis:
         # A table's steps are only inferred from its calls, which is too little for a finding on them.
         of_all = self._steps.verdict(late, lambda time_ns: now) if self._is_profile else PaceVerdict()
         findings, notes = [*late.findings, *of_all.findings], list[str]()
-        late = replace(late, blind_spot=late.blind_spot or of_all.doubt or blind_spot)
+        doubt = _UNPROVEN if findings else late.blind_spot or of_all.doubt or blind_spot  # if none is kept
+        late = replace(late, blind_spot=doubt)
         late = replace(late, too_early=late.too_early and "the trace has too few steps for a verdict")
         if self._is_profile and steps:
-            steps = replace(steps, count=sum(period.sums.steps for period in self._steps.history.periods))
+            steps = replace(steps, count=self._count_steps(steps))
             findings, notes = self._with_short_run(findings, steps.count, now), self._describe_basis(steps)
             # The detector may count fewer steps than there were. Pipeline stages need a time of their own.
             if steps.count > thresholds.MIN_REPEATS and not self._has_messages:
@@ -109,6 +111,12 @@ class PaceAnalysis:
             each for each in collectives if len(each.members) > 1 and each.operation is not Operation.OTHER
         )
         self._last_arrivals.update(each.last_arrival.rank for each in met)
+
+    def _count_steps(self, steps: Steps) -> int:
+        """Steps that only the rhythm of the calls shows are counted from the third on."""
+        if self._steps.counting_rank is None and steps.seconds:
+            return round(self._job.window_seconds / steps.seconds)
+        return sum(period.sums.steps for period in self._steps.history.periods)
 
     def _with_short_run(self, findings: list[Finding], steps: int, now: str) -> list[Finding]:
         if steps <= short_runs.MAX_STEPS:

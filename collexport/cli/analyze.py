@@ -35,7 +35,7 @@ _RECORDED_SUFFIXES = (".json", ".gz")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths",
+        "path",
         nargs="*",
         type=Path,
         metavar="PATH",
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings, thresholds = options.load_settings(), gc.get_threshold()
-    paths = arguments.paths or [_recording_folder(settings)]
+    paths = arguments.path or [_recording_folder(settings)]
     gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # Otherwise Python would go through the input once more as it exits.
     try:

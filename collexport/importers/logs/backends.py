@@ -15,8 +15,8 @@ KEYWORDS = (
     "gloo/transport",
     "collective #",
     "monitoredBarrier",
-    " nranks ",
 )
+OPENING_KEYWORDS = (" nranks ",)
 # A rank reports each of its unfinished calls. Only the first ones tell where it was stuck.
 MAX_WAITS = 4
 MAX_ERROR_LENGTH = 300
@@ -60,7 +60,7 @@ _GAVE_UP = re.compile(r"thread terminated with exception|Aborting process on ran
 def read(line: Line, log: JobLog) -> LoggedWait | None:
     """Adds what the line says to the log. Returns the call, if the line tells of one that has failed."""
     text = line.text
-    if not any(keyword in text for keyword in (*KEYWORDS, "imed out", "imeout caused")):
+    if not any(keyword in text for keyword in (*KEYWORDS, *OPENING_KEYWORDS, "imed out", "imeout caused")):
         return None
     log.has_ended |= bool(_GAVE_UP.search(text))
     for pattern in (_SIZE, _SIGNAL_SOURCE):

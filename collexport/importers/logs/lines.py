@@ -8,6 +8,8 @@ from collexport.importers.trace import MAX_RANKS
 
 # Of a longer line, as a progress bar can make, only the end is kept.
 MAX_LINE_LENGTH = 2**16
+# A job's ranks have connected within this many characters.
+OPENING_LENGTH = 2**23
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _RANK = re.compile(r"\[rank([0-9]{1,6})\]:")
 _TIME = r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+][\d:]+) (?:std\w+ [FP] )?"
@@ -25,15 +27,18 @@ class Line(NamedTuple):
 
 
 def lines_with(
-    keywords: Sequence[str], blocks: Iterable[str], wants_next: Callable[[], bool]
+    keywords: Sequence[str], opening: Sequence[str], blocks: Iterable[str], wants_next: Callable[[], bool]
 ) -> Iterator[Line]:
     """Yields the lines that have a keyword, and any that follow for as long as `wants_next` says so.
 
-    Searching a block for each keyword is a hundred times as fast as looking at each line.
+    Searching a block for each keyword is far faster than looking at each line. The `opening` keywords count
+    only near the log's start.
     """
+    length = 0
     for block in _whole_lines(blocks):
-        end = 0
-        for hit in [*sorted(at for keyword in keywords for at in _find_all(block, keyword)), len(block)]:
+        wanted = [*keywords, *(opening if length < OPENING_LENGTH else ())]
+        end, length = 0, length + len(block)
+        for hit in [*sorted(at for keyword in wanted for at in _find_all(block, keyword)), len(block)]:
             while end < len(block) and (wants_next() or end <= hit < len(block)):
                 begin = end if wants_next() else max(end, block.rfind("\n", end, hit) + 1)
                 end = block.find("\n", begin) + 1 or len(block)

@@ -118,7 +118,12 @@ def _read_file(file: TextFile, on_read: Callable[[int], None]) -> tuple[_Part, i
         attempt.add(part)
         part = _Part()
 
-    for line in lines_with(_KEYWORDS, file.blocks(on_read), lambda: stacks.wants_next or ends.wants_next):
+    for line in lines_with(
+        _KEYWORDS,
+        backends.OPENING_KEYWORDS,
+        file.blocks(on_read),
+        lambda: stacks.wants_next or ends.wants_next,
+    ):
         stacks.read(line, backends.read(line, part.log), part.log)
         if ends.read(line, part.exits, part.log):
             close_part()
