@@ -105,6 +105,7 @@ DAMAGES = [
     ),
     lambda text, chance: "step 1\n" * chance.randrange(80_000) + text,
     lambda text, chance: text.rstrip("=\n"),
+    lambda text, chance: text.replace(" ", "\xa0"),
     run_together,
 ]
 

@@ -48,7 +48,7 @@ def lines_with(
 def _whole_lines(blocks: Iterable[str]) -> Iterator[str]:
     rest = ""
     for block in blocks:
-        text = (rest + block).replace("\r", "\n")
+        text = (rest + block).replace("\r", "\n").replace("\xa0", " ")  # as a web page or a chat makes it
         end = text.rfind("\n") + 1
         rest = text[end:][-MAX_LINE_LENGTH:]
         yield _COLOUR.sub("", text[:end]) if "\x1b" in text else text[:end]
