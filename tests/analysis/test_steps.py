@@ -93,7 +93,7 @@ def test_the_replay_of_a_graph_is_not_taken_for_communication():
 
 def test_time_in_which_events_were_dropped_is_unknown():
     job = Watched(training(seconds=10), size=2, keep=lambda rank, event: rank == 0 or event.call % 4 > 1)
-    assert job.last.steps.shares["unknown"] >= 0.5
+    assert job.last.steps.shares["unknown"] == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_downsampled_job_has_the_same_steps_split_and_traffic():

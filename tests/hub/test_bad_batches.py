@@ -188,4 +188,4 @@ def test_a_recording_is_readable_by_its_owner_only(tmp_path):
     jobs.close()
     job.recorder.join(60)
     paths = [job.recorder.path, *job.recorder.path.iterdir()]
-    assert [path.stat().st_mode & 0o777 for path in paths] == [0o700] + [0o600] * 4
+    assert [path.stat().st_mode & 0o777 for path in paths] == [0o700] + [0o600] * 5
