@@ -5,11 +5,12 @@ The field names are the recording format. Times are on the common clock, except 
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import compress
 from typing import Any, NamedTuple
 
-from collexport.protocol.events import Batch, Event
+from collexport.protocol.events import SECOND_NS, Batch, Event
+from collexport.report import timestamp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,3 +126,8 @@ class Tick:
     whole_until_ns: int | None = None  # nothing earlier is still to come
     silent: Collection[int] = ()  # those whose next batch is overdue
     exits_known: bool = True  # False while a rank may have exited without a ProcessExited yet
+    computing: Sequence[int] = ()  # the silent ranks whose processes are seen to compute
+
+    def date_of(self, time_ns: int) -> str:
+        """Returns the timestamp that a report gives for a time on the common clock."""
+        return timestamp(self.now - timedelta(seconds=(self.now_ns - time_ns) / SECOND_NS))

@@ -2,13 +2,16 @@
 
 import signal
 from collections import Counter
+from datetime import datetime, timezone
 
 from collexport.analysis.failures.detector import FailureDetector
+from collexport.analysis.inputs import Tick
 from collexport.protocol.events import (
     BLOCKING,
     END,
     FAILED,
     NO_PEER,
+    POINT_TO_POINT,
     SECOND_NS,
     START,
     UNTIMED,
@@ -24,7 +27,7 @@ from collexport.protocol.events import (
 )
 from tests.simulation.probes import job_info
 
-NOW = "2026-01-01T12:00:00Z"
+NOW = datetime(2026, 1, 1, 12, tzinfo=timezone.utc)
 
 
 class Script:
@@ -60,15 +63,16 @@ class Script:
         )
 
     def start(
-        self, rank, operation=Operation.ALLREDUCE, ranks=None, peer=NO_PEER, thread="MainThread", **own
+        self, rank, operation=Operation.ALLREDUCE, ranks=None, peer=NO_PEER, flags=BLOCKING, nbytes=4, **own
     ):
-        channel = (rank, ranks, peer, peer != NO_PEER and operation)
+        is_message = operation in POINT_TO_POINT
+        channel = (rank, ranks, peer, is_message and operation)
         sequence, self._counts[channel] = self._counts[channel], self._counts[channel] + 1
         call = self._counts[rank]
         event = Event(
-            START, self.now_ns, BLOCKING, -1, call, operation, 0, call, 4, peer, 0, sequence, 0, 0, 0
+            START, self.now_ns, flags, -1, call, operation, 0, call, nbytes, peer, 0, sequence, 0, 0, 0
         )
-        description = CallMetadata(call, operation.name, thread=thread, **own)
+        description = CallMetadata(call, **{"op_type": operation.name, "thread": "MainThread", **own})
         self.send(rank, event, groups=[Group(0, str(ranks), "other", ranks)], descriptions=[description])
         return event
 
@@ -81,7 +85,8 @@ class Script:
 
     def send_stack(self, rank, activity=None, line=1, shows=None, **fields):
         where = f"train.py:{line} in f"
-        self.send(rank, stack=Stack("MainThread", [where], where, activity, False, **shows or {}), **fields)
+        stack = Stack("MainThread", [where], where, activity, in_torch_wait=False)
+        self.send(rank, stack=stack._replace(**shows or {}), **fields)
 
     def step(self, **own):
         for rank in range(self.job.world_size):
@@ -90,9 +95,9 @@ class Script:
     def exit(self, rank, code, after=0.0, got_sigterm=None):
         self.detector.add_exit(rank, self.now_ns + int(after * SECOND_NS), code, got_sigterm)
 
-    def after(self, seconds, silent=()):
+    def after(self, seconds, **facts):
         self.seconds += seconds
-        self.verdict = self.detector.verdict(self.now_ns, NOW, 60 * SECOND_NS, silent, exits_known=True)
+        self.verdict = self.detector.verdict(Tick(self.now_ns, NOW, 0, **facts), 60 * SECOND_NS)
         return [(finding.kind, finding.ranks) for finding in self.verdict.findings]
 
 

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 from collexport.analysis.failures.mismatches import MismatchDetector
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
 from collexport.analysis.rank_names import MAX_VALUES, agree, rank_list, ranks_by_value, who
-from collexport.analysis.thresholds import MAX_PLACES
 from collexport.protocol.events import NEW_GROUP_KEY, SECOND_NS, HandledError
 from collexport.report import Cause, Finding, Kind
 
 T = TypeVar("T", bound=Hashable)
 
 LOGGED_FRAMES = 8
+# A finding's evidence has at most this many stacks, or places at which ranks wait.
+MAX_PLACES = 64
 
 
 def at(site: str | None) -> str:
@@ -31,10 +32,6 @@ def _more(count: int) -> list[str]:
     return [f"and {count - MAX_VALUES} more"] if count > MAX_VALUES else []
 
 
-def handled(error: HandledError) -> str:
-    return error.text + (f", raised at {error.where}" if error.where else "")
-
-
 @dataclass
 class FindingDraft:
     """A finding that has no id yet. `details` has its evidence as lines of text."""
@@ -46,7 +43,7 @@ class FindingDraft:
     where: str | None = None
     cause: Cause = "unknown"
     lost_ns: int = 0
-    since_ns: int | None = None  # when the trouble began
+    since_ns: int = 0  # when the trouble began
     details: list[str] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
     subject: Hashable = None  # it is the same finding for as long as this stays the same
@@ -59,6 +56,7 @@ class FailureContext:
     states: Mapping[int, RankState]
     mismatches: MismatchDetector
     silent: Collection[int]
+    computing: Collection[int] = ()  # the silent ranks whose processes are seen to compute
 
     def who(self, ranks: Sequence[int]) -> str:
         return who(ranks, self._nodes(ranks))
@@ -125,9 +123,8 @@ class FailureContext:
         """Makes the finding point at the exception whose clean-up keeps it from being printed."""
         if not errors:
             return
-        texts = listed(
-            errors, lambda e, ranks: f"{rank_list(ranks)} {agree(ranks, 'is handling')} {handled(e)}"
-        )
+        shown = {r: e.text + (f", raised at {e.where}" if e.where else "") for r, e in errors.items()}
+        texts = listed(shown, lambda text, ranks: f"{rank_list(ranks)} {agree(ranks, 'is')} handling {text}")
         first = ranks_by_value(errors)[0][0]
         draft.summary += f"; {'; '.join(texts)}"
         draft.evidence.update(exception=first.text, raised_at=first.where)

@@ -1,16 +1,18 @@
 """Writes the summary, the remedy and the details for hangs, mismatches and lost ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from signal import SIGINT
 from typing import NamedTuple
 
-from collexport.analysis.failures.evidence import FailureContext, FindingDraft, at, listed
+from collexport.analysis.failures.evidence import MAX_PLACES, FailureContext, FindingDraft, at, listed
 from collexport.analysis.failures.hangs import Hang, cause_of, is_stuck_on_device
 from collexport.analysis.failures.mismatches import Mismatch
-from collexport.analysis.failures.rank_exits import RankExit
-from collexport.analysis.failures.rank_state import IssuedCall
+from collexport.analysis.failures.rank_exits import Ending, RankExit
+from collexport.analysis.failures.rank_state import RankState
 from collexport.analysis.failures.standstills import Standstill, StuckJoin
 from collexport.analysis.rank_names import agree, rank_list, ranks_by_value
-from collexport.analysis.thresholds import MAX_PLACES, MIN_WAIT_NS
+from collexport.analysis.thresholds import MIN_WAIT_NS
 from collexport.protocol.events import REPLAY, SECOND_NS, Operation
 from collexport.report import Cause
 
@@ -26,7 +28,8 @@ _STANDSTILL = (
 )
 _NOT_JOINED = (
     "Check that the world size is the number of processes that were started, that each has a rank of its "
-    "own, and that all can reach MASTER_ADDR and MASTER_PORT. Look at the missing ranks' own output."
+    "own, and that all can reach MASTER_ADDR and MASTER_PORT. Look at the missing ranks' own output: "
+    "one that does not call enable(), or cannot reach the hub, is not monitored."
 )
 _NOT_CONNECTED = "Check the ranks' network interfaces and firewalls, with `collexport doctor`."
 _LOOK_AT_DEVICE = "Look for Xid errors in that node's dmesg, and at the GPU in nvidia-smi."
@@ -35,11 +38,12 @@ _STUCK_DEVICE = f"A kernel does not end. {_LOOK_AT_DEVICE} {_WHICH_KERNEL}"
 _INSIDE_GRAPH = (
     "All have launched the graph. With COLLEXPORT_TIMING=device, the rank that is stuck in it is named."
 )
+_KILLED = "killed, as happens when a container runs out of memory"
 _DOING: dict[Cause, str] = {
     "checkpoint": "is saving a checkpoint",
     "compiling": "is compiling",
     "data_loading": "is waiting for its data loader",
-    "compute": "is still working",
+    "compute": "is still working or polling",
     "blocked": "is blocked",
     "unknown": "has not come",
 }
@@ -71,7 +75,7 @@ def hang(found: Hang, context: FailureContext, now_ns: int) -> FindingDraft:
     else:
         draft.summary = f"{call.name} has not finished for {seconds}, and no rank can be blamed"
         if unheard := [rank for rank in call.partners if rank not in context.states]:
-            draft.summary += f"; {rank_list(unheard)} {agree(unheard, 'has not joined')}, or is not monitored"
+            draft.summary += f"; {_not_joined(unheard)}"
     if call.operation == Operation.NEW_GROUP:
         draft.remedy = _NEW_GROUP
     context.add_errors(draft, errors)
@@ -91,7 +95,8 @@ def standstill(
     if have_others_ended:
         draft.summary = f"{doing}; the other ranks have ended, and nothing has moved for {_seconds(lost_ns)}"
     else:
-        draft.summary = f"{doing}; no rank has made a call or any progress for {_seconds(lost_ns)}"
+        still = f"no rank has made a call or any progress for {_seconds(lost_ns)}"
+        draft.summary = f"{doing}; {still}, which is a hang unless the job is idle on purpose"
     draft.remedy = draft.remedy if draft.evidence.get("on_device") else _STANDSTILL
     context.add_errors(draft, context.handling(ranks))
     context.add_stacks(draft, ranks, ())
@@ -102,15 +107,24 @@ def stuck_join(found: StuckJoin, size: int, now_ns: int) -> FindingDraft:
     waiting, missing, lost_ns = found.waiting, found.missing, now_ns - found.since_ns
     waited = f"{rank_list(waiting)} {agree(waiting, 'has waited')} {_seconds(lost_ns)} in init_process_group"
     if missing:
-        summary = f"{rank_list(missing)} {agree(missing, 'has not joined')}; {waited} for a world of {size}"
+        summary, remedy = f"{_not_joined(missing)}; {waited} for a world of {size}", _NOT_JOINED
     else:
-        summary = f"all ranks have joined, but cannot connect; {waited}"
-    draft = FindingDraft(
-        "hang", missing, summary, _NOT_JOINED if missing else _NOT_CONNECTED, lost_ns=lost_ns
-    )
+        summary, remedy = f"all ranks have joined, but cannot connect; {waited}", _NOT_CONNECTED
+    # One absent rank explains the wait, so the others that are not heard may well be there.
+    draft = FindingDraft("hang", missing if len(missing) == 1 else (), summary, remedy, lost_ns=lost_ns)
     draft.since_ns, draft.subject = found.since_ns, "joining"
     draft.evidence.update(waiting=list(waiting), missing=list(missing))
     return draft
+
+
+def _not_joined(ranks: Sequence[int]) -> str:
+    return f"{rank_list(ranks)} {agree(ranks, 'has')} not joined, or {agree(ranks, 'is')} not monitored"
+
+
+def as_stale(draft: FindingDraft) -> FindingDraft:
+    note = " (stale: the ranks have fallen silent since)"
+    summary = draft.summary.removesuffix(note) + note
+    return replace(draft, summary=summary, evidence=draft.evidence | {"stale": True})
 
 
 def _seconds(length_ns: int) -> str:
@@ -176,13 +190,16 @@ def _describe(ranks: Sequence[int], draft: FindingDraft, context: FailureContext
 def _doing(rank: int, context: FailureContext) -> _Doing:
     state = context.states[rank]
     if rank in context.silent:
-        return _Doing("is silent", state.last.site if state.last else None)
+        site = state.last and state.last.site
+        if rank in context.computing:
+            return _Doing("is silent, but still computing", site, "compute")
+        return _Doing("is silent, with no sign of work", site)
     where = state.stack.where if state.stack else None
     if state.is_stalled:
         return _Doing("has not come, and the GPU's driver does not answer", where, is_on_device=True)
     if not is_stuck_on_device(state):
         cause = cause_of(state)
-        spins = cause == "compute" and not state.worked_ns and state.stack and state.stack.is_polling
+        spins = cause == "compute" and not state.worked_ns and state.is_polling
         return _Doing(("is spinning" if spins else _DOING[cause]) + at(where), where, cause)
     if state.behind_ns > MIN_WAIT_NS:
         host = f", though the host queued the next call {_seconds(state.behind_ns)} ago"
@@ -226,9 +243,8 @@ def mismatch(found: Mismatch, context: FailureContext) -> FindingDraft:
     return draft
 
 
-def rank_lost(
-    ranks: Sequence[int], rank_exit: RankExit, needed_by: IssuedCall | None, context: FailureContext
-) -> FindingDraft:
+def rank_lost(ending: Ending, context: FailureContext) -> FindingDraft:
+    ranks, rank_exit, needed_by = ending.lost, ending.first, ending.needed_by
     summary = f"{context.who(ranks)} {agree(ranks, rank_exit.manner)}"
     remedy = "Look at this rank's own output; the others' errors only follow from it."
     draft = FindingDraft("rank_lost", ranks, summary, remedy, since_ns=rank_exit.time_ns)
@@ -248,8 +264,33 @@ def rank_lost(
         draft.remedy = f"Its GPU can run nothing more in this process. {_LOOK_AT_DEVICE} {_WHICH_KERNEL}"
     elif rank_exit.is_killed:
         draft.remedy = "Look for the out-of-memory killer in its node's dmesg, and at the scheduler's log."
+        if rank_exit.signal is None:
+            draft.remedy += " It may also have been ended by another signal or os._exit."
     context.add_last_calls(draft)
     if needed_by is not None:
         context.add_counts(draft, needed_by)
         context.add_divergence(draft, needed_by)
     return draft
+
+
+def stop(ending: Ending, size: int) -> str:
+    """A launcher answers the end of one rank with SIGTERM to the rest, too soon to tell the two apart."""
+    if size == 1 or ending.first.signal == SIGINT:
+        return "the job has been stopped"
+    return "the job has been stopped: as a whole, or by its launcher after a signal had ended one rank"
+
+
+def failure(exits: Collection[RankExit], size: int) -> str:
+    killed = [own for own in exits if own.is_killed]
+    if 2 * len(killed) <= size:
+        return "the job has failed"
+    if any(own.signal for own in killed):
+        return f"the job has failed: its ranks were {_KILLED}"
+    return f"the job has ended abruptly: its ranks were {_KILLED}, or ended by another signal or os._exit"
+
+
+def finish(exits: Mapping[int, RankExit], states: Mapping[int, RankState]) -> str:
+    """A rank that reports after its farewell sends its exit code, unless it is killed or calls `os._exit`."""
+    if unseen := [r for r, own in exits.items() if own.exit_code is None and states[r].keeps_reporting]:
+        return f"training has finished, but it is not known how {rank_list(unseen)} then exited"
+    return "the job has finished"

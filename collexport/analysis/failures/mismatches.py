@@ -3,15 +3,17 @@
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
 from operator import attrgetter
 
 from collexport.analysis import bounded
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
-from collexport.analysis.thresholds import MAX_BATCH_AGE_NS, MAX_PLACES, MAX_WAITING_CALLS
+from collexport.analysis.thresholds import AFTERMATH_NS, MAX_BATCH_AGE_NS
 from collexport.protocol.events import CallMetadata, HandledError, Operation
 
 COMPARED = attrgetter("device_type", "dtypes", "reduce_op", "root", "shapes", "ranks")
+# These bound the memory: the calls whose collectives lack a member, and the groups whose call sites diverge.
+MAX_WAITING_CALLS = 100_000
+MAX_DIVERGENCES = 64
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,8 @@ class Divergence:
 class _MatchedCalls:
     size: int
     calls: dict[int, IssuedCall] = field(default_factory=dict)
-    undescribed: set[int] = field(
-        default_factory=set
-    )  # the ranks whose call may come again with its metadata
+    undescribed: set[int] = field(default_factory=set)  # their calls may come again with their metadata
+    distinct: list[tuple[object, IssuedCall]] = field(default_factory=list)  # one call for each fingerprint
 
 
 class MismatchDetector:
@@ -64,10 +65,15 @@ class MismatchDetector:
         self._divergences: OrderedDict[str, Divergence] = OrderedDict()
         self._mismatched: _MatchedCalls | None = None
         self._mismatched_ns = 0
+        self._field = ""  # in which its calls differ
 
     @property
-    def has_mismatch(self) -> bool:
-        return self._mismatched is not None
+    def explains_stop(self) -> bool:
+        """A mismatch explains the hang or the abort that follows it, unless the job has gone on since."""
+        calls_ns = (state.last.start_ns for state in self._states.values() if state.last)
+        return self._mismatched is not None and all(
+            ns <= self._mismatched_ns + AFTERMATH_NS for ns in calls_ns
+        )
 
     def add(self, call: IssuedCall) -> None:
         if call.takes_any_source:
@@ -75,21 +81,15 @@ class MismatchDetector:
         key = (call.channel, call.event.sequence)
         size = 2 if call.is_message else len(call.members)
         matched = self._waiting.get(key) or self._waiting.setdefault(key, _MatchedCalls(size))
-        # One other call is enough to compare with, except in `new_group`, where disjoint lists always agree.
-        is_new_group = call.operation == Operation.NEW_GROUP
-        others = list(matched.calls.values()) if is_new_group else _first(matched.calls, call.rank)
         self._waiting_calls += call.rank not in matched.calls
         matched.calls[call.rank] = call
         (matched.undescribed.add if call.awaits_metadata else matched.undescribed.discard)(call.rank)
-        is_earlier = self._mismatched is None or call.start_ns < self._mismatched_ns
-        if is_earlier and any(self._differing_field(call, other) for other in others):
-            self._mismatched, self._mismatched_ns = matched, call.start_ns
-
+        self._compare(call, matched)
         if len(matched.calls) == matched.size and not matched.undescribed:
             self._waiting_calls -= len(self._waiting.pop(key).calls)
-            if not call.is_message and not self._is_out_of_step(call):
+            if not call.is_message and matched is not self._mismatched:
                 self._compare_sites(call.group.key, matched)
-        while self._waiting_calls > MAX_WAITING_CALLS and self._waiting:
+        while self._waiting_calls > MAX_WAITING_CALLS:
             self._waiting_calls -= len(self._waiting.popitem(last=False)[1].calls)
 
     def mismatch(self, now_ns: int, no_more_to_come: bool) -> Mismatch | None:
@@ -99,13 +99,8 @@ class MismatchDetector:
         may_get_more = len(matched.calls) < matched.size and not no_more_to_come
         if may_get_more and now_ns - self._mismatched_ns < MAX_BATCH_AGE_NS:  # they show the minority
             return None
-        calls = list(matched.calls.values())
-        firsts = calls if calls[0].operation == Operation.NEW_GROUP else _first(matched.calls)
-        differing = (self._differing_field(one, other) for one in firsts for other in calls)
-        if (name := next(filter(None, differing), None)) is None:
-            return None
-        values = {call.rank: value for call in calls if (value := _value(call, name)) is not None}
-        return Mismatch(matched.calls, name, values)
+        values = {rank: _value(call, self._field) for rank, call in matched.calls.items()}
+        return Mismatch(matched.calls, self._field, {r: v for r, v in values.items() if v is not None})
 
     def divergence(self, group_key: str) -> Divergence | None:
         """Call sites that diverge again and again do so on purpose, as with `if rank == 0: broadcast`."""
@@ -115,9 +110,15 @@ class MismatchDetector:
     def is_mismatched(self, call: IssuedCall) -> bool:
         return self._mismatched is not None and self._mismatched.calls.get(call.rank) is call
 
-    def _is_out_of_step(self, call: IssuedCall) -> bool:
-        mismatched = _first(self._mismatched.calls) if self._mismatched else []
-        return any(d.channel == call.channel and d.event.sequence <= call.event.sequence for d in mismatched)
+    def _compare(self, call: IssuedCall, matched: _MatchedCalls) -> None:
+        fingerprint = call.event.operation, call.group.unseen, call.metadata and COMPARED(call.metadata)
+        if any(fingerprint == known for known, _ in matched.distinct):  # as nearly always
+            return
+        if self._mismatched is None or call.start_ns < self._mismatched_ns:
+            differing = (self._differing_field(call, other) for _, other in matched.distinct)
+            if name := next(filter(None, differing), None):
+                self._mismatched, self._mismatched_ns, self._field = matched, call.start_ns, name
+        matched.distinct.append((fingerprint, call))
 
     def _differing_field(self, one: IssuedCall, other: IssuedCall) -> str | None:
         if one.group.unseen != other.group.unseen:  # they began to count at different points
@@ -125,8 +126,6 @@ class MismatchDetector:
         if not one.is_message and one.operation != other.operation:
             return "operation"
         if one.metadata is None or other.metadata is None:
-            return None
-        if COMPARED(one.metadata) == COMPARED(other.metadata):  # as nearly always, and quick to see
             return None
         if one.operation == Operation.NEW_GROUP:
             mine, theirs = set(one.metadata.ranks or ()), set(other.metadata.ranks or ())
@@ -141,7 +140,8 @@ class MismatchDetector:
             fields = ("dtypes", "shapes") if send.event.nbytes > receive.event.nbytes else ("dtypes",)
         elif one.metadata.op_type != other.metadata.op_type:
             fields = fields[:-1]  # a list and a flat tensor can hold the same
-        return next((name for name in fields if _disagree(_value(one, name), _value(other, name))), None)
+        values = {name: {_value(one, name), _value(other, name)} - {None} for name in fields}
+        return next((name for name in fields if len(values[name]) > 1), None)
 
     def _compare_sites(self, group_key: str, matched: _MatchedCalls) -> None:
         sites = {call.site for call in matched.calls.values()} - {None}
@@ -151,17 +151,7 @@ class MismatchDetector:
         elif len(sites) > 1:
             if not (divergence and divergence.is_ongoing):
                 divergence = Divergence(matched.calls, is_first=divergence is None)
-            bounded.put(self._divergences, group_key, divergence, MAX_PLACES)
-
-
-def _first(calls: Mapping[int, IssuedCall], but: int | None = None) -> list[IssuedCall]:
-    """Returns one call to compare the others with. A call without metadata would agree with any."""
-    described = (call for call in calls.values() if call.rank != but and not call.awaits_metadata)
-    return list(islice(chain(described, calls.values()), 1))
-
-
-def _disagree(one: object, other: object) -> bool:
-    return one is not None and other is not None and one != other
+            bounded.put(self._divergences, group_key, divergence, MAX_DIVERGENCES)
 
 
 def _value(call: IssuedCall, name: str) -> object:
@@ -169,8 +159,10 @@ def _value(call: IssuedCall, name: str) -> object:
     if name == "operation":
         return call.operation.name
     value = getattr(call.metadata or CallMetadata(0, ""), name)
+    if value is None:
+        return None
     if name == "dtypes":
         return ", ".join(value) or None
-    if name == "shapes" and value is not None:
+    if name == "shapes":
         return ", ".join(str(list(shape)) for shape in value)
-    return str(list(value)) if name == "ranks" and value is not None else value
+    return str(list(value)) if name == "ranks" else value

@@ -4,11 +4,12 @@ Times alone do not show that, since the others' collectives fail, and a launcher
 """
 
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
-from collexport.analysis.failures.rank_state import RankState
+from collexport.analysis.failures.rank_state import IssuedCall, RankState
 from collexport.analysis.thresholds import EXIT_GRACE_NS, EXIT_TIE_NS
 from collexport.protocol.events import STOP_SIGNALS, ExitInfo
 
@@ -32,8 +33,13 @@ class RankExit:
 
     def take(self, farewell: ExitInfo) -> None:
         """Keeps the first farewell, unless the rank had finished its training and has failed since."""
-        if self.info is None or (self.info.outcome == "finished" and farewell.outcome != "finished"):
+        if self.info is None or self.info.outcome == "finished":
             self.info = farewell
+
+    def note_gone(self, gone_ns: int, exit_code: int | None, got_sigterm: bool | None) -> None:
+        self.gone_ns = gone_ns
+        if not (self.info and self.info.is_final):
+            self.exit_code, self.got_sigterm = exit_code, got_sigterm
 
     @property
     def time_ns(self) -> int:
@@ -54,7 +60,7 @@ class RankExit:
 
     @property
     def error(self) -> str | None:
-        return self.info.error if self.info and self.info.outcome == "failed" else None
+        return self.info and self.info.error
 
     @property
     def is_device_error(self) -> bool:
@@ -86,58 +92,52 @@ class RankExit:
         return self.signal == signal.SIGKILL or self.manner == "vanished"
 
     @property
-    def is_unexplained(self) -> bool:
-        """It may have been stopped as well as killed."""
-        return self.manner == "vanished" and self.got_sigterm is None
+    def may_be_stopped(self) -> bool:
+        """A rank that has vanished may have had a SIGTERM that the hub could not learn of."""
+        return self.is_stopped or (self.manner == "vanished" and self.got_sigterm is None)
 
 
-@dataclass(frozen=True)
-class ExitVerdict:
-    ranks: Sequence[int]  # the lost ranks; empty if it is not clear which exited first
-    stopped: bool = False  # the whole job was asked to stop
-    is_own: bool = False  # they failed by themselves, since no launcher ends a rank in that way
+class Ending(NamedTuple):
+    """How a job has ended before its time."""
+
+    first: RankExit
+    is_stopped: bool = False  # most ranks were asked to stop
+    lost: Sequence[int] = ()  # empty if no rank is clearly the origin
+    needed_by: IssuedCall | None = None  # a call that the first rank has not made
 
 
-def _unexpected(exits: Mapping[int, RankExit], needed: set[int]) -> dict[int, RankExit]:
-    """A clean exit is unexpected too if the rank is among those that another rank still needs."""
-    return {rank: own for rank, own in exits.items() if not own.is_clean or rank in needed}
+def is_grace_over(gone: Collection[RankExit], now_ns: int) -> bool:
+    """Returns whether the other ranks have had the time to go in the same way."""
+    are_ended_together = sum(own.is_stopped or own.is_killed for own in gone) > 1
+    return now_ns - min(own.time_ns for own in gone) >= (EXIT_TIE_NS if are_ended_together else EXIT_GRACE_NS)
 
 
-def first_unexpected_ns(exits: Mapping[int, RankExit], needed: set[int]) -> int | None:
-    return min((own.time_ns for own in _unexpected(exits, needed).values()), default=None)
-
-
-def grace_ns(exits: Mapping[int, RankExit]) -> int:
-    are_ended_together = sum(own.is_stopped or own.is_killed for own in exits.values()) > 1
-    return EXIT_TIE_NS if are_ended_together else EXIT_GRACE_NS
-
-
-def find_lost_ranks(
-    exits: Mapping[int, RankExit], states: Mapping[int, RankState], needed: set[int], size: int
-) -> ExitVerdict:
-    gone = _unexpected(exits, needed)
+def find_ending(
+    gone: Mapping[int, RankExit],
+    states: Mapping[int, RankState],
+    needed: Mapping[int, IssuedCall],
+    held_up: Collection[int],
+    size: int,
+    finished: int,
+) -> Ending:
+    """`gone` has the unexpected exits, `finished` counts the others, and `held_up` ranks are in a hang."""
     priority = {rank: _priority(rank_exit, states[rank]) for rank, rank_exit in gone.items()}
     first = min(gone, key=lambda rank: (priority[rank], gone[rank].time_ns))
     lead = gone[first]
 
-    # A victim that had no time to raise may only have lost the race with its own signal.
-    tied = [
-        rank
-        for rank, rank_exit in sorted(gone.items())
-        if _ties(lead, rank_exit)
-        and (priority[rank] == priority[first] or (lead.signal and not rank_exit.error))
-    ]
     together = [own for own in gone.values() if _ended_together(lead, own)]
-    running = size - (len(exits) - len(gone))
-    if lead.signal == signal.SIGINT or 2 * len(together) > (running if lead.is_stopped else size):
-        return ExitVerdict((), stopped=any(own.is_stopped for own in together))
-    if priority[first] is ExitPriority.VICTIM:
-        return ExitVerdict(())
-    # The launcher may have sent its signal after a collective had failed for a reason that we did not see.
-    failures = [call.failed_ns for p in states.values() if (call := p.failed) and call.failed_ns]
-    if priority[first] is ExitPriority.UNCLEAR and any(ns < lead.time_ns - EXIT_GRACE_NS for ns in failures):
-        return ExitVerdict(())
-    return ExitVerdict(tied, is_own=priority[first] is ExitPriority.OWN)
+    if lead.signal == signal.SIGINT or 2 * len(together) > (size - finished if lead.is_stopped else size):
+        return Ending(lead, is_stopped=any(own.is_stopped for own in together))
+    # A rank that waits for others in vain is ended by its timeout or by a watchdog.
+    if priority[first] is ExitPriority.VICTIM or first in held_up or states[first].is_connecting:
+        return Ending(lead)
+    # After a hang or a failed collective, a person or the launcher ends the rest.
+    failures_ns = [state.failed.failed_ns for state in states.values() if state.failed]
+    was_in_trouble = held_up or any(ns < lead.time_ns - EXIT_GRACE_NS for ns in failures_ns)
+    if priority[first] is ExitPriority.UNCLEAR and was_in_trouble:
+        return Ending(lead)
+    lost = [rank for rank in sorted(gone) if priority[rank] == priority[first] and _ties(lead, gone[rank])]
+    return Ending(lead, lost=lost, needed_by=needed.get(first))
 
 
 def _ended_together(lead: RankExit, other: RankExit) -> bool:
@@ -148,16 +148,13 @@ def _ended_together(lead: RankExit, other: RankExit) -> bool:
     """
     if lead.is_killed and other.is_killed:
         return True
-    may_be_stopped = all(own.is_stopped or own.is_unexplained for own in (lead, other))
-    return may_be_stopped and abs(other.time_ns - lead.time_ns) <= EXIT_TIE_NS
+    return lead.may_be_stopped and other.may_be_stopped and abs(other.time_ns - lead.time_ns) <= EXIT_TIE_NS
 
 
 def _priority(rank_exit: RankExit, state: RankState) -> ExitPriority:
     if state.failed is not None and not rank_exit.is_device_error:
         return ExitPriority.VICTIM
-    if rank_exit.error is None and (rank_exit.is_stopped or rank_exit.is_unexplained):
-        return ExitPriority.UNCLEAR
-    return ExitPriority.OWN
+    return ExitPriority.UNCLEAR if rank_exit.may_be_stopped and not rank_exit.error else ExitPriority.OWN
 
 
 def _ties(lead: RankExit, other: RankExit) -> bool:

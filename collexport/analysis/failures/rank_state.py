@@ -6,27 +6,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from collexport.analysis import bounded
-from collexport.analysis.failures.wait_limits import EndedWait
+from collexport.analysis.failures.wait_limits import MAX_PLACES, EndedWait
 from collexport.analysis.rank_names import rank_list
-from collexport.analysis.thresholds import (
-    KEPT_STACKS,
-    MAX_CHANNELS,
-    MAX_OPEN_CALLS,
-    MAX_PLACES,
-    MAX_UNDESCRIBED_CALLS,
-    MIN_WAIT_NS,
-)
+from collexport.analysis.thresholds import MIN_WAIT_NS
 from collexport.protocol import events
-from collexport.protocol.events import (
-    Batch,
-    CallMetadata,
-    Event,
-    Group,
-    Joining,
-    Operation,
-    RankIdentity,
-    Stack,
-)
+from collexport.protocol.events import Batch, CallMetadata, Event, Group, Operation, RankIdentity, Stack
+
+KEPT_STACKS = 6
+# This is as many calls as a rank's queue holds by default.
+MAX_UNDESCRIBED_CALLS = 32_768
+# Saving and compiling are slow, but they end. A data loader can wait for ever.
+SLOW_ACTIVITIES = ("checkpoint", "compiling")
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +30,7 @@ class IssuedCall:
     metadata: CallMetadata | None
     start_ns: int
     waited_since_ns: int | None
-    failed_ns: int | None = None
+    failed_ns: int = 0
     awaits_metadata: bool = False  # a later batch may still bring it
 
     @property
@@ -90,12 +80,18 @@ class IssuedCall:
         return (self.channel, self.event.sequence) == (other.channel, other.event.sequence)
 
     @property
+    def participants(self) -> Sequence[int]:
+        """The call is certain to need these ranks, its own included."""
+        if self.takes_any_source:
+            return self.members if len(self.members) == 2 else ()
+        if self.is_message:
+            return self.rank, self.event.peer
+        ranks = (self.metadata and self.metadata.ranks) or self.members
+        return ranks if self.rank in ranks else ()
+
+    @property
     def partners(self) -> list[int]:
-        """The call needs all of these ranks. A receive from any source needs just one of them."""
-        if self.is_message and self.event.peer != events.NO_PEER:
-            return [self.event.peer]
-        ranks = self.metadata.ranks if self.metadata and self.metadata.ranks else self.members
-        return [rank for rank in ranks if rank != self.rank] if self.rank in ranks else []
+        return [rank for rank in self.participants if rank != self.rank]
 
     @property
     def channel(self) -> Hashable:
@@ -116,6 +112,7 @@ class _ChannelCount:
     calls: int = 0
     gaps: int = 0  # how many gaps the events had before the latest call
     latest_ns: int = 0
+    unseen: int = 0  # as in Group
     seen: Counter[int] = field(default_factory=Counter)  # by operation, the calls whose events have come
 
 
@@ -137,7 +134,7 @@ class RankState:
         self.failed: IssuedCall | None = None  # kept until the rank finishes another call
         self.takes_any_source = False
         self.is_connecting = False  # it is still in `init_process_group`
-        self.joining: Joining | None = None
+        self.joining: events.Joining | None = None
         self.keeps_reporting = False  # after its farewell
         self.expects_wait = False
         self.expected_until_ns = 0
@@ -156,11 +153,19 @@ class RankState:
         self._sends_metadata = False  # imported traces have none
         self._issued: OrderedDict[Hashable, _ChannelCount] = OrderedDict()  # by channel
         self._forgotten_ns = -1  # the time of the latest call on a channel that had to make room
-        self._unseen: OrderedDict[str, int] = OrderedDict()  # by group, the calls before we began to count
 
     @property
     def stack(self) -> Stack | None:
         return self.samples[-1].stack if self.samples else None
+
+    @property
+    def activity(self) -> events.Activity | None:
+        """Any recent sample counts, since a checkpoint of many files is not always inside `torch.save`."""
+        return next(filter(None, (sample.stack.activity for sample in self.samples)), None)
+
+    @property
+    def is_polling(self) -> bool:
+        return self.stack is not None and self.stack.is_polling
 
     @property
     def pause_place(self) -> Hashable:
@@ -169,9 +174,9 @@ class RankState:
 
     def has_issued(self, call: IssuedCall) -> bool | None:
         """Returns whether this rank has made its part of another's call, or None if a gap may hide that."""
-        if self._unseen.get(call.group.key, call.group.unseen) != call.group.unseen:
-            return None
         count = self._issued.get(call.channel, _UNUSED)
+        if count is not _UNUSED and count.unseen != call.group.unseen:  # they count from different points
+            return None
         if count.calls > call.event.sequence:
             return True
         may_be_forgotten = count is _UNUSED and call.start_ns <= self._forgotten_ns
@@ -182,6 +187,12 @@ class RankState:
         count = self._issued.get(call.channel, _UNUSED)
         is_whole = count.seen.total() == count.calls and count.gaps == self._gaps
         return count.seen[call.operation] if is_whole and (count.calls or self._forgotten_ns < 0) else None
+
+    def count_undescribed(self, since_ns: int) -> int:
+        """Counts the calls whose fingerprints are lost, and forgets those that are older than this."""
+        while self.undescribed and next(iter(self.undescribed.values())).start_ns < since_ns:
+            self.undescribed.popitem(last=False)
+        return len(self.undescribed)
 
     def still_since_ns(self, call: IssuedCall) -> int:
         """Returns since when the rank has made no progress, supposing that it waits for this call.
@@ -203,7 +214,7 @@ class RankState:
         groups = {group.index_on_rank: group for group in batch.groups}
         descriptions = {metadata.id: metadata for metadata in batch.descriptions}
         self._sends_metadata |= bool(descriptions)
-        for event in batch.events() if self.undescribed and batch.position < self.next_position else ():
+        for event in batch.events() if self.undescribed else ():
             if event.description in descriptions and (late := self.undescribed.pop(event.call, None)):
                 late.metadata, late.awaits_metadata = descriptions[event.description], False
                 yield late
@@ -213,8 +224,6 @@ class RankState:
                 yield self._start(event, groups[event.group], descriptions.get(event.description), time_ns)
             elif event.phase in (events.START, events.GAP):
                 self._gap()
-            elif event.phase in (events.EXPECT, events.UNEXPECT):
-                self.expects_wait, self.expected_until_ns = event.phase == events.EXPECT, time_ns
             elif (call := self.open.get(event.call)) and event.phase == events.WAIT:
                 call.waited_since_ns = time_ns
             elif call and event.phase == events.END:
@@ -224,14 +233,14 @@ class RankState:
 
     def _take_status(self, batch: Batch, until_ns: int) -> None:
         if not self.moved_ns or self.is_connecting or batch.dropped > self._dropped:
-            self.moved_ns = max(self.moved_ns, until_ns)
+            self.moved_ns = until_ns
         self.is_connecting, self.keeps_reporting = batch.is_connecting, batch.keeps_reporting
         joining = batch.joining
         self.joining = joining and joining._replace(since_ns=joining.since_ns + until_ns - batch.until_ns)
         if batch.end_position >= self.next_position:
             self.next_position = batch.end_position
             if self.expects_wait or batch.expects_wait:
-                self.expected_until_ns = max(self.expected_until_ns, until_ns)
+                self.expected_until_ns = until_ns
             self.expects_wait = batch.expects_wait
         if batch.dropped > self._dropped:  # a full queue drops the newest, so the gap is at the end
             self._dropped = batch.dropped
@@ -242,7 +251,7 @@ class RankState:
             self.is_stalled = batch.device.is_stalled
         if batch.stack is not None:
             self.samples.append(StackSample(until_ns, batch.stack))
-            if batch.stack.activity in ("checkpoint", "compiling"):
+            if batch.stack.activity in SLOW_ACTIVITIES:
                 self.busy_until_ns = until_ns
             if batch.stack.is_working:
                 self.worked_ns = until_ns
@@ -254,18 +263,19 @@ class RankState:
         if self.last is not None and (pause_ns := time_ns - max(self.moved_ns, self.worked_ns)) > MIN_WAIT_NS:
             self.ended_waits.append(EndedWait(self.pause_place, pause_ns, time_ns))
         self.last = call
-        bounded.put(self.open, event.call, call, MAX_OPEN_CALLS)
-        bounded.put(self._unseen, group.key, group.unseen, MAX_CHANNELS)
+        bounded.put(self.open, event.call, call)
+        self._count(call)
         if metadata is None and self._sends_metadata:
             call.awaits_metadata = True
             bounded.put(self.undescribed, event.call, call, MAX_UNDESCRIBED_CALLS)
-        if call.takes_any_source:
-            self.takes_any_source = True
-        else:
-            self._count(call)
+        self.takes_any_source |= call.takes_any_source
         if call.thread in (None, events.MAIN_THREAD, events.TORCH_THREAD):
             self.main_moved_ns = time_ns
-        if self.samples and call.thread in (None, self.samples[-1].stack.thread, events.TORCH_THREAD):
+        if call.thread in (
+            None,
+            self.stack.thread if self.stack else events.MAIN_THREAD,
+            events.TORCH_THREAD,
+        ):
             self.samples.clear()
             self.worked_ns = 0
         return call
@@ -274,7 +284,7 @@ class RankState:
         del self.open[event.call]
         is_presumed = event.flags & events.OPEN_ENDED and event.flags & events.UNTIMED
         if is_presumed and not call.waited_since_ns:
-            bounded.put(self.presumed_over, call.channel, call, MAX_OPEN_CALLS)
+            bounded.put(self.presumed_over, call.channel, call)
         if event.peer != call.event.peer:
             call.event = event
             self._count(call)
@@ -290,9 +300,9 @@ class RankState:
         channel = call.channel
         count = self._issued.get(channel) or _ChannelCount()
         count.calls, count.gaps = max(call.event.sequence + 1, count.calls), self._gaps
-        count.latest_ns = call.start_ns
+        count.latest_ns, count.unseen = call.start_ns, call.group.unseen
         count.seen[call.event.operation] += 1
-        if forgotten := bounded.put(self._issued, channel, count, MAX_CHANNELS):
+        if forgotten := bounded.put(self._issued, channel, count):
             self._forgotten_ns = forgotten.latest_ns
 
     def _gap(self) -> None:

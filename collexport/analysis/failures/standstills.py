@@ -1,10 +1,10 @@
 """Finds the hangs in which no rank waits in a call: before the ranks have met, between calls, or at exit."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from collexport.analysis.failures.hangs import is_busy
-from collexport.analysis.failures.rank_state import RankState
+from collexport.analysis.failures.rank_exits import RankExit
+from collexport.analysis.failures.rank_state import SLOW_ACTIVITIES, RankState
 from collexport.analysis.failures.wait_limits import WaitLimits
 from collexport.analysis.thresholds import BUSY_FACTOR, MIN_STANDSTILL_NS
 from collexport.protocol.events import JobInfo
@@ -21,9 +21,9 @@ class StuckJoin:
 
 
 def find_stuck_join(
-    states: Mapping[int, RankState], gone: Collection[int], job: JobInfo, now_ns: int
+    states: Mapping[int, RankState], running: Mapping[int, RankState], job: JobInfo, now_ns: int
 ) -> StuckJoin | None:
-    waits = {rank: own.joining for rank, own in states.items() if own.joining and rank not in gone}
+    waits = {rank: own.joining for rank, own in running.items() if own.joining}
     if not any(now_ns - w.since_ns >= join_limit_ns(job.hang_after_seconds, w) for w in waits.values()):
         return None
     # Without rank 0, others may be unable to report although they are there.
@@ -35,11 +35,11 @@ class Standstill:
     """The time for which none of the ranks that still run has made a call or visibly worked."""
 
     def __init__(
-        self, running: Mapping[int, RankState], left_ns: int, limits: WaitLimits, now_ns: int
+        self, running: Mapping[int, RankState], exits: Mapping[int, RankExit], limits: WaitLimits, now_ns: int
     ) -> None:
-        """`left_ns` is when the last of the ranks that have left the job did so."""
         self.running = running
         self._limits, self._now_ns = limits, now_ns
+        left_ns = max((own.time_ns for own in exits.values()), default=0)
         self._moved_ns = max([left_ns, *(own.moved_ns for own in running.values())])
         worked_ns = (max(own.worked_ns, own.expected_until_ns) for own in running.values())
         self.since_ns = max([self._moved_ns, *worked_ns])
@@ -47,8 +47,7 @@ class Standstill:
     @property
     def wants_stacks(self) -> bool:
         """Half of the limit leaves time to see the work of a rank that mostly waits for its data."""
-        still_ns = 2 * (self._now_ns - self._moved_ns)
-        return bool(self.running) and still_ns > MIN_STANDSTILL_NS and still_ns > self._limit_ns()
+        return bool(self.running) and 2 * (self._now_ns - self._moved_ns) > self._limit_ns()
 
     @property
     def is_at_work(self) -> bool:
@@ -57,12 +56,11 @@ class Standstill:
 
     @property
     def is_hang(self) -> bool:
-        if not self.wants_stacks or not all(map(_is_seen_idle, self.running.values())):
+        states = self.running.values()
+        if not states or not all(map(_is_seen_idle, states)):
             return False
         # A build's lock is waited for inside the compiler, but that is no compiling.
-        any_busy = any(
-            is_busy(own) and own.stack and not own.stack.is_polling for own in self.running.values()
-        )
+        any_busy = any(own.activity in SLOW_ACTIVITIES and not own.is_polling for own in states)
         busy_ns = any_busy * BUSY_FACTOR * self._limits.hang_after_ns
         return self._now_ns - self.since_ns >= max(self._limit_ns(), busy_ns)
 
@@ -73,7 +71,7 @@ class Standstill:
 
 def _is_seen_idle(state: RankState) -> bool:
     """A GPU may be replaying graphs that make no call, so it is stuck only if it does not reach a call."""
-    if len(state.samples) < 2 or state.is_connecting:
+    if len(state.samples) < 2:
         return False
     waits_for_device = state.busy_ns or any(sample.stack.waits_for_device for sample in state.samples)
     return not waits_for_device or state.behind_ns > MIN_STANDSTILL_NS

@@ -5,12 +5,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from collexport.analysis import bounded
-from collexport.analysis.thresholds import (
-    LONGER_FACTOR,
-    MAX_BATCH_AGE_NS,
-    MAX_PLACES,
-    RECURRENCE_FACTOR,
-)
+from collexport.analysis.thresholds import LONGER_FACTOR, MAX_BATCH_AGE_NS, RECURRENCE_FACTOR
+
+MAX_PLACES = 64
 
 
 class EndedWait(NamedTuple):
@@ -39,11 +36,9 @@ class WaitLimits:
     def add(self, wait: EndedWait) -> None:
         length_ns = min(wait.length_ns, wait.end_ns - self._excused_until_ns)
         if LONGER_FACTOR * length_ns > self.hang_after_ns:
-            if (known := self._longest.get(wait.place)) and _applies(
-                known, wait.place, wait.end_ns - length_ns
-            ):
-                length_ns = max(length_ns, known.length_ns)
-            bounded.put(self._longest, wait.place, wait._replace(length_ns=length_ns), MAX_PLACES)
+            known = self._longest.get(wait.place)
+            longest_ns = max(length_ns, known.length_ns) if known else length_ns
+            bounded.put(self._longest, wait.place, wait._replace(length_ns=longest_ns), MAX_PLACES)
 
     def limit_ns(self, place: Hashable, since_ns: int) -> int:
         lengths_ns = (wait.length_ns for wait in self._longest.values() if _applies(wait, place, since_ns))
@@ -52,7 +47,5 @@ class WaitLimits:
 
 def _applies(wait: EndedWait, place: Hashable, since_ns: int) -> bool:
     """Ranks that come out of a wait while others stay in theirs excuse nothing."""
-    after_ns = since_ns - wait.end_ns
-    return (
-        -wait.length_ns // 2 < after_ns < wait.length_ns * (RECURRENCE_FACTOR if place == wait.place else 1)
-    )
+    remembered_ns = wait.length_ns * (RECURRENCE_FACTOR if place == wait.place else 1)
+    return -wait.length_ns // 2 < since_ns - wait.end_ns < remembered_ns
