@@ -202,9 +202,19 @@ def test_a_rank_that_holds_the_gil_or_is_stopped_is_named_by_its_silence(run, cu
             {how}
     """, ranks=3)  # fmt: skip
     finding = only_finding(job, "hang", [culprit])
-    assert "is silent" in finding["summary"]
+    assert ("is silent, with no sign of work" in finding["summary"], finding["state"]) == (True, "hung")
     assert finding["where"].startswith(line_of(job, "VERY LAST"))
     assert finding["evidence"]["last_call"][str(culprit)].startswith("BARRIER #6 on world")
+
+
+def test_a_rank_that_computes_without_releasing_the_gil_does_not_hang_the_job(run):
+    job = run("""
+        steps(2)
+        if rank == 1:
+            sum(range(10**15))
+    """, ranks=2)  # fmt: skip
+    finding = only_finding(job, "hang", [1])
+    assert (finding["state"], finding["cause"]) == ("degraded", "compute")
 
 
 @pytest.mark.paired

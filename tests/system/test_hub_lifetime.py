@@ -12,6 +12,7 @@ import pytest
 from collexport.protocol.wire import network_id
 from tests.harness import free_port, get, get_json, wait_for
 from tests.hub.endpoint import SECRET, Endpoint
+from tests.system.stuck import END, PRELUDE
 
 pytestmark = pytest.mark.job
 
@@ -205,6 +206,19 @@ def test_a_failure_reaches_the_webhook_before_a_hub_that_does_not_linger_ends(st
     assert not [
         path for path in job.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()
     ]
+
+
+@pytest.mark.parallel
+def test_after_a_clean_finish_the_hub_stays_for_a_webhook_that_has_asked_it_to_wait(start):
+    source = """
+        dist.send(torch.ones(4), 1) if rank == 0 else dist.recv(torch.ones(4, dtype=torch.int32), 0)
+    """
+    with Endpoint(429, 200, retry_after="5") as endpoint:
+        job = start(PRELUDE + source + END, ranks=2, webhook=endpoint.url)
+        wait_for(lambda: endpoint.posts, "the first try")
+        job.finish()
+        wait_for(lambda: not job.pids(), "the hub to end")
+    assert [post["kind"] for post in endpoint.posts] == ["mismatch"] * 2
 
 
 def test_ranks_leave_a_replaced_hub_also_if_its_successor_cannot_ask_for_its_port(start):

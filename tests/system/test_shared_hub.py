@@ -44,6 +44,8 @@ NGINX = """
 
 
 class Hub:
+    PROGRAM = ("-m", "collexport")
+
     def __init__(self, serve, **settings):
         self.address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.address}"
@@ -51,7 +53,7 @@ class Hub:
         self.start()
 
     def start(self):
-        command = [sys.executable, "-m", "collexport", "serve", "--listen", self.address]
+        command = [sys.executable, *self.PROGRAM, "serve", "--listen", self.address]
         self.process = self._serve(*command, env=self._env)
         wait_for(lambda: get(f"{self.url}/healthz"), "the hub")
 
@@ -76,6 +78,16 @@ class Hub:
         return {
             line for line in get(f"{self.url}/metrics").splitlines() if line.startswith("collexport_finding{")
         }
+
+
+class ImpatientHub(Hub):
+    """It tells the webhook of a silent job after 8 s, and not after a minute."""
+
+    PROGRAM = (
+        "-c",
+        "import runpy; from collexport.export import notices; notices.SILENT_SECONDS = 8; "
+        "runpy.run_module('collexport', run_name='__main__')",
+    )
 
 
 @pytest.fixture
@@ -184,6 +196,19 @@ def test_behind_a_proxy_only_the_death_of_a_rank_is_one(start, serve, nginx, tmp
         assert (last["run_id"], verdict(last)) == (report["run_id"], [("rank_lost", [1], "unknown")])
         hub.stop()
         assert "Traceback" not in (tmp_path / "server-0.log").read_text()
+
+
+@pytest.mark.parallel
+def test_a_job_that_a_dead_proxy_has_cut_off_reaches_the_webhook_as_silent(start, serve, nginx):
+    with Endpoint() as endpoint:
+        hub = ImpatientHub(serve, token="secret", webhook=endpoint.url)
+        proxy, url, env = nginx(hub)
+        job = start(JOB, ranks=2, hub=f"{url}/plain", token="secret", env=env, min_lost_fraction=0.9)
+        hub.wait_for("healthy")
+        proxy.kill()
+        (post,) = wait_for(lambda: endpoint.posts, "the webhook")
+        assert (post["kind"], post["state"], post["ranks"]) == ("job_silent", "unknown", [])
+        job.finish()
 
 
 def test_behind_a_proxy_a_preempted_job_is_stopped_and_run_follows_it(start, serve, nginx):

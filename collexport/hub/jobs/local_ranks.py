@@ -1,4 +1,4 @@
-"""Reads the shared memory and the exit code of the ranks on the hub's own node, which send descriptors."""
+"""Reads the shared memory, the CPU time and the exit code of the ranks on the hub's own node."""
 
 import asyncio
 import fcntl
@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from collexport.hub.api.limits import Refused
 from collexport.protocol.events import (
+    COMPUTING_SHARE,
     EXPECT,
     UNEXPECT,
     Batch,
@@ -34,6 +35,7 @@ _FIELD = Event._fields.index
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
 _PIDFD_INFO = struct.Struct("Q52xi")  # mask, exit status
+_PROCESS_CPU_CLOCK = 2  # the low bits of the clock id that clock_getcpuclockid gives
 _EXIT_STATUS_FIELD = 49  # in /proc/PID/stat, after the command's name
 
 
@@ -44,6 +46,7 @@ class LocalRank:
         self.pidfd = pidfd
         self.gone_ns: int | None = None
         self.exit_code: int | None = None  # negative for a signal
+        self._awake: tuple[int, int] = 0, 0  # when it was last measured, and the result
         self._view = RingView(mmap.mmap(ring_fd, 0, access=mmap.ACCESS_READ))
         job, source = self._view.rank_info.get(IDENTITY)
         self.job, self.source = JobInfo(**job), RankIdentity(**source)
@@ -55,6 +58,16 @@ class LocalRank:
         status = self._status_from_pidfd() if status is None else status
         with suppress(ValueError):
             self.exit_code = None if status is None else os.waitstatus_to_exitcode(status)
+
+    def has_computed(self, now_ns: int) -> bool:
+        """Return whether the process has used a core since the last call."""
+        then_ns, before_ns = self._awake
+        with suppress(OSError), open(f"/proc/{self.source.pid}/schedstat", "rb") as file:
+            # On a crowded node, work is mostly the main thread's wait for a core.
+            run_queue_ns = int(file.read().split()[1])
+            cpu_ns = time.clock_gettime_ns(~self.source.pid << 3 | _PROCESS_CPU_CLOCK)
+            self._awake = now_ns, cpu_ns + run_queue_ns
+        return self._awake[1] - before_ns > COMPUTING_SHARE * (now_ns - then_ns)
 
     def unsent(self, latest: Batch | None, position: int, now_ns: int) -> Batch:
         """Return the events queued from `position` on, as the batch that would follow `latest`."""

@@ -151,6 +151,11 @@ class RankTracker(dict[int, TrackedRank]):
             if (rank not in seen if m.is_present else m.keeps_reporting and m.last_seen_ns < since_ns)
         ]
 
+    def computing(self, silent: list[int], now_ns: int) -> list[int]:
+        """Return those that are seen to compute. A thread that keeps the GIL silences a rank that works."""
+        busy = {rank for rank, m in self.items() if m.is_present and m.local and m.local.has_computed(now_ns)}
+        return sorted(busy.intersection(silent))
+
     def is_any_exiting(self, now_ns: int) -> bool:
         silent = set(self.silent(now_ns))
         return any(tracked.keeps_reporting and rank not in silent for rank, tracked in self.items())

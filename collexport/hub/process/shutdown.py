@@ -20,6 +20,8 @@ QUIET_NS = 2 * SECOND_NS
 EXIT_CODE_WAIT_NS = 2500 * MILLISECOND_NS
 # With a target file, the hub waits for Prometheus to see the job's end. It scrapes once a minute by default.
 SCRAPE_NS = 65 * SECOND_NS
+# After a clean end, the hub stays up to this long for posts that the webhook has not taken yet.
+WEBHOOK_WAIT_NS = 30 * SECOND_NS
 _CLEAN = ("finished", "disabled")
 
 
@@ -76,7 +78,8 @@ class ShutdownPolicy:
             lambda: encode_state(self._jobs, self._config.agent_pid)
         ):
             return True
-        return is_done and not self._awaits_scrape(now_ns)
+        awaits_webhook = not self._jobs.notifier.is_idle and now_ns - since_ns < WEBHOOK_WAIT_NS
+        return is_done and not (awaits_webhook or self._awaits_scrape(now_ns))
 
     def _read_control_socket(self) -> None:
         with suppress(OSError):

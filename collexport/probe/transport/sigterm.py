@@ -4,6 +4,7 @@ A handler in Python would not run while the main thread is in a collective. So f
 hub's connection, and raises the signal again. A signal that the job handles shows in Python's wake-up pipe.
 """
 
+import ctypes
 import faulthandler
 import os
 import signal
@@ -37,11 +38,11 @@ class SigtermWatch:
                 signal.set_wakeup_fd(theirs)
 
     def got_sigterm(self) -> bool | None:
-        """Returns None if the hub would not learn of it."""
+        """Returns None if the hub would not learn of it, as once the job has restored the default action."""
         with suppress(OSError):
             if self._wakeup_pipe is not None:
                 self._was_handled |= signal.SIGTERM in os.read(self._wakeup_pipe[0], 4096)
-        return self._was_handled or (None if self._target is None else False)
+        return self._was_handled or (None if self._target is None or _is_default() else False)
 
     def notify_on(self, connection: socket.socket) -> None:
         with self._lock:
@@ -68,11 +69,9 @@ class SigtermWatch:
 
 
 def _is_default() -> bool:
-    """Asks the kernel, since Python does not know of handlers that C code has installed."""
-    with suppress(OSError), open("/proc/self/status") as file:
-        masks = [int(line.split()[1], 16) for line in file if line.startswith(("SigIgn:", "SigCgt:"))]
-        return bool(masks) and not any(mask >> (signal.SIGTERM - 1) & 1 for mask in masks)
-    return False
+    """Asks the kernel, since `signal.getsignal` does not know of handlers that C code has installed."""
+    get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return get_handler(signal.SIGTERM) is None
 
 
 sigterm = SigtermWatch()
