@@ -5,7 +5,7 @@ from contextlib import suppress
 from collexport.analysis.analyzer import Analyzer
 from collexport.analysis.inputs import Tick
 from collexport.recording import records
-from collexport.recording.runs import Run
+from collexport.recording.runs import Run, runs_in
 
 
 def reports_of(folder):
@@ -19,6 +19,13 @@ def reports_of(folder):
                     yield record.now_ns, analyzer.tick(record).report
                 else:
                     analyzer.ingest(record)
+
+
+def recorded_violations(folder):
+    """Checks each run that a hub has recorded in the folder, by that run's own threshold."""
+    for run in runs_in(folder):
+        reports = (vars(report) for _, report in reports_of(run.folder))
+        yield from violations(reports, run.manifest.job.min_lost_fraction)
 
 
 def violations(reports, min_lost_fraction):

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from collexport.analysis import bounded
 from collexport.protocol.events import (
     BLOCKING,
     DEVICE,
@@ -17,7 +18,7 @@ from collexport.protocol.events import (
     Operation,
 )
 from tests.analysis.test_failures import Script, waiting_for_rank_3
-from tests.analysis.test_hang_shapes import WORKING, wait_for_rank_3, watch
+from tests.analysis.test_hang_shapes import WORKING, send_call, wait_for_rank_3, watch
 
 IN_TORCH = {"in_torch_wait": True}
 
@@ -136,6 +137,13 @@ def test_ranks_that_all_compile_get_longer_unless_they_poll(is_polling, limit):
     job = Script(2)
     job.step()
     assert watch(job, limit, [0, 1], shows={"activity": "compiling", "is_polling": is_polling})
+
+
+def test_a_rank_that_falls_silent_while_it_saves_keeps_its_longer_limit():
+    job = waiting_for_rank_3()
+    job.send_stack(3, "checkpoint")
+    assert job.after(590, silent=[3]) == []
+    assert job.after(10, silent=[3]) == [("hang", (3,))]
 
 
 def test_a_gpu_is_not_stuck_while_its_host_moves_on():
@@ -262,3 +270,58 @@ def test_the_last_rank_that_runs_can_be_stopped_or_lost(number, state, findings)
     job.exit(1, 0)
     job.exit(0, -number)
     assert (job.after(2), job.verdict.state) == (findings, state)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_victim", "later"),
+    [("RuntimeError: reset", True, 0), ("OSError: broken pipe", False, 0.1), ("RuntimeError: b", False, 2)],
+    ids=["its call had failed", "in another way", "much later"],
+)
+def test_a_rank_that_fails_after_the_first_does_not_tie_with_it(error, is_victim, later):
+    job = Script()
+    job.send(1, farewell=ExitInfo("failed", job.now_ns, "RuntimeError: a"))
+    job.seconds += later
+    if is_victim:
+        job.end(0, job.start(0), FAILED)
+    job.send(0, farewell=ExitInfo("failed", job.now_ns, error))
+    assert job.after(2) == [("rank_lost", (1,))]
+
+
+@pytest.mark.parametrize(("code", "later"), [(-signal.SIGTERM, 2), (-signal.SIGKILL, 0.1)])
+def test_a_rank_that_sigterm_ends_is_lost_if_the_others_go_later_or_otherwise(code, later):
+    job = Script()
+    job.send(1, farewell=ExitInfo("failed", job.now_ns, "SystemExit: preempted"))
+    for rank in range(4):
+        job.exit(rank, -signal.SIGTERM if rank == 1 else code, after=later * (rank != 1))
+    assert job.after(4) == [("rank_lost", (1,))]
+
+
+def test_a_job_is_hung_if_it_stops_in_a_call_right_after_a_mismatch():
+    job = Script(2)
+    for rank, dtype in enumerate(["int32", "float32"]):
+        job.end(rank, job.start(rank, dtypes=[dtype]))
+    job.start(0)
+    assert (job.after(70), job.verdict.state) == ([("mismatch", (0, 1))], "hung")
+
+
+def test_a_collective_that_all_gpus_have_reached_hangs_with_no_rank_to_blame():
+    job = Script(2)
+    for rank in range(2):
+        job.start(rank, flags=DEVICE)
+    assert job.after(70) == [("hang", ())]
+
+
+def test_a_rank_is_not_missed_in_a_call_that_a_lost_batch_may_have_held():
+    job = waiting_for_rank_3()
+    job.skip_calls(3, 1)
+    job.send(3)
+    assert job.after(70) == [("hang", ())]
+
+
+def test_a_rank_is_not_missed_on_a_group_whose_count_had_to_make_room():
+    job = Script(2)
+    job.start(0)
+    job.end(1, job.start(1))
+    for number in range(bounded.MAX_ENTRIES):
+        send_call(job, 1, 10 + number, f"group {number}", [])
+    assert job.after(70) == [("hang", ())]

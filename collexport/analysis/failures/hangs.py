@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
-from collexport.analysis.failures.rank_state import IssuedCall, RankState
+from collexport.analysis.failures.rank_state import SLOW_ACTIVITIES, IssuedCall, RankState
 from collexport.analysis.failures.wait_limits import WaitLimits
 from collexport.analysis.thresholds import BUSY_FACTOR, MAX_BATCH_AGE_NS, MIN_WAIT_NS
 from collexport.protocol.events import COMPUTING_SHARE, DEVICE, MAIN_THREAD, OPEN_ENDED, REPLAY
@@ -110,9 +110,8 @@ class WaitGraph:
         if not nearest:
             return None
         shown, oldest = (min(waits, key=lambda wait: wait.since_ns) for waits in (nearest, overdue))
-        is_working = (
-            bool(blamed) and not is_cycle and all(self._is_working(r, oldest.since_ns) for r in blamed)
-        )
+        are_working = [self._is_working(rank, oldest.since_ns) for rank in blamed]
+        is_working = bool(blamed) and not is_cycle and all(are_working)
         return Hang(shown, held_up, blamed, is_cycle, self._now_ns - oldest.since_ns, oldest.call, is_working)
 
     def _is_working(self, rank: int, awaited_since_ns: int) -> bool:
@@ -215,10 +214,14 @@ class WaitGraph:
         if any(state.expects_wait for state in involved):
             return False
         waited_ns = self._now_ns - max(wait.since_ns, *(state.expected_until_ns for state in involved))
-        # What follows a long checkpoint gets the usual time too.
-        any_busy = any(self._now_ns - state.busy_until_ns < self._limits.hang_after_ns for state in behind)
+        any_busy = any(map(self._is_busy, behind))
         lacks_stack = any(len(own.samples) < 2 and own.source.rank not in self._silent for own in behind)
         return waited_ns >= self._limit_ns(wait.call, wait.since_ns, any_busy, lacks_stack)
+
+    def _is_busy(self, state: RankState) -> bool:
+        """What follows a long checkpoint gets the usual time too."""
+        was_just_busy = self._now_ns - state.busy_until_ns < self._limits.hang_after_ns
+        return was_just_busy or state.activity in SLOW_ACTIVITIES
 
     def _limit_ns(
         self, call: IssuedCall, since_ns: int, any_busy: bool = False, lacks_stack: bool = False

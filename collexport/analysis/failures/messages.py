@@ -190,7 +190,7 @@ def _describe(ranks: Sequence[int], draft: FindingDraft, context: FailureContext
 def _doing(rank: int, context: FailureContext) -> _Doing:
     state = context.states[rank]
     if rank in context.silent:
-        site = state.last and state.last.site
+        site = state.last.site if state.last else None
         if rank in context.computing:
             return _Doing("is silent, but still computing", site, "compute")
         return _Doing("is silent, with no sign of work", site)

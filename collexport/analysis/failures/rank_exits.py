@@ -33,7 +33,7 @@ class RankExit:
 
     def take(self, farewell: ExitInfo) -> None:
         """Keeps the first farewell, unless the rank had finished its training and has failed since."""
-        if self.info is None or self.info.outcome == "finished":
+        if self.info is None or (self.info.outcome == "finished" and farewell.outcome != "finished"):
             self.info = farewell
 
     def note_gone(self, gone_ns: int, exit_code: int | None, got_sigterm: bool | None) -> None:
