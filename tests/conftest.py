@@ -9,6 +9,7 @@ import pytest
 from collexport.native import builds, compiler
 from tests.fork_server import TORCH, TRAINING, WHOLE_EXIT
 from tests.harness import PLANTED, TRAIN, Job, clean_environment
+from tests.invariants import recorded_violations
 from tests.requirements import missing_requirement
 
 # A shell starts background commands with SIGINT ignored, and our jobs would inherit that.
@@ -34,8 +35,12 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _no_recordings_at_home(tmp_path, monkeypatch):
+def _no_recordings_at_home(tmp_path, monkeypatch, request):
+    """Shared hubs, and jobs that do not come from `start`, record here. Their reports are checked too."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    yield
+    if request.node.get_closest_marker("job"):
+        assert list(recorded_violations(tmp_path / "state" / "collexport")) == []
 
 
 @pytest.fixture(scope="session")

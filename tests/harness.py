@@ -16,10 +16,9 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from collexport.recording.runs import runs_in
 from collexport.settings import Settings
 from tests.fork_server import COLD, MARK, can_fork, fork
-from tests.invariants import reports_of, violations
+from tests.invariants import recorded_violations, violations
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "tests" / "jobs" / "train.py"
@@ -173,12 +172,8 @@ class Job:
 
     def violations(self):
         """Checks the reports that the test has asked for, and all that the job's recordings hold."""
-        recorded = (
-            [vars(report) for _, report in reports_of(run.folder)]
-            for run in runs_in(self.folder / "recordings")
-        )
-        runs = [*self._reports.values(), *recorded]
-        return [text for reports in runs for text in violations(reports, self._min_lost_fraction)]
+        asked = [text for run in self._reports.values() for text in violations(run, self._min_lost_fraction)]
+        return [*asked, *recorded_violations(self.folder / "recordings")]
 
     def wait_for_status(self, condition, seconds=PATIENCE_SECONDS):
         def check():

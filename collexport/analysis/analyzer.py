@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from datetime import timedelta
 
 from collexport.analysis import rank_metadata
 from collexport.analysis.counters import Counters
@@ -127,8 +126,7 @@ class Analyzer:
             self.ingest(*inputs)
             tick = replace(tick, whole_until_ns=until_ns)
         collectives = [] if tick.whole_until_ns is None else stragglers.advance(tick.whole_until_ns)
-        now, window_ns = timestamp(tick.now), stragglers.window_ns
-        failures = self._failures.verdict(tick.now_ns, now, window_ns, tick.silent, tick.exits_known)
+        failures = self._failures.verdict(tick, stragglers.window_ns)
         self._steps.advance(collectives)
         report = self._report(tick, failures)
         if self._lost_time is not None and not self._had_ended:
@@ -199,16 +197,13 @@ class Analyzer:
         return f"only {tick.reporting} of {size} ranks report" + f": nothing comes from {whom}" * bool(absent)
 
     def _report(self, tick: Tick, failures: FailureVerdict) -> Report:
-        def date_of(time_ns: int) -> str:
-            return timestamp(tick.now - timedelta(seconds=(tick.now_ns - time_ns) / SECOND_NS))
-
         now, window_ns = timestamp(tick.now), self._stragglers.window_ns
         # The report of a job that has ended keeps the last verdict on its stragglers.
         left_ns = min((rank_exit.time_ns for rank_exit in self.exits), default=None)
         has_ended = failures.state in ENDED_STATES
         if self._slow is None or not (has_ended or (left_ns and tick.now_ns - left_ns < LEAVING_NS)):
-            self._slow = self._stragglers.verdict(date_of)
-            self._pace = self._steps.verdict(self._slow, date_of)
+            self._slow = self._stragglers.verdict(tick.date_of)
+            self._pace = self._steps.verdict(self._slow, tick.date_of)
             self._absent = self._describe_absent(tick)
 
         slow, network = self._slow, self._network.findings(now)
@@ -217,16 +212,15 @@ class Analyzer:
         found = self._steps.with_steps((*failures.findings, *slower), slow.began_ns)
         findings = (*(rank_metadata.with_devices(finding, self._devices) for finding in found), *network)
         lost_fraction = max([slow.lost_fraction, *(finding.lost_fraction for finding in findings)])
-        is_expected = failures.state == "healthy"
         evidence = Evidence(
             findings=findings,
             lost_fraction=lost_fraction,
             min_lost_fraction=self.job.min_lost_fraction,
-            stopped=None if failures.state is None or is_expected else (failures.state, failures.summary),
-            missing=slow.missing or self._absent or ("" if is_expected else slow.idle),
-            too_early="" if is_expected else slow.too_early,
+            stopped=None if failures.state is None else (failures.state, failures.summary),
+            missing=slow.missing or self._absent or ("" if failures.expected_wait else slow.idle),
+            too_early="" if failures.expected_wait else slow.too_early,
             blind_spot=failures.doubt or slow.blind_spot or self._pace.doubt,
-            expected_wait=failures.summary if is_expected else "",
+            expected_wait=failures.expected_wait,
         )
         state, summary = decide(evidence, self.state)
         self.state = state

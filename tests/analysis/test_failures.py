@@ -173,6 +173,13 @@ def test_a_waiting_rank_that_a_watchdog_aborts_is_not_lost():
     assert job.after(2) == [("hang", (3,))]
 
 
+def test_a_waiting_rank_that_is_killed_is_lost():
+    job = waiting_for_rank_3()
+    job.after(70)
+    job.exit(1, -signal.SIGKILL)
+    assert job.after(2) == [("rank_lost", (1,)), ("hang", (3,))]
+
+
 def test_another_threads_heartbeat_does_not_hide_a_hang():
     job = waiting_for_rank_3()
     for _ in range(70):

@@ -39,7 +39,8 @@ def post(jobs):
 
 
 def answer(line, content=b""):
-    line.sendall(content)
+    if content:  # Even an empty write fails once the hub has refused the request and hung up.
+        line.sendall(content)
     response = http.client.HTTPResponse(line)
     response.begin()
     return response.status, response.read().decode()

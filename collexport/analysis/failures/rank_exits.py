@@ -129,7 +129,8 @@ def find_ending(
     if lead.signal == signal.SIGINT or 2 * len(together) > (size - finished if lead.is_stopped else size):
         return Ending(lead, is_stopped=any(own.is_stopped for own in together))
     # A rank that waits for others in vain is ended by its timeout or by a watchdog.
-    if priority[first] is ExitPriority.VICTIM or first in held_up or states[first].is_connecting:
+    has_timed_out = first in held_up and lead.signal != signal.SIGKILL
+    if priority[first] is ExitPriority.VICTIM or has_timed_out or states[first].is_connecting:
         return Ending(lead)
     # After a hang or a failed collective, a person or the launcher ends the rest.
     failures_ns = [state.failed.failed_ns for state in states.values() if state.failed]

@@ -261,7 +261,8 @@ class Job:
         still_running = (rank for rank, m in self.ranks.items() if m.keeps_reporting and m.closed_ns is None)
         self.log.logging_rank = min(self.ranks.seen_within(SILENT_NS, now_ns) or still_running, default=0)
         until_ns = self._watermark_ns(now_ns)
-        return Tick(now_ns, datetime.now(), self.ranks.reporting(now_ns), until_ns, silent, exits_known)
+        reporting, computing = self.ranks.reporting(now_ns), self.ranks.computing(silent, now_ns)
+        return Tick(now_ns, datetime.now(), reporting, until_ns, silent, exits_known, computing)
 
     def _note_gone(self, gone: DetectedExit, now_ns: int) -> None:
         gone.tracked.is_gone = True

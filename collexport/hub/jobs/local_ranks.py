@@ -87,6 +87,8 @@ class LocalRank:
             descriptions=[metadata_from(description) for description in descriptions if description],
             pauses=(),
             samples=(),
+            steps=(),
+            worker_starts=(),
             native_run_queue_ns=None,
             dropped=view.dropped,
             expects_wait=marks[-1] == EXPECT if marks else batch.expects_wait,
