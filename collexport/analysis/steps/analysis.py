@@ -23,6 +23,9 @@ from collexport.report import SHARES, Finding, GroupTraffic, Share, Steps
 MAX_ACCOUNTED_RANKS = 32
 # They take this many samples a second between them, which puts a share within 0.03 in half a minute.
 SAMPLES_PER_SECOND = 40
+# A verdict goes through the run's history. Once that has this many periods, one is made only this often.
+FEW_PERIODS = 30
+VERDICT_NS = 2 * SECOND_NS
 
 
 class StepAnalysis:
@@ -43,7 +46,7 @@ class StepAnalysis:
         self._ranks_on = Counter[str]()
         self._rhythm = Rhythm(self.history)
         self._final_ns = 0  # the end of the latest period to which nothing more will be added
-        self._is_judged = True
+        self._judged_ns = 0  # that end, as of the latest verdict
         self._window: Sums | None = None  # the sums of its final periods
         self._began: dict[str, int | None] = {}  # the step of each active finding, by its id
         stragglers.on_path.append(self._add_part)
@@ -80,8 +83,8 @@ class StepAnalysis:
 
     def verdict(self, late: StragglerVerdict, date_of: Callable[[int], str]) -> PaceVerdict:
         """A job that has made no step for a whole window has no finding about its steps."""
-        if not self._is_judged:
-            self._is_judged = True
+        if self._final_ns > self._judged_ns + VERDICT_NS * (len(self.history.periods) > FEW_PERIODS):
+            self._judged_ns = self._final_ns
             final = [period for period in self.history.periods if period.end_ns <= self._final_ns]
             self._verdict = self._detector.verdict(final, late, date_of)
         is_stepping = self._stragglers.until_ns - self._final_ns < self._stragglers.window_ns
@@ -146,4 +149,4 @@ class StepAnalysis:
                 sums.work = Work()
             for name in SHARES if ranks else ():
                 self.time_ns[name] += sums.split.time_ns(name) / ranks
-            self._final_ns, self._is_judged, self._window = period.end_ns, False, None
+            self._final_ns, self._window = period.end_ns, None

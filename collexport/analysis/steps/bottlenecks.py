@@ -2,9 +2,11 @@
 
 import heapq
 import math
+from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import attrgetter
 from statistics import mean, median_low
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from collexport.report import Cause
 
 # A loss is looked for in each of these spans. The long ones show rare stalls.
 SPANS_NS = [seconds * SECOND_NS for seconds in (20, 60, 180, 540)]
+_END = attrgetter("period.end_ns")
 
 
 class _PeriodLoss(NamedTuple):
@@ -60,7 +63,7 @@ def find_bottlenecks(
         alike = [finding for finding in late.findings if finding.cause == cause]
         needed = least * thresholds.HYSTERESIS if cause in active else least
         needed *= thresholds.STARVED_RATIO if cause == "cpu_starved" else 1  # any busy machine has some
-        loss = _loss(periods, cause, may_spread=not alike)
+        loss = _loss(periods, cause, needed, may_spread=not alike)
         if loss is None or (loss.share if cause in active else loss.at_least) < needed:
             continue
         sums = total(loss.cycles)
@@ -79,11 +82,13 @@ def find_bottlenecks(
             yield Bottleneck(cause, loss.first, sums, share, has_lasted or cause in active)
 
 
-def _loss(periods: Sequence[Period], cause: Cause, may_spread: bool) -> _Loss | None:
+def _loss(periods: Sequence[Period], cause: Cause, needed: float, may_spread: bool) -> _Loss | None:
     """If ranks lose their time at different moments, the others wait. The critical path then shows more."""
     own = _recurring_loss([(period, period.sums.split) for period in periods], cause)
     if own is None or not may_spread or cause in CONTENTION:
         return own
+    if own.share + max(period.sums.split.share("waiting") for period in own.cycles) < needed:
+        return own  # which saves the work
     if (path := _recurring_loss([(period, period.sums.on_path) for period in periods], cause)) is None:
         return own
     split = Split.of(period.sums.split for period in path.cycles)
@@ -97,10 +102,12 @@ def _loss(periods: Sequence[Period], cause: Cause, may_spread: bool) -> _Loss | 
 
 def _recurring_loss(splits: Sequence[tuple[Period, Split]], cause: Cause) -> _Loss | None:
     """A longer span is preferred if it agrees with a shorter one, or has much longer stalls."""
-    losses = [_PeriodLoss(p, s.time_ns(cause), s.total_ns, s.samples) for p, s in splits if s.total_ns]
+    if not any(split.time_ns(cause) and split.total_ns for _, split in splits):
+        return None
+    losses = [_PeriodLoss(p, s.time_ns(cause), ns, s.samples) for p, s in splits if (ns := s.total_ns)]
     best = None
     for span_ns in SPANS_NS:
-        within = [each for each in losses if each.period.end_ns > losses[-1].period.end_ns - span_ns]
+        within = losses[bisect_right(losses, losses[-1].period.end_ns - span_ns, key=_END) :]
         if (loss := _over_whole_cycles(within, is_sampled=cause not in ("gc", *CONTENTION))) and (
             best is None
             or abs(loss.share - best.share) <= STANDARD_ERRORS * best.error

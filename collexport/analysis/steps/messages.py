@@ -140,7 +140,8 @@ def bottleneck_finding(found: Bottleneck, onset: Onset, slowdown: Slowdown | Non
 def slowdown_finding(found: Slowdown, onset: Onset) -> Finding:
     growth_ns, total_ns = found.growth_ns, found.now_ns - found.before_ns
     share = max(growth_ns, key=growth_ns.__getitem__)
-    name, cause, remedy = _GROWTHS[share if growth_ns[share] > MIN_CAUSE_SHARE * total_ns else "unknown"]
+    is_clear = growth_ns[share] - found.share_error * found.before_ns > MIN_CAUSE_SHARE * total_ns
+    name, cause, remedy = _GROWTHS[share if is_clear else "unknown"]
     grown = sorted(((ns, each) for each, ns in growth_ns.items() if 10 * ns > total_ns), reverse=True)
     parts = ", ".join(f"{_duration(ns)} in {_GROWTHS[each][0] or 'unknown work'}" for ns, each in grown)
     return Finding(

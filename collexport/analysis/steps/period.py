@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from collexport.report import SHARES, Cause, Share
@@ -15,14 +15,16 @@ S = TypeVar("S", bound="_Sums")
 @dataclass
 class _Sums:
     def add(self, other: Any) -> None:
-        for item in fields(self):
-            own, more = getattr(self, item.name), getattr(other, item.name)
-            if isinstance(own, Counter):
-                own.update(more)
-            elif isinstance(own, _Sums):
-                own.add(more)
+        own = vars(self)
+        for name, more in vars(other).items():
+            if type(more) is Counter:
+                counts = own[name]
+                for key, count in more.items():  # `update` takes several times as long
+                    counts[key] = counts.get(key, 0) + count
+            elif isinstance(more, _Sums):
+                own[name].add(more)
             else:
-                setattr(self, item.name, own + more)
+                own[name] += more
 
     @classmethod
     def of(cls: type[S], parts: Iterable[S]) -> S:
@@ -49,9 +51,9 @@ class Split(_Sums):
 
     def time_ns(self, name: Any) -> float:
         """Returns the time in a share, or in waits for a core or the GIL."""
-        weights_ns = self.sampled_ns.total()
-        part = self.sampled_ns[name] / weights_ns if weights_ns else name == "unknown"
-        return self.measured_ns[name] + part * self.rest_ns + max(0, self.contention_ns[name])
+        weight_ns = self.sampled_ns.get(name)
+        part = weight_ns / self.sampled_ns.total() if weight_ns else name == "unknown" and not self.samples
+        return self.measured_ns.get(name, 0) + part * self.rest_ns + max(0, self.contention_ns.get(name, 0))
 
     def share(self, name: Share | Cause) -> float:
         return self.time_ns(name) / self.total_ns if self.total_ns else float(name == "unknown")

@@ -47,6 +47,7 @@ class StepTimes:
         self._counts = list(accumulate((each.periods for each in sums), initial=0))
         self._noise = _noise([time_ns / steps for steps, time_ns in counted[-UNMERGED_PERIODS:]])
         self._with_breaks = with_breaks
+        self._baselines: dict[range, range | None] = {}
 
     def best_ns(self) -> float | None:
         """Returns the step time of the best steady range that had the same work as the latest steps."""
@@ -83,6 +84,8 @@ class StepTimes:
 
     def _baseline(self, recent: range) -> range | None:
         """A short range can be fast by chance, so ranges are ranked by what they take at most."""
+        if recent in self._baselines:
+            return self._baselines[recent]
         ranges, size = [], thresholds.MIN_BASELINE_PERIODS
         while size <= recent.start:
             ranges += [range(end - size, end) for end in range(recent.start, size - 1, -(size // 2))]
@@ -93,9 +96,8 @@ class StepTimes:
             )
         )
         work, now_ns = self._work(recent), self._step_ns(recent)
-        return next(
-            (r for r in ranges if _is_alike(self._work(r), work, now_ns / self._sustained_ns(r))), None
-        )
+        alike = (r for r in ranges if _is_alike(self._work(r), work, now_ns / self._sustained_ns(r)))
+        return self._baselines.setdefault(recent, next(alike, None))
 
     def _change_point(self, before: range, before_ns: float, now_ns: float) -> int:
         """Returns the period from which on the steps are mostly above the first quarter of their growth."""
