@@ -9,7 +9,7 @@ class Advice(NamedTuple):
 
 
 # For these kinds the cause decides what to do; for the others, the kind itself.
-KINDS_WITH_CAUSE = ("straggler", "rotating")
+KINDS_WITH_CAUSE = ("straggler", "rotating", "bottleneck")
 
 BY_CAUSE = {
     "gc": Advice(
@@ -26,6 +26,9 @@ BY_CAUSE = {
 }
 BY_KIND = {
     "slow_transfer": Advice("a slow link", "Check the links' error counters, speed and other traffic."),
+    "slowdown": Advice(
+        "steps have become slower", "See on the hub's page since when, and which share has grown."
+    ),
     "hang": Advice("the job hangs", "Read the stack on the hub's page, then restart the job."),
     "mismatch": Advice("a mismatched collective", "Stop the job, and make all ranks issue the same call."),
     "rank_lost": Advice("the rank died", "Read that rank's error and its node's kernel log, then restart."),

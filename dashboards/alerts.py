@@ -44,8 +44,8 @@ _HUB = (
 
 
 def _by_cause(texts: dict[str, str]) -> str:
-    """Build a template that picks the text for the alert's cause. GC has alerts of its own."""
-    causes = [cause for cause in texts if cause not in ("gc", "unknown")]
+    """Build a template that picks the text for the alert's cause."""
+    causes = [cause for cause in texts if cause != "unknown"]
     cases = " ".join(f'if eq $labels.cause "{cause}" }}}}{texts[cause]}{{{{ else' for cause in causes)
     return "{{ " + cases + " }}" + texts["unknown"] + "{{ end }}"
 
@@ -199,6 +199,21 @@ def rules() -> list[dict[str, object]]:
             _few(_slow('kind="slow_transfer"')),
             f"A slow link at {_WHO} costs {_JOB} {_COST}",
             BY_KIND["slow_transfer"].remedy,
+        ),
+        _rule(
+            "CollexportBottleneck",
+            "warning",
+            _slow('kind="bottleneck"'),
+            f"A bottleneck on all ranks costs {_JOB} {_COST}: {_WHY}",
+            _REMEDY,
+        ),
+        _rule(
+            "CollexportSlowdown",
+            "warning",
+            # The cause can change while the slowdown lasts, and that must not make a second alert.
+            "max without (cause) (" + _slow('kind="slowdown"') + ")",
+            f"Steps have become slower, which costs {_JOB} {_COST}",
+            BY_KIND["slowdown"].remedy,
         ),
         *_hangs(),
         _of_kind(

@@ -49,6 +49,74 @@ tests:
       - {eval_time: 0m, alertname: CollexportGcStraggler, exp_alerts: []}
       - {eval_time: 0m, alertname: CollexportRotatingDelay, exp_alerts: []}
 
+  - name: each bottleneck has one alert, with the remedy for its cause, and accuses no rank
+    interval: 1m
+    input_series:
+      - series: collexport_finding_lost_ratio{instance="a:1", training_job="llama", kind="bottleneck", cause="data_loading"}
+        values: 0.48 0.48 stale
+      - series: collexport_finding_lost_ratio{instance="a:1", training_job="llama", kind="bottleneck", cause="gc"}
+        values: 0.12 0.12 stale
+      - series: collexport_lost_ratio{instance="a:1", training_job="llama"}
+        values: 0.48 0.48 0 0 0
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: CollexportBottleneck
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:1", training_job: llama, kind: bottleneck, cause: data_loading}
+            exp_annotations:
+              summary: "A bottleneck on all ranks costs llama 48% of its time: slow data loading"
+              description: Use more workers and prefetching; check the storage.
+              page: http://a:1/?job=llama
+              runbook: docs/runbooks.md#collexportbottleneck
+              runbook_url: http://a:1/runbooks#collexportbottleneck
+          - exp_labels: {severity: warning, instance: "a:1", training_job: llama, kind: bottleneck, cause: gc}
+            exp_annotations:
+              summary: "A bottleneck on all ranks costs llama 12% of its time: garbage collection"
+              description: Collect on all ranks at the same step, with collexport.planned_gc().
+              page: http://a:1/?job=llama
+              runbook: docs/runbooks.md#collexportbottleneck
+              runbook_url: http://a:1/runbooks#collexportbottleneck
+      - {eval_time: 4m, alertname: CollexportBottleneck, exp_alerts: []}
+      - {eval_time: 1m, alertname: CollexportSlowdown, exp_alerts: []}
+    promql_expr_test:
+      - {expr: count(ALERTS), eval_time: 1m, exp_samples: [{labels: "{}", value: 2}]}
+
+  - name: a slowdown has one alert, also when its cause changes
+    interval: 1m
+    input_series:
+      - series: collexport_finding_lost_ratio{instance="a:1", training_job="llama", kind="slowdown", cause="unknown"}
+        values: 0.2 stale
+      - series: collexport_finding_lost_ratio{instance="a:1", training_job="llama", kind="slowdown", cause="gc"}
+        values: _ 0.26 stale
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: CollexportSlowdown
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:1", training_job: llama, kind: slowdown}
+            exp_annotations:
+              summary: Steps have become slower, which costs llama 26% of its time
+              description: See on the hub's page since when, and which share has grown.
+              page: http://a:1/?job=llama
+              runbook: docs/runbooks.md#collexportslowdown
+              runbook_url: http://a:1/runbooks#collexportslowdown
+      - {eval_time: 4m, alertname: CollexportSlowdown, exp_alerts: []}
+      - {eval_time: 1m, alertname: CollexportBottleneck, exp_alerts: []}
+    promql_expr_test:
+      - {expr: count(ALERTS), eval_time: 1m, exp_samples: [{labels: "{}", value: 1}]}
+
+  - name: a job that is slow for no avoidable reason, or for one rank, has no bottleneck and no slowdown
+    interval: 1m
+    input_series:
+      - series: collexport_time_seconds_total{instance="a:1", training_job="llama", activity="blocked"}
+        values: 0+50x10
+      - series: collexport_lost_ratio{instance="a:1", training_job="llama"}
+        values: 0.4x10
+      - series: collexport_finding_lost_ratio{instance="a:1", training_job="llama", kind="straggler", cause="data_loading", rank="0", node="a"}
+        values: 0.4x10
+    alert_rule_test:
+      - {eval_time: 10m, alertname: CollexportBottleneck, exp_alerts: []}
+      - {eval_time: 10m, alertname: CollexportSlowdown, exp_alerts: []}
+
   - name: rotating GC accuses no rank
     interval: 1m
     input_series:

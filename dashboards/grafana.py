@@ -3,8 +3,8 @@
 from grafana_foundation_sdk.builders import common as options
 from grafana_foundation_sdk.builders import dashboard as parts
 from grafana_foundation_sdk.cog.builder import Builder
-from grafana_foundation_sdk.models import common, table
 from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models import table
 
 from collexport.export.notices import STOPPING_KINDS
 from collexport.report import State
@@ -50,7 +50,7 @@ def _verdict() -> _Panels:
         .span(5),
         panels.share(
             "Time lost",
-            "What the job would save if all ranks were equally fast.",
+            "What the job loses to late ranks, or to its costliest finding if that is more.",
             queries.LOST,
             *LOSS_COLOURS,
         ).span(4),
@@ -124,6 +124,24 @@ def _findings() -> Builder[model.Panel]:
     )
 
 
+def _steps() -> _Panels:
+    return [
+        panels.graph(
+            "Step time",
+            "The mean, with evaluations and checkpoints. A gap is a time in which no step ended.",
+            "s",
+            {"step time": queries.STEP_SECONDS},
+        ).span(12),
+        panels.stack(
+            "Where the time goes",
+            "The shares of the steps' time, averaged over the ranks. Waiting is for other ranks to arrive.",
+            {"{{activity}}": queries.SHARES},
+        )
+        .max(1)
+        .span(12),
+    ]
+
+
 def _lost_time() -> _Panels:
     return [
         panels.ranking(
@@ -132,14 +150,11 @@ def _lost_time() -> _Panels:
             "percentunit",
             {_RANK: queries.DELAY_BY_RANK, "all ranks together": queries.DELAY_OF_ALL},
         ).span(15),
-        panels.graph(
+        panels.stack(
             "Lost time by cause",
             "A cause other than gc counts as unknown until its finding stands.",
-            "percentunit",
             {"{{cause}}": queries.DELAY_BY_CAUSE},
         )
-        .stacking(options.StackingConfig().mode(common.StackingMode.NORMAL))
-        .fill_opacity(60)
         .span(9)
         .height(9),
     ]
@@ -167,14 +182,20 @@ def _garbage_collection() -> _Panels:
 def _collectives() -> _Panels:
     of_calls = f"Of each rank's calls, waiting included, for the {queries.TOP} kinds that took most time."
     return [
-        panels.graph("Median latency by group", of_calls, "s", {_TRAFFIC: queries.latency(0.5)}).span(8),
-        panels.graph("99th percentile by group", of_calls, "s", {_TRAFFIC: queries.latency(0.99)}).span(8),
+        panels.graph("Median latency by group", of_calls, "s", {_TRAFFIC: queries.latency(0.5)}).span(12),
+        panels.graph("99th percentile by group", of_calls, "s", {_TRAFFIC: queries.latency(0.99)}).span(12),
         panels.graph(
             "Throughput by group",
             f"The payload of all ranks, for the {queries.TOP} kinds of call with the most.",
             "Bps",
             {_TRAFFIC: queries.THROUGHPUT},
-        ).span(8),
+        ).span(12),
+        panels.graph(
+            "Transfer time by group",
+            "Seconds in each second, without the wait for the last rank. Groups with one name add up.",
+            "none",
+            {_TRAFFIC: queries.TRANSFER_TIME},
+        ).span(12),
     ]
 
 
@@ -211,7 +232,7 @@ def dashboard() -> model.Dashboard:
     board = (
         parts.Dashboard("collexport")
         .uid(UID)
-        .description("Which rank holds up a PyTorch job, why, what that costs and what to do.")
+        .description("Why a PyTorch job is slow or stuck, what that costs and what to do.")
         .tags(["collexport", "pytorch"])
         .time("now-30m", "now")
         .refresh("30s")
@@ -229,6 +250,7 @@ def dashboard() -> model.Dashboard:
     for panel in _verdict():
         board.with_panel(panel)
     rows = {
+        "Steps": _steps(),
         "Lost time": _lost_time(),
         "Garbage collection": _garbage_collection(),
         "Collectives": _collectives(),

@@ -121,6 +121,12 @@ def graph(title: str, description: str, unit: str, lines: Mapping[str, str]) -> 
     )
 
 
+def stack(title: str, description: str, lines: Mapping[str, str]) -> timeseries.Panel:
+    """Draw shares of time on top of each other."""
+    stacking = options.StackingConfig().mode(common.StackingMode.NORMAL)
+    return graph(title, description, "percentunit", lines).stacking(stacking).fill_opacity(60)
+
+
 def ranking(title: str, description: str, unit: str, lines: Mapping[str, str]) -> timeseries.Panel:
     """Draw a graph whose legend has the worst series first. A second query is a dashed baseline."""
     legend = (

@@ -64,11 +64,11 @@ def _with_why(findings: str) -> str:
 
 
 def _with_headline(findings: str) -> str:
-    named = _relabel(
-        _with_why(findings), "headline", "rank:why:node", r"(\\d+):(\\w+):(.*)", "rank $1 ($3): $2"
-    )
+    findings = f'label_replace({_with_why(findings)}, "rank", "all", "kind", "bottleneck")'
+    named = _relabel(findings, "headline", "rank:why:node", r"(\\d+):(\\w+):(.*)", "rank $1 ($3): $2")
     # A rank that has never reported has no node.
     named = f'label_replace({named}, "headline", "$1$2", "headline", "(rank [0-9]+) [(][)](.*)")'
+    named = f'label_replace({named}, "headline", "all ranks: $1", "headline", "all:(.*):")'
     return f'label_replace({named}, "headline", "no single rank: $1", "headline", ":(.*):")'
 
 
@@ -105,6 +105,11 @@ FINDINGS_OVER_TIME = _with_headline(
     f"{_of_job('collexport_finding')}\nand topk({TOP}, {_few_of_each(_EVER_FOUND)})"
 )
 
+_STEPS = "collexport_step_duration_seconds"
+STEP_SECONDS = f"{_rate(f'{_STEPS}_sum')} / ({_rate(f'{_STEPS}_count')} > 0)"
+_TIME = _rate("collexport_time_seconds_total")
+SHARES = f"{_TIME} / ignoring (activity) group_left () (sum without (activity) ({_TIME}) > 0)"
+
 DELAY_BY_RANK = _with_node(
     f"sum by ({_RANK}) ({_rate(_DELAY)})\nand ({_top(_RANK, _DELAY)}\nor {_culprits()})"
 )
@@ -131,6 +136,8 @@ def latency(quantile: float) -> str:
 
 
 THROUGHPUT = f"sum by ({_TRAFFIC}) ({_rate(_BYTES)})\nand {_top(_TRAFFIC, _BYTES)}"
+_TRANSFER = "collexport_transfer_seconds_total"
+TRANSFER_TIME = f"sum by ({_TRAFFIC}) ({_rate(_TRANSFER)})\nand {_top(_TRAFFIC, _TRANSFER)}"
 
 WORLD_SIZE = _of_job("collexport_world_size")
 RANKS_REPORTING = _of_job("collexport_ranks_reporting")

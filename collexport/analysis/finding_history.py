@@ -8,7 +8,7 @@ from collexport.report import Cause, Finding, Kind, Report
 # Beyond this many, the cheapest are forgotten.
 MAX_FINDINGS = 100
 
-_Key = tuple[Kind, tuple[int, ...], Cause]
+_Key = tuple[Kind, tuple[int, ...], Cause | None]
 
 
 class FindingHistory:
@@ -56,7 +56,8 @@ def with_cleared(report: Report, cleared: Iterable[Finding]) -> Report:
 
 
 def _key(finding: Finding) -> _Key:
-    return finding.kind, finding.ranks, finding.cause
+    """A slowdown's cause is the share that has grown most, which can change while the slowdown lasts."""
+    return finding.kind, finding.ranks, None if finding.kind == "slowdown" else finding.cause
 
 
 def _cost(finding: Finding) -> float:

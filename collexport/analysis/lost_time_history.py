@@ -1,4 +1,4 @@
-"""Keeps the job's past for the page: each rank's cost and the state in columns of time, and the findings."""
+"""Keeps the job's past for the page: each rank's cost and the state over time, the findings and the steps."""
 
 import operator
 from array import array
@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from collexport.analysis.example_collective import CostliestCollectives
 from collexport.analysis.finding_history import FindingHistory
 from collexport.analysis.inputs import Tick
+from collexport.analysis.steps.history import StepHistory
 from collexport.analysis.stragglers.detector import StragglerDetector
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.protocol.events import SECOND_NS
@@ -39,6 +40,7 @@ class LostTimeHistory:
         self.followed = [_ALL_RANKS] * COLUMNS
         self.findings = FindingHistory()  # only live: the replay of a whole run puts them in its report
         self.costliest = CostliestCollectives()
+        self.steps = StepHistory()  # The analyzer puts its own here. That always covers the whole run.
         self._totals: dict[tuple[int, str], int] = {}
 
     def add_delays(self, detector: StragglerDetector, analysed: Sequence[Collective], now_ns: int) -> None:

@@ -1,6 +1,7 @@
 """The faults that the demo can plant."""
 
 import gc
+import itertools
 import os
 import random
 import socket
@@ -18,6 +19,9 @@ import collexport
 from collexport.demo.scenarios import FAULTY_RANK, RANKS
 
 FAULTY_STEP = 20
+EPOCH_STEPS = 25
+# A slowdown is measured against the steps before it, which must have lasted some seconds.
+FAST_STEPS = 150
 SO_MAX_PACING_RATE = 47  # from <asm-generic/socket.h>
 
 
@@ -79,11 +83,41 @@ class _Shards(IterableDataset[int]):
 
 
 class ReadsSlowly(Fault):
+    batches: Iterator[object]
+
     def set_up(self) -> None:
         self.batches = iter(DataLoader(_Shards(self.seconds * self.is_faulty)))
 
     def log_step(self, step: int) -> None:
         next(self.batches)
+
+
+class AllReadSlowly(ReadsSlowly):
+    def set_up(self) -> None:
+        self.batches = iter(DataLoader(_Shards(self.seconds)))
+
+
+class _IndexedShards(IterableDataset[int]):
+    """Each worker that starts must first read an index, which takes `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def __iter__(self) -> Iterator[int]:
+        time.sleep(self.seconds)
+        yield from range(EPOCH_STEPS)
+
+
+class RestartsWorkers(ReadsSlowly):
+    def set_up(self) -> None:
+        loader = DataLoader(_IndexedShards(EPOCH_STEPS * self.seconds), num_workers=1)
+        self.batches = (batch for _ in itertools.count() for batch in loader)
+
+
+class LogsToASlowingServer(Fault):
+    def log_step(self, step: int) -> None:
+        if step >= FAST_STEPS:
+            time.sleep(self.seconds)
 
 
 class Uploads(Fault):

@@ -14,10 +14,13 @@ class DemoScenario:
     fault: str  # This names a class in `faults`, a module that only the ranks import.
     expected: tuple[Kind, tuple[int, ...], Cause] | None
     seconds: float = 0.04  # The fault delays each step by about this long.
+    remedy: str = ""  # The finding's remedy must have these words.
 
     def matches(self, report: Report) -> bool:
         found = [(finding.kind, finding.ranks, finding.cause) for finding in report.findings]
-        return found == [self.expected] if self.expected else not found and report.state == "healthy"
+        if self.expected is None:
+            return not found and report.state == "healthy"
+        return found == [self.expected] and self.remedy in report.findings[0].remedy
 
 
 def _one_rank(description: str, fault: str, cause: Cause, kind: Kind = "straggler") -> DemoScenario:
@@ -44,6 +47,21 @@ SCENARIOS = {
         "LosesBandwidth",
         ("slow_transfer", (), "unknown"),
         seconds=0.5,
+    ),
+    "bottleneck": DemoScenario(
+        "all ranks have slow DataLoaders",
+        "AllReadSlowly",
+        ("bottleneck", (), "data_loading"),
+        remedy="num_workers",
+    ),
+    "epochs": DemoScenario(
+        "the DataLoaders' workers start again for each epoch",
+        "RestartsWorkers",
+        ("bottleneck", (), "data_loading"),
+        remedy="persistent_workers",
+    ),
+    "slowdown": DemoScenario(
+        "a server that all ranks log to becomes slow", "LogsToASlowingServer", ("slowdown", (), "blocked")
     ),
     "hang": _one_rank("waits for a server that does not answer", "UploadsForEver", "blocked", "hang"),
     "mismatch": _one_rank("once sums integers and the others floats", "SumsIntegers", "unknown", "mismatch"),

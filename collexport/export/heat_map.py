@@ -96,9 +96,12 @@ def heat_map(report: Report, history: LostTimeHistory | None, max_rows: int) -> 
     )
 
 
-def time_at(history: LostTimeHistory, time_ns: int) -> str:
-    """Format the time of day in UTC, or for an event table, the time since its beginning."""
-    begin_ns = history.begin_ns or 0
+def time_at(history: LostTimeHistory, time_ns: int, begin_ns: int | None = None) -> str:
+    """Format the time of day in UTC, or for an event table, the time since its beginning.
+
+    `begin_ns` is for a chart that begins at another time than the heat map.
+    """
+    begin_ns = begin_ns or history.begin_ns or 0
     if history.now is None:
         return duration((time_ns - begin_ns) / SECOND_NS) if time_ns != begin_ns else "0"
     moment = history.now.astimezone(timezone.utc) - timedelta(seconds=(history.now_ns - time_ns) / SECOND_NS)

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from collexport.analysis.counters import DURATION_BOUNDS_SECONDS
+from collexport.analysis.counters import DURATION_BOUNDS_SECONDS, Durations
 from collexport.analysis.snapshot import Snapshot
 from collexport.export.worst_ranks import MAX_LISTED, MAX_RANKS, OTHER, Series, WorstRanks
 from collexport.protocol.events import GENERATIONS, SECOND_NS, Operation
@@ -29,7 +29,7 @@ _BY_GENERATION, _BY_OPERATION = ("rank", "generation"), ("operation", "group")
 # Each metric has a type, its labels besides `training_job`, and a help text.
 METRICS = {
     "collexport_job_state": ("gauge", ("state",), "1 for the state that the job is in."),
-    "collexport_lost_ratio": ("gauge", (), "Share of time that the job would save with equally fast ranks."),
+    "collexport_lost_ratio": ("gauge", (), "Share of time lost to late ranks, or to the costliest finding."),
     "collexport_silence_seconds": ("gauge", (), "Time since the hub last heard any rank of the job."),
     "collexport_world_size": ("gauge", (), "Ranks in the job."),
     "collexport_ranks_reporting": ("gauge", (), "Ranks that the hub has heard from in the last seconds."),
@@ -56,6 +56,18 @@ METRICS = {
         "Time from start to end of each rank's call.",
     ),
     "collexport_collective_bytes_total": ("counter", _BY_OPERATION, "Payload of all ranks' calls."),
+    "collexport_transfer_seconds_total": (
+        "counter",
+        _BY_OPERATION,
+        "Time from the last member's arrival to the end, once for each collective.",
+    ),
+    "collexport_steps_total": ("counter", (), "Training steps."),
+    "collexport_step_duration_seconds": (
+        "histogram",
+        (),
+        "Time from the end of one step to that of the next.",
+    ),
+    "collexport_time_seconds_total": ("counter", ("activity",), "The steps' time, averaged over the ranks."),
     "collexport_rank_info": (
         "gauge",
         ("rank", "node", "capture"),
@@ -144,7 +156,7 @@ def _verdict_samples(job: VerdictView) -> Iterator[_Sample]:
 def _counter_samples(job: JobView) -> list[_Sample | _Histogram]:
     """Return no samples after an error, so that one job cannot spoil the scrape of the others."""
     try:
-        return [*_own_health_samples(job), *_rank_samples(job), *_traffic_samples(job)]
+        return [*_own_health_samples(job), *_rank_samples(job), *_traffic_samples(job), *_step_samples(job)]
     except Exception as error:
         job.on_error(error)
         return []
@@ -200,9 +212,24 @@ def _worst_first(job: JobView) -> Iterator[int]:
 
 
 def _traffic_samples(job: JobView) -> Iterator[_Sample | _Histogram]:
-    bounds = [*map(str, DURATION_BOUNDS_SECONDS), "+Inf"]
     for (number, group), traffic in sorted(job.snapshot.counters.traffic.items()):
         operation = Operation(number)
-        buckets = list(zip(bounds, itertools.accumulate(traffic.buckets), strict=True))
         yield "collective_bytes_total", (operation.name, group), traffic.nbytes
-        yield "collective_duration_seconds", (operation.name, group), buckets, traffic.duration_ns / SECOND_NS
+        yield _histogram("collective_duration_seconds", (operation.name, group), traffic)
+    for (group, number), transfer_ns in sorted(job.snapshot.steps.traffic.transfer_ns.items()):
+        yield "transfer_seconds_total", (Operation(number).name, group), transfer_ns / SECOND_NS
+
+
+def _step_samples(job: JobView) -> Iterator[_Sample | _Histogram]:
+    history = job.snapshot.steps.history
+    # The first step has no duration. `history.count` would fall when an optimizer takes over from the rhythm.
+    yield "steps_total", (), sum(history.durations.buckets) + bool(history.ends)
+    yield _histogram("step_duration_seconds", (), history.durations)
+    for activity, time_ns in job.snapshot.steps.time_ns.items():
+        yield "time_seconds_total", (activity,), time_ns / SECOND_NS
+
+
+def _histogram(name: str, labels: tuple[object, ...], durations: Durations) -> _Histogram:
+    bounds = [*map(str, DURATION_BOUNDS_SECONDS), "+Inf"]
+    buckets = list(zip(bounds, itertools.accumulate(durations.buckets), strict=True))
+    return name, labels, buckets, durations.duration_ns / SECOND_NS

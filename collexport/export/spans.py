@@ -1,4 +1,4 @@
-"""Samples collectives, and turns each into a trace of the ranks' arrivals and the late rank's GC pauses."""
+"""Samples collectives, and turns each into a trace of arrivals and GC pauses. A slow step is one span."""
 
 import heapq
 import random
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from collexport.analysis.example_collective import MIN_COSTLY_NS, shown_calls, shown_pauses
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
+from collexport.export.slow_steps import SlowStep
 from collexport.protocol.events import SECOND_NS, RankIdentity
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ ROUND_NS = SECOND_NS
 def emit(
     otlp: "Otlp",
     collective: Collective,
+    step: int | None,
     job: str,
     run_id: str,
     source_of: Callable[[int], RankIdentity],
@@ -43,6 +45,7 @@ def emit(
         "collexport.group": collective.group_label,
         "collexport.operation": collective.operation.name,
         "collexport.sequence_number": collective.sequence,
+        **_step_attributes(step),
     }
     attributes = {
         **shared,
@@ -82,6 +85,30 @@ def emit(
         own |= {"collexport.where": pause.where} if pause.where else {}
         child("gc pause", collective.late_rank or 0, pause.start_ns, pause.end_ns, own)
     root.end(max(call.end_ns or call.start_ns for call in calls) + epoch_ns)
+
+
+def emit_slow_step(otlp: "Otlp", step: SlowStep, job: str, run_id: str, epoch_ns: int) -> None:
+    from opentelemetry.context import Context
+
+    attributes = {
+        "collexport.job": job,
+        RUN_ID: run_id,
+        **_step_attributes(step.number),
+        "collexport.usual_seconds": step.usual_ns / SECOND_NS,
+        "collexport.period_seconds": step.period.length_ns / SECOND_NS,
+        **{f"collexport.{name}_share": share for name, share in step.period.split.shares().items() if share},
+    }
+    for rank, delay_ns in step.delays_ns.most_common(1):
+        attributes |= {"collexport.late_rank": rank, "collexport.delay_seconds": delay_ns / SECOND_NS}
+    span = otlp.tracer.start_span(
+        "slow step", Context(), attributes=attributes, start_time=step.begin_ns + epoch_ns
+    )
+    if span.is_recording() and otlp.reserve(run_id, 1):
+        span.end(step.end_ns + epoch_ns)
+
+
+def _step_attributes(step: int | None) -> dict[str, Any]:
+    return {} if step is None else {"collexport.step": step}
 
 
 def _call_attributes(call: RankCall) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from collexport.export.heat_map import LEVELS, NODE_WIDTH, HeatMap, HeatMapRow, level
-from collexport.export.text import printable
+from collexport.export.text import printable, step_lines, traffic_lines
 from collexport.report import Finding, Report
 
 _STATE_COLOURS = {
@@ -51,6 +51,9 @@ class Screen:
         yield _text(f"{report.summary}.", f"bold {colour}")
         if report.findings:
             yield _remedy(report.findings[0])
+        if report.steps is not None:
+            yield Text()
+            yield from map(_text, step_lines(report.steps))
         if self.heat is not None:
             yield Padding(_heat_table(self.heat, options.max_width), (1, 0, 0, 0))
         for finding in report.findings:
@@ -60,6 +63,9 @@ class Screen:
                 yield Padding.indent(_text(line), 2)
             if finding is not report.findings[0]:
                 yield Padding.indent(_remedy(finding), 2)
+        if report.traffic:
+            yield Text()
+            yield from map(_text, traffic_lines(report.traffic))
         yield Text()
         for line in (*report.notes, f"run {report.run_id or 'not begun'}, as of {report.generated_at}"):
             yield _text(line, "dim")

@@ -54,14 +54,15 @@ spec:
           $labels.instance $labels.training_job $labels.kind $labels.cause | query }}{{ len . }} ranks
           such as {{ with sortByLabel "rank" . | first }}rank {{ .Labels.rank }}{{ with .Labels.node }}
           ({{ . }}){{ end }}{{ end }}{{ else }}ranks that cannot be named{{ end }}{{ end }} costs {{ $labels.training_job
-          }} {{ $value | humanizePercentage }} of its time: {{ if eq $labels.cause "data_loading" }}slow
-          data loading{{ else if eq $labels.cause "checkpoint" }}saving checkpoints{{ else if eq $labels.cause
-          "compiling" }}recompiling{{ else if eq $labels.cause "cpu_starved" }}no free core{{ else if
-          eq $labels.cause "gil_contention" }}another thread holds the GIL{{ else if eq $labels.cause
-          "blocked" }}sleep, I/O or a lock{{ else if eq $labels.cause "compute" }}more compute than its
-          peers{{ else }}an unknown cause{{ end }}
+          }} {{ $value | humanizePercentage }} of its time: {{ if eq $labels.cause "gc" }}garbage collection{{
+          else if eq $labels.cause "data_loading" }}slow data loading{{ else if eq $labels.cause "checkpoint"
+          }}saving checkpoints{{ else if eq $labels.cause "compiling" }}recompiling{{ else if eq $labels.cause
+          "cpu_starved" }}no free core{{ else if eq $labels.cause "gil_contention" }}another thread holds
+          the GIL{{ else if eq $labels.cause "blocked" }}sleep, I/O or a lock{{ else if eq $labels.cause
+          "compute" }}more compute than its peers{{ else }}an unknown cause{{ end }}
         description: >-
-          {{ if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
+          {{ if eq $labels.cause "gc" }}Collect on all ranks at the same step, with collexport.planned_gc().{{
+          else if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
           else if eq $labels.cause "checkpoint" }}Save less often, or asynchronously.{{ else if eq $labels.cause
           "compiling" }}Find the failing guard with TORCH_LOGS=recompiles.{{ else if eq $labels.cause
           "cpu_starved" }}Look for other load or a CPU limit on the node.{{ else if eq $labels.cause "gil_contention"
@@ -105,14 +106,15 @@ spec:
       annotations:
         summary: >-
           Waiting for a different rank and node each time costs {{ $labels.training_job }} {{ $value |
-          humanizePercentage }} of its time: {{ if eq $labels.cause "data_loading" }}slow data loading{{
-          else if eq $labels.cause "checkpoint" }}saving checkpoints{{ else if eq $labels.cause "compiling"
-          }}recompiling{{ else if eq $labels.cause "cpu_starved" }}no free core{{ else if eq $labels.cause
-          "gil_contention" }}another thread holds the GIL{{ else if eq $labels.cause "blocked" }}sleep,
-          I/O or a lock{{ else if eq $labels.cause "compute" }}more compute than its peers{{ else }}an
-          unknown cause{{ end }}
+          humanizePercentage }} of its time: {{ if eq $labels.cause "gc" }}garbage collection{{ else if
+          eq $labels.cause "data_loading" }}slow data loading{{ else if eq $labels.cause "checkpoint"
+          }}saving checkpoints{{ else if eq $labels.cause "compiling" }}recompiling{{ else if eq $labels.cause
+          "cpu_starved" }}no free core{{ else if eq $labels.cause "gil_contention" }}another thread holds
+          the GIL{{ else if eq $labels.cause "blocked" }}sleep, I/O or a lock{{ else if eq $labels.cause
+          "compute" }}more compute than its peers{{ else }}an unknown cause{{ end }}
         description: >-
-          {{ if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
+          {{ if eq $labels.cause "gc" }}Collect on all ranks at the same step, with collexport.planned_gc().{{
+          else if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
           else if eq $labels.cause "checkpoint" }}Save less often, or asynchronously.{{ else if eq $labels.cause
           "compiling" }}Find the failing guard with TORCH_LOGS=recompiles.{{ else if eq $labels.cause
           "cpu_starved" }}Look for other load or a CPU limit on the node.{{ else if eq $labels.cause "gil_contention"
@@ -157,6 +159,58 @@ spec:
           {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
           $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
           }}{{ end }}/runbooks#collexportslowtransfer
+    - alert: CollexportBottleneck
+      expr: collexport_finding_lost_ratio{kind="bottleneck"}
+      keep_firing_for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: >-
+          A bottleneck on all ranks costs {{ $labels.training_job }} {{ $value | humanizePercentage }}
+          of its time: {{ if eq $labels.cause "gc" }}garbage collection{{ else if eq $labels.cause "data_loading"
+          }}slow data loading{{ else if eq $labels.cause "checkpoint" }}saving checkpoints{{ else if eq
+          $labels.cause "compiling" }}recompiling{{ else if eq $labels.cause "cpu_starved" }}no free core{{
+          else if eq $labels.cause "gil_contention" }}another thread holds the GIL{{ else if eq $labels.cause
+          "blocked" }}sleep, I/O or a lock{{ else if eq $labels.cause "compute" }}more compute than its
+          peers{{ else }}an unknown cause{{ end }}
+        description: >-
+          {{ if eq $labels.cause "gc" }}Collect on all ranks at the same step, with collexport.planned_gc().{{
+          else if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
+          else if eq $labels.cause "checkpoint" }}Save less often, or asynchronously.{{ else if eq $labels.cause
+          "compiling" }}Find the failing guard with TORCH_LOGS=recompiles.{{ else if eq $labels.cause
+          "cpu_starved" }}Look for other load or a CPU limit on the node.{{ else if eq $labels.cause "gil_contention"
+          }}Move that thread's work to a process.{{ else if eq $labels.cause "blocked" }}Take the wait
+          out of the step; the hub's page has the line.{{ else if eq $labels.cause "compute" }}Spread
+          the work; if it is equal, look for throttling.{{ else }}Profile the rank with py-spy; the hub's
+          page has its pid.{{ end }}
+        page: >-
+          {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+          $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+          }}{{ end }}/?job={{ $labels.training_job | urlquery }}
+        runbook: docs/runbooks.md#collexportbottleneck
+        runbook_url: >-
+          {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+          $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+          }}{{ end }}/runbooks#collexportbottleneck
+    - alert: CollexportSlowdown
+      expr: max without (cause) (collexport_finding_lost_ratio{kind="slowdown"})
+      keep_firing_for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: >-
+          Steps have become slower, which costs {{ $labels.training_job }} {{ $value | humanizePercentage
+          }} of its time
+        description: See on the hub's page since when, and which share has grown.
+        page: >-
+          {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+          $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+          }}{{ end }}/?job={{ $labels.training_job | urlquery }}
+        runbook: docs/runbooks.md#collexportslowdown
+        runbook_url: >-
+          {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
+          $labels.training_job | query }}{{ first . | label "public_url" }}{{ else }}http://{{ $labels.instance
+          }}{{ end }}/runbooks#collexportslowdown
     - alert: CollexportLongWait
       expr: |
         (collexport_finding{kind="hang"}

@@ -21,6 +21,11 @@ def with_pauses(seconds=20, until=1e9, culprit=2):
     return program
 
 
+def often(rank):
+    """For `sample_seconds`: what a hub asks of four ranks."""
+    return 0.1
+
+
 def leaving(outcome, at_seconds):
     """For `alter`: all ranks say farewell at this time."""
     time_ns = BOOT_NS + at_seconds * SECOND_NS
@@ -33,15 +38,18 @@ def leaving(outcome, at_seconds):
     return alter
 
 
-def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch, until_ns=None):
-    """Returns the job, and what each rank was given to log. `alter` may change a batch, or lose it."""
+def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch, until_ns=None, **how):
+    """Returns the job, and what each rank was given to log. `alter` may change a batch, or lose it.
+
+    `how` is for `batches`.
+    """
     info = info or job_info()
     ranks = play(program, info.world_size)
     until_ns = until_ns or max(rank.now_ns for rank in ranks)
     clock_of = [clocks_ns[rank.rank // 2 % 2] for rank in ranks]
     logs, logged, echoes, delays = [[] for _ in ranks], {}, {}, random.Random(0)
     slices = {}
-    streams = [batches(rank, info, until_ns, clock=clock_of[rank.rank].__add__) for rank in ranks]
+    streams = [batches(rank, info, until_ns, clock=clock_of[rank.rank].__add__, **how) for rank in ranks]
     for number, each in enumerate(zip(*streams, strict=True), 1):
         now_ns = BOOT_NS + number * BATCH_NS
         for rank, batch in enumerate(each):

@@ -60,7 +60,8 @@ def test_the_verdict_holds_when_the_nodes_clocks_differ(jobs, culprit):
 def test_the_ranks_farewells_give_the_last_state_and_the_findings_stay(jobs, outcome):
     job, logs = feed(jobs, with_pauses(), alter=leaving(outcome, at_seconds=19))
     jobs.tick(job.last_seen_ns + SECOND_NS)
-    assert (job.report.state, len(job.report.findings), len(logs[0])) == (outcome, 1, 1)
+    assert (job.report.state, len(job.report.findings), len(logs[0])) == (outcome, 1, 2)
+    assert logs[0][1].startswith("this run has made ")
 
 
 def test_on_other_nodes_the_rank_that_goes_without_sigterm_is_the_lost_one(jobs):

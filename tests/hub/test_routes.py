@@ -21,6 +21,7 @@ from collexport.protocol.wire import (
 )
 from collexport.report import parse_report
 from tests.hub.feeding import feed, leaving, with_pauses
+from tests.simulation import loops
 from tests.simulation.probes import batches, job_info
 from tests.simulation.ranks import BOOT_NS, play, steps
 
@@ -49,6 +50,8 @@ def test_status_is_the_report_and_follows_its_schema(jobs, client):
         ("Report", report),
         ("Finding", report["findings"][0]),
         ("RankInfo", report["ranks"][0]),
+        ("Steps", report["steps"]),
+        ("GroupTraffic", report["traffic"][0]),
     ]:
         assert set(schemas[name]["properties"]) == set(record)
     assert client.get("/healthz").json() == {"status": "ok"}
@@ -77,6 +80,45 @@ def test_the_metrics_agree_with_the_report(jobs, client):
     for name, (_, labels, _) in METRICS.items():
         sample = next(sample for sample in samples(client) if sample.name in (name, f"{name}_sum"))
         assert set(sample.labels) == {"training_job", *labels}
+
+
+def test_the_metrics_have_the_steps_their_split_and_the_transfers(jobs, client):
+    job, _ = feed(jobs, loops.training(loops.all_spend("gc", 0.05), seconds=30))
+    steps, (traffic,) = job.report.steps, job.report.traffic
+    assert value(client, "collexport_steps_total") == steps.count
+    seconds = value(client, "collexport_step_duration_seconds_sum")
+    assert seconds / (steps.count - 1) == pytest.approx(steps.seconds, rel=0.01)
+    buckets = [value(client, "collexport_step_duration_seconds_bucket", le=le) for le in ("0.1", "0.3")]
+    assert buckets == [0, steps.count - 1]
+    times = {name: value(client, "collexport_time_seconds_total", activity=name) for name in steps.shares}
+    assert sum(times.values()) == pytest.approx(seconds, rel=0.06)
+    assert times["gc"] / sum(times.values()) == pytest.approx(1 / 3, abs=0.02)
+    bus_bytes = 2 * 3 / 4 * traffic.bytes_per_step * steps.count
+    transfer_seconds = value(
+        client, "collexport_transfer_seconds_total", operation="ALLREDUCE", group="world"
+    )
+    assert bus_bytes / transfer_seconds == pytest.approx(traffic.bus_bytes_per_second, rel=0.05)
+    assert value(client, "collexport_finding", kind="bottleneck", rank="", node="", cause="gc") == 1
+    assert client.get("/jobs").json()["jobs"][0]["lost_fraction"] == job.report.findings[0].lost_fraction
+
+
+def test_the_count_of_steps_never_falls_when_an_optimizer_takes_over_from_the_rhythm(jobs, client):
+    counts = []
+
+    @steps(8)
+    def program(rank, step):
+        yield from rank.ddp_backward(0.2)
+        if step > 25:
+            rank.step_optimizer()
+
+    def scrape(batch):
+        if batch.source.rank == 0 and jobs.all:
+            counts.append(value(client, "collexport_steps_total"))
+        return batch
+
+    job, _ = feed(jobs, program, alter=scrape)
+    assert counts == sorted(counts)
+    assert counts[-1] > job.report.steps.count + 10
 
 
 def test_findings_with_the_same_labels_are_one_series(jobs, client):

@@ -10,7 +10,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from collexport.export import otlp, spans
 from collexport.hub.jobs.registry import Jobs
 from tests.hub.endpoint import Endpoint
-from tests.hub.feeding import feed, with_pauses
+from tests.hub.feeding import feed, often, with_pauses
+from tests.simulation import loops
+from tests.simulation.faults import collects
 from tests.simulation.probes import job_info
 from tests.simulation.ranks import steps
 
@@ -24,15 +26,15 @@ def exporter(monkeypatch):
     return exporter
 
 
-def traces(exporter, program, size=4):
+def traces(exporter, program, size=4, of_steps=False, **how):
     jobs = Jobs(shared=False)
-    job, _ = feed(jobs, program, job_info(size))
+    job, _ = feed(jobs, program, job_info(size), **how)
     jobs.tracing._otlp and jobs.tracing._otlp.flush(100)
     found = defaultdict(list)
     for span in exporter.get_finished_spans():
         found[span.context.trace_id].append(span)
     assert jobs.tracing.counts(job) == (len(exporter.get_finished_spans()), 0)
-    return list(found.values())
+    return [trace for trace in found.values() if (trace[-1].name == "slow step") == of_steps]
 
 
 @steps(30)
@@ -86,6 +88,49 @@ def test_the_users_sampler_decides_among_all_collectives(exporter, monkeypatch):
     assert len(numbers) > 50
 
 
+def test_a_collective_has_the_number_of_its_step_if_the_job_counts_them(exporter, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_on")
+    made = [span.attributes for trace in traces(exporter, loops.training(seconds=3)) for span in trace]
+    assert len(made) > 100
+    assert [each["collexport.step"] for each in made] == [
+        each["collexport.sequence_number"] // 2 for each in made
+    ]
+    exporter.clear()
+    monkeypatch.setattr(exporter, "_stopped", False)
+    assert {"collexport.step" in trace[-1].attributes for trace in traces(exporter, with_pauses(3))} == {
+        False
+    }
+
+
+def test_a_slow_step_has_a_span_that_says_where_its_time_went(exporter):
+    def pause(rank, step):
+        if (rank.rank, step) == (2, 30):
+            rank.collect(2)
+
+    program = loops.training(pause, loops.all_spend("checkpoint", 5, every=80), seconds=20)
+    (paused,), (saving,) = traces(exporter, program, of_steps=True, sample_seconds=often)
+    late, own = (
+        {key.removeprefix("collexport."): v for key, v in s.attributes.items()} for s in (paused, saving)
+    )
+    assert (late["step"], late["late_rank"], own["step"]) == (30, 2, 79)
+    assert [(span.end_time - span.start_time) / 1e9 for span in (paused, saving)] == pytest.approx(
+        [2.1, 5.1], rel=0.05
+    )
+    assert (late["delay_seconds"], late["usual_seconds"]) == pytest.approx((2, 0.1), rel=0.05)
+    assert late["gc_share"] * late["period_seconds"] == pytest.approx(2 / 4, rel=0.05)
+    assert late["waiting_share"] * late["period_seconds"] == pytest.approx(2 * 3 / 4, rel=0.05)
+    assert own["checkpoint_share"] * own["period_seconds"] == pytest.approx(5, rel=0.1)
+
+
+def test_steady_steps_have_no_span(exporter):
+    assert traces(exporter, loops.training(seconds=10, length=loops.varying(0.1)), of_steps=True) == []
+
+
+def test_slow_steps_get_at_most_one_span_a_second(exporter):
+    program = loops.training(collects(seconds=0.1, every=4), seconds=10, step_seconds=0.02)
+    assert 7 <= len(traces(exporter, program, of_steps=True)) <= 10
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -102,7 +147,8 @@ def test_variables_that_switch_spans_off(exporter, monkeypatch, name, value):
 
 def test_spans_beyond_the_queue_of_a_hanging_endpoint_are_counted(exporter, monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_on")
-    made = sum(map(len, traces(exporter, with_pauses(10))))
+    traces(exporter, with_pauses(10))
+    made = len(exporter.get_finished_spans())
 
     monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "20")
     answer = threading.Event()

@@ -80,6 +80,7 @@ def test_no_finding_is_silent_or_pages_twice_or_is_a_storm(promtool, tmp_path):
             "interval": "1m",
             "input_series": [
                 {"series": f'collexport_job_state{{state="{state}"}}', "values": "1"},
+                {"series": "collexport_lost_ratio", "values": "1"},
                 *({"series": f"{name}{{{each}}}", "values": "1"} for name in names for each in labels),
             ],
             "promql_expr_test": [
@@ -93,7 +94,8 @@ def test_no_finding_is_silent_or_pages_twice_or_is_a_storm(promtool, tmp_path):
 
     cases = [case(kind, cause, 0) for kind, cause in itertools.product(get_args(Kind), get_args(Cause))]
     sizes = (MAX_ALERTS_PER_FINDING, MAX_ALERTS_PER_FINDING + 1)
-    cases += [case(kind, "unknown", size) for kind in get_args(Kind) if kind != "rotating" for size in sizes]
+    with_ranks = [kind for kind in get_args(Kind) if kind not in ("rotating", "bottleneck", "slowdown")]
+    cases += [case(kind, "unknown", size) for kind in with_ranks for size in sizes]
     cases += [case("straggler", "gc", 1000)]
     cases += [
         case(kind, "unknown", size, state)

@@ -118,7 +118,7 @@ def holding(serve, program, tmp_path):
         end = int(time.time()) - 3600
         with open(tmp_path / "samples", "w") as file:
             for hub, name, labels, values in ((key, *each) for key in by_hub for each in by_hub[key]):
-                declared = METRICS["collexport_" + re.sub("_(sum|bucket)$", "", name)][1]
+                declared = METRICS["collexport_" + re.sub("_(sum|count|bucket)$", "", name)][1]
                 assert labels.keys() - {"le"} == set(declared)
                 pairs = "".join(f',{label}="{value}"' for label, value in labels.items())
                 series = f'collexport_{name}{{training_job="llama",instance="{hub}"{pairs}}}'
@@ -136,6 +136,12 @@ def holding(serve, program, tmp_path):
         return Prometheus(serve, program, tmp_path), hour
 
     return holding
+
+
+def values_of(query, prometheus, hub, hour):
+    query = query.replace("$job", "llama").replace("$hub", hub).replace("$__rate_interval", "10m")
+    result = prometheus.ask("query", query=query, time=hour["end"])["result"]
+    return [float(each["value"][1]) for each in result]
 
 
 @pytest.mark.job
@@ -184,6 +190,25 @@ def test_a_hang_comes_first_and_jobs_with_one_name_do_not_share_their_culprits(h
 
 
 @pytest.mark.job
+def test_a_bottleneck_and_a_slowdown_name_no_rank_and_the_steps_are_drawn(holding):
+    steps = [
+        ("step_duration_seconds_sum", {}, [0, 180, 360]),
+        ("step_duration_seconds_count", {}, [0, 360, 720]),
+        ("time_seconds_total", {"activity": "compute"}, [0, 120, 240]),
+        ("time_seconds_total", {"activity": "data_loading"}, [0, 40, 80]),
+    ]
+    found = finding("bottleneck", "data_loading", 0.25) + finding("slowdown", "compute", 0.2)
+    prometheus, hour = holding(hub=steps + found)
+    shown = prometheus.dashboard("llama", **hour)
+    headlines = [series["headline"] for series in shown["Who and why"][0]]
+    assert headlines == ["all ranks: data_loading", "no single rank: slowdown"]
+    rows = {(row["why"], row.get("rank")) for row in shown["What to do, in all jobs"][0]}
+    assert rows == {("data_loading", None), ("slowdown", None)}
+    assert values_of(queries.STEP_SECONDS, prometheus, "hub", hour) == pytest.approx([0.5])
+    assert values_of(queries.SHARES, prometheus, "hub", hour) == pytest.approx([0.75, 0.25])
+
+
+@pytest.mark.job
 def test_a_job_with_shared_series_has_its_size_its_median_and_its_public_page(holding):
     def pauses(rank, step):
         node = {"node": "" if rank == "other" else "a", "capture": ""}
@@ -198,13 +223,10 @@ def test_a_job_with_shared_series_has_its_size_its_median_and_its_public_page(ho
     hang = finding("hang", "unknown", 0.5, 7)
     prometheus, hour = holding(large=size + public + hang + pauses(1, 0) + pauses("other", 9000), plain=hang)
 
-    def values(query):
-        query = query.replace("$job", "llama").replace("$hub", "large").replace("$__rate_interval", "10m")
-        return [each["value"][1] for each in prometheus.ask("query", query=query, time=hour["end"])["result"]]
-
     (ranks,) = [panel for panel in panels() if panel["title"] == "Ranks"]
-    assert [values(target["expr"]) for target in ranks["targets"]] == [["4096"], ["4095"], []]
-    assert values(queries.PAUSES_OF_MEDIAN_RANK) == ["0"]
+    counts = [values_of(target["expr"], prometheus, "large", hour) for target in ranks["targets"]]
+    assert counts == [[4096], [4095], []]
+    assert values_of(queries.PAUSES_OF_MEDIAN_RANK, prometheus, "large", hour) == [0]
     shown = prometheus.dashboard("llama", **hour)
     assert {series["headline"] for series in shown["Who and why"][0]} == {"rank 7: hang"}
     pages = sorted(row["public_url"] for row in shown["What to do, in all jobs"][0])

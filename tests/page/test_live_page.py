@@ -12,6 +12,7 @@ from collexport.protocol.events import SECOND_NS
 from tests.harness import PATIENCE_SECONDS, TRAIN, get
 from tests.hub.feeding import leaving
 from tests.page.simulated_hub import NASTY, NASTY_AS_TEXT, hangs, training, with_nasty_names, with_stacks
+from tests.simulation import loops
 from tests.simulation.faults import collects, during
 from tests.simulation.ranks import BOOT_NS
 
@@ -68,6 +69,47 @@ def test_a_job_that_turns_slow_is_seen_without_a_reload(hub, browse):
     assert page.locator("#collective rect.pause").count() == 1
     assert arrivals.pop(2) == pytest.approx(pause["x"] + pause["width"], abs=10)
     assert arrivals == pytest.approx([pause["x"]] * 3, abs=10)
+
+
+def test_a_slowdown_shows_where_it_began_and_neither_start_up_nor_a_break_flattens_the_scale(hub, browse):
+    slower = loops.all_spend("compute", lambda seconds: 0.08 * (seconds > 45))
+    hub.add(loops.training(loops.starts_up(2), loops.evaluates(5, every=200), slower, seconds=80))
+    hub.run(4)
+    page = browse(hub.url, viewport={"width": 360, "height": 640})
+    assert page.locator("#steps, #traffic").count() == 0
+    hub.run(70)
+    (job,) = hub.jobs.all
+    (finding,), step = job.report.findings, job.report.findings[0].evidence["step"]
+    expect(page.locator("h1")).to_have_text(finding.summary)
+    assert (facts(page)["Why"], facts(page)["Since"]) == ("slowdown", f"step {step}")
+    assert page.locator(".scale span").all_text_contents() == ["200 ms", "100 ms", "0"]
+    expect(page.locator(".times text")).to_have_text(f"slower from step {step}")
+    onset = float(page.locator(".onset").get_attribute("x1")[:-1])
+    assert onset == pytest.approx(100 * 43 / 72, abs=2)
+    columns = page.locator(".times g:not(:has(.break)) rect").evaluate_all(
+        "all => all.map(r => ['x', 'height'].map(name => parseFloat(r.getAttribute(name))))"
+    )
+    assert {round(height, -1) for x, height in columns if x < onset - 3} == {50}
+    assert {round(height, -1) for x, height in columns if x > onset + 3} == {90}
+    assert "with the breaks" in page.locator(".times g:has(.break)").last.text_content()
+    assert page.locator("#steps a").get_attribute("href") == f"trace?job={job.run_id}"
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_bottleneck_blames_no_rank_and_has_its_split_and_the_traffic(hub, browse):
+    hub.add(loops.training(loops.all_spend("gc", 0.05), seconds=35), alter=with_nasty_names)
+    hub.run(30)
+    page = browse(hub.url)
+    assert (facts(page)["Ranks"], facts(page)["Why"]) == ("all", "bottleneck, garbage collection")
+    assert page.locator(".culprit, #collective").count() == 0
+    expect(page.locator("#steps .figure")).to_be_in_viewport()
+    expect(page.locator("#steps .figure")).to_contain_text(re.compile(r"^15\d ms a step"))
+    expect(page.locator("#split span").nth(1)).to_have_text(re.compile(r"3\d% garbage collection"))
+    widths = [page.locator(each).bounding_box()["width"] for each in (".split .gc", ".split")]
+    assert widths[0] / widths[1] == pytest.approx(1 / 3, abs=0.02)
+    expect(page.locator("#traffic td")).to_have_text(
+        [NASTY_AS_TEXT, "ALLREDUCE", "8.19 kB", re.compile(" MB/s")]
+    )
 
 
 def test_a_hung_job_shows_the_stack_of_the_missing_rank(hub, browse):
@@ -264,7 +306,7 @@ def test_several_jobs_are_listed_worst_first_also_behind_a_prefix_and_a_token(st
     page.locator(".job", has_text="slow").click()
     expect(page.locator("h1")).to_contain_text("rank 2 (node-1) costs")
     links = page.locator("a").evaluate_all("all => all.map(link => link.href)")
-    assert [link.startswith(f"{hub.url}/team/hub/") for link in links] == [True] * 3
+    assert [link.startswith(f"{hub.url}/team/hub/") for link in links] == [True] * 4
     hub.lose_all_ranks()
     hub.run(30)
     expect(page.locator("#warning")).to_contain_text("has not heard")

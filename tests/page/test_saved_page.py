@@ -8,6 +8,7 @@ import pytest
 
 from collexport.export.page.document import saved_page
 from tests.analysing import command, refusal
+from tests.harness import ROOT
 from tests.hub.feeding import leaving
 from tests.importers.test_dumps import STUCK, dump_of
 from tests.page.simulated_hub import NASTY, NASTY_AS_TEXT, training, with_nasty_names
@@ -84,6 +85,14 @@ def test_an_event_table(table, saved):
 
 
 @pytest.mark.job
+def test_a_recording_from_before_steps_were_counted_has_them_from_its_calls(saved):
+    _, report, page = saved(ROOT / "tests" / "recording" / "format-2")
+    assert page.locator("#steps header p").text_content().startswith(f"{report['steps']['count']} so far")
+    assert "unknown" in page.locator("#split").text_content()
+    assert page.locator("#steps .times rect").count() > 2
+
+
+@pytest.mark.job
 def test_flight_recorder_dumps_have_a_verdict_and_no_heat_map(tmp_path, saved):
     for rank, calls in enumerate(STUCK):
         (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(dump_of(rank, calls)))
@@ -91,6 +100,7 @@ def test_flight_recorder_dumps_have_a_verdict_and_no_heat_map(tmp_path, saved):
     assert (code, page.locator("h1").text_content()) == (1, report["summary"])
     assert page.locator(".squares .awaited").all_text_contents() == ["3"]
     assert "no times to draw" in page.locator("#heat").text_content()
+    assert (report["steps"], page.locator("#steps, #traffic, .place:visible").count()) == (None, 0)
 
 
 @pytest.mark.job

@@ -23,12 +23,15 @@ from rich.console import Console
 
 from collexport.cli import hub_client, watch
 from collexport.cli.hub_client import HubClient, HubUnreachable, Unauthorized
+from collexport.export import text
 from collexport.export.terminal import Screen
 from collexport.recording.recorder import Archive
+from collexport.report import GroupTraffic
 from tests.analysing import command
 from tests.harness import PATIENCE_SECONDS, clean_environment, free_port, wait_for
 from tests.hub.feeding import leaving
 from tests.page.simulated_hub import NASTY, NASTY_AS_TEXT, hangs, training, with_nasty_names
+from tests.simulation import loops
 from tests.simulation.faults import collects, during
 
 REDIRECT = b"HTTP/1.0 302 Found\r\nLocation: /other\r\n\r\n"
@@ -202,6 +205,37 @@ def test_the_heat_map_needs_no_colours_and_fits(hub, width):
     hot = [line for line in lines if re.search("[▃▄▆▇]{2}", line)]
     assert [line[:7] for line in hot] == ["rank 37", "32-39  "]
     assert re.search("·+.*[▃▄▆▇]", hot[0])
+
+
+def test_status_and_its_watch_show_the_steps_their_split_and_the_traffic(hub):
+    hub.add(loops.training(loops.all_spend("gc", 0.05), seconds=15), alter=with_nasty_names)
+    hub.run(10)
+    for shown in (command("status", hub.url)[1], screen(hub, hub.jobs.all[0], 200)):
+        assert re.search(
+            r"^steps: 6\d so far; the latest took 15\d ms each, and the best 15\d ms$", shown, re.M
+        )
+        assert re.search(r"^  .*3\d% garbage collection", shown, re.M)
+        assert re.search(rf"^  {re.escape(NASTY_AS_TEXT)} +ALLREDUCE +8.19 kB +[\d.]+ MB/s$", shown, re.M)
+
+
+@pytest.mark.parametrize(
+    ("number", "as_time", "as_size"),
+    [
+        (0, "0 ms", "0 B"),
+        (0.00412, "4.12 ms", "0.00412 B"),
+        (0.9996, "1 s", "1 B"),
+        (12.44, "12.4 s", "12.4 B"),
+        (999.6, "1000 s", "1 kB"),
+    ],
+)
+def test_figures_have_three_digits_and_take_the_next_unit_when_they_round_up(number, as_time, as_size):
+    assert (text.step_time(number), text.size(number)) == (as_time, as_size)
+
+
+def test_long_traffic_is_cut_and_an_unknown_bandwidth_is_no_number():
+    rows = [GroupTraffic(group="dp", operation="SEND", bytes_per_step=2.1e9, bus_bytes_per_second=None)] * 11
+    *_, last, more = text.traffic_lines(rows)
+    assert (last.split(), more) == (["dp", "SEND", "2.1", "GB", "not", "known"], "  and 3 more")
 
 
 def test_the_names_in_a_stack_stay_text_in_a_terminal(hub):

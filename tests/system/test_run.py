@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -57,8 +58,31 @@ def test_a_straggler_is_printed_once_as_it_comes_and_in_the_final_report(start, 
     assert live.count("collexport: rank 1 (<b>\\x1b[2J\\n\\udcff) costs this job") == 1
     assert final.startswith("rank 1 (")
     assert ": finished, 2 of 2 ranks" in final
+    assert (live.count("collexport: this run has made "), final.count("\nsteps: ")) == (1, 1)
     assert "\x1b" not in job.log
     wait_for(lambda: not job.pids(), "the hub to end")
+
+
+@pytest.mark.parametrize("ending", ["dist.destroy_process_group()", "pass"])
+def test_without_run_a_rank_logs_the_closing_summary_before_it_exits(start, ending):
+    source = f"""
+        import os, time, torch, torch.distributed as dist, collexport
+        collexport.enable()
+        dist.init_process_group("gloo")
+        stop, steps = torch.zeros(1), 0
+        while not stop.item():
+            time.sleep(0.02)
+            dist.all_reduce(stop.fill_(os.path.exists("stop")))
+            collexport.step()
+            steps += 1
+        print(f"counted {{steps}}.")
+        {ending}
+    """
+    job = start(source, ranks=2)
+    job.wait_for_status(lambda report: report["steps"])
+    job.finish()
+    (count,) = re.findall(r"collexport: this run has made (\d+) steps of [\d.]+ m?s on average: ", job.log)
+    assert job.log.count(f"counted {count}.") == 2
 
 
 @pytest.mark.smoke

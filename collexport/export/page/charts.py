@@ -1,4 +1,4 @@
-"""Computes the bars of the page's two charts: the heat map, and the arrivals at one costly collective."""
+"""Computes the bars of the heat map, and of the arrivals at one costly collective."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby

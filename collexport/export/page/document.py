@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 from collexport.analysis.finding_history import with_cleared
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.rank_names import rank_list
+from collexport.export import text
 from collexport.export.heat_map import LEVELS, heat_map
 from collexport.export.job_list import Entry, worst_first
-from collexport.export.page import charts
-from collexport.export.text import duration, printable
+from collexport.export.page import charts, step_chart
 from collexport.report import SLOW_KINDS, Report
 from collexport.version import __version__
 
@@ -77,6 +77,7 @@ def _render_job(report: Report, history: LostTimeHistory | None, **context: obje
         report=report,
         findings=with_recent.findings,
         heat=heat_map(report, history, MAX_HEAT_MAP_ROWS),
+        over_time=history and step_chart.step_chart(with_recent, history),
         example=charts.collective_chart(with_recent, history),
     )
 
@@ -91,13 +92,22 @@ def _environment() -> "jinja2.Environment":
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         # Control characters in names are spelled out. What has `__html__` is our own markup.
-        finalize=lambda value: value if hasattr(value, "__html__") else printable(str(value)),
+        finalize=lambda value: value if hasattr(value, "__html__") else text.printable(str(value)),
     )
     environment.globals.update(
-        LEVELS=LEVELS, SLOW_KINDS=SLOW_KINDS, VERSION=__version__, charts=charts, policy=policy, read=_read
+        LEVELS=LEVELS,
+        SLOW_KINDS=SLOW_KINDS,
+        VERSION=__version__,
+        charts=charts,
+        step_chart=step_chart,
+        text=text,
+        policy=policy,
+        read=_read,
     )
     environment.filters.update(
-        duration=duration,
+        duration=text.duration,
+        step_time=text.step_time,
+        in_words=text.in_words,
         rank_list=rank_list,
         split_code=_CODE.split,
         percent=lambda share, decimals=0: f"{share:.{decimals}%}",

@@ -12,6 +12,7 @@ from collexport.analysis.inputs import BatchReceived, Note, ProcessExited, RankR
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.stragglers.graph.matching import Collective
+from collexport.export import text
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.batch_buffer import BatchBuffer
 from collexport.hub.jobs.local_ranks import LocalRank
@@ -26,7 +27,7 @@ from collexport.hub.jobs.ranks import (
 )
 from collexport.hub.jobs.reply_cache import ReplyCache
 from collexport.hub.jobs.restarts import MAX_ENDINGS, PreviousAttempt, describe_ending
-from collexport.protocol.events import SECOND_NS, JobInfo, RankIdentity
+from collexport.protocol.events import SECOND_NS, ExitInfo, JobInfo, RankIdentity
 from collexport.protocol.time_sampling import TimeSlices
 from collexport.protocol.wire import FollowResponse, Reply, Request
 from collexport.recording.recorder import Archive, Recorder
@@ -152,6 +153,8 @@ class Job:
         if len(self._due) >= (BATCHES_AT_ONCE if self.info.world_size > FEW_RANKS and has_room else 1):
             self._ingest_buffered(self._due, now_ns)
         self.log.confirm(request.logged)
+        if batch.farewell and not had_left:
+            self._note_farewell(batch.source.rank, batch.farewell, now_ns)
 
     def reply(self, request: Request, now_ns: int, etag: str = "") -> Reply:
         """Build the reply to a batch. `etag` names the rank table that the rank already has."""
@@ -171,6 +174,8 @@ class Job:
 
     def follow_response(self, logged: str, is_all_sent: bool, now_ns: int) -> FollowResponse:
         self.log.confirm(logged)
+        if self.has_ended:
+            self._log_closing_summary()
         messages = self.log.for_follower(self.report.state, self.is_leaving, now_ns)
         is_settled = (self.has_ended or self.is_unmonitored) and is_all_sent and self.log.is_empty
         return FollowResponse(self.report.to_dict(), messages, is_settled)
@@ -258,6 +263,17 @@ class Job:
         self.log.logging_rank = min(self.ranks.seen_within(SILENT_NS, now_ns) or still_running, default=0)
         until_ns = self._watermark_ns(now_ns)
         return Tick(now_ns, datetime.now(), self.ranks.reporting(now_ns), until_ns, silent, exits_known)
+
+    def _note_farewell(self, rank: int, farewell: ExitInfo, now_ns: int) -> None:
+        """An exiting rank waits only for the reply to its farewell, so that must have the closing summary."""
+        if farewell.outcome != "disabled" and (self.log.may_log(rank, farewell) or self.ranks.have_all_gone):
+            self._ingest_buffered(self._due, now_ns)
+            if self._log_closing_summary():
+                self.log.logging_rank = rank
+
+    def _log_closing_summary(self) -> bool:
+        summary = text.closing_summary(self.snapshot.steps)
+        return summary is not None and self.log.add_once(summary, logging.INFO, topic="closing summary")
 
     def _note_gone(self, gone: DetectedExit, now_ns: int) -> None:
         gone.tracked.is_gone = True

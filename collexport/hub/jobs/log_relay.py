@@ -7,7 +7,7 @@ from collections import deque
 
 from collexport.export import text
 from collexport.protocol.events import SECOND_NS, ExitInfo
-from collexport.report import Finding
+from collexport.report import Cause, Finding
 
 MAX_WAITING = 100
 # A rank has this long to confirm messages before another rank may get them.
@@ -29,6 +29,7 @@ class JobLog:
         self._lease: tuple[int, int] | None = None  # the rank that has the messages, and until when
         self._topics: set[str] = set()
         self._logged_findings: dict[str, Finding] = {}
+        self._logged_causes: dict[str, set[Cause]] = {}  # by the id of an active finding
 
     @property
     def is_empty(self) -> bool:
@@ -45,15 +46,17 @@ class JobLog:
         return is_first
 
     def log_findings(self, findings: tuple[Finding, ...]) -> list[Finding]:
-        """Log each finding once when it appears and once when it clears. Returns those that appear."""
+        """Log each finding once when it appears and once when it clears. Returns those that are news."""
         current = {finding.id: finding for finding in findings}
-        subjects = {(finding.kind, finding.ranks) for finding in findings}
+        subjects = set(map(_subject, findings))
         for id, finding in self._logged_findings.items():
             # A finding whose id has changed only because its cause is now known has not cleared.
-            if id not in current and (finding.kind, finding.ranks) not in subjects:
-                self.add(text.cleared(finding))
-        new = [finding for id, finding in current.items() if id not in self._logged_findings]
+            if id not in current and _subject(finding) not in subjects:
+                self.add(text.cleared(finding, findings))
+        self._logged_causes = {id: self._logged_causes.get(id, {"unknown"}) for id in current}
+        new = list(filter(self._is_news, current.values()))
         for finding in new:
+            self._logged_causes[finding.id].add(finding.cause)
             self.add(text.appeared(finding))
         self._logged_findings = current
         return new
@@ -69,10 +72,14 @@ class JobLog:
         self._lease = (rank, now_ns + LEASE_NS)
         return list(self._waiting)
 
+    def may_log(self, rank: int, farewell: ExitInfo | None) -> bool:
+        """A rank that fails may be the last that can write to the log."""
+        return rank == self.logging_rank or (farewell is not None and farewell.outcome == "failed")
+
     def for_rank(self, rank: int, farewell: ExitInfo | None, now_ns: int) -> list[tuple[str, int, str]]:
-        # A rank that fails may be the last that can write to the log.
-        may_log = rank == self.logging_rank or (farewell is not None and farewell.outcome == "failed")
-        messages = self.take(rank, now_ns) if may_log and not self._is_followed(now_ns) else []
+        messages = (
+            self.take(rank, now_ns) if self.may_log(rank, farewell) and not self._is_followed(now_ns) else []
+        )
         if farewell and messages:  # An exiting rank cannot confirm them.
             self.confirm(messages[-1][0])
         return messages
@@ -88,3 +95,13 @@ class JobLog:
 
     def _is_followed(self, now_ns: int) -> bool:
         return now_ns - self.followed_ns < FOLLOWED_NS
+
+    def _is_news(self, finding: Finding) -> bool:
+        """A slowdown keeps its id when another share has grown most, but it then has another remedy."""
+        has_new_cause = finding.kind == "slowdown" and finding.cause not in self._logged_causes[finding.id]
+        return has_new_cause or finding.id not in self._logged_findings
+
+
+def _subject(finding: Finding) -> tuple[object, ...]:
+    """Bottlenecks name no rank, so only their causes tell them apart."""
+    return finding.kind, finding.cause if finding.kind == "bottleneck" else finding.ranks

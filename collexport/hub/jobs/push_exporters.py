@@ -1,4 +1,4 @@
-"""Pushes each job's findings and notices to the webhook, and its collectives to the OTLP endpoint."""
+"""Pushes each job's findings and notices to the webhook, and its spans to the OTLP endpoint."""
 
 import logging
 import os
@@ -9,7 +9,8 @@ from urllib.parse import urlencode
 
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.export.notices import SILENT_SECONDS, STUCK_STATES, Notice, notice_for
-from collexport.export.spans import SpanChoice
+from collexport.export.slow_steps import SlowStepChoice, step_number
+from collexport.export.spans import SpanChoice, emit, emit_slow_step
 from collexport.export.webhook import Webhook, message
 from collexport.hub.jobs.job import Job
 from collexport.protocol.events import SECOND_NS
@@ -103,6 +104,7 @@ class Tracing:
         self._otlp: Otlp | None = None
         self._problem: str | None = None
         self._choices: dict[str, SpanChoice] = {}
+        self._step_choices: dict[str, SlowStepChoice] = {}
         if _is_tracing_configured():
             from collexport.export import otlp  # It is slow to import, and most jobs send no spans.
 
@@ -116,12 +118,14 @@ class Tracing:
             job.log.add_once(self._problem)
         if self._otlp is None:
             return
-        from collexport.export.spans import emit
-
         choice = self._choices.setdefault(job.run_id, SpanChoice(bool(os.environ.get("OTEL_TRACES_SAMPLER"))))
-        epoch_ns = time.time_ns() - time.monotonic_ns()
+        epoch_ns, steps = time.time_ns() - time.monotonic_ns(), job.snapshot.steps
         for collective in choice.choose(collectives, now_ns, last=job.has_ended):
-            emit(self._otlp, collective, job.info.name, job.run_id, job.source_of, epoch_ns)
+            number = step_number(steps, collective.last_arrival.start_ns)
+            emit(self._otlp, collective, number, job.info.name, job.run_id, job.source_of, epoch_ns)
+        step_choice = self._step_choices.setdefault(job.run_id, SlowStepChoice())
+        for step in step_choice.choose(steps, collectives, last=job.has_ended):
+            emit_slow_step(self._otlp, step, job.info.name, job.run_id, epoch_ns)
         if self._otlp.dropped[job.run_id]:
             job.log.add_once(
                 f"some spans could not be sent ({self._otlp.problem}). Check the OTLP endpoint. "
@@ -135,6 +139,7 @@ class Tracing:
 
     def forget(self, job: Job) -> None:
         self._choices.pop(job.run_id, None)
+        self._step_choices.pop(job.run_id, None)
         if self._otlp is not None:
             del self._otlp.sent[job.run_id], self._otlp.dropped[job.run_id]
 
