@@ -61,7 +61,10 @@ SCENARIOS = {
         remedy="persistent_workers",
     ),
     "slowdown": DemoScenario(
-        "a server that all ranks log to becomes slow", "LogsToASlowingServer", ("slowdown", (), "blocked")
+        "a server that all ranks log to becomes slow",
+        "LogsToASlowingServer",
+        ("slowdown", (), "blocked"),
+        seconds=0.08,
     ),
     "hang": _one_rank("waits for a server that does not answer", "UploadsForEver", "blocked", "hang"),
     "mismatch": _one_rank("once sums integers and the others floats", "SumsIntegers", "unknown", "mismatch"),

@@ -86,10 +86,10 @@ def test_an_event_table(table, saved):
 
 @pytest.mark.job
 def test_a_recording_from_before_steps_were_counted_has_them_from_its_calls(saved):
-    _, report, page = saved(ROOT / "tests" / "recording" / "format-2")
+    _, report, page = saved(ROOT / "tests" / "recording" / "format-1")
     assert page.locator("#steps header p").text_content().startswith(f"{report['steps']['count']} so far")
     assert "unknown" in page.locator("#split").text_content()
-    assert page.locator("#steps .times rect").count() > 2
+    assert page.locator(".scale span").first.text_content() == "500 ms"  # for its slow first half
 
 
 @pytest.mark.job

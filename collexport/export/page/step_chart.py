@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
-from statistics import median_high
 from typing import NamedTuple
 
 from collexport.analysis.lost_time_history import LostTimeHistory
@@ -16,9 +15,10 @@ from collexport.report import Report, Share
 
 MAX_COLUMNS = 60
 AXIS_INTERVALS = 4
-# A column that is this many times as high as most, and as the latest, is cut off. Start-up gives such ones.
-MAX_HEIGHT_RATIO = 3
-LATEST_COLUMNS = 5
+# A column is cut off if it is this many times as high as the latest, and as any phase. Start-up gives such.
+MAX_HEIGHT_RATIO = 2
+# A phase has more columns than this, or else is half of a short run.
+PHASE_COLUMNS = 4
 # The scale ends at one of these, times a power of ten.
 ROUND_NUMBERS = (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
 
@@ -105,7 +105,8 @@ def _has_break(periods: Sequence[Period]) -> bool:
 
 def _top_seconds(heights: Sequence[float]) -> float:
     heights = heights or [1.0]
-    limit = MAX_HEIGHT_RATIO * max(median_high(heights), median_high(heights[-LATEST_COLUMNS:]))
+    of_phase = sorted(heights, reverse=True)[min(PHASE_COLUMNS, len(heights) // 2)]
+    limit = MAX_HEIGHT_RATIO * max(of_phase, heights[-1])
     highest = max(height for height in heights if height <= limit)
     unit = 10.0 ** math.floor(math.log10(highest))
     return next((number * unit for number in ROUND_NUMBERS if number * unit >= highest), highest)
