@@ -9,6 +9,7 @@ from collexport.analysis.clock_sync import ClockOffset
 from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.inputs import BatchReceived, Tick
 from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play
@@ -69,13 +70,18 @@ class Watched:
         batch_ns=BATCH_NS,
         on_collective=None,
         allowed_share=math.inf,
+        accept="",
         **how,
     ):
         ranks = play(program, size, seed, noise, **{k: how.pop(k) for k in ("transfer", "kind") if k in how})
         self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
         self.batch_seconds = batch_ns / SECOND_NS
         downsampler = Downsampler(batch_ns, BOOT_NS)
-        self.analyzer = analyzer = Analyzer(job_info(size, window), "run", LostTimeHistory(), downsampler)
+        self.analyzer = analyzer = Analyzer(
+            job_info(size, window, accept=accept), "run", LostTimeHistory(), downsampler
+        )
+        self.timeline = TimelineBuffer()
+        analyzer.attach(self.timeline)
         self.densely_sampled = set()
         self.reports, self.collectives, self.ever_watched = [], [], set()
         until_ns = max(rank.now_ns for rank in ranks) + idle_seconds * SECOND_NS

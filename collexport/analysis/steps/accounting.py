@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Hashable, Iterable
 
 from collexport.analysis.steps.period import Split, Sums
+from collexport.analysis.stragglers.graph.matching import RankCall
 from collexport.analysis.stragglers.graph.segment import Segment
 from collexport.analysis.stragglers.graph.thread_samples import MAX_SAMPLES
 from collexport.analysis.stragglers.graph.timeline import Timeline
-from collexport.protocol.events import REPLAY, UNTIMED, Sample
+from collexport.protocol.events import NO_BACKWARD, REPLAY, Sample
 from collexport.report import Cause, Share
 
 MAX_PLACES = 4096
@@ -42,10 +43,8 @@ class RankAccounting:
             return
         sums.rank_ns[self._rank] += (length_ns := segment.end_ns - before.end_ns)
         if not segment.ends_in_wait:
-            start = segment.call.start
-            sums.traffic.nbytes[segment.call.group.label, start.operation] += start.nbytes
-            sums.work.calls, sums.work.nbytes = sums.work.calls + 1, sums.work.nbytes + start.nbytes
-        if segment.call.start.flags & UNTIMED or segment.call.dropped != before.call.dropped:
+            _add_call(sums, segment.call)
+        if timeline.is_unknown(before, segment):
             sums.split.measured_ns["unknown"] += length_ns
             return
 
@@ -115,14 +114,18 @@ class RankAccounting:
             sums.work.elements[module] += elements
 
 
+def _add_call(sums: Sums, call: RankCall) -> None:
+    """The gradients' size does not depend on the batch, so their calls must not dilute those whose does."""
+    start, key = call.start, (call.group.label, call.start.operation)
+    sums.traffic.nbytes[key] += start.nbytes
+    sums.work.calls[kind := (key, start.backward == NO_BACKWARD)] += 1
+    sums.work.nbytes[kind] += start.nbytes
+
+
 def _add_wait(split: Split, before: Segment, segment: Segment) -> None:
-    wait, measured_ns = segment.wait, split.measured_ns
-    if wait.shared_with or not wait.dependencies:
-        measured_ns["waiting" if wait.shared_with else "unknown"] += segment.begin_ns - before.end_ns
-        return
-    last_arrival_ns = max(each.done_ns - each.transfer_ns for each in wait.dependencies)
-    last_arrival_ns = min(max(last_arrival_ns, before.end_ns), segment.begin_ns)
-    measured_ns["waiting"] += last_arrival_ns - before.end_ns
+    last_arrival_ns, measured_ns = segment.last_arrival_ns(before), split.measured_ns
+    is_matched = segment.wait.shared_with or segment.wait.dependencies
+    measured_ns["waiting" if is_matched else "unknown"] += last_arrival_ns - before.end_ns
     is_replay = before.call.start.flags & REPLAY  # a whole CUDA graph, which mostly computes
     measured_ns["compute" if is_replay else "communication"] += segment.begin_ns - last_arrival_ns
 
