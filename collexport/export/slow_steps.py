@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from collexport.analysis.example_collective import MIN_COSTLY_NS
 from collexport.analysis.steps.analysis import StepAnalysis
-from collexport.analysis.steps.history import COMPARED_STEPS
 from collexport.analysis.steps.period import Period, Sums, total
 from collexport.analysis.stragglers.graph.matching import Collective
 from collexport.analysis.thresholds import BREAK_RATIO
 
+# The usual step is the median of this many.
+COMPARED_STEPS = 64
 # At most this many delays wait for the end of their period.
 MAX_DELAYS = 4096
 

@@ -86,12 +86,12 @@ def test_a_slowdown_shows_where_it_began_and_neither_start_up_nor_a_break_flatte
     expect(page.locator(".times text")).to_have_text(f"slower from step {step}")
     onset = float(page.locator(".onset").get_attribute("x1")[:-1])
     assert onset == pytest.approx(100 * 43 / 72, abs=2)
-    columns = page.locator(".times g:not(:has(.break)) rect").evaluate_all(
+    columns = page.locator(".times g:not(:has(.cut)) rect").evaluate_all(
         "all => all.map(r => ['x', 'height'].map(name => parseFloat(r.getAttribute(name))))"
     )
     assert {round(height, -1) for x, height in columns if x < onset - 3} == {50}
     assert {round(height, -1) for x, height in columns if x > onset + 3} == {90}
-    assert "with the breaks" in page.locator(".times g:has(.break)").last.text_content()
+    assert "with the far longer ones" in page.locator(".times g:has(.cut)").last.text_content()
     assert page.locator("#steps a").get_attribute("href") == f"trace?job={job.run_id}"
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 

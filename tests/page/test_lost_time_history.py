@@ -30,7 +30,9 @@ def test_no_lost_time_goes_missing_as_the_columns_widen():
     assert heat_of(watched).rows[2].share == pytest.approx(1 / 6, abs=0.01)
 
 
-def test_a_long_job_takes_no_more_memory_and_shows_its_last_minutes():
+def test_a_long_job_takes_no_more_memory_and_shows_its_last_minutes(monkeypatch):
+    monkeypatch.setattr("collexport.analysis.steps.history.MAX_ENDS", 256)  # so that both jobs reach it
+
     def watch(seconds):
         early, late = (
             during(lambda age: age < 100, sleeps(1, 0)),

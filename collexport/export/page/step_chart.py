@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
+from statistics import median_low
 from typing import NamedTuple
 
 from collexport.analysis.lost_time_history import LostTimeHistory
@@ -29,7 +30,8 @@ class Column(NamedTuple):
     begin: float
     end: float
     height: float  # of the steady step time
-    has_break: bool  # or is cut off
+    with_breaks: float  # the height of the mean step time
+    is_cut_off: bool
     tooltip: str
     split: list[Bar]  # from the bottom up; empty if it is not known
 
@@ -60,19 +62,20 @@ def step_chart(report: Report, history: LostTimeHistory) -> StepChart | None:
         return (time_ns - begin_ns) / (end_ns - begin_ns)
 
     def column(own: Sequence[Period], seconds: float | None) -> Column:
-        split = Split.of(period.sums.split for period in own)
+        split, mean = Split.of(period.sums.split for period in own), _mean_seconds(own)
         return Column(
             begin=place(own[0].begin_ns),
             end=place(own[-1].end_ns),
             height=min(1.0, (seconds or 0) / top_seconds),
-            has_break=_has_break(own) or (seconds or 0) > top_seconds,
+            with_breaks=min(1.0, mean / top_seconds),
+            is_cut_off=mean > top_seconds,
             tooltip=f"{time_at(history, own[0].begin_ns, begin_ns)}, {_describe(own, seconds)}",
             split=split_bars(split.shares().items()) if split.total_ns else [],
         )
 
     groups = list(_groups(periods))
     steady = list(map(_steady_seconds, groups))
-    top_seconds = _top_seconds([seconds for seconds in steady if seconds])
+    top_seconds = _top_seconds([seconds for seconds in steady if seconds], list(map(_mean_seconds, groups)))
     ticks_ns = [
         begin_ns + 1 + (end_ns - begin_ns - 1) * i // AXIS_INTERVALS for i in range(AXIS_INTERVALS + 1)
     ]
@@ -99,15 +102,17 @@ def _steady_seconds(periods: Sequence[Period]) -> float | None:
     return sum(period.sums.steady_ns for period in periods) / steps / SECOND_NS if steps else None
 
 
-def _has_break(periods: Sequence[Period]) -> bool:
-    return any(period.sums.steady_steps < period.sums.steps for period in periods)
+def _mean_seconds(periods: Sequence[Period]) -> float:
+    steps = sum(period.sums.steps for period in periods)
+    return (periods[-1].end_ns - periods[0].begin_ns) / steps / SECOND_NS
 
 
-def _top_seconds(heights: Sequence[float]) -> float:
-    heights = heights or [1.0]
+def _top_seconds(steady: Sequence[float], means: Sequence[float]) -> float:
+    """Breaks raise the scale only if most columns have them."""
+    heights = steady or means
     of_phase = sorted(heights, reverse=True)[min(PHASE_COLUMNS, len(heights) // 2)]
     limit = MAX_HEIGHT_RATIO * max(of_phase, heights[-1])
-    highest = max(height for height in heights if height <= limit)
+    highest = max(median_low(means), *(height for height in heights if height <= limit))
     unit = 10.0 ** math.floor(math.log10(highest))
     return next((number * unit for number in ROUND_NUMBERS if number * unit >= highest), highest)
 
@@ -115,9 +120,9 @@ def _top_seconds(heights: Sequence[float]) -> float:
 def _describe(periods: Sequence[Period], steady_seconds: float | None) -> str:
     first, count = periods[0].first_step, sum(period.sums.steps for period in periods)
     steps = f"steps {first:,} to {first + count - 1:,}" if count > 1 else f"step {first:,}"
-    mean = step_time((periods[-1].end_ns - periods[0].begin_ns) / count / SECOND_NS)
-    if steady_seconds and _has_break(periods):
-        return f"{steps}: {step_time(steady_seconds)}, or {mean} with the breaks"
+    mean = step_time(_mean_seconds(periods))
+    if steady_seconds and step_time(steady_seconds) != mean:
+        return f"{steps}: {step_time(steady_seconds)}, or {mean} with the far longer ones"
     return f"{steps}: {mean}"
 
 

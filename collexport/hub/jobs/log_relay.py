@@ -77,9 +77,8 @@ class JobLog:
         return rank == self.logging_rank or (farewell is not None and farewell.outcome == "failed")
 
     def for_rank(self, rank: int, farewell: ExitInfo | None, now_ns: int) -> list[tuple[str, int, str]]:
-        messages = (
-            self.take(rank, now_ns) if self.may_log(rank, farewell) and not self._is_followed(now_ns) else []
-        )
+        is_writer = self.may_log(rank, farewell) and not self._is_followed(now_ns)
+        messages = self.take(rank, now_ns) if is_writer else []
         if farewell and messages:  # An exiting rank cannot confirm them.
             self.confirm(messages[-1][0])
         return messages
