@@ -28,7 +28,8 @@ STEPPING = ROOT / "tests" / "jobs" / "stepping.py"
 PATIENCE_SECONDS = 120
 RUN = (sys.executable, "-m", "collexport", "run", "--")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
-GREETINGS = ("the report is at ", "this run is recorded in ")
+CLOSING_SUMMARY = "this run has made "
+GREETINGS = ("the report is at ", "this run is recorded in ", CLOSING_SUMMARY)
 GLOO_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to .*\n")
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

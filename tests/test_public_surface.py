@@ -74,7 +74,8 @@ COMMANDS = {
     "doctor": "--json --export --backend --group --timeout --fail-on",
 }
 SCENARIOS = (
-    "gc rotating loader upload gil threads compile checkpoint compute uneven link hang mismatch healthy"
+    "gc rotating loader upload gil threads compile checkpoint compute uneven link bottleneck epochs slowdown "
+    "hang mismatch healthy"
 )
 ROUTES = {
     "/status": "job",
@@ -101,6 +102,10 @@ LABELS = {
     "gc_pause_seconds_total": "rank generation",
     "collective_duration_seconds": "operation group",
     "collective_bytes_total": "operation group",
+    "transfer_seconds_total": "operation group",
+    "steps_total": "",
+    "step_duration_seconds": "",
+    "time_seconds_total": "activity",
     "rank_info": "rank node capture",
     "probe_errors_total": "",
     "spans_sent_total": "",

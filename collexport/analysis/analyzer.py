@@ -63,6 +63,8 @@ class Analyzer:
         self._counters = Counters()
         self._stragglers = StragglerDetector(job, self._counters.label)
         self._steps = StepAnalysis(job, self._stragglers)
+        if lost_time is not None:
+            lost_time.steps = self._steps.history
         self._failures = FailureDetector(job)
         self._nodes = Nodes()
         self._probe_errors = ProbeErrors()

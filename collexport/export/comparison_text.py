@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from collexport.analysis.comparison import Difference, Value
-from collexport.export.text import aligned, printable
+from collexport.export.text import aligned, printable, size
 
 MAX_NAMES = 4
 _HEADINGS = {"changed": "Changed", "no_difference": "No difference", "unknown": "Not known"}
@@ -70,9 +70,9 @@ def _amount(each: Difference, value: float) -> str:
         case "step_time" | "share":
             return _time(value)
         case "bytes_per_step":
-            return _bytes(value)
+            return size(value)
         case "bus_bandwidth":
-            return f"{_bytes(value)}/s"
+            return f"{size(value)}/s"
         case "finding":
             return f"costs {value:.0%}" if value else "found"
     return f"{value:,}"
@@ -81,8 +81,3 @@ def _amount(each: Difference, value: float) -> str:
 def _time(seconds: float) -> str:
     """This has more digits than `text.duration`, so that a change of a few percent shows."""
     return f"{1000 * seconds:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
-
-
-def _bytes(count: float) -> str:
-    power = sum(count >= 999.5 * 1000**n for n in range(4))
-    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from collexport.analysis.rank_names import who
 from collexport.analysis.steps.analysis import StepAnalysis
+from collexport.analysis.steps.messages import step_time
 from collexport.analysis.steps.period import total
 from collexport.protocol.events import SECOND_NS
 from collexport.report import SLOW_KINDS, Finding, GroupTraffic, Report, Share, Steps
@@ -24,7 +25,11 @@ _WORDS = {
 
 
 def appeared(finding: Finding) -> str:
-    lines = [f"{finding.summary}.", *finding.evidence.get("details", ()), f"Fix: {finding.remedy}"]
+    lines = [
+        f"{finding.summary.removesuffix('.')}.",
+        *finding.evidence.get("details", ()),
+        f"Fix: {finding.remedy}",
+    ]
     return "\n  ".join(map(printable, lines))
 
 
@@ -120,12 +125,6 @@ def duration(seconds: float) -> str:
         if seconds < limit:
             return f"{round(seconds / unit_seconds, 1 if seconds < 10 * unit_seconds else 0):g} {unit}"
     return f"{seconds / 3600:.1f} h"
-
-
-def step_time(seconds: float) -> str:
-    """Give three digits, since a change of a few percent matters here."""
-    rounded = float(f"{seconds:.3g}")
-    return f"{rounded:g} s" if rounded >= 1 else f"{1000 * rounded:g} ms"
 
 
 def size(nbytes: float) -> str:

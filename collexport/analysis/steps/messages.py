@@ -173,9 +173,14 @@ def _change(slowdown: Slowdown, step: int, since: str = "") -> str:
     return f"{change}, from {_duration(before_ns)} to {_duration(now_ns)}"
 
 
+def step_time(seconds: float) -> str:
+    """Give three digits, since a change of a few percent matters here."""
+    rounded = float(f"{seconds:.3g}")
+    return f"{rounded:g} s" if rounded >= 1 else f"{1000 * rounded:g} ms"
+
+
 def _duration(nanoseconds: float) -> str:
-    seconds = nanoseconds / SECOND_NS
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
+    return step_time(nanoseconds / SECOND_NS)
 
 
 def _seconds(nanoseconds: float, digits: int = 3) -> float:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from collexport.analysis.finding_history import with_cleared
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.rank_names import rank_list
+from collexport.analysis.steps.messages import step_time
 from collexport.export import text
 from collexport.export.heat_map import LEVELS, heat_map
 from collexport.export.job_list import Entry, worst_first
@@ -106,7 +107,7 @@ def _environment() -> "jinja2.Environment":
     )
     environment.filters.update(
         duration=text.duration,
-        step_time=text.step_time,
+        step_time=step_time,
         in_words=text.in_words,
         rank_list=rank_list,
         split_code=_CODE.split,

@@ -7,10 +7,11 @@ from statistics import median_low
 from typing import NamedTuple
 
 from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.steps.messages import step_time
 from collexport.analysis.steps.period import Period, Split
 from collexport.export.heat_map import time_at
 from collexport.export.page.charts import Bar
-from collexport.export.text import MIN_SHOWN_SHARE, in_words, step_time
+from collexport.export.text import MIN_SHOWN_SHARE, in_words
 from collexport.protocol.events import SECOND_NS
 from collexport.report import Report, Share
 
