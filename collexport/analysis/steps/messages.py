@@ -140,7 +140,8 @@ def bottleneck_finding(found: Bottleneck, onset: Onset, slowdown: Slowdown | Non
 def slowdown_finding(found: Slowdown, onset: Onset) -> Finding:
     growth_ns, total_ns = found.growth_ns, found.now_ns - found.before_ns
     share = max(growth_ns, key=growth_ns.__getitem__)
-    name, cause, remedy = _GROWTHS[share if growth_ns[share] > MIN_CAUSE_SHARE * total_ns else "unknown"]
+    is_clear = growth_ns[share] - found.share_error * found.before_ns > MIN_CAUSE_SHARE * total_ns
+    name, cause, remedy = _GROWTHS[share if is_clear else "unknown"]
     grown = sorted(((ns, each) for each, ns in growth_ns.items() if 10 * ns > total_ns), reverse=True)
     parts = ", ".join(f"{_duration(ns)} in {_GROWTHS[each][0] or 'unknown work'}" for ns, each in grown)
     return Finding(
@@ -172,9 +173,14 @@ def _change(slowdown: Slowdown, step: int, since: str = "") -> str:
     return f"{change}, from {_duration(before_ns)} to {_duration(now_ns)}"
 
 
+def step_time(seconds: float) -> str:
+    """Give three digits, since a change of a few percent matters here."""
+    rounded = float(f"{seconds:.3g}")
+    return f"{rounded:g} s" if rounded >= 1 else f"{1000 * rounded:g} ms"
+
+
 def _duration(nanoseconds: float) -> str:
-    seconds = nanoseconds / SECOND_NS
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
+    return step_time(nanoseconds / SECOND_NS)
 
 
 def _seconds(nanoseconds: float, digits: int = 3) -> float:
