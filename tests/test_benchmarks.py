@@ -12,7 +12,7 @@ BRIEF_RUNS = {
     "accuracy simulated --faulty 1 --healthy 1": "\n| ",
     "accuracy recorded --faulty 1 --healthy 0": "\n| ",
     "accuracy shared --faulty 1": "Healthy: 0 of 1 ",
-    "analyze 3000": "peak memory",
+    "analyze table 3000": " s of CPU, ",
     "comparisons --runs 2 --seconds 6": "\n| ",
     "hub --ranks 8 --sound-seconds 4 --seconds 2": "ranks: 8",
     "overhead steps --rounds 1": "\n  python ",

@@ -100,7 +100,7 @@ def bottleneck_finding(found: Bottleneck, onset: Onset, slowdown: Slowdown | Non
         "share": round(share := sums.split.share(found.cause), 4),
         "step_seconds": _seconds(sums.step_ns, 6),
     }
-    notes = [f"That is over the last {sums.steps:,} steps ({sums.length_ns / SECOND_NS:.0f} s)."]
+    notes = [f"That is over the last {sums.steps:,} steps ({max(1, sums.length_ns / SECOND_NS):.0f} s)."]
 
     if found.cause == "data_loading":
         start_share = sums.worker_start_ns / sums.length_ns

@@ -146,11 +146,11 @@ class StragglerDetector:
         slice_ns = path.timeout_ns * (PIPELINE_SLICES if path.pipelines.stages else 1)
         return Focus(self._suspects, self.densely_sampled, path.finalized_ns or 0, path.timeout_ns, slice_ns)
 
-    def advance(self, until_ns: int) -> list[Collective]:
+    def advance(self, until_ns: int, is_last: bool = False) -> list[Collective]:
         """Analyses up to a time before which nothing more will come. Returns the collectives now done."""
         self.until_ns = max(self.until_ns, until_ns)
         since_ns = self._path.finalized_ns
-        for part in self._path.advance(self.until_ns):
+        for part in self._path.advance(self.until_ns, is_last):
             if part.path and self._is_resuming:  # its peers' segments may have ended before the slice
                 self._shift(part.path[0].end_ns - (since_ns or part.path[0].end_ns))
                 self._is_resuming = False
@@ -177,7 +177,7 @@ class StragglerDetector:
 
     def verdict(self, date_of: Callable[[int], str]) -> StragglerVerdict:
         """Returns the verdict as of the latest `advance`. `date_of` gives the timestamp of a time."""
-        stats, idle_ns = self._window_stats(), self.until_ns - (self._path.finalized_ns or self.until_ns)
+        stats, idle_ns = self.window_stats(), self.until_ns - (self._path.finalized_ns or self.until_ns)
         is_idle = idle_ns > (2 * self._path.timeout_ns if not self._too_early() else 2 * self.window_ns)
         remedy = "so a straggler could go unseen: raise COLLEXPORT_QUEUE_SIZE"
         doubts = StragglerVerdict(
@@ -204,7 +204,7 @@ class StragglerDetector:
 
     def update_suspects(self) -> bool:
         """Chooses the suspects, as each verdict does. Returns False if it is too early for that."""
-        if (stats := self._window_stats()) is not None:
+        if (stats := self.window_stats()) is not None:
             self._choose_suspects(stats)
         return stats is not None
 
@@ -223,7 +223,7 @@ class StragglerDetector:
         self._fast_loaders = self.ranks.keys() - slow if 2 * len(slow) > len(self.ranks) else set()
         self._what_ifs = {s: self._what_ifs.get(s) or WhatIf(s) for s in scenarios}
 
-    def _window_stats(self) -> WindowStats | None:
+    def window_stats(self) -> WindowStats | None:
         window, finalized_ns = self._window(), self._path.finalized_ns
         if window is None or finalized_ns is None:
             return None

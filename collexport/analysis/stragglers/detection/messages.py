@@ -152,7 +152,7 @@ def _transfer_text(candidate: Candidate, nodes: tuple[str, ...], evidence: dict[
 
 def _cause_text(candidate: Candidate, evidence: dict[str, Any], context: MessageContext) -> _Text:
     """Describes why ranks are late. So far, the summary names only the cause."""
-    cause, period = candidate.diagnosis.cause, f"in the last {candidate.window.observed_ns / SECOND_NS:.0f} s"
+    cause, period = candidate.diagnosis.cause, f"in the last {_rounded(candidate.window.observed_ns, 0)}"
     evidence.update(gc_share=round(candidate.gc_share, 3), ranks_involved=len(candidate.involved))
     if cause == "gc":
         where = _add_gc_evidence(candidate, evidence)
@@ -212,7 +212,7 @@ def _runner_up(candidate: Candidate) -> str:
 def _cause_detail(candidate: Candidate, evidence: dict[str, Any], period: str, doing: str) -> str:
     cause, where = candidate.diagnosis.cause, candidate.diagnosis.where
     others = "the other pipeline stages" if candidate.is_stage else "the other ranks"
-    excess = f"{evidence['excess_seconds']:.1f} s longer than {others} {period}"
+    excess = f"{_rounded(candidate.excess_ns, 1)} longer than {others} {period}"
     if cause == "unknown":
         if candidate.window.is_whole_job:
             return f"{excess}. A trace of collectives does not show why."
@@ -281,6 +281,12 @@ def _gc_interval(pause_seconds: float, rate: GcRate, latest: Batch) -> int:
     objects_per_step = rate.young_collections_per_second * (latest.gc_threshold or 0) * step_seconds
     possible = [n for n in INTERVALS if 1.5 * n * objects_per_step < PLANNED_GC_MAX_OBJECTS] or [INTERVALS[0]]
     return next((n for n in possible if pause_seconds < AFFORDABLE_SHARE * n * step_seconds), possible[-1])
+
+
+def _rounded(nanoseconds: float, digits: int) -> str:
+    """A profiler's trace may cover less than a second."""
+    seconds = nanoseconds / SECOND_NS
+    return f"{seconds:.{digits}f} s" if seconds >= 1 else f"{1000 * seconds:.0f} ms"
 
 
 def _seconds(nanoseconds: float, digits: int = 3) -> float:

@@ -81,8 +81,11 @@ class CriticalPath:
         self.finalized_ns = self.finalized_ns and max(self.finalized_ns, until_ns)
         self.followed = ()
 
-    def advance(self, until_ns: int) -> Iterator[FinalizedPath]:
-        """Links the segments that end by `until_ns`, and yields the parts of the path that become final."""
+    def advance(self, until_ns: int, is_last: bool = False) -> Iterator[FinalizedPath]:
+        """Links the segments that end by `until_ns`, and yields the parts of the path that become final.
+
+        With `is_last` no event will follow, so all that remains is final.
+        """
         grown: dict[int, list[Segment]] = {}
         stages = self.pipelines.stages
         for timeline in self.timelines.values():
@@ -100,6 +103,8 @@ class CriticalPath:
             self.finalized_ns = self._began_ns = min(q[0].end_ns for q in self._pending.values() if q)
 
         meeting = self._meeting_point(heads.values())
+        if is_last and self._is_pending(latest := max(heads.values(), key=attrgetter("end_ns"))):
+            meeting = latest
         present = {*heads, *self.followed, *(rank for rank, queue in self._pending.items() if queue)}
         parts = [] if meeting is None else [(present, meeting)]
         if not parts and self._is_overdue(max(head.end_ns for head in heads.values()) - self.finalized_ns):

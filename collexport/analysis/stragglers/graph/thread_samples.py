@@ -130,7 +130,8 @@ class ThreadSamples:
             profile.states["device"] += int(sample.device_share * own_ns)
         share = (1 - sample.device_share) * own_ns / max(1, sum(states.values()))
         _add(profile.states, states, share)
-        if self._helpers_starve:
+        # A profiler's trace shows nothing of the time between its events.
+        if self._helpers_starve or (sample.state is None and sample.weight_ns):
             profile.ambiguous_sleep_ns += int(share * states["asleep"])
         if sample.holder is not None:
             profile.gil_holders[sample.holder, sample.holder_where] += int(share * states["gil"])
