@@ -53,10 +53,12 @@ def wait_for_finding(job, kind):
 
 
 def measure(job):
-    job.wait_for_status(lambda report: report["steps"], START_SECONDS)
+    job.wait_for_status(lambda report: report["steps"] or report["state"] == "failed", START_SECONDS)
+    assert job.status()["state"] != "failed", job.log
     began = json.loads((job.folder / "times-0").read_text().partition("\n")[0])["time"]
     report, bottleneck, found_at = wait_for_finding(job, "bottleneck")
     seconds, shares = own_times(job, began, found_at)
+    del shares["compute"]  # the framework's own work adds to what is planted
     errors = {name: report["steps"]["shares"][name] - share for name, share in shares.items() if share > 0.01}
     worst = max(errors, key=lambda name: abs(errors[name]))
 

@@ -12,11 +12,13 @@ BRIEF_RUNS = {
     "accuracy simulated --faulty 1 --healthy 1": "\n| ",
     "accuracy recorded --faulty 1 --healthy 0": "\n| ",
     "accuracy shared --faulty 1": "Healthy: 0 of 1 ",
+    "accuracy steps --faulty 1 --healthy 1": "Healthy: 0 of 1 ",
     "analyze table 3000": " s of CPU, ",
     "comparisons --runs 2 --seconds 6": "\n| ",
     "hub --ranks 8 --sound-seconds 4 --seconds 2": "ranks: 8",
     "overhead steps --rounds 1": "\n  python ",
     "soak long --minutes 0.05": "dropped [0, 0, 0, 0]",
+    "steps plain": "| plain | ",
     "timings enable --runs 1": "enable() after init_process_group",
 }
 IN_TESTS_DEVICE = {"device", "device_verdicts"}

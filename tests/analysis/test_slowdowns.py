@@ -3,8 +3,10 @@
 import pytest
 
 from benchmarks import step_runs
+from collexport.protocol.events import Operation
 from tests.simulation import faults
 from tests.simulation.loops import all_spend, evaluates, training
+from tests.simulation.ranks import steps
 from tests.simulation.watching import Watched
 
 
@@ -36,9 +38,20 @@ def test_a_slowdown_clears_when_the_steps_are_fast_again():
     assert job.last.state == "healthy"
 
 
-@pytest.mark.parametrize("every", [3, 7, 10, 12])
+@pytest.mark.parametrize("every", [2, 3, 7, 10, 12])
 def test_long_steps_that_have_always_come_are_none(every):
     program = training(all_spend("blocked", 1, every), step_seconds=0.3, seconds=70)
+    assert not Watched(program, size=2).ever_found()
+
+
+def test_calls_that_divide_each_step_unevenly_are_none():
+    @steps(70)
+    def program(rank, step):
+        for operation in [Operation.ALLGATHER] * 2 + [Operation.REDUCE_SCATTER] * 2:
+            rank.work(0.45)
+            yield from rank.collective(operation, nbytes=0)
+        rank.work(0.3)
+
     assert not Watched(program, size=2).ever_found()
 
 

@@ -188,6 +188,8 @@ def lightning():
             if index % ACCUMULATED == ACCUMULATED - 1:
                 end_step(self.global_step)
 
+    if ON_DEVICE:  # the stand-in moves no data
+        lightning.pytorch.strategies.DDPStrategy.broadcast = lambda self, value, src=0: value
     size, os.environ["LOCAL_RANK"] = dist.get_world_size(), str(RANK)
     lightning.Trainer(
         accelerator=DEVICE.type,

@@ -21,6 +21,7 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+from collexport.analysis.steps.messages import step_time
 from collexport.cli import hub_client, watch
 from collexport.cli.hub_client import HubClient, HubUnreachable, Unauthorized
 from collexport.export import text
@@ -229,7 +230,7 @@ def test_status_and_its_watch_show_the_steps_their_split_and_the_traffic(hub):
     ],
 )
 def test_figures_have_three_digits_and_take_the_next_unit_when_they_round_up(number, as_time, as_size):
-    assert (text.step_time(number), text.size(number)) == (as_time, as_size)
+    assert (step_time(number), text.size(number)) == (as_time, as_size)
 
 
 def test_long_traffic_is_cut_and_an_unknown_bandwidth_is_no_number():

@@ -90,14 +90,20 @@ class StepTimes:
         while size <= recent.start:
             ranges += [range(end - size, end) for end in range(recent.start, size - 1, -(size // 2))]
             size *= 2
-        ranges.sort(
-            key=lambda each: (
-                math.log(self._sustained_ns(each)) + thresholds.SLOWDOWN_ERRORS * self._error(each)
-            )
-        )
+        ranges = sorted(filter(self._is_steady, ranges), key=self._log_upper_bound)
         work, now_ns = self._work(recent), self._step_ns(recent)
         alike = (r for r in ranges if _is_alike(self._work(r), work, now_ns / self._sustained_ns(r)))
         return self._baselines.setdefault(recent, next(alike, None))
+
+    def _is_steady(self, periods: range) -> bool:
+        """Where breaks were frequent, the steps without them would show a pace that the job never had."""
+        first, last = self._periods[periods.start], self._periods[periods.stop - 1]
+        steps = last.first_step + last.sums.steps - first.first_step
+        left_out = steps - (self._steps[periods.stop] - self._steps[periods.start])
+        return left_out <= max(1, thresholds.BREAK_SHARE * steps)
+
+    def _log_upper_bound(self, periods: range) -> float:
+        return math.log(self._sustained_ns(periods)) + thresholds.SLOWDOWN_ERRORS * self._error(periods)
 
     def _change_point(self, before: range, before_ns: float, now_ns: float) -> int:
         """Returns the period from which on the steps are mostly above the first quarter of their growth."""
