@@ -48,29 +48,30 @@ def wait_for_finding(job, kind):
     def found(report):
         return next((finding for finding in report["findings"] if finding["kind"] == kind), None)
 
-    report = job.wait_for_status(found)
-    return report, found(report), time.monotonic()
+    return found(job.wait_for_status(found)), time.monotonic()
 
 
-def measure(job):
+def measure(job, is_brief):
     job.wait_for_status(lambda report: report["steps"] or report["state"] == "failed", START_SECONDS)
     assert job.status()["state"] != "failed", job.log
     began = json.loads((job.folder / "times-0").read_text().partition("\n")[0])["time"]
-    report, bottleneck, found_at = wait_for_finding(job, "bottleneck")
-    seconds, shares = own_times(job, began, found_at)
+    bottleneck, found_at = (None, time.monotonic()) if is_brief else wait_for_finding(job, "bottleneck")
+    steps, (seconds, shares) = job.status()["steps"], own_times(job, began, found_at)
     del shares["compute"]  # the framework's own work adds to what is planted
-    errors = {name: report["steps"]["shares"][name] - share for name, share in shares.items() if share > 0.01}
+    errors = {name: steps["shares"][name] - share for name, share in shares.items()}
     worst = max(errors, key=lambda name: abs(errors[name]))
+    cells = [f"{steps['seconds'] / seconds - 1:+.1%}", f"{errors[worst]:+.3f} ({worst})"]
+    if is_brief:
+        return cells
 
     cured_at = plant(job, OTHER_PARTS)
     time.sleep(CURED_SECONDS)
     slowed_at = plant(job, f"{OTHER_PARTS} {SLOWDOWN}")
     cured_seconds = own_times(job, cured_at + 1, slowed_at)[0]
-    _, slowdown, slow_at = wait_for_finding(job, "slowdown")
+    slowdown, slow_at = wait_for_finding(job, "slowdown")
     slow_seconds = own_times(job, slowed_at + 1, slow_at)[0]
     return [
-        f"{report['steps']['seconds'] / seconds - 1:+.1%}",
-        f"{errors[worst]:+.3f} ({worst})",
+        *cells,
         f"{bottleneck['cause']} after {found_at - began:.0f} s",
         f"{bottleneck['lost_fraction']:.2f}, {1 - cured_seconds / seconds:.2f}",
         f"{slowdown['cause']} after {slow_at - slowed_at:.0f} s",
@@ -82,6 +83,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loops", nargs="*", default=LOOPS)
     parser.add_argument("--device", action="store_true", help="use a GPU, or else the stand-in")
+    parser.add_argument("--brief", action="store_true", help="stop at the first report that has steps")
     options = parser.parse_args()
     os.environ.update(machine.variables() if options.device else {})
     print("| loop | step time | worst share | bottleneck | said, gained | slowdown | said, lost |")
@@ -99,7 +101,7 @@ def main():
                 **how,
             )
             try:
-                print(f"| {' | '.join([loop, *measure(job)])} |", flush=True)
+                print(f"| {' | '.join([loop, *measure(job, options.brief)])} |", flush=True)
             finally:
                 job.kill()
 

@@ -18,7 +18,7 @@ BRIEF_RUNS = {
     "hub --ranks 8 --sound-seconds 4 --seconds 2": "ranks: 8",
     "overhead steps --rounds 1": "\n  python ",
     "soak long --minutes 0.05": "dropped [0, 0, 0, 0]",
-    "steps plain": "| plain | ",
+    "steps plain --brief": "| plain | ",
     "timings enable --runs 1": "enable() after init_process_group",
 }
 IN_TESTS_DEVICE = {"device", "device_verdicts"}

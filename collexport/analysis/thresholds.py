@@ -92,12 +92,14 @@ MIN_SEEN_SHARE = 0.5
 # Sampling and what-ifs begin at this share of a loss that would be reported, so that they are ready in time.
 SUSPICIOUS_SHARE = 0.5
 
-# Loaders, cores and links.
+# Loaders, hosts, cores and links.
 
 # A loader is at its limit if its workers are busy for this share of the time, or if its rank finds the queue
 # empty with this share of the frequency of the rank that does so most.
 MAX_BUSY_SHARE = 0.9
 MIN_QUEUE_SHARE = 0.25
+# A host holds its GPU up at a place in the program if the GPU is idle for this share of the time there.
+MIN_EXPOSED_SHARE = 0.25
 # A rank that waits for a core this many times as much as the typical rank lacks cores by more than chance.
 STARVED_RATIO = 1.4
 # A node's load is taken over this long, and is the same if it has grown by less than this factor.

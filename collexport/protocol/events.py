@@ -208,6 +208,7 @@ class Sample(NamedTuple):
     state: ThreadMoment | None = None
     model_input: ModelInput | None = None  # if the thread is in a forward pass
     busy_workers: float | None = None  # the share of a DataLoader's workers that have a batch to make
+    file: str | None = None  # the name of the innermost frame's, which may be a library's
 
 
 # `spare` is one of the others on an interface that NCCL uses beside its main one.

@@ -78,7 +78,9 @@ class DeviceRank(Rank):
         start = handle.start and handle.start._replace(
             flags=handle.start.flags % (1 << LEAD_SHIFT) | self._lead()
         )
+        began_ns = self.now_ns
         yield from super().wait(Handle(handle.meeting, start), in_sight)
+        self.kernels.append((self.now_ns, began_ns))  # a stream that waits is busy too
 
     def aside(self, operation):
         """The call runs on a side stream, which waits for the main one first."""

@@ -50,12 +50,23 @@ class RankAccounting:
 
         if segment.begin_ns > before.end_ns:
             _add_wait(sums.split, before, segment)
+            if segment.lead_ns is not None:
+                self._add_hidden(before, segment, samples, timeline, sums)
         splits = (sums.split, sums.on_path) if is_on_path else (sums.split,)
         self._add_work(segment, timeline, splits, sums)
         for sample in samples:
             if sample.end_ns > before.end_ns:
                 self._add_contention(sample, sums)
                 self._add_sample(sample, segment, timeline, splits, sums)
+
+    def _add_hidden(
+        self, before: Segment, segment: Segment, samples: Iterable[Sample], timeline: Timeline, sums: Sums
+    ) -> None:
+        """What a host does while its GPU waits for a later rank has no share, but would hold it up too."""
+        sums.lost_ns["gc", self._rank] += timeline.pauses.total_ns(before.end_ns, segment.begin_ns)
+        for sample in samples:
+            if sample.activity and before.end_ns <= sample.end_ns < segment.begin_ns:
+                sums.lost_ns[sample.activity, self._rank] += sample.weight_ns or 0
 
     def _add_work(self, segment: Segment, timeline: Timeline, splits: Iterable[Split], sums: Sums) -> None:
         paused_ns = gc_ns = timeline.pauses.total_ns(segment.begin_ns, segment.end_ns)

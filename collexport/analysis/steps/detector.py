@@ -55,7 +55,7 @@ class PaceDetector:
             explains = slowdown and 2 * _growth(slowdown, _shares_of(found.cause)) > slowdown.lost_fraction
             began = onset("bottleneck", found.cause, found.first)
             findings.append(bottleneck_finding(found, began, slowdown if explains else None))
-        if slowdown and self._is_unexplained(slowdown, [*late.findings, *findings], late.lost_fraction):
+        if slowdown and self._is_unexplained(slowdown, [*late.findings, *findings], late):
             findings.append(slowdown_finding(slowdown, onset("slowdown", None, slowdown.first)))
         is_open = any(found.cause not in (*CONTENTION, *self._accepted) for found in candidates)
         doubt = "all ranks have just begun to lose time, and it is not yet known whether that lasts" * is_open
@@ -67,12 +67,17 @@ class PaceDetector:
         steps = period.first_step - first.first_step + 1
         return period.begin_ns - first.begin_ns < self._warm_up_ns or steps < thresholds.MIN_REPEATS
 
-    def _is_unexplained(self, slowdown: Slowdown, findings: Sequence[Finding], late_fraction: float) -> bool:
+    def _is_unexplained(
+        self, slowdown: Slowdown, findings: Sequence[Finding], late: StragglerVerdict
+    ) -> bool:
         """A finding explains the growth of the shares that it is about, up to its cost."""
         shares: set[Share] = {"waiting", *(share for f in findings for share in _shares_of(f.cause))}
         if any(finding.kind == "slow_transfer" for finding in findings):
             shares.add("communication")
-        cost = max(late_fraction, sum(finding.lost_fraction for finding in findings))
+        # Stragglers that hide each other cost more together than their findings say.
+        cost = max(
+            late.lost_fraction * bool(late.findings), sum(finding.lost_fraction for finding in findings)
+        )
         # Waits for cores come and go with other load, and are a bottleneck of their own if they last.
         explained = max(
             min(cost, _growth(slowdown, shares) + thresholds.STANDARD_ERRORS * slowdown.share_error),

@@ -10,6 +10,7 @@ from collexport.analysis.inputs import SampledEvents
 from collexport.analysis.rank_names import agree, rank_list
 from collexport.analysis.stragglers.attribution.baseline import PeerComparison
 from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayAttribution
+from collexport.analysis.stragglers.attribution.hidden_work import HiddenWork
 from collexport.analysis.stragglers.attribution.pipeline_stages import MIN_PERIOD_NS, StageComparison
 from collexport.analysis.stragglers.attribution.prefetching import LoaderLoad
 from collexport.analysis.stragglers.attribution.slow_majority import SlowMajority
@@ -84,6 +85,7 @@ class StragglerDetector:
         self._wait_shares = WaitShares(self.expected_waits)
         self._majority = SlowMajority()
         self._loader_load = LoaderLoad()
+        self._hidden_work = HiddenWork()
         self._fast_loaders: set[int] = set()  # these ranks, if they are a minority
         self._stages = StageComparison()
         self._masked_work = MaskedWork()
@@ -124,6 +126,7 @@ class StragglerDetector:
             self._drops_ns[rank] = dropped_at_ns
         self._history.note_scheduling(batch, batch.until_ns + offset_ns)
         self._loader_load.add(batch, batch.until_ns + offset_ns)
+        self._hidden_work.add(batch, batch.until_ns + offset_ns)
 
     def add_sampled(self, sampled: SampledEvents) -> None:
         """Takes the events that downsampling has chosen. Meanwhile, `add` gets only summaries."""
@@ -162,6 +165,7 @@ class StragglerDetector:
         remembered_ns = self.until_ns - thresholds.REMEMBERED_WINDOWS * window_ns
         self._history.forget(self.until_ns - window_ns, remembered_ns)
         self._loader_load.forget(remembered_ns)
+        self._hidden_work.forget(self.until_ns - window_ns)
         self._matcher.forget((self._path.finalized_ns or 0) - UNMATCHED_NS - self._path.timeout_ns)
 
         analysed = []
@@ -236,6 +240,7 @@ class StragglerDetector:
             finalized_ns,
             self._loader_load,
             self._majority,
+            self._hidden_work,
         )
 
     def _analyse(self, part: FinalizedPath, since_ns: int | None) -> None:

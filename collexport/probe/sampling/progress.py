@@ -45,9 +45,10 @@ class ProgressMeter:
         waits_for_device: bool,
     ) -> bool:
         """All arguments but `idle_threads`, which has native ids, describe the training thread."""
-        idle_ns = {id: thread_stats.thread_cpu_ns(id) for id in (*idle_threads, threading.get_native_id())}
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
         processes = thread_stats.process_tree(os.getpid())
+        # Nothing between these two gives up the GIL, or a polling thread's turn would pass for work.
+        idle_ns = {id: thread_stats.thread_cpu_ns(id) for id in (*idle_threads, threading.get_native_id())}
         cpu_ns = sum(map(thread_stats.process_cpu_ns, processes))
         cpu_ns += int((ended.ru_utime + ended.ru_stime) * SECOND_NS)
         io_bytes = sum(map(thread_stats.process_io_bytes, processes))

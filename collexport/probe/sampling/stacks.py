@@ -52,15 +52,21 @@ class CurrentActivity(NamedTuple):
     waits_for_queue: bool
     is_in_backward: bool  # autograd's own threads may be doing its work
     model_input: ModelInput | None
+    file: str  # the name of the innermost frame's
 
 
 def current_activity(ident: int) -> CurrentActivity:
     frame = _of_other_threads(sys._current_frames).get(ident)
     stack = list(walk_stack(frame))
     innermost = [code for code, _ in stack[:_QUEUE_FRAMES]]
-    is_in_backward = bool(stack) and "/torch/autograd/" in innermost[0].co_filename
+    path = innermost[0].co_filename if innermost else ""
     return CurrentActivity(
-        user_line(stack), _activity(stack), _waits_for_queue(innermost), is_in_backward, model_input(frame)
+        where=user_line(stack),
+        activity=_activity(stack),
+        waits_for_queue=_waits_for_queue(innermost),
+        is_in_backward="/torch/autograd/" in path,
+        model_input=model_input(frame),
+        file=os.path.basename(path),
     )
 
 

@@ -107,7 +107,7 @@ class ThreadSampler:
         places = (seen.activity, seen.where, holder, holder_where, self._device_share(), seen.waits_for_queue)
         # No other sample could be taken while this one waited for the GIL, so it stands for that time too.
         weight_ns = (self._mean_ns + late_ns + time.monotonic_ns() - now_ns) * is_random
-        moment = (weight_ns, late_ns, state, seen.model_input, loaders.busy_share())
+        moment = (weight_ns, late_ns, state, seen.model_input, loaders.busy_share(), seen.file)
         self._samples.append(Sample(*timing, *places, *moment))
 
     def take(self) -> tuple[list[Sample], int | None]:

@@ -182,8 +182,8 @@ class StragglerRules:
         lost_ns = next(ns for ns in (fixed_ns, equal_ns, excess_ns) if ns is not None)
         # Where a second rank is nearly as slow, fixing one gains little, yet the job does lose the time.
         at_stake_ns = lost_ns if is_stage else min(excess_ns, max(lost_ns, equal_ns or 0))
-        if ranks and diagnosis.cause == "data_loading":
-            most_ns = job.loaders.most_gain(ranks) * window.observed_ns
+        if ranks and not is_stage:
+            most_ns = job.most_gain_ns(group, diagnosis.cause, excess_ns, window)
             lost_ns, at_stake_ns = min(lost_ns, most_ns), min(at_stake_ns, most_ns)
         balanced_ns = job.gain_ns(Scenario.BALANCED_STAGES, own_ns, window) if is_stage else None
         if balanced_ns is not None and diagnosis.cause in ("compute", "unknown"):

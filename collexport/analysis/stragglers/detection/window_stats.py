@@ -9,6 +9,7 @@ from statistics import median
 
 from collexport.analysis import thresholds
 from collexport.analysis.stragglers.attribution.delays import DelayOrigin
+from collexport.analysis.stragglers.attribution.hidden_work import HiddenWork
 from collexport.analysis.stragglers.attribution.prefetching import LoaderLoad
 from collexport.analysis.stragglers.attribution.root_cause import Diagnosis, diagnose
 from collexport.analysis.stragglers.attribution.slow_majority import SlowMajority
@@ -30,11 +31,13 @@ class WindowStats:
         finalized_ns: int,
         loader_load: LoaderLoad,
         majority: SlowMajority,
+        hidden_work: HiddenWork,
     ) -> None:
         self.history = history
         self.histories = {origin: list(history.buckets.get(origin, ())) for origin in origins}
         self._stages = [origin for origin in origins if len(origin) > 1]
         self._what_ifs = what_ifs
+        self._hidden_work = hidden_work
         self.window = window
         self.finalized_ns = finalized_ns
         self._starved_shares = functools.cache(history.starved_shares)
@@ -79,6 +82,18 @@ class WindowStats:
         slow, has_fast_peer = self.loaders.ranks, len(named) < len(self.histories) - len(self._stages)
         is_whole = self.loaders.are_all_known and slow.issubset(named) and has_fast_peer
         return not slow.isdisjoint(involved) and not is_whole
+
+    def most_gain_ns(self, group: list[DelayOrigin], cause: Cause, excess_ns: float, window: Window) -> float:
+        """Bounds what curing the ranks would gain, by the work that their peers do while they wait."""
+        ranks, buckets = ranks_of(group), self.buckets(group, window)
+        peers = {bucket.baseline_rank for bucket in buckets if bucket.baseline_rank is not None}
+        idle, work = self._hidden_work.shares(ranks, peers.difference(ranks), window.since_ns)
+        excess = excess_ns / window.observed_ns
+        most = excess - min(idle, excess) + max(0.0, work)
+        most = (
+            most if most < thresholds.HYSTERESIS * excess else math.inf
+        )  # anything nearer is sampling error
+        return min(most, self.loaders.most_gain(ranks) if cause == "data_loading" else 1) * window.observed_ns
 
     def gain_ns(self, scenario: ScenarioOrRanks, excess_ns: float, window: Window) -> float | None:
         what_if = self._what_ifs.get(scenario)
