@@ -40,14 +40,15 @@ class HiddenWork:
         own, others = self._shares(ranks, since_ns), self._shares(peers, since_ns)
         if not (own and others):
             return 0.0, 0.0
-        places = {
-            place
-            for (place, is_idle), share in own.items()
-            if is_idle and share >= MIN_EXPOSED_SHARE * (share + own.get((place, False), 0))
-        }
-        more = {key: own.get(key, 0) - others.get(key, 0) for key in own | others}
-        idle = sum(share for (_, is_idle), share in more.items() if is_idle)
-        return idle, sum(share for (place, _), share in more.items() if place in places)
+        work = 0.0
+        for place in (place for place, is_idle in own if is_idle):
+            share, usual = (
+                each.get((place, True), 0) + each.get((place, False), 0) for each in (own, others)
+            )
+            if own[place, True] >= MIN_EXPOSED_SHARE * share:
+                work += max(share - usual, -share)  # peers that spend far longer there are waiting there
+        own_idle, usual_idle = (sum(each[key] for key in each if key[1]) for each in (own, others))
+        return own_idle - usual_idle, work
 
     def _shares(self, ranks: Collection[int], since_ns: int) -> dict[tuple[Hashable, bool], float]:
         total = _Weights()
