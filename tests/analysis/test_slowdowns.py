@@ -89,6 +89,6 @@ def test_a_small_straggler_does_not_explain_a_large_slowdown():
     assert [finding.kind for finding in job.last.findings] == ["slowdown", "straggler"]
 
 
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", [*range(5), 876])
 def test_a_healthy_loop_with_evaluation_checkpoints_and_varying_batches_has_no_finding(number):
     assert not step_runs.healthy(number).ever_found

@@ -143,7 +143,7 @@ class StepAnalysis:
                 continue
             sums, ranks = period.sums, len(period.sums.rank_ns)
             sums.expected_ns = self._stragglers.expected_waits.total_ns(period.begin_ns, period.end_ns)
-            if sums.steady_steps == sums.steps and self._stragglers.skipped_ns <= period.begin_ns:
+            if self._stragglers.skipped_ns <= period.begin_ns:
                 sums.work.rank_steps = sums.steps * ranks
             else:
                 sums.work = Work()

@@ -94,7 +94,7 @@ class Sums(_Sums):
     expected_ns: int = 0  # inside `expect_wait`
     split: Split = field(default_factory=Split)
     on_path: Split = field(default_factory=Split)  # the work on the critical path
-    work: Work = field(default_factory=Work)  # only of periods with no break
+    work: Work = field(default_factory=Work)  # only of periods of which nothing was skipped
     traffic: Traffic = field(default_factory=Traffic)
     rank_ns: Counter[int] = field(default_factory=Counter)  # how much of each rank's time is in `split`
     lost_ns: Counter[tuple[Cause, int]] = field(default_factory=Counter)  # by avoidable cause and rank

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from collexport.analysis import thresholds
 from collexport.analysis.steps.history import UNMERGED_PERIODS
-from collexport.analysis.steps.period import Period, Split, Work
+from collexport.analysis.steps.period import Period, Split, Sums, Work
 from collexport.analysis.thresholds import MIN_REPEATS, STANDARD_ERRORS
 from collexport.report import SHARES, Share
 
@@ -135,12 +135,15 @@ class StepTimes:
         return self._noise / math.sqrt(self._counts[periods.stop] - self._counts[periods.start])
 
     def _split(self, periods: range) -> Split:
-        sums = [self._periods[index].sums for index in periods]
-        counted = [each for each in sums if self._with_breaks or each.steady_steps == each.steps]
-        return Split.of(each.split for each in counted or sums)
+        return Split.of(each.split for each in self._counted(periods))
 
     def _work(self, periods: range) -> Work:
-        return Work.of(self._periods[index].sums.work for index in periods)
+        return Work.of(each.work for each in self._counted(periods))
+
+    def _counted(self, periods: range) -> list[Sums]:
+        """If breaks are left out of the step time, so are the periods with one here, unless all have."""
+        sums = [self._periods[index].sums for index in periods]
+        return [each for each in sums if self._with_breaks or each.steady_steps == each.steps] or sums
 
 
 def _noise(step_times: Sequence[float]) -> float:
