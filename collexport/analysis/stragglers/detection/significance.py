@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from collexport.analysis import thresholds
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket
 from collexport.analysis.stragglers.detection.delay_stats import DelayComponent
-from collexport.analysis.thresholds import MIN_REPEATS
+from collexport.analysis.thresholds import MIN_REPEATS, REGULAR_RATIO
 from collexport.report import Cause
 
 
@@ -31,9 +31,9 @@ def is_significant(
     is_sole = round(sum(count_of(peer.remembered) for peer in peers)) == 0
     # Among few ranks, chance often gives a few regular delays to one, but seldom many or in successive steps.
     enough = max(MIN_REPEATS, 2 * MIN_REPEATS - len(peers))
-    is_unlikely = own.is_steady or (
-        own.is_regular and own.are_evenly_spaced(enough, thresholds.REGULAR_RATIO)
-    )
+    # The collector runs by a count and not by chance, so its pauses need not all be evenly spaced.
+    are_enough = len(own.notable) >= enough if own.is_gc else own.are_evenly_spaced(enough, REGULAR_RATIO)
+    is_unlikely = own.is_steady or (own.is_regular and are_enough)
     if is_sole and (is_active or not peers or is_unlikely):
         return True
     counts = [count] if is_sole else [count / members] * members  # chance can also make up a group
