@@ -168,7 +168,10 @@ class CriticalPath:
     def _walk(self, segment: Segment | None, ranks: set[int]) -> Iterator[Segment]:
         while segment is not None and segment.rank in ranks and self._is_pending(segment):
             yield segment
-            segment = segment.wait.previous
+            later, segment = segment, segment.wait.previous
+            # Where a rank's times are out of order, an end may have moved since it was linked to.
+            if segment is not None and segment.rank != later.rank and segment.end_ns >= later.end_ns:
+                return
 
     def _meeting_point(self, heads: Iterable[Segment]) -> Segment | None:
         """Returns the latest pending segment that lies on the paths back from all of these heads."""
