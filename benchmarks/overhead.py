@@ -1,4 +1,4 @@
-"""What monitoring costs a rank: `python -m benchmarks.overhead [calls|steps|paced|gil|memory ...]`.
+"""What monitoring costs a rank: `python -m benchmarks.overhead [PART ...]`.
 
 Each case is a process of its own, since a kernel cannot be removed. They take turns on one core.
 """
@@ -11,6 +11,7 @@ import sys
 from contextlib import contextmanager
 from statistics import median, quantiles
 
+from benchmarks.busy_job import build, pace, verdict
 from collexport.native import builds
 from tests.harness import ROOT, clean_environment
 
@@ -23,8 +24,10 @@ CASES = {
     "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
 }
 OURS = ["bare", "native", "python"]
+KINDS = {"synchronous": (False, False), "asynchronous": (True, False), "each with a new shape": (False, True)}
 BASE = {
     "COLLEXPORT_DISABLED": "1",
+    "COLLEXPORT_CPU_BUDGET": "0.1",
     "COLLEXPORT_LISTEN": "127.0.0.1:0",
     "COLLEXPORT_RECORDING_DIR": "",
     "TORCH_FR_BUFFER_SIZE": "0",
@@ -74,9 +77,9 @@ def show(title, results, unit, form=lambda own, bare: own - bare):
 def calls(options):
     for backend, cases in (("fake", [*OURS, "torch.profiler"]), ("gloo", list(CASES))):
         with ranks(backend, cases) as ask:
-            for is_async in (False, True):
-                results = in_turns(ask, cases, options.rounds, "calls", is_async)
-                show(f"µs for an all_reduce on {backend}" + ", asynchronous" * is_async, results, "µs")
+            for kind, order in KINDS.items():
+                results = in_turns(ask, cases, options.rounds, "calls", *order)
+                show(f"µs for an all_reduce on {backend}, {kind}", results, "µs")
 
 
 def steps(options):
@@ -108,11 +111,12 @@ def memory(options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calls, steps, paced, gil, memory)}
+    parts = {part.__name__: part for part in (calls, steps, paced, gil, memory, pace, verdict, build)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--calls", type=int, default=10**7, help="over which the memory is watched")
+    parser.add_argument("--seconds", type=float, default=60, help="for which a busy job is measured")
     options = parser.parse_args()
     builds.find() or builds.build(builds.cache_folder())
     print(f"{len(os.sched_getaffinity(0))} cores")

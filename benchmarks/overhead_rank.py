@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import itertools
 import json
 import os
 import sys
@@ -21,6 +22,7 @@ from collexport.probe.sampling.thread_stats import thread_cpu_ns
 CALLS = 300
 RATE = 1000
 tensor = torch.ones(4)
+shape_numbers = itertools.count()
 
 
 def capture():
@@ -31,13 +33,14 @@ def capture():
     return ranks[0].capture
 
 
-def calls(is_async):
+def calls(is_async, is_varying):
     """Microseconds of this process's CPU time but for our background thread's, so gloo's counts too."""
     with torch.profiler.profile() if os.environ.get("WITH_PROFILER") else nullcontext():
         for count in (CALLS // 10, CALLS):
+            tensors = [_with_new_shape() if is_varying else tensor for _ in range(count)]
             began_ns = time.process_time_ns() - _background_ns()
-            for _ in range(count):
-                if work := dist.all_reduce(tensor, async_op=is_async):
+            for each in tensors:
+                if work := dist.all_reduce(each, async_op=is_async):
                     work.wait()
         return (time.process_time_ns() - _background_ns() - began_ns) / CALLS / 1000
 
@@ -85,6 +88,11 @@ def memory(count):
     for _ in range(count):
         dist.all_reduce(tensor)
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def _with_new_shape():
+    """No shape comes again within 10,000 calls. The tensors are empty, so that their size costs nothing."""
+    return torch.ones(0, 1 + next(shape_numbers) % 10_000)
 
 
 def _background():

@@ -164,6 +164,7 @@ class Settings:
     linger_seconds: float = _setting(120.0, _number(float, 0, 86400), "a number from 0 to 86400")
     queue_size: int = _setting(32768, _number(int, 1, 2**20), f"a whole number from 1 to {2**20}")
     capture: str = _setting("auto", _choice({kind: kind for kind in _CAPTURES}), "auto, python or native")
+    cpu_budget: float = _setting(0.1, _number(float, 0.01, 1), "a number from 0.01 to 1")
     timing: str = _setting("auto", _choice({kind: kind for kind in _TIMINGS}), "auto, device or host")
     disabled: bool = _setting(False, _switch, "0 or 1")
 

@@ -84,6 +84,7 @@ def clean_environment():
         "COLLEXPORT_CAPTURE": "python",
         # Tests run side by side, so any job may really lack cores or slow down.
         "COLLEXPORT_ACCEPT": "cpu_starved,slowdown",
+        "COLLEXPORT_CPU_BUDGET": "1",  # Their tiny steps would get most jobs analysed in slices.
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONUNBUFFERED": "1",

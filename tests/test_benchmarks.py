@@ -17,6 +17,7 @@ BRIEF_RUNS = {
     "comparisons --runs 2 --seconds 6": "\n| ",
     "hub --ranks 8 --sound-seconds 4 --seconds 2": "ranks: 8",
     "overhead steps --rounds 1": "\n  python ",
+    "overhead pace --seconds 2": " of the bare pace",
     "soak long --minutes 0.05": "dropped [0, 0, 0, 0]",
     "steps plain --brief": "| plain | ",
     "timings enable --runs 1": "enable() after init_process_group",

@@ -136,6 +136,10 @@ class Analyzer:
             self._lost_time.add_report(report, tick)
         self._had_ended = report.state in ENDED_STATES
         self._record(tick)
+        # Only unbroken samples tell slow links from a want of cores.
+        wants_samples = (
+            not (self._downsampler and self._downsampler.is_paused) or stragglers.suspects_transfers
+        )
         return Snapshot(
             report=report,
             collectives=collectives + stragglers.flush() if self._had_ended else collectives,
@@ -147,7 +151,7 @@ class Analyzer:
             lost_time=self._lost_time,
             downsampling_note=self._downsampling_note,
             wants_stacks=failures.wants_stacks,
-            densely_sampled=stragglers.densely_sampled,
+            densely_sampled=stragglers.densely_sampled if wants_samples else (),
         )
 
     def _downsample(self, each: AnalysisInput) -> list[AnalysisInput]:
@@ -252,7 +256,7 @@ class Analyzer:
 
 
 def _describe_downsampling(sampled: SampledEvents, world_size: int) -> str:
-    how = []
+    how, budget = [], sampled.cpu_budget
     if len(sampled.followed) < world_size:
         how.append(f"follows {len(sampled.followed)} ranks and whichever hold those up")
     if sampled.share < 1:
@@ -263,4 +267,4 @@ def _describe_downsampling(sampled: SampledEvents, world_size: int) -> str:
     return (
         f"This job makes {sampled.events_per_second:,} events a second. {taken} counted, and checked for "
         f"hangs and mismatches. The search for stragglers {', and '.join(how) or 'may have to skip some'}."
-    )
+    ) + (f" That keeps collexport within COLLEXPORT_CPU_BUDGET, {budget:.0%} of a core." if budget else "")

@@ -2,7 +2,7 @@
 
 import operator
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -75,11 +75,14 @@ class Counters:
     def __init__(self) -> None:
         self.ranks: dict[int, RankCounters] = {}
         self.traffic: dict[tuple[int, str], Traffic] = {}  # by operation and group label
+        self.probe_cpu_ns = Counter[str]()  # by the ranks' clock, which stands for their node
         self._labels = {"world", OTHER_GROUP}
 
     def add(self, batch: Batch, offset_ns: int) -> None:
         if (rank := self.ranks.get(batch.source.rank)) is None:
             rank = self.ranks[batch.source.rank] = RankCounters(batch)
+            self.probe_cpu_ns[batch.source.clock] += batch.cpu_ns
+        self.probe_cpu_ns[batch.source.clock] += max(0, batch.cpu_ns - rank.latest.cpu_ns)
         rank.latest = batch
         vars(rank).pop("info", None)
         for group in batch.groups:

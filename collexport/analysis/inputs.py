@@ -86,6 +86,7 @@ class SampledEvents:
     events_per_second: int  # the rate of the whole job
     share: float  # of the time that is not skipped
     sent_share: float  # of the time whose events the ranks send
+    cpu_budget: float | None = None  # in cores, if that is why time is skipped
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from pathlib import Path
 from collexport.cli.output import CommandError, print_message
 from collexport.native import builds, compiler
 from collexport.native.compiler import BuildError
-from collexport.settings import load
 
 PROGRESS_SECONDS = 10
 
@@ -30,19 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
     except BuildError as error:
         raise CommandError(f"native capture was not built: {error}") from None
     return 0
-
-
-def build_if_missing() -> None:
-    """Builds native capture before a job starts. If that fails, the job captures in Python."""
-    settings = load({}, warn=lambda problem: None)
-    if settings.capture == "python" or builds.find():
-        return
-    try:
-        if settings.capture == "auto" and builds.has_failed():
-            raise BuildError("its latest build has failed. `collexport build` tries again.")
-        _build(builds.cache_folder())
-    except (BuildError, OSError) as error:
-        print_message(f"capture is in Python, which costs more for each call: {error}")
 
 
 def _build(folder: Path) -> Path:

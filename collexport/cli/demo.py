@@ -10,7 +10,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from collexport.cli import build
 from collexport.cli.output import CommandError
 from collexport.demo.scenarios import RANKS, SCENARIOS
 from collexport.export import text
@@ -50,7 +49,6 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if importlib.util.find_spec("torch") is None:
         raise CommandError("the demo trains a model, and torch is not installed. Run `pip install torch`.")
-    build.build_if_missing()
     scenario = SCENARIOS[arguments.scenario]
     print(f"Training a small model on {RANKS} ranks, where {scenario.description}.", flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -7,7 +7,6 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from collexport.cli import build
 from collexport.cli.child_process import ChildProcess
 from collexport.cli.log_follower import LogFollower
 from collexport.cli.output import CommandError, print_message
@@ -32,7 +31,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"there is no command to run. Give one, as in `{EXAMPLE}`.")
     if load({}, warn=lambda problem: None).disabled:  # The ranks will warn of wrong variables.
         return _run(command, None)
-    build.build_if_missing()
     try:
         folder = tempfile.TemporaryDirectory(prefix="collexport-run-", ignore_cleanup_errors=True)
         follower = LogFollower(Path(folder.name, "ranks"))

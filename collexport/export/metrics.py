@@ -73,6 +73,11 @@ METRICS = {
         ("rank", "node", "capture"),
         "1 for each rank that has been heard from.",
     ),
+    "collexport_cpu_seconds_total": (
+        "counter",
+        ("part",),
+        "CPU time of the ranks' probes, and of the job's own hub.",
+    ),
     "collexport_probe_errors_total": ("counter", (), "Errors of our own that were kept out of the job."),
     "collexport_spans_sent_total": ("counter", (), "Spans that the OTLP endpoint has taken."),
     "collexport_spans_dropped_total": ("counter", (), "Spans that could not be sent."),
@@ -100,6 +105,7 @@ class JobView(VerdictView):
     spans_sent: int
     spans_dropped: int
     posts_dropped: int
+    hub_cpu_ns: int | None  # None on a shared hub
     on_error: Callable[[Exception], None]
 
 
@@ -163,6 +169,9 @@ def _counter_samples(job: JobView) -> list[_Sample | _Histogram]:
 
 
 def _own_health_samples(job: JobView) -> Iterator[_Sample]:
+    yield "cpu_seconds_total", ("probe",), job.snapshot.counters.probe_cpu_ns.total() / SECOND_NS
+    if job.hub_cpu_ns is not None:
+        yield "cpu_seconds_total", ("hub",), job.hub_cpu_ns / SECOND_NS
     yield "probe_errors_total", (), job.snapshot.probe_errors
     yield "spans_sent_total", (), job.spans_sent
     yield "spans_dropped_total", (), job.spans_dropped

@@ -47,6 +47,7 @@ def main() -> None:
     # These imports take a second, during which the sockets above already queue connections.
     gc.disable()  # This saves a fifth of that second.
     from collexport.hub.api import app
+    from collexport.hub.jobs.cpu_meter import CpuMeter
     from collexport.hub.jobs.local_ranks import accept_local_ranks
     from collexport.hub.jobs.registry import Jobs
     from collexport.hub.jobs.restarts import failures_from_state, previous_from_state
@@ -64,6 +65,7 @@ def main() -> None:
         first_message=first_message,
         webhook=config.webhook,
         public_url=public_url,
+        cpu_meter=CpuMeter(config.cpu_budget),
     )
     jobs.inherited_failures = failures_from_state(inherited_state)
     jobs.previous_attempt = lambda info: previous_from_state(inherited_state, info, config.agent_pid)

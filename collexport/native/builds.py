@@ -19,6 +19,7 @@ from collexport.native.compiler import BuildError
 # How long to wait for another process's build. That process may be suspended, so we then make our own.
 LOCK_TIMEOUT_SECONDS = 120.0
 POLL_SECONDS = 0.2
+RETRY_SECONDS = 86400
 
 
 def cache_folder() -> Path:
@@ -49,12 +50,19 @@ def find() -> Path | None:
     return None
 
 
-def has_failed() -> bool:
-    """Returns whether the latest build failed, in which case an automatic retry would only waste time."""
-    return os.path.exists((cache_folder() / file_name()).with_suffix(".log"))
+def lock_name() -> str:
+    """Returns a short name for building the library into the cache."""
+    return f"build-{hashlib.sha256(os.fsencode(cache_folder() / file_name())).hexdigest()[:16]}"
 
 
-def build(folder: Path) -> Path:
+def check_no_recent_failure(library: Path) -> None:
+    """Raises BuildError if its latest build has failed, since an automatic retry would only waste time."""
+    with suppress(OSError):
+        if time.time() - (log := library.with_suffix(".log")).stat().st_mtime < RETRY_SECONDS:
+            raise BuildError(f"its latest build has failed, as {log} shows. `collexport build` tries again.")
+
+
+def build(folder: Path, limit_seconds: float | None = compiler.LIMIT_SECONDS) -> Path:
     """Returns the library in `folder`, and compiles it first if it is missing. Raises BuildError."""
     try:
         if not (library := folder / file_name()).exists():
@@ -62,7 +70,7 @@ def build(folder: Path) -> Path:
             folder.mkdir(0o755, parents=True, exist_ok=True)
             with _build_lock(library) as has_lock:
                 if not library.exists():
-                    _compile(library, has_lock)
+                    _compile(library, has_lock, limit_seconds)
         return library
     except OSError as error:
         remedy = "Set XDG_CACHE_HOME to a folder that you can write to."
@@ -85,7 +93,7 @@ def _build_lock(library: Path) -> Iterator[bool]:
         yield has_lock
 
 
-def _compile(library: Path, has_lock: bool) -> None:
+def _compile(library: Path, has_lock: bool, limit_seconds: float | None) -> None:
     log, prefix = library.with_suffix(".log"), f"{library.stem}.building-"
     for left in library.parent.glob(f"{prefix}*") if has_lock else ():
         with suppress(OSError):  # what a killed build has left; locks may not reach across nodes
@@ -93,7 +101,7 @@ def _compile(library: Path, has_lock: bool) -> None:
                 shutil.rmtree(left)
     with TemporaryDirectory(prefix=prefix, dir=library.parent, ignore_cleanup_errors=True) as scratch:
         try:
-            made = compiler.compile_in(Path(scratch))
+            made = compiler.compile_in(Path(scratch), limit_seconds)
         except BuildError as error:
             log.write_text(f"{error}\n{error.output}")
             raise BuildError(f"{error} The output is in {log}." if error.output else str(error)) from None

@@ -7,26 +7,29 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from collexport.native import work_methods
+from collexport.native import device_constants, work_methods
 from collexport.protocol import events, ring
 
 SOURCES = Path(__file__).parent
 MODULE = "collexport_native"
 # A compiler or a smoke test that runs for longer than this is assumed to hang.
 LIMIT_SECONDS = 600
-_FLAGS = ("BLOCKING", "UNTIMED", "FAILED", "REJECTED", "SIDE_STREAM")
+_FLAGS = ("BLOCKING", "UNTIMED", "FAILED", "REJECTED", "DEVICE", "SIDE_STREAM", "INEXACT", "POLLED", "HOOKED")
+_OF_EVENTS = ("CAPTURED_FIELDS", "LEAD_SHIFT", "MAX_POLL_GAP_NS", "MAX_TAGS", "NO_BACKWARD")
+_OF_RING = ("MAX_DESCRIPTIONS", "RECORDS_AT", "SHAPES_AT", "SHAPES_SHIFT", "SHAPE_SLOTS", "SHAPE_SLOT_BYTES")
 # What the C++ shares with Python is declared once, in Python.
 CONSTANTS = {
-    "CAPTURED_FIELDS": events.CAPTURED_FIELDS,
-    "LEAD_SHIFT": events.LEAD_SHIFT,
-    "MAX_DESCRIPTIONS": ring.MAX_DESCRIPTIONS,
-    "OPERATION_SEND": int(events.Operation.SEND),
+    **{name: getattr(events, name) for name in _OF_EVENTS},
+    **{name: getattr(ring, name) for name in _OF_RING},
+    **{name: value for name, value in vars(device_constants).items() if name.isupper()},
+    **{f"OPERATION_{name}": int(events.Operation[name]) for name in ("BARRIER", "SEND")},
     **{f"PHASE_{name}": getattr(events, name) for name in ("START", "WAIT", "END")},
     **{f"FLAG_{name}": getattr(events, name) for name in _FLAGS},
-    **{f"CURSOR_{name}": getattr(ring, name) for name in ("DROPPED", "HEAD", "TAIL")},
+    **{f"CURSOR_{name}": getattr(ring, name) for name in ("DROPPED", "HEAD", "TAIL", "SKIPPED")},
 }
 
 
@@ -62,21 +65,27 @@ def find_compiler() -> list[str]:
     return command
 
 
-def compile_in(folder: Path) -> Path:
+def compile_in(folder: Path, limit_seconds: float | None) -> Path:
     """Returns the library, which has passed a smoke test in a process of its own."""
     compiler, torch, library = find_compiler(), torch_folder(), folder / f"{MODULE}.so"
-    stack_hash = folder / "stack_hash.o"
+    stack_hash, run = folder / "stack_hash.o", partial(_run, folder, limit_seconds)
     common = [*compiler, "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w"]
     common += {f"-I{sysconfig.get_path(name)}" for name in ("include", "platinclude")}
     macros = [f"-D{name}={value}" for name, value in CONSTANTS.items()]
     (folder / "work_methods.inc").write_text(work_methods.overrides(_work_header(torch)))
-    _run("the compiler", [*common, "-x", "c", "-c", SOURCES / "stack_hash.c", "-o", stack_hash], folder)
-    sources: list[str | Path] = ["-std=c++20", *macros, f"-I{folder}", f"-I{torch / 'include'}"]
+    run("the compiler", [*common, "-x", "c", "-c", SOURCES / "stack_hash.c", "-o", stack_hash])
+    sources: list[str | Path] = [
+        "-std=c++20",
+        "-fno-access-control",
+        *macros,
+        f"-I{folder}",
+        f"-I{torch / 'include'}",
+    ]
     sources += [SOURCES / "module.cpp", stack_hash]
     sources += [f"-idirafter{Path(sys.prefix, 'include')}"]  # conda keeps pybind11 apart from torch
     links = ["-shared", "-s", f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", library]
-    _run("the compiler", [*common, *sources, *links], folder)
-    _run("its trial", [sys.executable, "-m", "collexport.probe.capture.native_smoke_test", library], folder)
+    run("the compiler", [*common, *sources, *links])
+    run("its trial", [sys.executable, "-m", "collexport.probe.capture.native_smoke_test", library])
     return library
 
 
@@ -87,22 +96,24 @@ def _work_header(torch: Path) -> str:
         raise BuildError(f"torch's headers are missing ({error}). Install torch from a wheel.") from None
 
 
-def _run(what: str, command: list[Any], folder: Path) -> None:
-    """Runs the command without the job's variables, so that the smoke test does not become a rank."""
-    environment = {n: v for n, v in os.environ.items() if not n.startswith(("COLLEXPORT_", "TORCH"))}
-    path = [str(SOURCES.parents[1]), str(torch_folder().parent)]
-    environment |= {"PYTHONPATH": os.pathsep.join(path), "TMPDIR": str(folder)}
+def environment() -> dict[str, str]:
+    """Returns the variables of a build. It lacks the job's own, so that the smoke test becomes no rank."""
+    kept = {n: v for n, v in os.environ.items() if not n.startswith(("COLLEXPORT_", "TORCH"))}
+    return kept | {"PYTHONPATH": os.pathsep.join([str(SOURCES.parents[1]), str(torch_folder().parent)])}
+
+
+def _run(folder: Path, limit_seconds: float | None, what: str, command: list[Any]) -> None:
     remedy = "It needs C++20, as in g++ 11 or later; name another compiler in CXX."
     try:
         done = subprocess.run(
             command,
             cwd=folder,
-            env=environment,
+            env=environment() | {"TMPDIR": str(folder)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=LIMIT_SECONDS,
+            timeout=limit_seconds,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"{what} could not be run ({type(error).__name__}). {remedy}", str(error)) from None

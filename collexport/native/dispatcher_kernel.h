@@ -1,213 +1,175 @@
 // The dispatcher kernel. It asks Python for a plan at the first call of each kind, and caches the answer.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/distributed/c10d/Types.hpp>
-
 #include <unordered_map>
 
+#include "arguments.h"
+#include "dispatch_table.h"
 #include "tracked_call.h"
 
 extern "C" uint64_t collexport_stack_hash(void);
 
 namespace collexport {
 
-using Count = std::atomic<int64_t>;
-
-// What all calls of one kind share, as in capture/state.py. With no `sequence`, the Python kernel takes them.
-struct Plan {
-  std::shared_ptr<Count> sequence, all_messages;
-  std::shared_ptr<RingWriter> writer;  // if null, the calls are only counted
-  int64_t flags, operation, group, description, nbytes, peer, tag;
-  bool lacks_future;
-  // These are set for calls that are timed on a device, as in device/calls.py.
-  EventPool* pool = nullptr;
-  std::optional<Handle> backend_stream, main_stream;
-};
-
 inline std::atomic<bool> is_on{false};
-inline std::atomic<int64_t> epoch{0};                 // a plan is valid for one epoch,
-inline std::atomic<int64_t> expired_description{-1};  // and until Python has evicted its metadata
-inline thread_local Plan answer;                      // Python's planner writes its result here
+inline Word epoch{0};                 // a plan is valid for one epoch,
+inline Word expired_description{-1};  // and until Python has evicted its metadata
+// Python wants to see the next call on the device, and the next one in a backward pass.
+inline std::atomic<bool> wants_call{false}, wants_backward_call{false};
 
-// Where an operator's arguments are, as in capture/call_metadata.py.
-struct OperatorLayout {
-  size_t group, payload;
-  std::optional<size_t> reduce_op;
-  bool has_free_shapes;
+// Each thread has its own, so that there is nothing to lock.
+struct ThreadState {
+  int64_t epoch = -1;
+  std::unordered_map<uint64_t, std::shared_ptr<Plan>> plans;  // null for calls that the Python kernel takes
+  std::shared_ptr<Plan> answer;                               // Python's planner puts its result here
+  std::map<const void*, std::deque<std::shared_ptr<TrackedCall>>> batches;  // by the group that is coalescing
 };
+inline thread_local ThreadState thread_state;
 
-class DispatcherKernel final : public c10::OperatorKernel {
+class DispatcherKernel final : public FrontKernel {
  public:
-  static constexpr auto kKey = c10::DispatchKey::BackendSelect;
+  // The planner is an operator that takes the same arguments as this one, and is implemented in Python.
+  DispatcherKernel(OperatorLayout layout, c10::OperatorHandle planner) : layout_(layout), planner_(planner) {}
 
-  // Both handles are operators that take the same arguments as this one, and are implemented in Python.
-  DispatcherKernel(OperatorLayout layout, c10::OperatorHandle planner, c10::OperatorHandle in_python)
-      : layout_(layout), planner_(planner), in_python_(in_python) {}
-
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-    const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
+  void call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) override {
     // Capture is off while the interpreter shuts down, since Python's frames and kernels are unusable then.
-    if (!is_on) return op.redispatchBoxed(below, stack);
+    if (!is_on) return call_below(op, keys, stack);
+    ThreadState& thread = thread_state;
+    const Arguments arguments(layout_, *stack);
+    const auto batch = thread.batches.find(arguments.group());
+    const bool is_batched = batch != thread.batches.end();
+    auto plan = plan_for(thread, keys, arguments, is_batched);
+    if (!plan) return call_python(op, keys, stack);
 
-    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-    const uint64_t key = key_of(keys, arguments);
-    const Plan& plan = plan_for(key, keys, arguments);
-    if (!plan.sequence) {
-      return in_python_.hasKernelForDispatchKey(kKey) ? in_python_.redispatchBoxed(keys, stack)
-                                                      : op.redispatchBoxed(below, stack);
-    }
-    const int64_t sequence = (*plan.sequence)++;
-    if (plan.all_messages) ++*plan.all_messages;
-    if (!plan.writer) return op.redispatchBoxed(below, stack);
-
-    static Count numbers{int64_t{1} << 48};  // far above the Python kernel's call numbers
-    const int64_t nbytes = plan.nbytes >= 0 ? plan.nbytes : size_in_bytes(arguments[layout_.payload]);
-    std::shared_ptr<TrackedCall> call(
-        new TrackedCall{plan.writer, plan.flags, numbers++, plan.operation, plan.group, plan.description,
-                        nbytes, plan.peer, plan.tag, sequence, plan.pool});
-    // A call inside this one may discard the plan.
-    const bool lacks_future = plan.lacks_future;
-    const auto stream = call->current_stream();
-    const auto backend_stream = plan.backend_stream, main_stream = plan.main_stream;
-    if (stream && plan.pool->is_capturing(*stream)) return op.redispatchBoxed(below, stack);
-    if (stream != main_stream && call->flags & FLAG_BLOCKING) {
-      call->flags ^= FLAG_BLOCKING | FLAG_SIDE_STREAM;
-    }
-    const bool returns_work = !op.schema().returns().empty();
-    call->record(PHASE_START, 0, stream);
+    const auto stream = plan->pool ? std::optional(plan->pool->current_stream()) : std::nullopt;
+    auto call = begin(std::move(plan), arguments, stream);
+    if (!call) return call_below(op, keys, stack);
     try {
-      op.redispatchBoxed(below, stack);
+      call_below(op, keys, stack);
     } catch (...) {
-      call->end(FLAG_FAILED | (returns_work ? FLAG_REJECTED : 0));
+      call->fail(layout_.returns_work ? FLAG_REJECTED : 0, std::current_exception());
       throw;
     }
-    if (stream) return track_on_device(std::move(call), *stack, *stream, backend_stream, main_stream);
-    // On an accelerator, a callback on the Work changes when tensors are freed.
-    if (!returns_work || call->flags & FLAG_UNTIMED || !stack->back().isObject()) return call->end();
-    track_work(key, std::move(call), *stack->back().toObject(), lacks_future);
+    if (call->plan->is_batched) {
+      auto& calls = batch->second;
+      calls.push_back(std::move(call));
+      // An exception may have left the batch open.
+      if (calls.size() > size_t(calls[0]->plan->pool->size)) calls[0]->end(FLAG_UNTIMED), calls.pop_front();
+    } else if (stream) {
+      track_on_device(std::move(call), *stack);
+    } else if (!layout_.returns_work || call->flags & FLAG_UNTIMED) {
+      call->end();  // on an accelerator, a callback on the Work changes when tensors are freed
+    } else {
+      track_on_host(std::move(call), *stack);
+    }
   }
 
  private:
-  // Each thread has its own cache, so that there is nothing to lock.
-  static std::unordered_map<uint64_t, Plan>& plans() {
-    thread_local std::unordered_map<uint64_t, Plan> own;
-    return own;
-  }
-
-  const Plan& plan_for(uint64_t key, c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments) const {
-    thread_local int64_t cached_epoch = -1;
-    auto& known = plans();
-    if (const int64_t now = epoch; cached_epoch != now || known.size() > MAX_DESCRIPTIONS) {
-      known.clear();
-      cached_epoch = now;
+  std::shared_ptr<Plan> plan_for(ThreadState& thread, c10::DispatchKeySet keys, const Arguments& arguments,
+                                 bool is_batched) const {
+    Hash key;
+    key.add(reinterpret_cast<uint64_t>(this) + is_batched);
+    key.add(keys.raw_repr());
+    key.add(collexport_stack_hash());
+    arguments.add_to(key);
+    if (const int64_t now = epoch; thread.epoch != now || thread.plans.size() > MAX_DESCRIPTIONS) {
+      thread.plans.clear();
+      thread.epoch = now;
     }
-    const auto found = known.find(key);
-    if (found != known.end() && (!found->second.writer || found->second.description > expired_description)) {
+    const auto found = thread.plans.find(key.value);
+    if (found != thread.plans.end() && (!found->second || is_current(*found->second, arguments))) {
       return found->second;
     }
-    answer = {};
     if (planner_.hasKernelForDispatchKey(kKey)) {
-      c10::Stack copy = arguments.vec();
+      c10::Stack copy = arguments.copy();
       planner_.redispatchBoxed(keys, &copy);
     }
-    return known[key] = std::exchange(answer, {});
+    auto plan = std::exchange(thread.answer, nullptr);
+    // The batch may have begun before this kernel was there, or on another thread.
+    if (plan && plan->pool && plan->is_batched != is_batched) return nullptr;
+    if (plan && plan->shapes) plan->own_shapes = arguments.shapes_hash();
+    return thread.plans[key.value] = plan;
   }
 
-  static void track_work(uint64_t key, std::shared_ptr<TrackedCall> call, c10::ivalue::Object& box,
-                         bool lacks_future) {
-    auto work = c10::static_intrusive_pointer_cast<c10d::Work>(box.getSlot(0).toCapsule());
+  static bool is_current(const Plan& plan, const Arguments& arguments) {
+    if (plan.description <= expired_description) return false;
+    if (plan.pool) {
+      if (wants_call && wants_call.exchange(false)) return false;
+      if (wants_backward_call && backward_pass() != NO_BACKWARD && wants_backward_call.exchange(false)) return false;
+    }
+    if (!plan.shapes || !plan.shapes->is_watched) return true;
+    const uint64_t shapes = arguments.shapes_hash();
+    return shapes == plan.own_shapes || plan.shapes->find(shapes) || !plan.shapes->is_watched.exchange(false);
+  }
+
+  // Returns null for a call that is only counted.
+  static std::shared_ptr<TrackedCall> begin(std::shared_ptr<Plan> shared, const Arguments& arguments,
+                                            std::optional<Handle> stream) {
+    const Plan& plan = *shared;
+    const int64_t tag = plan.has_tags ? arguments.tag() : 0;
+    const int64_t sequence = tag ? plan.numbers->take({plan.operation, plan.channel[1], tag}, 1) : plan.sequence++;
+    const int64_t number_for_hooks = &plan.all_messages == &plan.sequence ? sequence : plan.all_messages++;
+    const bool is_hooked = plan.start_hooks || plan.end_hooks;
+    // A capture that has come this far is not torch's, so its replays are not seen.
+    if (!(plan.ring || is_hooked) || (stream && plan.pool->is_capturing(*stream))) return nullptr;
+
+    auto call = std::make_shared<TrackedCall>(std::move(shared), stream, tag, sequence);
+    if (plan.operation != OPERATION_BARRIER) call->nbytes = arguments.size_in_bytes();
+    std::optional<std::string> shapes_for_hooks;
+    if (const uint64_t shapes = plan.shapes ? arguments.shapes_hash() : 0; shapes != plan.own_shapes) {
+      const int64_t known = plan.shapes->find(shapes);
+      call->description |= (known ? known : plan.shapes->add(shapes, arguments.shapes_json())) << SHAPES_SHIFT;
+      if (is_hooked) shapes_for_hooks = arguments.shapes_json();
+    }
+    if (stream != plan.main_stream && call->flags & FLAG_BLOCKING) call->flags ^= FLAG_BLOCKING | FLAG_SIDE_STREAM;
+    const int64_t time_ns = call->record(PHASE_START, 0, stream, false);
+    if (is_hooked) call->tell_of_start({plan.in_python, std::move(shapes_for_hooks), number_for_hooks, time_ns});
+    return call;
+  }
+
+  static c10d::Work* work_in(c10::Stack& stack) {
+    return stack.empty() || !stack.back().isObject() ? nullptr : static_cast<c10d::Work*>(unboxed(stack.back()));
+  }
+
+  static void wrap_work(c10::Stack& stack, std::shared_ptr<TrackedCall> call, bool ends_by_itself) {
+    auto work = c10::intrusive_ptr<c10d::Work>::reclaim_copy(work_in(stack));
+    auto tracked = c10::make_intrusive<TrackedWork>(std::move(work), std::move(call), ends_by_itself);
+    stack.back().toObject()->setSlot(0, c10::IValue::make_capsule(std::move(tracked)));
+  }
+
+  static void track_on_host(std::shared_ptr<TrackedCall> call, c10::Stack& stack) {
+    c10d::Work* work = work_in(stack);
     if (!work) return call->end();
     c10::intrusive_ptr<c10::ivalue::Future> future;
-    if (!(call->flags & FLAG_BLOCKING) && call->operation != OPERATION_SEND && !lacks_future) {
+    if (Plan& plan = *call->plan; !(call->flags & FLAG_BLOCKING) && plan.operation != OPERATION_SEND) {
       try {
-        future = work->getFuture();
+        if (!plan.lacks_future) future = work->getFuture();
       } catch (const c10::Error&) {
-        if (const auto plan = plans().find(key); plan != plans().end()) plan->second.lacks_future = true;
+        plan.lacks_future = true;
       }
     }
     if (future) {
-      future->addCallback([call](c10::ivalue::Future& done) { call->end(done.hasError() ? FLAG_FAILED : 0); });
+      future->addCallback(
+          [call](c10::ivalue::Future& done) { done.hasError() ? call->fail(0, done.exception_ptr()) : call->end(); });
     }
-    box.setSlot(0, c10::IValue::make_capsule(
-                       c10::make_intrusive<TrackedWork>(std::move(work), std::move(call), bool(future))));
+    wrap_work(stack, std::move(call), bool(future));
   }
 
   // A synchronous call has run on the caller's stream, although nccl2 returns a Work for it too.
-  static void track_on_device(std::shared_ptr<TrackedCall> call, c10::Stack& stack, Handle stream,
-                              std::optional<Handle> backend_stream, std::optional<Handle> main_stream) {
+  static void track_on_device(std::shared_ptr<TrackedCall> call, c10::Stack& stack) {
+    const Plan& plan = *call->plan;
     if (call->flags & (FLAG_BLOCKING | FLAG_SIDE_STREAM)) {
-      call->end(0, stream);
-      if (call->flags & FLAG_SIDE_STREAM) call->record(PHASE_WAIT, 0, main_stream);
+      call->end(0, call->stream, false);
+      if (call->flags & FLAG_SIDE_STREAM) call->record(PHASE_WAIT, 0, plan.main_stream);
       return;
     }
-    const auto box = !stack.empty() && stack.back().isObject() ? stack.back().toObject() : nullptr;
-    auto work = box ? c10::static_intrusive_pointer_cast<c10d::Work>(box->getSlot(0).toCapsule()) : nullptr;
-    if (!work || !backend_stream) return call->end(FLAG_UNTIMED);
-    call->end(0, backend_stream);
-    box->setSlot(0, c10::IValue::make_capsule(c10::make_intrusive<TrackedWork>(std::move(work), call, true)));
-  }
-
-  struct Hash {
-    uint64_t value = 0;
-    void add(uint64_t word) {
-      value = (value ^ word) * 0x9e3779b97f4a7c15;
-      value ^= value >> 29;
-    }
-  };
-
-  // Hashes all that a plan depends on. Sizes that may differ from call to call are left out.
-  uint64_t key_of(c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments) const {
-    Hash hash, sizes;
-    bool is_free = layout_.has_free_shapes;
-    hash.add(reinterpret_cast<uint64_t>(this));
-    hash.add(keys.raw_repr());
-    hash.add(collexport_stack_hash());
-    hash.add(reinterpret_cast<uint64_t>(unboxed(arguments[layout_.group])));
-    if (layout_.reduce_op) hash.add(static_cast<c10d::ReduceOp*>(unboxed(arguments[*layout_.reduce_op]))->op_);
-    for (const auto& argument : arguments) add(argument, hash, sizes, is_free);
-    if (!is_free) hash.add(sizes.value);
-    return hash.value;
-  }
-
-  static void add(const c10::IValue& value, Hash& hash, Hash& sizes, bool& is_free) {
-    if (value.isTensor()) {
-      const auto& tensor = value.toTensor();
-      if (!tensor.defined()) return;
-      hash.add(tensor.key_set().raw_repr());
-      hash.add(tensor.get_device());
-      hash.add(static_cast<uint64_t>(tensor.scalar_type()));
-      if (tensor.is_nested() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return;
-      sizes.add(~tensor.dim());
-      for (const int64_t size : tensor.sizes()) sizes.add(size);
-    } else if (value.isList()) {
-      const auto items = value.toListRef();
-      hash.add(~items.size());
-      if (!items.empty() && items[0].isInt()) {  // the splits of an all-to-all
-        is_free = true;
-        return;
-      }
-      for (const auto& item : items) add(item, hash, sizes, is_free);
-    } else if (value.isInt()) {
-      hash.add(value.toInt());
-    } else if (value.isBool()) {
-      hash.add(value.toBool());
-    }
-  }
-
-  static torch::CustomClassHolder* unboxed(const c10::IValue& value) {
-    return value.toObjectRef().getSlot(0).toCapsule().get();
-  }
-
-  static int64_t size_in_bytes(const c10::IValue& value) {
-    if (value.isTensor()) return value.toTensor().nbytes();
-    int64_t total = 0;
-    for (const auto& item : value.toListRef()) total += size_in_bytes(item);
-    return total;
+    if (!work_in(stack)) return call->end(FLAG_UNTIMED);  // C++ is coalescing it, out of our sight
+    if (plan.backend_stream) call->end(0, plan.backend_stream, false);
+    wrap_work(stack, std::move(call), bool(plan.backend_stream));
   }
 
   const OperatorLayout layout_;
-  const c10::OperatorHandle planner_, in_python_;
+  const c10::OperatorHandle planner_;
 };
 
 }  // namespace collexport

@@ -11,6 +11,8 @@
 #include <map>
 #include <mutex>
 
+#include "python_objects.h"
+
 namespace collexport {
 
 using Handle = uintptr_t;  // of a stream or an event
@@ -41,19 +43,28 @@ struct Runtime {
 class EventPool {
  public:
   using Between = std::optional<std::pair<int64_t, int64_t>>;
+  // It gets a call's end time and its duration, if that is known; or nothing, if the end was dropped.
+  using OnEnd = std::function<void(std::optional<int64_t> time_ns, std::optional<int64_t> duration_ns)>;
   static constexpr int64_t kPollNs = 1'000'000;
 
-  std::atomic<int> error{0};
-  std::atomic<bool> has_seen_capture{false};
-  std::atomic<int64_t> polled_ns{0};
+  const bool has_timestamps;
+  const int64_t size;
+  std::atomic<int> error;
+  std::atomic<bool> has_seen_capture;
+  std::atomic<int64_t> polled_ns;
 
-  EventPool(int device, int64_t size, bool has_timestamps, const Runtime::Addresses& addresses)
-      : runtime_(std::bit_cast<Runtime>(addresses)),
-        device_(c10::DeviceType::CUDA, device),
-        has_timestamps_(has_timestamps),
-        events_(size + 1),
-        polled_(size + 1) {
-    for (int64_t id = size; id > kNoEvent; id--) free_.push_back(id);
+  // It succeeds the Python pool, and can read that one's events. Its own have the ids after those.
+  EventPool(py::handle earlier, const Runtime::Addresses& addresses)
+      : has_timestamps(field<bool>(earlier, "has_timestamps")),
+        size(field<int64_t>(earlier, "size")),
+        error(field<int>(earlier, "error")),
+        has_seen_capture(field<bool>(earlier, "has_seen_capture")),
+        polled_ns(field<int64_t>(earlier, "polled_ns")),
+        runtime_(std::bit_cast<Runtime>(addresses)),
+        device_(c10::DeviceType::CUDA, field<int>(earlier, "device")),
+        memory_(earlier.attr("handles")),
+        polled_(2 * size + 1) {
+    for (int64_t id = 2 * size; id > size; id--) free_.push_back(id);
   }
 
   Handle current_stream() const {
@@ -66,19 +77,19 @@ class EventPool {
     return guarded(kNoEvent, [&] { return take_free(); });
   }
 
-  Handle handle(int64_t id) const { return events_.at(id); }
+  Handle handle(int64_t id) const { return events_[id]; }
 
   void release(int64_t id) {
     std::lock_guard lock(mutex_);
     if (const auto polled = std::exchange(polled_.at(id), nullptr)) polled->event = 0;
-    free_.push_back(id);
+    if (id > size) free_.push_back(id);
   }
 
-  int64_t record(Handle stream) {
+  int64_t record(Handle stream, bool may_be_captured = true) {
     return guarded(kNoEvent, [&] {
-      const int64_t id = is_captured(stream) ? kNoEvent : take_free();
+      const int64_t id = may_be_captured && is_captured(stream) ? kNoEvent : take_free();
       if (!id || !succeeds(runtime_.record(events_[id], stream))) return kNoEvent;
-      if (!has_timestamps_) {
+      if (!has_timestamps) {
         std::lock_guard lock(mutex_);
         unreached_[stream].push_back(polled_[id] = std::make_shared<Polled>(Polled{events_[id]}));
       }
@@ -90,18 +101,10 @@ class EventPool {
     return guarded(false, [&] { return is_captured(stream) && (has_seen_capture = true); });
   }
 
-  auto elapsed(int64_t previous, const std::vector<int64_t>& ids, bool in_order) {
-    std::vector<std::optional<double>> gaps_ms;
-    for (const int64_t id : ids) {
-      auto& gap_ms = gaps_ms.emplace_back();
-      if (float ms; succeeds(runtime_.elapsed(&ms, events_.at(previous ? previous : id), events_.at(id)))) {
-        gap_ms = ms;
-        previous = id;
-      } else if (in_order) {
-        break;
-      }
-    }
-    return std::pair(gaps_ms, now_ns());
+  // Returns nothing if either event has not been reached.
+  std::optional<float> elapsed_ms(int64_t first, int64_t second) {
+    float ms;
+    return succeeds(runtime_.elapsed(&ms, events_[first], events_[second])) ? std::optional(ms) : std::nullopt;
   }
 
   bool poll() {
@@ -118,11 +121,22 @@ class EventPool {
 
   void stop_polling() { is_stopping_ = true; }
 
-  std::vector<Between> polled(const std::vector<int64_t>& ids) {
+  // Nobody polls an event of the Python pool any more, so it is known only to be later than `unreached_ns`.
+  Between polled(int64_t id, int64_t unreached_ns) {
+    if (id <= size) return succeeds(runtime_.query(events_[id])) ? Between({unreached_ns, now_ns()}) : Between();
     std::lock_guard lock(mutex_);
-    std::vector<Between> found;
-    for (const int64_t id : ids) found.push_back(polled_.at(id)->between_ns);
-    return found;
+    return polled_[id]->between_ns;
+  }
+
+  void call_at_end(int64_t call, OnEnd callback) {
+    std::lock_guard lock(mutex_);
+    on_end_[call] = std::move(callback);
+  }
+
+  OnEnd take_on_end(int64_t call) {
+    std::lock_guard lock(mutex_);
+    auto entry = on_end_.extract(call);
+    return entry ? std::move(entry.mapped()) : nullptr;
   }
 
  private:
@@ -161,7 +175,7 @@ class EventPool {
     const int64_t id = free_.back();
     free_.pop_back();
     lock.unlock();
-    const unsigned flags = has_timestamps_ ? 0 : Runtime::kDisableTiming;
+    const unsigned flags = has_timestamps ? 0 : Runtime::kDisableTiming;
     return events_[id] || succeeds(runtime_.create_event(&events_[id], flags)) ? id : kNoEvent;
   }
 
@@ -182,13 +196,14 @@ class EventPool {
 
   const Runtime runtime_;
   const c10::Device device_;
-  const bool has_timestamps_;
-  std::vector<Handle> events_;
+  const Memory memory_;
+  Handle* const events_ = memory_.at<Handle>();  // by id
   std::atomic<bool> is_stopping_{false};
   std::mutex mutex_;  // guards the members below, and is never held during a call of the driver
   std::vector<int64_t> free_;
   std::vector<std::shared_ptr<Polled>> polled_;                      // by event id
   std::map<Handle, std::deque<std::shared_ptr<Polled>>> unreached_;  // by stream
+  std::map<int64_t, OnEnd> on_end_;                                  // by call
 };
 
 // Finds the old NCCL backend's own stream, which is current only while it ends a Work's profiling range.

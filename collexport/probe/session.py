@@ -8,8 +8,9 @@ from time import monotonic_ns
 
 from collexport.network import launcher_env
 from collexport.probe import preflight, torch_patches, user_annotations, versions
-from collexport.probe.capture import install, work_tracking
+from collexport.probe.capture import work_tracking
 from collexport.probe.capture.call_metadata import MetadataCache
+from collexport.probe.capture.install import kernels
 from collexport.probe.capture.state import capture_state
 from collexport.probe.default_group import World, set_timing
 from collexport.probe.device.timer import timer
@@ -47,6 +48,7 @@ class Session:
     """Records and sends events. It begins with `enable()` or with the group, whichever comes later."""
 
     def __init__(self, settings: Settings, world: World) -> None:
+        kernels.install(settings.capture)
         job = job_info(settings, world.launch_id(), world.size)
         ring = Ring(settings.queue_size, origin := monotonic_ns())
         source = RankIdentity(
@@ -56,7 +58,7 @@ class Session:
             host=socket.gethostname(),
             pid=os.getpid(),
             clock=clock_id(),
-            capture=install.attach(ring, settings.capture),
+            capture=kernels.name,
             origin=origin,
             memory=world.shared_memory_marker().token,
             is_node_given=settings.node is not None,

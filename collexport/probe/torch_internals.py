@@ -47,6 +47,12 @@ def operators(namespace: str) -> Iterator[tuple[str, Any, list[str]]]:
             yield name, operator, [argument.name for argument in operator._schema.arguments]
 
 
+def redispatch_of(operator: Any) -> Callable[..., Any]:
+    """Returns what `operator.redispatch` calls, which saves a frame."""
+    redispatch: Callable[..., Any] = operator._handle.redispatch_boxed
+    return redispatch
+
+
 def register(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
     if namespace not in _libraries:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")

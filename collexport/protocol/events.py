@@ -39,6 +39,7 @@ OPEN_ENDED = 128  # only a wait can show its end, so it may be long over
 INEXACT = 256  # the GPU reached the event at this time or later, since polling was delayed
 REPLAY = 512  # it stands for all calls of its channel in the replay of a graph, and lasts as long as that
 POLLED = 1024  # a START or WAIT can be up to MAX_POLL_GAP_NS too early, and an END as much too late
+HOOKED = 2048  # only within a rank: a hook waits for the time of this END
 # With DEVICE, the higher bits are the lead: how many nanoseconds earlier the host got there.
 LEAD_SHIFT = 16
 # If polls were further apart, their times are INEXACT. This is a switch of the GIL and a poll.
@@ -46,6 +47,8 @@ MAX_POLL_GAP_NS = 8 * MILLISECOND_NS
 
 NO_PEER = -1  # a collective, or a receive from any source until its END names the sender
 NO_BACKWARD = -1
+# Some jobs use a new tag for each message. Beyond this many in a group, the least recent count is forgotten.
+MAX_TAGS = 4096
 MAIN_THREAD = "MainThread"
 TORCH_THREAD = "a torch thread"  # the name of any thread that Python did not start, such as autograd's
 CAPTURE_STAGE = "capture"  # if this stage fails, a rank's events do not show where it is
@@ -320,6 +323,8 @@ class Batch:
     got_sigterm: bool | None = None  # None if SIGTERM could end it without the hub's knowledge
     steps: Sequence[StepEnd] = ()  # unless the hub samples this rank, only the latest
     worker_starts: Sequence[int] = ()  # when a data loader started its workers
+    cpu_ns: int = 0  # of the probe's own threads
+    capture_problem: str | None = None  # why capture stays in Python, with the remedy
 
     @property
     def end_position(self) -> int:

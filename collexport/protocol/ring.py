@@ -11,12 +11,17 @@ import struct
 import sysconfig
 import threading
 from array import array
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from collexport.protocol.events import CAPTURED_FIELDS
+from collexport.protocol.events import CAPTURED_FIELDS, CallMetadata, metadata_from
 from collexport.protocol.wire import parse_json
 
 MAX_DESCRIPTIONS = 2048
+# The native kernel describes a call with new shapes by the id of like metadata, and above it their number.
+SHAPES_SHIFT = 40
+BASE_MASK = (1 << SHAPES_SHIFT) - 1
+SHAPE_SLOTS, SHAPE_SLOT_BYTES = 2048, 256
 IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 # Each record begins with its position in the stream plus one, which shows that it has been written.
@@ -26,11 +31,16 @@ _RECORD = struct.Struct(f"{_WIDTH}q")
 DROPPED, HEAD, TAIL, SKIPPED = range(4)
 _CURSOR_BYTES = 32
 _SLOT_HEAD = struct.Struct("qq")  # number, length
-# These are the number and the size of the slots for the rank itself, its groups and its call metadata.
-_SLOT_TABLES = ((2, 8192), (256, 1024), (MAX_DESCRIPTIONS, 512))
+# These are the number and the size of the slots for the rank itself, its groups, its metadata and shapes.
+_SLOT_TABLES = ((2, 8192), (256, 1024), (MAX_DESCRIPTIONS, 512), (SHAPE_SLOTS, SHAPE_SLOT_BYTES))
 RECORDS_AT = _CURSOR_BYTES + sum(slots * size for slots, size in _SLOT_TABLES)
+SHAPES_AT = RECORDS_AT - SHAPE_SLOTS * SHAPE_SLOT_BYTES
 
 IDENTITY, EXIT_INFO = range(2)  # the slots of `rank_info`
+
+
+def with_shapes(base: CallMetadata, id: int, shapes: Sequence[Sequence[int]]) -> CallMetadata:
+    return base._replace(id=id, shapes=shapes)
 
 
 class Writer(Protocol):
@@ -70,11 +80,19 @@ class RingView:
         for slots, size in _SLOT_TABLES:
             tables.append(MetadataSlots(memory, offset, slots, size))
             offset += slots * size
-        self.rank_info, self.groups, self.descriptions = tables
+        self.rank_info, self.groups, self.descriptions, self._shapes = tables
 
     @property
     def dropped(self) -> int:
         return self._words[DROPPED] + self._words[SKIPPED]
+
+    def metadata(self, id: int) -> CallMetadata | None:
+        if not (fields := self.descriptions.get(id & BASE_MASK)):
+            return None
+        if id <= BASE_MASK:
+            return metadata_from(fields)
+        shapes = self._shapes.get(id >> SHAPES_SHIFT)
+        return None if shapes is None else with_shapes(metadata_from(fields), id, shapes)
 
     def read(self, position: int, limit: int) -> list["array[int]"]:
         """Return the unbroken run of written records from `position` on, as one column per field."""
@@ -112,12 +130,19 @@ class Ring(RingView):
         super().__init__(mmap.mmap(self.fd, size))
         self._words[HEAD] = self._words[TAIL] = origin
         self._max_drains, self._hole, self._drains_at_hole = max_drains, -1, 0
-        writer = _Writer(self.memory, self._words, capacity)
+        self._own_writer = writer = _Writer(self.memory, self._words, capacity)
         self.writer: Writer = _LockedWriter(writer) if IS_FREE_THREADED else writer
 
     @property
     def position(self) -> int:
         return self._words[TAIL]
+
+    def hand_over(self, new_writer: Callable[[mmap.mmap, int], Writer]) -> Writer:
+        """Returns the C++ writer, which Python must use too from now on: its own relies on the GIL."""
+        if (own := self._own_writer).successor is None:
+            own.successor = new_writer(self.memory, self.capacity)
+        self.writer = own.successor
+        return self.writer
 
     def close(self) -> None:
         """Give up the descriptor. The memory lasts for as long as somebody refers to it."""
@@ -144,22 +169,25 @@ class Ring(RingView):
 
 
 class _Writer:
-    """Writes records under the protection of the GIL. The writer in native/ring_writer.h needs none."""
+    """Writes records under the protection of the GIL. The writer in native/ring.h needs none."""
 
     def __init__(self, memory: mmap.mmap, words: memoryview, capacity: int) -> None:
         self._memory, self._words, self._capacity = memory, words, capacity
+        self.successor: Writer | None = None
 
     def put(self, *fields: int) -> None:
-        # No call, no loop and, in Python 3.10, no jump may come between reading and advancing the head:
+        # No call, no loop and, in Python 3.10, no jump may come between here and advancing the head:
         # those are the only places where the interpreter changes threads.
         words = self._words
         position = words[HEAD]
-        if position - words[TAIL] < self._capacity:
+        if self.successor is None and position - words[TAIL] < self._capacity:
             words[HEAD] = position + 1
             at = RECORDS_AT + position % self._capacity * _RECORD.size
             _RECORD.pack_into(self._memory, at, position + 1, *fields)
-        else:
+        elif self.successor is None:
             words[DROPPED] += 1
+        else:
+            self.successor.put(*fields)
 
 
 class _LockedWriter:

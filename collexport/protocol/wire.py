@@ -104,6 +104,7 @@ class HubConfig:
     agent_pid: int | None  # torchrun's process, which outlives the job's restarts
     public_url: str | None
     cores: list[int]  # those to move to; if there are none, the hub stays on rank 0's
+    cpu_budget: float
 
 
 # Rank 0 may later send its hub a line with this prefix and a further address on which to accept ranks.

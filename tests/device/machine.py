@@ -34,7 +34,7 @@ def variables():
 
 def job_options(env=None):
     """Returns keywords for a `Job`."""
-    path = [JOBS, JOBS.parents[2], *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [JOBS, JOBS.parents[1] / "jobs", JOBS.parents[2], *filter(None, [os.environ.get("PYTHONPATH")])]
     # Importing torch's compiler can ask a real driver for its GPUs, and a fork can then use none.
     preload = COLD if gpus() else TRAINING
     return {"env": {"PYTHONPATH": os.pathsep.join(map(str, path))} | (env or {}), "preload": preload}

@@ -191,11 +191,11 @@ def test_a_failure_falls_back_to_the_host_and_the_report_says_so(start, failure)
 @pytest.mark.usefixtures("only_on_stand_in")
 def test_an_error_in_our_thread_switches_off_device_timing_alone(start):
     source = f"""
-        from collexport.probe.device.event_reader import EventReader
+        from collexport.probe.device.main_stream import MainStream
         accelerator.init()
         each_call()
         counted({CALLS})
-        EventReader.reached = None
+        MainStream.review = None
         until(lambda: {{rank.timing for rank in collexport.status().ranks}} == {{"host"}})
         each_call()
         assert "goes on without device timing" in counted({2 * CALLS}).notes[-1]

@@ -69,7 +69,7 @@ def test_a_hang_is_still_found_where_no_stack_can_be_taken(start):
 @pytest.mark.usefixtures("capture")
 def test_a_rank_whose_capture_has_failed_is_not_accused_of_a_hang_that_it_waits_in(start):
     hang = "dist.recv(stop, 1) if rank == 0 else dist.barrier()"
-    changes = (LOOP, breaking("capture.call_metadata.MetadataCache", "for_call")), (END, hang)
+    changes = (LOOP, breaking("capture.call_metadata.MetadataCache", "add_call")), (END, hang)
     job = start_changed(start, *changes, kind=Failing, hang_after_seconds=2)
     report = wait_for_ranks(job, "starting", lambda report: report["notes"])
     assert "goes on without capture" in report["notes"][0]

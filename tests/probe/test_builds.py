@@ -1,5 +1,6 @@
 """Building the native kernel, and going on without it. The stand-in compiler only saves time."""
 
+import json
 import os
 import signal
 import subprocess
@@ -23,6 +24,20 @@ JOB = """
     dist.barrier()
     captures = [rank.capture for rank in collexport.status().ranks]
     Path(f"result-{dist.get_rank()}.json").write_text(json.dumps(captures))
+    dist.destroy_process_group()
+"""
+BUSY_JOB = """
+    import os, time, torch, torch.distributed as dist, collexport
+    from pathlib import Path
+    collexport.enable()
+    dist.init_process_group("gloo")
+    stop, calls = torch.zeros(1), 0
+    while not stop.item():
+        stop[0] = os.path.exists("stop")
+        dist.all_reduce(stop)
+        calls += 1
+        calls % 100 or time.sleep(0.1)
+    Path(f"result-{dist.get_rank()}.json").write_text(str(calls))
     dist.destroy_process_group()
 """
 COMPILER = """#!/bin/sh
@@ -92,28 +107,59 @@ def test_a_build_that_is_stuck_is_waited_for_only_so_long(env, tmp_path, monkeyp
     assert outcome(stuck)[:2] == (0, str(library))
 
 
-def test_enable_compiles_only_when_asked_for_native_and_auto_then_uses_it(env, tmp_path, start):
-    for wanted, expected, count in [("auto", "python", 0), ("native", "native", 1), ("auto", "native", 1)]:
-        assert start(JOB, ranks=2, capture=wanted, env=env).finish() == [[expected] * 2] * 2
-        assert compilations(tmp_path) == count
+def test_enable_waits_for_the_build_when_asked_for_native_and_auto_then_uses_it(env, tmp_path, start):
+    for wanted in ("native", "auto"):
+        assert start(JOB, ranks=2, capture=wanted, env=env).finish() == [["native"] * 2] * 2
+        assert compilations(tmp_path) == 1
 
 
-def test_run_builds_on_first_use_but_does_not_repeat_a_failure(env, tmp_path, start):
-    def run():
-        job = start(JOB, ranks=1, capture="auto", env=env, wrapper=RUN)
-        return job.finish()[0][0], job.log
+def captures(report):
+    return [rank["capture"] for rank in report["ranks"]]
 
+
+@pytest.mark.parametrize("how", [{}, {"torchrun": []}, {"wrapper": RUN}], ids=["plain", "torchrun", "run"])
+def test_one_idle_process_builds_beside_the_job_and_the_ranks_change_over(env, tmp_path, start, how):
+    (tmp_path / "hold").touch()
+    job = start(BUSY_JOB, ranks=2, capture="auto", env=env, **how)
+    wait_for(lambda: compilations(tmp_path), "the compiler")
+    assert os.sched_getscheduler(int((tmp_path / "compilations").read_text())) == os.SCHED_IDLE
+    job.wait_for_status(lambda report: captures(report) == ["python"] * 2)
+    assert len(job.pids(b"idle_build")) == 1
+    (tmp_path / "hold").unlink()
+    job.wait_for_status(lambda report: captures(report) == ["native"] * 2)
+    calls = job.finish()
+    (report,) = job.folder.glob("recordings/*/report.json")
+
+    def counted():
+        return [(rank["collectives"], rank["dropped"]) for rank in json.loads(report.read_text())["ranks"]]
+
+    wait_for(lambda: counted() == [(count, 0) for count in calls], counted)
+    assert compilations(tmp_path) == 1
+
+
+def test_the_build_ends_with_the_job_and_does_not_count_as_failed(env, tmp_path, start):
+    (tmp_path / "hold").touch()
+    job = start(BUSY_JOB, ranks=1, capture="auto", env=env)
+    wait_for(lambda: compilations(tmp_path), "the compiler")
+    job.finish()
+    wait_for(lambda: not job.pids(), "the build's end")
+    assert [file.suffix for file in tmp_path.glob("cache/collexport/*")] == [".lock"]
+
+
+def test_a_busy_job_is_told_once_why_it_stays_in_python_and_no_failure_is_repeated(env, tmp_path, start):
+    def advice(**variables):
+        job = start(BUSY_JOB, ranks=1, capture="auto", env=env | variables)
+        job.wait_for_log("in Python costs rank 0")
+        job.finish()
+        (line,) = [line for line in job.said() if "in Python" in line]
+        return line
+
+    assert "no compiler 'no-such-compiler'. Install g++" in advice(CXX="no-such-compiler")
     (tmp_path / "fail").touch()
-    (first, log), (second, later_log) = run(), run()
-    assert (first, second, compilations(tmp_path)) == ("python", "python", 1)
-    assert "`collexport build` tries again" in later_log
+    first, second = advice(), advice()
     (kept,) = tmp_path.glob("cache/collexport/*.log")
-    assert (f"The output is in {kept}" in log, "error: planted" in kept.read_text()) == (True, True)
-
-    (tmp_path / "fail").unlink()
-    kept.unlink()
-    third, log = run()
-    assert (third, "compiling native capture" in log) == ("native", True)
+    assert (f"The output is in {kept}" in first, "error: planted" in kept.read_text()) == (True, True)
+    assert ("`collexport build` tries again" in second, compilations(tmp_path)) == (True, 1)
 
 
 def test_without_a_compiler_the_job_runs_and_says_why_it_is_in_python(env, start):

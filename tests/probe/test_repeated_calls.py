@@ -131,22 +131,49 @@ def test_a_forked_child_does_not_end_its_parents_call(start):
     start(PRELUDE + source, ranks=1).finish()
 
 
-def test_the_report_names_the_kernel_and_only_the_python_one_runs_python(start, capture):
+def test_new_shapes_and_tags_are_recorded_as_they_were_passed(start):
+    source = """
+        exchange = dist.recv if rank else dist.send
+        for n in [*range(1, 40), 1, 7]:
+            dist.all_gather([torch.ones(n, 2) for _ in range(2)], torch.ones(n, 2))
+            exchange(torch.ones(3), 1 - rank, tag=n)
+        starts = [start for start, _ in recorded.calls()]
+        shapes = [list(map(list, metadata.shapes)) for metadata in described([(s, s) for s in starts[::2]])]
+        assert shapes == [[[n, 2]] * 2 for n in [*range(1, 40), 1, 7]]
+        assert [start.nbytes for start in starts[::2]] == [8 * n for n in [*range(1, 40), 1, 7]]
+        numbers = [(start.tag, start.sequence) for start in starts[1::2]]
+        assert numbers == [*((n, 0) for n in range(1, 40)), (1, 1), (7, 1)]
+    """
+    start(PRELUDE + DESCRIBED + source, ranks=2).finish()
+
+
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_the_report_names_the_kernel_and_only_the_python_one_runs_python(start, capture, has_hooks):
     source = f"""
         import sys
+        import torch.distributed._functional_collectives as functional
         def note(frame, event, argument):
             if "/collexport/probe/" in frame.f_code.co_filename:
                 ran.add(frame.f_code.co_name)
         gc.disable()
-        for step in range(20):  # the interpreter needs a few to settle on its instructions
+        ends = []
+        {has_hooks} and collexport.hooks.register_collective_end_hook(ends.append)
+        while len(collexport.status().ranks) < 2:
+            time.sleep(0.05)
+        for n in range(1, 21):  # the interpreter needs a few to settle on its instructions
             ran = set()
             sys.setprofile(note)
-            dist.all_reduce(torch.ones(1))
-            dist.all_reduce(torch.ones(1), async_op=True).wait()
+            dist.all_reduce(torch.ones(n))
+            dist.all_reduce(torch.ones(n, 2), async_op=True).wait()
+            functional.all_reduce(torch.ones(n), "sum", dist.group.WORLD).wait()
+            dist.all_to_all_single(torch.ones(2 * n), torch.ones(2 * n), [n, n], [n, n])
+            (dist.recv if rank else dist.send)(torch.ones(n), 1 - rank, tag=n)
             sys.setprofile(None)
         assert bool(ran) == {capture == "python"}, ran
-        while not collexport.status().ranks:
-            time.sleep(0.05)
         assert collexport.status().ranks[0].capture == "{capture}"
+        if {has_hooks}:
+            while len(ends) < 100:
+                time.sleep(0.05)
+            assert [status.fingerprint.shapes for status in ends[::5]] == [((n,),) for n in range(1, 21)]
     """
-    start(PRELUDE + source, ranks=1).finish()
+    start(PRELUDE + source, ranks=2).finish()

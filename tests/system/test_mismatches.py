@@ -22,7 +22,8 @@ def sides(finding):
 def test_shapes_that_differ_are_found_although_the_launcher_kills_all_ranks(start, at_once):
     source = """
         dist.barrier()
-        dist.all_reduce(torch.ones(2, 300 if rank == 1 else 100))  # ODD
+        for size in [50, 60, 300 if rank == 1 else 100]:  # Python does not see the native kernel's last two
+            dist.all_reduce(torch.ones(2, size))  # ODD
     """
     job = start(PRELUDE + source + END, torchrun=[], env={"AT_ONCE": at_once})
     assert job.wait() != [0]

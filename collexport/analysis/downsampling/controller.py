@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
+from collexport.analysis.downsampling.budget import CpuBudget
 from collexport.analysis.inputs import AnalysisInput, BatchReceived, TimeSkipped
 from collexport.analysis.stragglers.detector import Focus
 from collexport.protocol.events import SECOND_NS
@@ -22,13 +23,18 @@ SURE_FACTOR = 4
 # The analysis gets all events again after this long at this share of the allowance.
 CALM_NS = 60 * SECOND_NS
 CALM_SHARE = 0.5
+# With fewer events a second, downsampling costs as much as it saves.
+MIN_RATE = 500
+# While the search is paused, this much of the past is kept for an urgent one.
+LOOK_BACK_NS = 4 * SECOND_NS
 
 
 class Downsampler:
     """Keeps a job within its allowance of events a second, and switches downsampling on and off."""
 
-    def __init__(self, interval_ns: int, now_ns: int) -> None:
+    def __init__(self, interval_ns: int, now_ns: int, budget: CpuBudget | None = None) -> None:
         """`interval_ns` is the time between two batches of a rank."""
+        self.budget = budget
         self.allowance: float = ALLOWANCE
         self.events_per_second = 0.0
         self.slices: TimeSlices | None = None  # what the ranks should send, on the common clock
@@ -50,12 +56,17 @@ class Downsampler:
         self._positions[batch.source.rank] = batch.end_position
         if self._scheduler is None:
             self._spent += count
-            if max(self._spent, count * batch.job.world_size / SURE_FACTOR) > self._burst:
+            is_too_costly = self.budget and self.budget.is_spent and self.events_per_second > MIN_RATE
+            if is_too_costly or max(self._spent, count * batch.job.world_size / SURE_FACTOR) > self._burst:
                 # This import loads NumPy, which most jobs never need.
                 from collexport.analysis.downsampling.scheduler import SampleScheduler
 
                 self._latest_ns = self._latest_ns or batch.until_ns + received.offset_ns
                 self._scheduler = SampleScheduler(batch.job.world_size, self._latest_ns)
+                if self.budget and is_too_costly:
+                    self.budget.pause()
+                    self._scheduler.cpu_budget = self.budget.share
+                    self._scheduler.latest_slice_ns = self._latest_ns - self._period_ns, self._latest_ns
                 self._spent, self._busy_ns = 0, self._now_ns
                 inputs.append(TimeSkipped(self._latest_ns))
         self._latest_ns = max(self._latest_ns, batch.until_ns + received.offset_ns)
@@ -79,12 +90,35 @@ class Downsampler:
         left = max(0.0, self._burst - self._spent)
         self._scheduler.slices, self._scheduler.job_rate = self.slices, self.events_per_second
         inputs: list[AnalysisInput] = [*self._scheduler.store.mismatch_candidates(watermark_ns)]
+        inputs += self._keep_budget(self._scheduler, watermark_ns, focus)
+        if self.is_paused:
+            return inputs, min(watermark_ns, self._scheduler.until_ns)
         if skip := self._scheduler.skip(watermark_ns, focus, is_spent=left < 2 * earned):
             inputs.append(skip)
         elif sampled := self._scheduler.sample(watermark_ns, focus, room=min(left, 2 * earned)):
             inputs.append(sampled)
             self._spent += sum(len(each.events) for each in sampled.runs)
         return inputs, min(watermark_ns, self._scheduler.until_ns)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._scheduler is not None and self.budget is not None and self.budget.is_paused
+
+    def _keep_budget(
+        self, scheduler: "SampleScheduler", watermark_ns: int, focus: Focus
+    ) -> list[AnalysisInput]:
+        if (budget := self.budget) is None:
+            return []
+        was_paused, shares = (
+            budget.is_paused,
+            {rank: own.share for rank, own in scheduler.store.waits.items()},
+        )
+        budget.decide(focus, shares, scheduler.is_slice_whole(focus))
+        if budget.is_paused:
+            scheduler.cpu_budget = budget.share
+            return [*scheduler.pause(watermark_ns - LOOK_BACK_NS, focus)]
+        # An ordinary slice begins now, since the ranks have taken few samples in the pause.
+        return [*scheduler.pause(watermark_ns, focus)] if was_paused and not budget.is_urgent else []
 
     @property
     def _burst(self) -> float:
@@ -102,5 +136,8 @@ class Downsampler:
         self.events_per_second = max(self.events_per_second, rate)
         if now_ns - self._counted_ns >= self._period_ns:
             self.events_per_second, self._events, self._counted_ns = rate, 0, now_ns
-        if self.events_per_second > CALM_SHARE * self.allowance:
+        is_short = (
+            self.budget and (self.is_paused or not self.budget.is_ample) and self.events_per_second > MIN_RATE
+        )
+        if is_short or self.events_per_second > CALM_SHARE * self.allowance:
             self._busy_ns = now_ns

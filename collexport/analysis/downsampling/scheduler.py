@@ -12,6 +12,8 @@ MAX_LAG_NS = 2 * SECOND_NS
 LEAD_NS = SECOND_NS
 # The first period is this short, and shows how many events a period has.
 FIRST_PERIOD_NS = SECOND_NS // 20
+# A pause skips this much at a time.
+PAUSE_STEP_NS = SECOND_NS
 
 
 class SampleScheduler:
@@ -22,7 +24,9 @@ class SampleScheduler:
         self.until_ns = self._slice_began_ns = since_ns
         self.slices: TimeSlices | None = None  # the time slices whose events the ranks send
         self.job_rate = 0.0  # events a second
+        self.cpu_budget: float | None = None  # once the analysis has been paused for it
         self._world_size = world_size
+        self.latest_slice_ns = since_ns, since_ns  # its beginning and its end
         self._sampler = PathSampler(self.store)
         self._share = 1.0  # of the time that the latest slice stood for
         self._recent_events = self._recent_ns = 0.0
@@ -53,14 +57,31 @@ class SampleScheduler:
 
     def skip(self, watermark_ns: int, focus: Focus, is_spent: bool) -> TimeSkipped | None:
         """Skips the time that the ranks have not sent, that the store has dropped, or that lags too far."""
-        # It never skips in the middle of a long delay, or those would be missed more often than others.
-        length_ns = min(self.until_ns, focus.finalized_ns or self.until_ns) - self._slice_began_ns
-        is_behind = is_spent and watermark_ns - self.until_ns > MAX_LAG_NS and length_ns >= focus.slice_ns
+        is_behind = is_spent and watermark_ns - self.until_ns > MAX_LAG_NS and self.is_slice_whole(focus)
         must_skip = is_behind or self.store.dropped_until_ns > self.until_ns
         until_ns = watermark_ns if must_skip else self.until_ns
         if (until_ns := max(until_ns, self._sent_around(until_ns)[0])) <= self.until_ns:
             return None
-        self._share = (self.until_ns - self._slice_began_ns) / (until_ns - self._slice_began_ns)
+        return self._skip_to(until_ns, watermark_ns)
+
+    def pause(self, until_ns: int, focus: Focus) -> list[TimeSkipped | SampledEvents]:
+        """Skips up to that time, and says how much is analysed now."""
+        if until_ns - self.until_ns < PAUSE_STEP_NS:
+            return []
+        skip = self._skip_to(until_ns, until_ns)
+        return [skip, self._sampled_events(followed_ranks(self.store, self._world_size, focus), [])]
+
+    def is_slice_whole(self, focus: Focus) -> bool:
+        """A slice never ends within a long delay, or those would be missed more often than others."""
+        return (
+            min(self.until_ns, focus.finalized_ns or self.until_ns) - self._slice_began_ns >= focus.slice_ns
+        )
+
+    def _skip_to(self, until_ns: int, watermark_ns: int) -> TimeSkipped:
+        if self.until_ns > self._slice_began_ns:
+            self.latest_slice_ns = self._slice_began_ns, self.until_ns
+        began_ns, ended_ns = self.latest_slice_ns
+        self._share = (ended_ns - began_ns) / (until_ns - began_ns)
         self.until_ns = self._slice_began_ns = until_ns
         self._sampler.mark_gap()
         self.store.forget(min(until_ns, watermark_ns) - LEAD_NS)
@@ -68,7 +89,8 @@ class SampleScheduler:
 
     def _sampled_events(self, followed: list[int], ranges: list[EventRange]) -> SampledEvents:
         sent = self._reported_sent_share = self._sent_share
-        return SampledEvents(followed, ranges, round(self.job_rate), round(min(self._share, sent), 3), sent)
+        share = round(min(self._share, sent), 3)
+        return SampledEvents(followed, ranges, round(self.job_rate), share, sent, self.cpu_budget)
 
     @property
     def _sent_share(self) -> float:

@@ -49,6 +49,8 @@ class Focus(NamedTuple):
     finalized_ns: int  # all that ended before this time has been analysed
     timeout_ns: int  # the critical path may take this long to be finalized
     slice_ns: int  # the detector needs this long without a gap
+    findings: Collection[object]  # the keys of the active ones
+    is_too_early: bool  # for a first verdict
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,10 @@ class StragglerDetector:
         """These ranks' events are all analysed. Of the others, only delays on the critical path are seen."""
         return self._path.followed or self.ranks.keys()
 
+    @property
+    def suspects_transfers(self) -> bool:
+        return Scenario.USUAL_LINKS in self._what_ifs
+
     def waited_ns(self) -> dict[int, int]:
         """Returns how long each rank has waited for others to arrive."""
         return {rank: ingest.timeline.waited_ns for rank, ingest in self.ranks.items()}
@@ -147,7 +153,9 @@ class StragglerDetector:
     def focus(self) -> Focus:
         path = self._path
         slice_ns = path.timeout_ns * (PIPELINE_SLICES if path.pipelines.stages else 1)
-        return Focus(self._suspects, self.densely_sampled, path.finalized_ns or 0, path.timeout_ns, slice_ns)
+        times_ns = path.finalized_ns or 0, path.timeout_ns, slice_ns
+        verdict = self._debouncer.active, bool(self._too_early())
+        return Focus(self._suspects, self.densely_sampled, *times_ns, *verdict)
 
     def advance(self, until_ns: int, is_last: bool = False) -> list[Collective]:
         """Analyses up to a time before which nothing more will come. Returns the collectives now done."""

@@ -53,7 +53,7 @@ def _check_records(request: wire.Request) -> None:
     for group in batch.groups:
         _require(_is_within(group.ranks or (), range(job.world_size)), "a group has a rank outside the job")
     counts = [job.attempt, batch.position, batch.dropped, *batch.gc_collections, *batch.gc_pause_ns]
-    counts += [batch.source.cores, *(end.number for end in batch.steps)]
+    counts += [batch.source.cores, batch.cpu_ns, *(end.number for end in batch.steps)]
     counts += [ns for sample in batch.samples for ns in (sample.weight_ns or 0, sample.late_ns)]
     _require(_is_within(counts, range(MAX_NS)), "a count is out of range")
     times_ns = [request.sent_ns, *(request.echo or ()), batch.until_ns, *(end.time_ns for end in batch.steps)]

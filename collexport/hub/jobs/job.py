@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from collexport.analysis.analyzer import Analyzer
+from collexport.analysis.downsampling.budget import CpuBudget
 from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.inputs import BatchReceived, Note, ProcessExited, RankReconnected, Tick, UnsentBatch
 from collexport.analysis.lost_time_history import LostTimeHistory
@@ -16,6 +17,7 @@ from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.export import text
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.batch_buffer import BatchBuffer
+from collexport.hub.jobs.capture_advice import CaptureAdvice
 from collexport.hub.jobs.local_ranks import LocalRank
 from collexport.hub.jobs.log_relay import JobLog
 from collexport.hub.jobs.ranks import (
@@ -47,6 +49,8 @@ SILENT_RANK_WAIT_NS = 30 * SECOND_NS
 STARTUP_WAIT_NS = 10 * SECOND_NS
 # A batch that is this old when it is sent has waited for the hub to come back.
 STALE_NS = SECOND_NS
+# While the search for stragglers is paused, ranks leave this many times as long between their samples.
+PAUSED_SAMPLING = 4
 _DROPPED_NOTE = (
     "The hub had no room for some late batches, and counts their events as dropped. "
     "A larger COLLEXPORT_QUEUE_SIZE does not help with that."
@@ -65,6 +69,7 @@ class Job:
         archive: Archive | None = None,
         is_resumed: bool = False,
         previous: PreviousAttempt | None = None,
+        budget: CpuBudget | None = None,
     ) -> None:
         self.restarts = info.attempt  # as counted by the launcher of its first rank
         self.info = info = (
@@ -86,6 +91,8 @@ class Job:
         self.new_findings: list[Finding] = []  # those that appeared in the latest tick
         self.webhook_problem: str | None = None
         self.recorder = Recorder(archive, info, self.run_id) if archive else None
+        self._budget = budget
+        self._capture_advice = CaptureAdvice(now_ns)
         self._start_analysis(now_ns, has_run=is_resumed)
         self._reply_cache = ReplyCache()
         self._due: list[TrackedRank] = []
@@ -160,7 +167,7 @@ class Job:
 
     def reply(self, request: Request, now_ns: int, etag: str = "") -> Reply:
         """Build the reply to a batch. `etag` names the rank table that the rank already has."""
-        source = request.batch.source
+        source, is_paused = request.batch.source, self.downsampler.is_paused
         report, ranks = self._reply_cache.for_rank(self.report, etag, now_ns)
         return Reply(
             hub_ns=now_ns,
@@ -171,7 +178,8 @@ class Job:
             messages=self.log.for_rank(source.rank, request.batch.farewell, now_ns),
             ranks=ranks,
             slices=self._slices_for(source, now_ns),
-            sample_seconds=self.snapshot.steps.sample_seconds(source.rank),
+            sample_seconds=self.snapshot.steps.sample_seconds(source.rank)
+            * (PAUSED_SAMPLING if is_paused else 1),
         )
 
     def follow_response(self, logged: str, is_all_sent: bool, now_ns: int) -> FollowResponse:
@@ -220,6 +228,8 @@ class Job:
             self.log.add_once(self.recorder.problem)
         if self.snapshot.downsampling_note:
             self.log.add_once(self.snapshot.downsampling_note, logging.INFO, topic="excerpts")
+        if advice := self._capture_advice.check(self.snapshot.counters.ranks, now_ns):
+            self.log.add_once(advice, topic="capture")
         self.new_findings = self.log.log_findings(self.report.findings)
         return list(self.snapshot.collectives)
 
@@ -239,7 +249,7 @@ class Job:
         self._start_analysis(self._ticked_ns, has_run=self.report.state != "starting")
 
     def _start_analysis(self, now_ns: int, has_run: bool) -> None:
-        self.downsampler = Downsampler(self.interval_ns, now_ns)
+        self.downsampler = Downsampler(self.interval_ns, now_ns, self._budget)
         record = self.recorder.write if self.recorder else lambda _: None
         self.analyzer = Analyzer(self.info, self.run_id, LostTimeHistory(), self.downsampler, record)
         self.analyzer.attach(self.timeline)

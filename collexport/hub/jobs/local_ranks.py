@@ -24,7 +24,6 @@ from collexport.protocol.events import (
     Group,
     JobInfo,
     RankIdentity,
-    metadata_from,
 )
 from collexport.protocol.ring import EXIT_INFO, IDENTITY, RingView
 
@@ -77,14 +76,14 @@ class LocalRank:
         batch = latest or Batch(job=self.job, source=self.source, until_ns=0, position=0, columns=())
         marks = [phase for phase in columns[_FIELD("phase")] if phase in (EXPECT, UNEXPECT)]
         groups = map(view.groups.get, set(columns[_FIELD("group")]))
-        descriptions = map(view.descriptions.get, set(columns[_FIELD("description")]))
+        descriptions = map(view.metadata, set(columns[_FIELD("description")]))
         return replace(
             batch,
             until_ns=now_ns,
             position=position,
             columns=columns + [array("q", [count]) * len(columns[0]) for count in batch.gc_collections],
             groups=[Group(*group) for group in groups if group],
-            descriptions=[metadata_from(description) for description in descriptions if description],
+            descriptions=list(filter(None, descriptions)),
             pauses=(),
             samples=(),
             steps=(),

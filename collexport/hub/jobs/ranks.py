@@ -104,7 +104,7 @@ class TrackedRank:
 
 def _without_events(batch: Batch, position: int, dropped: int) -> Batch:
     """Mimic an overflow of the rank's queue, after which the analysis distrusts that rank's counts."""
-    kept = ("job", "source", "until_ns", "gc_collections", "gc_pause_ns", "run_queue_ns")
+    kept = ("job", "source", "until_ns", "gc_collections", "gc_pause_ns", "run_queue_ns", "cpu_ns")
     status = ("expects_wait", "is_connecting", "joining", "farewell", "keeps_reporting")
     fields = {name: getattr(batch, name) for name in (*kept, *status)}
     return Batch(**fields, position=position, dropped=dropped, columns=[()] * len(Event._fields))

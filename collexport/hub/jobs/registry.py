@@ -9,6 +9,7 @@ from collexport.export.metrics import JobView, VerdictView
 from collexport.hub.api import limits
 from collexport.hub.api.limits import Refused
 from collexport.hub.api.liveness import LivenessRequests
+from collexport.hub.jobs.cpu_meter import CpuMeter
 from collexport.hub.jobs.job import STARTUP_WAIT_NS, Job
 from collexport.hub.jobs.local_ranks import LocalRank
 from collexport.hub.jobs.push_exporters import Tracing, WebhookNotifier
@@ -92,6 +93,7 @@ class Jobs:
         first_message: tuple[str, int] | None = None,
         webhook: str | None = None,
         public_url: str | None = None,
+        cpu_meter: CpuMeter | None = None,
     ) -> None:
         self.all: list[Job] = []
         self.tracing = Tracing()
@@ -102,6 +104,7 @@ class Jobs:
         self.previous_attempt: Callable[[JobInfo], PreviousAttempt | None] = lambda info: None
         self.inherited_failures: list[InheritedFailure] = []
         self._public_url = public_url
+        self._cpu_meter = cpu_meter  # a shared hub has none, since it takes no core from a job
         self._quiet: dict[Job, _Quiet] = {}
         self.archive = archive
         self._first_message = first_message  # the text and the logging level
@@ -156,6 +159,8 @@ class Jobs:
         busy = sum(job.downsampler.events_per_second > LEAST_ALLOWANCE for job in self.all)
         for job in self.all[:]:
             job.downsampler.allowance = max(LEAST_ALLOWANCE, ALLOWANCE / max(1, busy))
+            if self._cpu_meter:
+                self._cpu_meter.charge(job.snapshot.counters, now_ns)
             try:
                 self._tick(job, now_ns)
             except Exception as error:  # An error in one job must not end the monitoring of the others.
@@ -196,6 +201,7 @@ class Jobs:
                 job.worst,
                 *self.tracing.counts(job),
                 self.notifier.dropped(job),
+                self._cpu_meter.read_ns() if self._cpu_meter else None,
                 job.restart_analysis,
             )
             for job in self.all
@@ -254,7 +260,8 @@ class Jobs:
         previous = (
             previous_on_shared_hub(self.all, info, source) if self.is_shared else self.previous_attempt(info)
         )
-        job = Job(info, now_ns, self.archive, is_resumed=label is not None, previous=previous)
+        budget = self._cpu_meter.new_budget(info.world_size, now_ns) if self._cpu_meter else None
+        job = Job(info, now_ns, self.archive, is_resumed=label is not None, previous=previous, budget=budget)
         assign_label(job, self.all, label, now_ns)
         self.all.append(job)
         if self._first_message:

@@ -1,6 +1,7 @@
 """Records the start, the wait and the end of one call of a c10d operator."""
 
 import itertools
+from array import array
 from time import monotonic_ns
 
 from collexport.probe.capture.call_metadata import CallInfo
@@ -12,6 +13,9 @@ from collexport.protocol.events import BLOCKING, END, FAILED, NO_PEER, START, UN
 from collexport.protocol.ring import Ring
 
 next_call_number = itertools.count().__next__
+# These are when Python last began to expect a wait, and the latest such time that is known to be over.
+# While they are equal, the native kernel lets all waits bypass Python.
+tracking_times = array("q", [0, 0])
 
 
 class TrackedCall:
@@ -52,7 +56,7 @@ class TrackedCall:
         *head, _, tag, _ = self._fields
         counter = self.info.counter
         peer = counter.ranks[group_rank]
-        self._fields = (*head, peer, tag, next(counter.messages(self.operation, peer, tag)))
+        self._fields = (*head, peer, tag, counter.numbers.take((self.operation, peer, tag)))
 
     def end(self, flags: int = 0, error: BaseException | None = None) -> None:
         if not self.open:

@@ -1,32 +1,33 @@
 """Describes a call's arguments and call site. Calls repeat, so events carry only the id of that metadata."""
 
 import itertools
+import json
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from collexport.probe import torch_internals
-from collexport.probe.capture.call_site import Location, format_frame, user_location
-from collexport.probe.capture.process_groups import GroupCounter
+from collexport.probe.capture.call_site import format_frame, user_frame
+from collexport.probe.capture.operator_layout import (
+    Arguments,
+    OperatorLayout,
+    are_dense,
+    size_in_bytes,
+    tensors,
+)
+from collexport.probe.capture.process_groups import GroupCounter, GroupRegistry
 from collexport.probe.log import as_handled
 from collexport.probe.sampling.thread_stats import ThreadId, this_thread
-from collexport.protocol.events import POINT_TO_POINT, TORCH_THREAD, CallMetadata, Group, Operation
-from collexport.protocol.ring import MAX_DESCRIPTIONS, Ring
+from collexport.protocol.events import BLOCKING, NO_PEER, TORCH_THREAD, UNTIMED, CallMetadata, Group
+from collexport.protocol.ring import BASE_MASK, MAX_DESCRIPTIONS, SHAPES_SHIFT, Ring, with_shapes
 
-# Operators whose name in c10d's OpType is not simply their own in capitals.
-_OP_TYPES = {
-    "recv_any_source_": "RECVANYSOURCE",
-    "monitored_barrier_": "BARRIER",
-    "allgather_into_tensor_coalesced_": "ALLGATHER_COALESCED",
-}
-# In these operations, each rank may pass different sizes.
-_FREE_SHAPES = {Operation.ALLTOALL, Operation.BARRIER, Operation.GATHER, Operation.SCATTER, Operation.OTHER}
 # This many evicted entries are kept until their events have been sent. That is about a full queue of the
 # default size, and a batch with all of them is still within the hub's limits.
 MAX_UNSENT = 14_000
@@ -36,59 +37,18 @@ _next_id = itertools.count().__next__
 on_expiry: list[Callable[[int], None]] = []  # called with the latest id that was evicted
 
 
-class OperatorLayout:
-    """Holds the operation that a c10d operator performs, and the positions of its arguments."""
-
-    def __init__(self, name: str, arguments: list[str]) -> None:
-        def position(*names: str) -> int | None:
-            return next((i for i, argument in enumerate(arguments) if argument in names), None)
-
-        matches = [operation for operation in Operation if operation.name.lower() in name]
-        self.operation = int(max(matches, key=lambda operation: len(operation.name), default=Operation.OTHER))
-        self.op_type = _OP_TYPES.get(name, name.rstrip("_").upper())
-        self.is_message = self.operation in POINT_TO_POINT
-        self.is_barrier = self.operation == Operation.BARRIER
-        self.returns_work = name != "monitored_barrier_"
-        self.group = arguments.index("process_group")
-        self.peer = position("dst", "src")
-        self.tag = position("tag")
-        # What this rank puts in; but only the root of a scatter has an input.
-        self.payload = 0 if self.operation == Operation.SCATTER else self.group - 1
-        self._async_op = position("async_op")
-        self.reduce_op = position("reduce_op")
-        self._root = position("root_rank")
-        self._timeout = position("timeout")
-        self._splits = position("output_split_sizes")
-        self.has_free_shapes = self.operation in _FREE_SHAPES and self._splits is None
-        # An all-gather into a list may be uneven, but all ranks must expect the same.
-        self._shaped_by_outputs = name == "allgather_"
-
-    def blocks(self, args: tuple[Any, ...]) -> bool:
-        return not self.returns_work or not _given(args, self._async_op, True)
-
-    def signature(self, args: tuple[Any, ...], payload: list[torch.Tensor]) -> tuple[Any, ...]:
-        """Returns the dtypes, shapes (None if they may differ), reduce operation, root and timeout."""
-        shaped: list[torch.Tensor] | None = tensors(args[0]) if self._shaped_by_outputs else payload
-        even = self._splits is not None and not (args[self._splits] or args[self._splits + 1])
-        if self.operation in _FREE_SHAPES and not even:
-            shaped = None
-        return (
-            () if self.is_barrier else tuple([tensor.dtype for tensor in payload]),
-            None if shaped is None else tuple([tensor.shape for tensor in shaped]),
-            None if self.reduce_op is None else torch_internals.reduce_op_number(args[self.reduce_op]),
-            _given(args, self._root, None),
-            _given(args, self._timeout, -1),
-        )
-
-
 @dataclass(frozen=True, slots=True)
 class CallInfo:
-    """A call's metadata, together with what only this process needs to know of it."""
+    """A call's metadata, together with all else that need not be worked out again for the next like it."""
 
     metadata: CallMetadata
     counter: GroupCounter
-    backend: str
-    nbytes: int
+    backend: str = ""
+    nbytes: int = 0  # -1 if it must be taken anew for each call
+    flags: int = BLOCKING
+    peer: int = NO_PEER
+    keys_below: Any = None  # the dispatch keys that come after our kernel
+    code: CodeType | None = None  # of the call site; its address is in the key, and must not be used again
     thread: ThreadId = field(default_factory=this_thread)
 
 
@@ -97,47 +57,61 @@ class MetadataCache:
 
     def __init__(self, ring: Ring | None = None) -> None:
         self.on_new: Callable[[], None] = lambda: None
+        self.by_key: dict[tuple[Any, ...], CallInfo] = {}
         self._ring = ring
-        self._by_key: dict[tuple[Any, ...], CallInfo] = {}
         self._by_id: dict[int, tuple[tuple[Any, ...], CallInfo]] = {}
         self._evicted: dict[int, CallInfo] = {}  # by id, while a queued event may refer to it
         self._expiring: list[int] = []  # the ids that were evicted before the previous batch
+        self._shape_tables: dict[None, Any] = {}  # the native kernel's, if it has asked for one
 
-    def for_call(
+    def add_call(
         self,
+        key: tuple[Any, ...],
         layout: OperatorLayout,
-        args: tuple[Any, ...],
-        payload: list[torch.Tensor],
-        group: dist.ProcessGroup,
-        counter: GroupCounter,
-    ) -> CallInfo:
-        location, signature = user_location(sys._getframe(2)), layout.signature(args, payload)
-        on_host = not payload or payload[0].is_cpu
-        key = (layout, counter, signature, on_host, location, threading.get_ident(), sys.exc_info()[0])
-        if known := self._by_key.get(key):
-            return known
-
-        dtypes, shapes, reduce_op, root, timeout_ms = signature
+        keyset: Any,
+        args: Arguments,
+        groups: GroupRegistry,
+        frame: FrameType | None,
+    ) -> CallInfo | None:
+        """Returns None for a call that is not even counted. `frame` is the user's."""
+        group: dist.ProcessGroup = torch_internals.unbox_group(args[layout.group])
+        payload = tensors(args[layout.payload])
         device = payload[0].device if payload else torch.device("cpu")
-        timeout = timeout_ms / 1000 if timeout_ms > 0 else torch_internals.timeout_seconds(group, device)
-        metadata = _new_metadata(layout.op_type, location, timeout)._replace(
-            dtypes=tuple(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in dtypes)),
+        if (counter := groups.counter(group, on_host := device.type == "cpu")) is None:
+            return None
+        dtypes, shapes, reduce_op, (peer, root, is_async, timeout_ms) = layout.signature(args)
+        if peer is not None and not 0 <= peer < len(counter.ranks):
+            return None  # the backend will raise
+
+        has_timeout = timeout_ms is not None and timeout_ms > 0
+        timeout = timeout_ms / 1000 if has_timeout else torch_internals.timeout_seconds(group, device)
+        names = () if layout.is_barrier else (str(dtype).removeprefix("torch.") for dtype in dtypes)
+        metadata = _new_metadata(layout.op_type, frame, timeout)._replace(
+            dtypes=tuple(dict.fromkeys(names)),
             shapes=None if shapes is None else tuple(map(tuple, shapes)),
             device_type=None if layout.is_barrier else device.type,
             reduce_op=None if reduce_op is None else torch_internals.reduce_op_name(reduce_op),
             root=counter.ranks[root] if root is not None and 0 <= root < len(counter.ranks) else root,
         )
-        # Sizes that the key leaves out must be taken anew for each call.
-        fixed = shapes is not None and are_dense(payload)
-        nbytes = 0 if layout.is_barrier else size_in_bytes(payload) if fixed else -1
-        backend = torch_internals.backends(group).get(device.type, "unknown")
-        return self._add(key, CallInfo(metadata, counter, backend, nbytes))
+        is_fixed = shapes is not None and are_dense(payload)
+        blocks = is_async is False or not layout.returns_work
+        info = CallInfo(
+            metadata,
+            counter,
+            backend=torch_internals.backends(group).get(device.type, "unknown"),
+            nbytes=0 if layout.is_barrier else size_in_bytes(payload) if is_fixed else -1,
+            flags=(BLOCKING if blocks else 0) | (0 if on_host else UNTIMED),
+            peer=NO_PEER if peer is None else counter.ranks[peer],
+            keys_below=keyset & torch_internals.BELOW_KERNEL,
+            code=frame.f_code if frame else None,
+        )
+        return self._add(key, info)
 
     def for_new_group(
         self, ranks: list[int], timeout_seconds: float | None, counter: GroupCounter
     ) -> CallInfo:
-        metadata = _new_metadata("NEW_GROUP", user_location(sys._getframe()), timeout_seconds)
-        return self._add((metadata.id,), CallInfo(metadata._replace(ranks=tuple(ranks)), counter, "", 0))
+        metadata = _new_metadata("NEW_GROUP", user_frame(sys._getframe(1)), timeout_seconds)
+        return self._add((metadata.id,), CallInfo(metadata._replace(ranks=tuple(ranks)), counter))
 
     def renewed(self, info: CallInfo) -> CallInfo:
         """Returns `info` under an id in this cache. A CUDA graph can outlive both entries and caches."""
@@ -146,12 +120,29 @@ class MetadataCache:
         metadata = info.metadata._replace(id=_next_id())
         return self._add((metadata.id,), replace(info, metadata=metadata))
 
-    def lookup(self, ids: Iterable[int]) -> list[CallMetadata]:
-        return [info.metadata for info in self._infos(ids)]
+    def shape_table(self, new_table: Callable[[Any], Any]) -> Any:
+        """Returns the table in which the native kernel numbers the shapes that no metadata here has."""
+        tables = self._shape_tables
+        return tables.get(None) or tables.setdefault(None, new_table(self._ring and self._ring.memory))
+
+    def watch_shapes(self) -> None:
+        """Makes the native kernel's next call with new shapes come here too, and so call `on_new`."""
+        if table := self._shape_tables.get(None):
+            table.watch()
+
+    def lookup(self, ids: Collection[int]) -> list[CallMetadata]:
+        infos = self._infos(ids)
+        found = [infos[id].metadata for id in ids if id in infos]
+        if reshaped := [id for id in ids if id > BASE_MASK and id & BASE_MASK in infos]:
+            all_shapes = json.loads(self._shape_tables[None].lookup([id >> SHAPES_SHIFT for id in reshaped]))
+            for id, shapes in zip(reshaped, all_shapes, strict=True):
+                if shapes is not None:
+                    found.append(with_shapes(infos[id & BASE_MASK].metadata, id, shapes))
+        return found
 
     def groups(self, ids: Iterable[int]) -> list[Group]:
         """Returns the groups of these calls, also those that the job has destroyed since."""
-        return [counter.describe() for counter in {info.counter for info in self._infos(ids)}]
+        return [counter.describe() for counter in {info.counter for info in self._infos(ids).values()}]
 
     def release_sent(self) -> None:
         """Call this after each batch. An entry outlives two, since an event is queued after its lookup."""
@@ -163,22 +154,23 @@ class MetadataCache:
         """Returns the Python thread that made the most calls. `uses` counts the calls by metadata id."""
         calls = Counter[ThreadId]()
         for id, count in uses.items():
-            if (entry := self._by_id.get(id)) and entry[1].metadata.thread != TORCH_THREAD:
+            if (entry := self._by_id.get(id & BASE_MASK)) and entry[1].metadata.thread != TORCH_THREAD:
                 calls[entry[1].thread] += count
         return max(calls, key=calls.__getitem__, default=None)
 
-    def _infos(self, ids: Iterable[int]) -> list[CallInfo]:
-        found = (entry[1] if (entry := self._by_id.get(id)) else self._evicted.get(id) for id in ids)
-        return [info for info in found if info]
+    def _infos(self, ids: Iterable[int]) -> dict[int, CallInfo]:
+        bases = {id & BASE_MASK for id in ids}
+        found = (entry[1] if (entry := self._by_id.get(id)) else self._evicted.get(id) for id in bases)
+        return {info.metadata.id: info for info in found if info}
 
     def _add(self, key: tuple[Any, ...], info: CallInfo) -> CallInfo:
         id = info.metadata.id
-        self._by_key[key], self._by_id[id] = info, (key, info)
+        self.by_key[key], self._by_id[id] = info, (key, info)
         if oldest := self._by_id.get(id - MAX_DESCRIPTIONS):
             if self._ring is not None and len(self._evicted) < MAX_UNSENT:
                 self._evicted[id - MAX_DESCRIPTIONS] = oldest[1]
             del self._by_id[id - MAX_DESCRIPTIONS]
-            self._by_key.pop(oldest[0], None)
+            self.by_key.pop(oldest[0], None)
             for callback in on_expiry:
                 callback(id - MAX_DESCRIPTIONS)
         if self._ring is not None:
@@ -188,31 +180,11 @@ class MetadataCache:
         return info
 
 
-def tensors(argument: Any) -> list[torch.Tensor]:
-    if not isinstance(argument, list):
-        return [argument]
-    nested = argument and isinstance(argument[0], list)
-    return [tensor for inner in argument for tensor in inner] if nested else argument
-
-
-def are_dense(payload: list[torch.Tensor]) -> bool:
-    return all(tensor.layout is torch.strided for tensor in payload)
-
-
-def size_in_bytes(payload: list[torch.Tensor]) -> int:
-    return sum((tensor._values() if tensor.is_sparse else tensor).nbytes for tensor in payload)
-
-
-def _new_metadata(op_type: str, location: Location | None, timeout_seconds: float | None) -> CallMetadata:
+def _new_metadata(op_type: str, frame: FrameType | None, timeout_seconds: float | None) -> CallMetadata:
     # `current_thread` would register torch's own threads with `threading` for good.
     thread = next((t.name for t in threading.enumerate() if t.ident == threading.get_ident()), TORCH_THREAD)
-    site = None if location is None else format_frame(*location)
+    site = frame and format_frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     handling = as_handled(sys.exc_info()[1], MAX_HANDLED_LENGTH)
     return CallMetadata(
         _next_id(), op_type, thread=thread, site=site, timeout_seconds=timeout_seconds, handling=handling
     )
-
-
-def _given(args: tuple[Any, ...], position: int | None, default: Any) -> Any:
-    """The dispatcher leaves out trailing arguments that have their default value."""
-    return default if position is None or position >= len(args) else args[position]

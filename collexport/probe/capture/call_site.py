@@ -9,7 +9,6 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 CodeLine = tuple[CodeType, int]
-Location = tuple[str, int, str]  # file, line and function
 
 _PACKAGE = os.path.join(Path(__file__).parents[2], "")
 _DEMO = os.path.join(_PACKAGE, "demo", "")
@@ -49,18 +48,17 @@ def walk_stack(frame: FrameType | None) -> Iterator[CodeLine]:
         frame = frame.f_back
 
 
-def user_location(frame: FrameType | None) -> Location | None:
+def user_frame(frame: FrameType | None) -> FrameType | None:
     """Finds the frame that `user_line` would. It runs for every call, so it is written for speed."""
     found = None
     while frame is not None:
         owner = owner_of(frame.f_code.co_filename)
         if owner is _USER:
-            found = frame
-            break
+            return frame
         if owner is _LIBRARY and found is None:
             found = frame
         frame = frame.f_back
-    return None if found is None else (found.f_code.co_filename, found.f_lineno, found.f_code.co_name)
+    return found
 
 
 def user_line(stack: Iterable[CodeLine]) -> str | None:

@@ -1,10 +1,10 @@
 """The user's callbacks, what they are given, and the threads that keep them from delaying the job."""
 
-import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol
 
 from collexport.probe.log import contained, logger
 from collexport.protocol.events import MILLISECOND_NS, SECOND_NS, CallMetadata
@@ -57,6 +57,12 @@ class CallbackList:
             handle._call(*args)
 
 
+class Queue(Protocol):
+    def put(self, item: Any, /) -> None: ...
+    def get(self, *, timeout: float) -> Any: ...
+    def qsize(self) -> int: ...
+
+
 class CallbackThread:
     """A bounded queue and one thread that empties it. `post` never waits: it drops and counts."""
 
@@ -68,38 +74,54 @@ class CallbackThread:
         self.reset()
         threads.append(self)
 
+    @property
+    def drop_count(self) -> int:
+        return self.dropped + self._dropped_by_queue()
+
     def reset(self) -> None:
         """A forked child must call this, since it has inherited the queue but not the thread."""
-        self._queue: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
+        self.queue: Queue = SimpleQueue()
+        self._earlier: Queue = self.queue
+        self._dropped_by_queue: Callable[[], int] = lambda: 0
         self._threads: dict[str, threading.Thread] = {}
 
+    def move_to(self, queue: Queue, dropped: Callable[[], int]) -> None:
+        """Goes on with a queue that others fill too, and that counts what it drops of theirs."""
+        self.queue, self._dropped_by_queue = queue, dropped
+        self._earlier.put(())  # the thread may be waiting there
+        self._start()
+
     def post(self, *item: Any) -> None:
-        if self._queue.qsize() >= QUEUE_SIZE:
+        if self.queue.qsize() >= QUEUE_SIZE:
             self.dropped += 1
             return
-        self._queue.put(item)
+        self.queue.put(item)
         if not self._threads:
-            thread = threading.Thread(target=self._run, name=self._name, daemon=True)
-            if self._threads.setdefault(self._name, thread) is thread:
-                thread.start()
+            self._start()
 
     def finish(self, seconds: float) -> None:
         """Delivers what is queued at exit, and waits at most `seconds` for that."""
         for thread in self._threads.values():
-            self._queue.put(None)
+            self.queue.put(None)
             thread.join(seconds)
+
+    def _start(self) -> None:
+        thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+        if self._threads.setdefault(self._name, thread) is thread:
+            thread.start()
 
     def _run(self) -> None:
         while True:
             with contained("calling hooks"):
                 try:
-                    item = self._queue.get(timeout=IDLE_SECONDS)
-                except queue.Empty:
+                    item = (self._earlier if self._earlier.qsize() else self.queue).get(timeout=IDLE_SECONDS)
+                except Empty:
                     self.when_idle()
                     continue
                 if item is None:
                     return
-                self._deliver(*item)
+                if item:
+                    self._deliver(*item)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +201,7 @@ def _deliver(
         operation=metadata.op_type,
         timestamp=time_ns / SECOND_NS,
         duration=None if duration_ns is None else duration_ns / MILLISECOND_NS,
-        drop_count=hook_thread.dropped,
+        drop_count=hook_thread.drop_count,
         gc_counts=tuple(gc_counts),
         error=error,
         fingerprint=fingerprint,

@@ -1,11 +1,14 @@
-"""Puts a dispatcher kernel on every c10d operator: the native one if it has been built, else Python's.
+"""Puts a dispatcher kernel on every c10d operator: Python's at once, and the native one when it is built.
 
 Wrapping the functions of torch.distributed would miss DDP's C++ reducer and compiled graphs.
 """
 
-import itertools
+import os
+import threading
+from pathlib import Path
 
 from collexport.native import builds
+from collexport.native.background import BackgroundBuild
 from collexport.probe.capture import python_kernel, work_tracking
 from collexport.probe.capture.call import TrackedCall
 from collexport.probe.capture.callbacks import hook_thread
@@ -14,33 +17,80 @@ from collexport.probe.capture.process_groups import GroupRegistry
 from collexport.probe.capture.state import capture_state
 from collexport.probe.device import coalescing
 from collexport.probe.integrations.import_hook import Finder
-from collexport.probe.log import warn
+from collexport.probe.log import unless_failed, warn
 from collexport.probe.torch_internals import untraced
+from collexport.probe.transport.hub_launcher import spare_cores
 from collexport.protocol.events import BLOCKING, NO_PEER, Operation
-from collexport.protocol.ring import Ring
 
-_installed: list[NativeKernel | None] = []
+
+class Kernels:
+    """No kernel is ever removed: doing so while a thread is in it trips an assert in torch."""
+
+    def __init__(self) -> None:
+        self._is_installed = self._wants_native = False
+        self._native: NativeKernel | None = None
+        self._load_error: str | None = None
+        self._build = BackgroundBuild(spare_cores)
+        self._changing = threading.RLock()
+
+    @property
+    def name(self) -> str:
+        return "native" if self._native and self._wants_native else "python"
+
+    @property
+    def problem(self) -> str | None:
+        """Why capture stays in Python although it need not, with the remedy."""
+        is_missed = self._wants_native and not self._native
+        return self._load_error or self._build.problem if is_missed else None
+
+    def install(self, wanted: str) -> None:
+        """`wanted` is the setting CAPTURE."""
+        if not self._is_installed:
+            self._is_installed = True
+            python_kernel.install()
+            coalescing.watch()
+            untraced(Finder.find_spec)  # compiled code may import
+            hook_thread.when_idle = work_tracking.release_stale
+            lock = self._changing  # so that no child has half of the native kernel
+            os.register_at_fork(
+                before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+            )
+            os.register_at_fork(after_in_child=self._build.abandon)
+        self._wants_native = wanted != "python"
+        if self._native:
+            self._native.planner.is_wanted = self._wants_native
+            capture_state.on_change()
+        elif self._wants_native and (library := builds.find()):
+            self.change_over(library)
+
+    def follow_build(self) -> None:
+        """Has the native kernel built, and then changes over. Call it often, on a thread of ours."""
+        is_due = self._wants_native and not (self._native or self._load_error)
+        if is_due and (library := unless_failed("building native capture", self._build.poll)):
+            unless_failed("loading native capture", lambda: self.change_over(library))
+
+    def change_over(self, library: Path) -> None:
+        with self._changing:
+            if self._native or self._load_error:
+                return
+            try:
+                native = NativeKernel(library)
+            except ImportError as error:
+                self._load_error = f"{library} cannot be loaded ({error}). Delete it."
+                warn(f"capture is in Python, since {self._load_error}")
+                return
+            self._load_error = "native capture could not be installed. The job's log has the error."
+            native.install()
+            self._native, self._load_error = native, None
+
+
+kernels = Kernels()
 
 
 def ensure_installed(world_size: int, wanted: str) -> GroupRegistry:
-    """The first choice of a kernel is final: removing one that a thread is in trips an assert in torch."""
-    if not _installed:
-        _installed.append(native := None if wanted == "python" else _load())
-        (native or python_kernel).install()
-        coalescing.watch()
-        untraced(Finder.find_spec)  # compiled code may import
-        hook_thread.when_idle = work_tracking.release_stale
-    new_count = native.new_count if (native := _installed[0]) else itertools.count
-    capture_state.groups = GroupRegistry(world_size, new_count)
+    kernels.install(wanted)
+    capture_state.groups = GroupRegistry(world_size)
     return capture_state.groups
-
-
-def attach(ring: Ring, wanted: str) -> str:
-    """Returns the name of the kernel that will write to the ring."""
-    if native := _installed[0]:
-        native.share(ring)
-        native.is_wanted = wanted != "python"
-    return "native" if native and native.is_wanted else "python"
 
 
 def begin_new_group(ranks: list[int] | None, number: int, timeout: float | None) -> TrackedCall | None:
@@ -53,13 +103,3 @@ def begin_new_group(ranks: list[int] | None, number: int, timeout: float | None)
     call = TrackedCall(capture_state.ring, info, Operation.NEW_GROUP, BLOCKING, 0, NO_PEER, 0, number)
     call.start(number_for_hooks=None)
     return call
-
-
-def _load() -> NativeKernel | None:
-    if (library := builds.find()) is None:
-        return None
-    try:
-        return NativeKernel(library)
-    except ImportError as error:
-        warn(f"native capture cannot be loaded ({error}), so it is in Python. Delete {library}, and build.")
-        return None

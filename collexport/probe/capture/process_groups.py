@@ -4,36 +4,31 @@ import hashlib
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 
 import torch.distributed as dist
 
 from collexport.probe import torch_internals, user_annotations
+from collexport.probe.capture.sequence_numbers import SequenceNumbers
 from collexport.protocol.events import NEW_GROUP_KEY, Group
 
-# Some jobs use a new tag for each message, or make groups without end. Beyond this many of either,
-# the oldest count is forgotten.
-MAX_COUNTS = 4096
-
-NewCount = Callable[[], Iterator[int]]  # the native kernel has counts of its own kind
+# Some jobs make groups without end. Beyond this many names, the oldest is forgotten.
+MAX_NAMES = 4096
 
 
 class GroupCounter:
-    """Numbers a group's calls. gloo's own numbers include send and recv, so they differ between ranks."""
+    """Holds what the kernels know of one group and one of its backends."""
 
-    def __init__(
-        self, record: Group, ranks: list[int], group: dist.ProcessGroup | None, new_count: NewCount
-    ) -> None:
+    def __init__(self, record: Group, ranks: list[int], group: dist.ProcessGroup | None) -> None:
         self.index = record.index_on_rank
         self.ranks = ranks
         self.name = "" if group is None else group.group_name
-        self.collectives, self.all_messages = new_count(), new_count()
+        self.numbers = SequenceNumbers()
         self.lacks_future: set[int] = set()  # the operations whose Work has no future
-        self.streams: dict[Hashable, int | None] = {}  # the backend's own, by channel
+        self.streams: dict[Hashable, int] = {}  # the backend's own, by channel
+        self.searches: set[Hashable] = set()  # for those streams
         self._record = record
         self.group_id = id(group)
-        self._channels: dict[tuple[int, int, int], Iterator[int]] = {}
-        self._new_count = new_count
 
     def describe(self) -> Group:
         # Only the id is kept: if another thread held the group for a moment, its destructor might run there.
@@ -41,20 +36,11 @@ class GroupCounter:
             self._record = self._record._replace(label=name)
         return self._record
 
-    def messages(self, operation: int, peer: int, tag: int) -> Iterator[int]:
-        channel = (operation, peer, tag)
-        counter = self._channels.pop(channel, None) or self._new_count()
-        self._channels[channel] = counter  # at the end, as the most recently used
-        if len(self._channels) > MAX_COUNTS:
-            del self._channels[next(iter(self._channels))]
-        return counter
-
 
 class GroupRegistry:
     """Holds the groups weakly, or their stores and threads would outlive `destroy_process_group`."""
 
-    def __init__(self, world_size: int, new_count: NewCount = itertools.count) -> None:
-        self._new_count = new_count
+    def __init__(self, world_size: int) -> None:
         self._world = list(range(world_size))
         self._counters: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[GroupCounter, GroupCounter]]
         self._counters = weakref.WeakKeyDictionary()
@@ -62,7 +48,7 @@ class GroupRegistry:
         self._next_index = itertools.count().__next__
         # All ranks must call `new_group` in the same order, so those calls count as a group's collectives.
         record = Group(self._next_index(), NEW_GROUP_KEY, "world", None)
-        self.new_group = GroupCounter(record, self._world, None, new_count)
+        self.new_group = GroupCounter(record, self._world, None)
         self._by_index = weakref.WeakValueDictionary({self.new_group.index: self.new_group})
 
     def counter(self, group: dist.ProcessGroup, on_host: bool) -> GroupCounter | None:
@@ -88,12 +74,12 @@ class GroupRegistry:
             ranks=None if ranks == self._world else ranks,
             unseen=torch_internals.calls_so_far(group),
         )
-        if len(self._name_uses) > MAX_COUNTS:
+        if len(self._name_uses) > MAX_NAMES:
             del self._name_uses[next(iter(self._name_uses))]
-        host = device = GroupCounter(record, ranks, group, self._new_count)
+        host = device = GroupCounter(record, ranks, group)
         if len(set(torch_internals.backends(group).values())) > 1:
             record = record._replace(index_on_rank=self._next_index(), key=f"{record.key}/device")
-            device = GroupCounter(record, ranks, group, self._new_count)
+            device = GroupCounter(record, ranks, group)
         self._by_index.update({host.index: host, device.index: device})
         return self._counters.setdefault(group, (device, host))
 

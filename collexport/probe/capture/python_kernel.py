@@ -1,7 +1,6 @@
 """The dispatcher kernel in Python. It needs no build, and takes the calls that the native one passes on."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,35 +9,33 @@ import torch.distributed as dist
 from collexport.probe import torch_internals
 from collexport.probe.capture import work_tracking
 from collexport.probe.capture.call import TrackedCall
-from collexport.probe.capture.call_metadata import OperatorLayout, size_in_bytes, tensors
-from collexport.probe.capture.state import capture_state, plan_for
+from collexport.probe.capture.call_metadata import CallInfo
+from collexport.probe.capture.callbacks import on_end, on_start
+from collexport.probe.capture.operator_layout import (
+    Arguments,
+    OperatorLayout,
+    operators,
+    size_in_bytes,
+    tensors,
+)
+from collexport.probe.capture.sequence_numbers import ALL_MESSAGES, COLLECTIVES, Channel
+from collexport.probe.capture.state import capture_state, info_for
 from collexport.probe.device import waits
-from collexport.probe.device.backend_streams import finding_stream
+from collexport.probe.device.backend_streams import finding_stream, has_looked
 from collexport.probe.device.calls import BATCH, DeviceCall, batches, launch_of, record_launch
 from collexport.probe.device.event_nodes import CapturedCall
 from collexport.probe.device.event_pool import POOL_SIZE
+from collexport.probe.device.graphs import CapturedGraph
 from collexport.probe.device.timer import timer
-from collexport.probe.torch_internals import BELOW_KERNEL, unbox_group, unbox_work, untraced
-from collexport.protocol.events import REJECTED, UNTIMED, Operation
-
-
-def operators() -> Iterator[tuple[str, Any, OperatorLayout]]:
-    for name, operator, arguments in torch_internals.operators("c10d"):
-        if "process_group" in arguments:
-            yield name, operator, OperatorLayout(name, arguments)
+from collexport.probe.torch_internals import BELOW_KERNEL, redispatch_of, unbox_group, unbox_work, untraced
+from collexport.protocol.events import BLOCKING, NO_PEER, REJECTED, UNTIMED, Operation
 
 
 def install() -> None:
     for name, operator, layout in operators():
-        torch_internals.register("c10d", name, kernel(operator, layout))
-    watch_waits()
-
-
-@functools.cache
-def watch_waits() -> None:
-    for name, operator, _ in torch_internals.operators("_c10d_functional"):
-        if name in ("wait_tensor", "wait_tensors"):
-            torch_internals.register("_c10d_functional", name, _waiting_kernel(operator.redispatch))
+        torch_internals.register("c10d", name, _kernel(redispatch_of(operator), layout))
+    for name, operator in work_tracking.waiting_operators():
+        torch_internals.register("_c10d_functional", name, _waiting_kernel(redispatch_of(operator)))
     work_tracking.wrap_wait()
 
 
@@ -50,26 +47,24 @@ def _waiting_kernel(redispatch: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def kernel(operator: Any, layout: OperatorLayout) -> Callable[..., Any]:
-    redispatch = operator.redispatch
-
+def _kernel(redispatch: Callable[..., Any], layout: OperatorLayout) -> Callable[..., Any]:
     @untraced
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        keyset = keyset & BELOW_KERNEL
         try:
-            call = _begin(layout, keyset, args)
+            info = info_for(layout, keyset, args)
+            call = None if info is None else _begin(layout, info, args)
         except Exception:
             call = None
             capture_state.give_up()
         if call is None:
-            return redispatch(keyset, *args, **kwargs)
+            return redispatch(keyset & BELOW_KERNEL, *args, **kwargs)
 
         try:
             if isinstance(call, DeviceCall) and _has_new_channel(call):
                 with finding_stream(unbox_group(args[layout.group]), call.info.counter, call.launch.channel):
-                    result = redispatch(keyset, *args, **kwargs)
+                    result = redispatch(call.info.keys_below, *args, **kwargs)
             else:
-                result = redispatch(keyset, *args, **kwargs)
+                result = redispatch(call.info.keys_below, *args, **kwargs)
         except BaseException as error:
             call.end(REJECTED if layout.returns_work else 0, error)
             raise
@@ -83,6 +78,8 @@ def kernel(operator: Any, layout: OperatorLayout) -> Callable[..., Any]:
                 _track_on_device(call, work, tensors(args[0]))
             elif work is None:
                 call.end()
+            elif call.flags & BLOCKING:
+                work_tracking.hand_over(call, work)
             else:
                 work_tracking.track(call, work, tensors(args[0]))
         except Exception:
@@ -92,41 +89,63 @@ def kernel(operator: Any, layout: OperatorLayout) -> Callable[..., Any]:
     return kernel
 
 
-def _begin(layout: OperatorLayout, keyset: Any, args: tuple[Any, ...]) -> TrackedCall | None:
-    if (plan := plan_for(layout, keyset, args)) is None:
+def _begin(layout: OperatorLayout, info: CallInfo, args: Arguments) -> TrackedCall | None:
+    """Counts the call, and records its start if anybody wants that."""
+    numbers, on_device = info.counter.numbers, info.flags & UNTIMED
+    if layout.is_message:
+        tag = 0 if layout.tag is None or on_device else args[layout.tag]  # NCCL ignores tags
+        channel = (layout.operation, info.peer, tag)
+        sequence = 0 if info.peer == NO_PEER else numbers.take(channel)
+        number_for_hooks = numbers.take(ALL_MESSAGES)
+    else:
+        tag, channel = 0, COLLECTIVES
+        sequence = number_for_hooks = numbers.take(COLLECTIVES)
+    ring, graph = capture_state.ring, capture_state.graph
+    if not (ring or graph or on_start.handles or on_end.handles):
         return None
-    counter, count, ring, info, payload, flags, peer, tag = plan
-    sequence = 0 if count is None else next(count)
-    number_for_hooks = next(counter.all_messages) if layout.is_message else sequence
-    if info is None:
-        return None
-    nbytes = info.nbytes if info.nbytes >= 0 else size_in_bytes(payload)
-    fields = (nbytes, peer, tag)
-    graph = capture_state.graph
-    if graph is not None and count is not None and payload and graph.takes(payload[0]):
-        position = graph.add(count, info, layout.operation, nbytes, peer)
-        if not (graph.nodes and (launch := launch_of(layout, counter, payload, flags, peer, graph.stream))):
-            return None
-        waits.end_earlier_passes()
-        arguments = (launch, info, layout.operation, launch.flags, *fields, position)
-        call: TrackedCall = CapturedCall(graph.nodes, count, *arguments)
-        call.start(number_for_hooks=None)
-        return call
-    if (launch := launch_of(layout, counter, payload, flags, peer)) is None:
-        call = TrackedCall(ring, info, layout.operation, flags, *fields, sequence)
+
+    nbytes = info.nbytes if info.nbytes >= 0 else size_in_bytes(tensors(args[layout.payload]))
+    launch = None
+    if on_device:
+        payload = tensors(args[layout.payload])
+        if graph and not (layout.is_message and info.peer == NO_PEER) and graph.takes(payload[0]):
+            return _begin_in_graph(graph, layout, info, payload, channel, nbytes)
+        launch = launch_of(layout, info, payload)
+    if launch is None:
+        call = TrackedCall(ring, info, layout.operation, info.flags, nbytes, info.peer, tag, sequence)
     elif timer.pool.is_capturing(launch.stream):
         return None  # the capture is not torch's, so its replays are not seen
     else:
         waits.end_earlier_passes()
-        call = DeviceCall(launch, info, layout.operation, launch.flags, *fields, sequence)
+        call = DeviceCall(launch, info, layout.operation, launch.flags, nbytes, info.peer, tag, sequence)
     call.start(number_for_hooks)
+    return call
+
+
+def _begin_in_graph(
+    graph: CapturedGraph,
+    layout: OperatorLayout,
+    info: CallInfo,
+    payload: list[torch.Tensor],
+    channel: Channel,
+    nbytes: int,
+) -> TrackedCall | None:
+    count = (info.counter.numbers, channel)
+    position = graph.add(count, info, layout.operation, nbytes)
+    if not (graph.nodes and (launch := launch_of(layout, info, payload, graph.stream))):
+        return None
+    waits.end_earlier_passes()
+    fields = (layout.operation, launch.flags, nbytes, info.peer, 0, position)
+    call = CapturedCall(graph.nodes, count, launch, info, *fields)
+    call.start(number_for_hooks=None)
     return call
 
 
 def _has_new_channel(call: DeviceCall) -> bool:
     launch = call.launch
-    is_new = launch.channel != BATCH and launch.channel not in call.info.counter.streams
-    return is_new and launch.is_asynchronous and not call.is_captured
+    if not launch.is_asynchronous or launch.channel == BATCH or call.is_captured:
+        return False
+    return not has_looked(call.info.counter, launch.channel)
 
 
 def _track_on_device(call: DeviceCall, work: dist.Work | None, outputs: list[torch.Tensor]) -> None:

@@ -9,6 +9,7 @@ import functools
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from threading import get_ident
 from time import monotonic_ns
@@ -17,14 +18,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collexport.probe.capture.call import TrackedCall
+from collexport.probe import torch_internals
+from collexport.probe.capture.call import TrackedCall, tracking_times
 from collexport.probe.device import waits as device_waits
 from collexport.probe.log import contained
 from collexport.probe.torch_internals import join_futures, sender_of, untraced
-from collexport.protocol.events import BLOCKING, MILLISECOND_NS, UNTIMED, Operation
+from collexport.protocol.events import MILLISECOND_NS, SECOND_NS, UNTIMED, Operation
 
 # This is ample for a Work to get from our kernel to its caller.
 HAND_OVER_NS = 200 * MILLISECOND_NS
+# A call that has ended may still be waited for, but hardly ever this long after the latest began.
+LATE_WAIT_NS = 5 * SECOND_NS
 # At exit: how long collectives in flight get to finish, and then how long their callbacks get to return.
 IN_FLIGHT_SECONDS = 0.2
 CALLBACK_SECONDS = 1.0
@@ -49,16 +53,34 @@ _waitables: dict[_Ref, _Waitable] = {}
 _unwaited: dict[_Ref, TrackedCall] = {}
 _abandoned: deque[_Ref] = deque()
 # Each thread's latest Work, until the caller has it too. While this Python object lives, torch hands
-# the caller the same one, which is how `wait` finds its call.
-_handed_over: dict[int, tuple[dist.Work, int]] = {}
+# the caller the same one, which is how `wait` finds its call. A blocking call is nowhere but here.
+_handed_over: dict[int, tuple[dist.Work, int, TrackedCall | None]] = {}
 _in_flight: dict[TrackedCall, Any] = {}
 _callbacks: set[_Ref] = set()
+_work_class: Any = dist.Work
+_waits: list[Callable[..., Any]] = []  # torch's own, and ours
+
+
+def hand_over(call: TrackedCall | None, work: dist.Work) -> None:
+    """This is all that a blocking call needs, since its caller nearly always waits at once."""
+    thread, now_ns = get_ident(), monotonic_ns()
+    if thread in _handed_over:
+        _keep_waitable(_handed_over.get(thread))
+    _handed_over[thread], tracking_times[0] = (work, now_ns, call), now_ns
+
+
+def _keep_waitable(entry: tuple[dist.Work, int, TrackedCall | None] | None) -> None:
+    """Lets a later wait find a blocking call that was not waited for at once."""
+    if entry and (call := entry[2]) and call.open and weakref.ref(entry[0]) not in _waitables:
+        waitable = _waitables[weakref.ref(entry[0], _waitables.pop)] = _Waitable(call)
+        _unwaited[weakref.ref(waitable, _abandoned.append)] = call
 
 
 def track(call: TrackedCall, work: dist.Work, outputs: list[torch.Tensor]) -> None:
-    _handed_over[get_ident()] = (work, monotonic_ns())
+    """Follows an asynchronous call."""
+    hand_over(None, work)
     waitable = _waitables[weakref.ref(work, _waitables.pop)] = _Waitable(call)
-    if call.operation != _SEND and not call.flags & BLOCKING:
+    if call.operation != _SEND:
         for output in outputs:
             if output.layout is torch.strided:
                 _waitables[weakref.ref(output.untyped_storage(), _waitables.pop)] = waitable
@@ -119,9 +141,23 @@ def _end_abandoned() -> None:
 def release_stale(older_than_ns: int = HAND_OVER_NS) -> None:
     """A Work keeps its tensors alive, so none stays here for long even if nobody waits for it."""
     for thread in list(_handed_over):
-        if monotonic_ns() - _handed_over.get(thread, (None, monotonic_ns()))[1] >= older_than_ns:
-            _handed_over.pop(thread, None)
+        _release(thread, older_than_ns)
     _end_abandoned()
+    latest_ns, settled_ns = tracking_times
+    if latest_ns != settled_ns and monotonic_ns() - latest_ns > LATE_WAIT_NS and not _has_open_calls():
+        tracking_times[1] = latest_ns
+
+
+def _release(thread: int, older_than_ns: int) -> None:
+    if (entry := _handed_over.get(thread)) and monotonic_ns() - entry[1] >= older_than_ns:
+        _keep_waitable(entry)  # first, or its wait could come while it is nowhere
+        if thread in _handed_over and _handed_over[thread] is entry:  # no other thread can run in between
+            del _handed_over[thread]
+
+
+def _has_open_calls() -> bool:
+    on_host = _handed_over or any(waitable.call.open for waitable in list(_waitables.values()))
+    return bool(on_host) or device_waits.has_open_calls()
 
 
 def drain_at_exit() -> None:
@@ -134,6 +170,8 @@ def drain_at_exit() -> None:
             # Its own result, so that it is never freed: gloo's thread would need the GIL for that.
             future.set_result(future)
     _wait_for_callbacks(CALLBACK_SECONDS)
+    for entry in _handed_over.copy().values():
+        _keep_waitable(entry)
     for call in _unwaited.copy().values():
         call.end(UNTIMED)
 
@@ -142,6 +180,7 @@ def reset_after_fork() -> None:
     """The calls that a child inherits are the parent's, and no thread of the child will end them."""
     for table in (_callbacks, _unwaited, _waitables):
         table.clear()
+    _handed_over.update({thread: (work, 0, None) for thread, (work, *_) in _handed_over.items()})
 
 
 def _wait_for_callbacks(seconds: float) -> None:
@@ -157,17 +196,40 @@ def _sleep_through_signals(seconds: float) -> None:
             time.sleep(left)
 
 
+def waiting_operators() -> Iterator[tuple[str, Any]]:
+    for name, operator, _ in torch_internals.operators("_c10d_functional"):
+        if name in ("wait_tensor", "wait_tensors"):
+            yield name, operator
+
+
 def wrap_wait() -> None:
     """gloo's send, recv and reduce-scatter have no future: they end when `wait()` returns."""
-    work_class: Any = dist.Work
-    wait = work_class.wait
+    wait = _work_class.wait
 
     @untraced
     @functools.wraps(wait)
     def timed_wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-        return _timed([work], wait, work, *args, **kwargs)
+        entry = _handed_over.pop(get_ident(), None)
+        if not (entry and entry[0] is work and (call := entry[2])):
+            _keep_waitable(entry)
+            del entry
+            return _timed([work], wait, work, *args, **kwargs)
+        try:
+            result = wait(work, *args, **kwargs)
+        except BaseException as error:
+            call.end(error=error)
+            raise
+        call.end()
+        return result
 
-    work_class.wait = timed_wait
+    _work_class.wait = timed_wait
+    _waits[:] = wait, timed_wait
+
+
+def replace_wait(combine: Callable[..., Any]) -> None:
+    """`combine` gets torch's `wait` and ours. If somebody has wrapped ours since, that is left alone."""
+    if _work_class.wait is _waits[1]:
+        _work_class.wait = combine(*_waits)
 
 
 def wait_for_tensors(tensors: list[torch.Tensor], wait: Any, *args: Any) -> Any:
@@ -176,7 +238,7 @@ def wait_for_tensors(tensors: list[torch.Tensor], wait: Any, *args: Any) -> Any:
 
 def _timed(awaited: list[Any], wait: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `wait`, and records the wait and the end of the calls behind the awaited Work or tensors."""
-    _handed_over.pop(get_ident(), None)
+    _keep_waitable(_handed_over.pop(get_ident(), None))
     keys = [one if isinstance(one, dist.Work) else one.untyped_storage() for one in awaited if _waitables]
     waitables = {waitable: one for one in keys if (waitable := _waitables.pop(weakref.ref(one), None))}
     for waitable in waitables:

@@ -17,6 +17,11 @@ from collexport.probe.torch_internals import nccl2_backend, nccl2_stream
 finder_classes: list[Callable[[Any], Any]] = []
 
 
+def has_looked(counter: GroupCounter, channel: Hashable) -> bool:
+    """A stream that Python could not find is looked for again when C++ is there."""
+    return counter.streams.get(channel) is not None or (channel, timer.is_native) in counter.searches
+
+
 @contextmanager
 def finding_stream(group: dist.ProcessGroup, counter: GroupCounter, channel: Hashable) -> Iterator[None]:
     """Launch the call inside this. It looks only once for each channel, since looking has side effects.
@@ -25,10 +30,10 @@ def finding_stream(group: dist.ProcessGroup, counter: GroupCounter, channel: Has
     which it has just done for the call itself.
     """
     backend = finder = None
-    if channel not in counter.streams:
+    if is_new := not has_looked(counter, channel):
         with contained("device timing"):
-            counter.streams[channel], backend = None, nccl2_backend(group)
-            if backend is None and finder_classes:
+            counter.searches.add((channel, is_native := timer.is_native))
+            if (backend := nccl2_backend(group)) is None and is_native:
                 (finder := finder_classes[0](timer.pool)).begin()
     try:
         yield
@@ -39,4 +44,5 @@ def finding_stream(group: dist.ProcessGroup, counter: GroupCounter, channel: Has
             found = nccl2_stream(runtime.torch_library(), backend)
     if found is not None:
         counter.streams[channel] = found
+    if is_new:
         capture_state.on_change()

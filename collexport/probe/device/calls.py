@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from collexport.probe.capture.call import TrackedCall
-from collexport.probe.capture.call_metadata import OperatorLayout
+from collexport.probe.capture.call_metadata import CallInfo
 from collexport.probe.capture.callbacks import hook_thread, on_end
-from collexport.probe.capture.process_groups import GroupCounter
+from collexport.probe.capture.operator_layout import OperatorLayout
 from collexport.probe.device.event_pool import NO_EVENT
 from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
@@ -34,21 +34,17 @@ class DeviceLaunch(NamedTuple):
 
 
 def launch_of(
-    layout: OperatorLayout,
-    counter: GroupCounter,
-    payload: list[torch.Tensor],
-    flags: int,
-    peer: int,
-    capture_stream: int | None = None,
+    layout: OperatorLayout, info: CallInfo, payload: list[torch.Tensor], capture_stream: int | None = None
 ) -> DeviceLaunch | None:
     """Returns None for a call that is timed on the host. In a graph, `capture_stream` is the main stream."""
+    counter, flags = info.counter, info.flags
     # A barrier's tensor is only a token, and may lie on any device.
     if not flags & UNTIMED or not timer.covers(payload[0].device, may_choose=not layout.is_barrier):
         return None
     stream, is_asynchronous = current_stream(timer.index), not flags & BLOCKING
     flags = flags & ~UNTIMED | events.DEVICE
     main = main_stream.note_call(timer.index, stream) if capture_stream is None else capture_stream
-    channel: Hashable = (layout.op_type, peer)
+    channel: Hashable = (layout.op_type, info.peer)
     if counter.group_id in batches:
         channel, flags = BATCH, flags & ~BLOCKING
     if is_asynchronous:
@@ -85,6 +81,7 @@ class DeviceCall(TrackedCall):
             self.open = False
             if self._started is not None and on_end.handles:
                 timer.on_end[self._fields[0]] = self._on_end_time
+                flags |= events.HOOKED
             self._record_on(END, stream, flags)
 
     def _record(self, phase: int, flags: int = 0) -> int:
@@ -98,11 +95,11 @@ class DeviceCall(TrackedCall):
         timer.pending.writer.put(phase, now_ns, flags, backward, *self._fields)
         return now_ns
 
-    def _on_end_time(self, end: tuple[int, int | None] | None) -> None:
-        if end is None:
+    def _on_end_time(self, time_ns: int | None, duration_ns: int | None) -> None:
+        if time_ns is None:
             hook_thread.dropped += 1
         else:
-            self._post_end_hook(*end, self._error)
+            self._post_end_hook(time_ns, duration_ns, self._error)
 
 
 def record_launch(calls: Sequence[DeviceCall], has_work: bool) -> bool:

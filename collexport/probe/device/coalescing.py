@@ -14,6 +14,9 @@ from collexport.probe.device.calls import BATCH, DeviceCall, batches, record_lau
 from collexport.probe.log import contained
 from collexport.probe.torch_patches import watch_coalescing, watch_functional_batches
 
+# With the native kernel, these begin a group's batch there, and end it and return its calls.
+native_batches: list[tuple[Callable[[Any], None], Callable[[Any], list[DeviceCall]]]] = []
+
 
 @functools.cache
 def watch() -> None:
@@ -23,10 +26,19 @@ def watch() -> None:
 
 def _begin(group: dist.ProcessGroup) -> None:
     batches[id(group)] = []
+    for begin, _ in native_batches:
+        begin(group)
+
+
+def _take_calls(group: dist.ProcessGroup) -> list[DeviceCall]:
+    calls = batches.pop(id(group), [])
+    for _, end in native_batches:
+        calls += end(group)
+    return calls
 
 
 def _end(group: dist.ProcessGroup, end_coalescing: Callable[[], Any]) -> Any:
-    calls = batches.pop(id(group), [])
+    calls = _take_calls(group)
     may_find_stream = any(call.launch.is_asynchronous and not call.is_captured for call in calls)
     try:
         with finding_stream(group, calls[0].info.counter, BATCH) if may_find_stream else nullcontext():
@@ -42,14 +54,13 @@ def _end(group: dist.ProcessGroup, end_coalescing: Callable[[], Any]) -> Any:
 
 def _run_functionally(group: dist.ProcessGroup, run: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
     """Compiled code makes and launches its batch in one operator, and waits for the tensors."""
-    calls = batches[id(group)] = []
+    _begin(group)
     try:
         outputs = run()
     except BaseException as error:
-        _fail(calls, error)
+        _fail(_take_calls(group), error)
         raise
-    finally:
-        batches.pop(id(group), None)
+    calls = _take_calls(group)
     with contained("device timing"):
         if record_launch(calls, has_work=True):
             waits.track(calls, None, outputs)

@@ -3,11 +3,12 @@
 The host may queue many replays before the first has run, so the nodes get new events for each replay.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from collexport.probe.capture.call import next_call_number
+from collexport.probe.capture.sequence_numbers import Count
 from collexport.probe.capture.state import capture_state
 from collexport.probe.device import runtime
 from collexport.probe.device.calls import DeviceCall
@@ -28,7 +29,7 @@ class CapturedCall(DeviceCall):
 
     is_captured = True
 
-    def __init__(self, nodes: "EventNodes", count: Iterator[int], *arguments: Any) -> None:
+    def __init__(self, nodes: "EventNodes", count: Count, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.nodes, self.count = nodes, count
         nodes.calls.append(self)
@@ -97,7 +98,7 @@ class EventNodes:
             self._set_events(graph, [NO_EVENT] * self._count)
             self._event_ids = []
 
-    def launched(self, firsts: Mapping[Iterator[int], int], offset: int, error: BaseException | None) -> None:
+    def launched(self, firsts: Mapping[Count, int], offset: int, error: BaseException | None) -> None:
         """`firsts` has the first sequence number on each channel. `offset` is added to backward passes."""
         if error is not None:
             for event_id in filter(None, self._event_ids):

@@ -1,6 +1,7 @@
-"""A bounded pool of CUDA events. collexport/native/event_pool.h has the same class for the native kernel."""
+"""A bounded pool of CUDA events. collexport/native/event_pool.h succeeds it under native capture."""
 
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,9 +37,8 @@ class EventPool:
         self.error = 0  # the runtime's first; no event is handed out after it
         self.has_seen_capture = False
         self.polled_ns = 0  # when the latest complete poll began
-        self._device = device
-        self._has_timestamps = has_timestamps
-        self._events: dict[int, int] = {}
+        self.device, self.size, self.has_timestamps = device, size, has_timestamps
+        self.handles = array("Q", [0]) * (2 * size + 1)  # by id; the upper half is for the native pool
         self._free = deque(range(size, NO_EVENT, -1))
         self._polled: dict[int, _Polled] = {}  # by event id
         self._unreached: dict[int, deque[_Polled]] = {}  # by stream
@@ -49,7 +49,7 @@ class EventPool:
         return self._guarded(NO_EVENT, self._take)
 
     def handle(self, event_id: int) -> int:
-        return self._events[event_id]
+        return self.handles[event_id]
 
     def release(self, event_id: int) -> None:
         if polled := self._polled.pop(event_id, None):
@@ -58,10 +58,10 @@ class EventPool:
 
     def record(self, stream: int) -> int:
         """Returns NO_EVENT if none is free, or if the stream is being captured as a graph."""
-        return self._guarded(NO_EVENT, lambda: self._record(stream))
+        return self._guarded(NO_EVENT, self._record, stream)
 
     def is_capturing(self, stream: int) -> bool:
-        is_capturing = self._guarded(False, lambda: runtime.is_capturing(stream))
+        is_capturing = self._guarded(False, runtime.is_capturing, stream)
         self.has_seen_capture |= is_capturing
         return is_capturing
 
@@ -73,7 +73,7 @@ class EventPool:
         gaps_ms: list[float | None] = []
         try:
             for event_id in ids:
-                gaps_ms.append(runtime.elapsed_ms(self._events[previous or event_id], self._events[event_id]))
+                gaps_ms.append(runtime.elapsed_ms(self.handles[previous or event_id], self.handles[event_id]))
                 if gaps_ms[-1] is not None:
                     previous = event_id
                 elif in_order:
@@ -103,10 +103,12 @@ class EventPool:
         """Returns the times between which each event was reached, or None if it has not been."""
         return [self._polled[event_id].between_ns for event_id in ids]
 
-    def _guarded(self, otherwise: T, function: Callable[[], T]) -> T:
+    def _guarded(self, otherwise: T, function: Callable[..., T], *arguments: int) -> T:
         try:
-            with runtime.on_device(self._device):
-                return function()
+            if runtime.current_device() == self.device:
+                return function(*arguments)
+            with runtime.on_device(self.device):
+                return function(*arguments)
         except runtime.DeviceError as error:
             self.error = self.error or error.code
             return otherwise
@@ -116,15 +118,15 @@ class EventPool:
             event_id = NO_EVENT if self.error else self._free.pop()
         except IndexError:
             return NO_EVENT
-        if event_id and event_id not in self._events:
-            self._events[event_id] = runtime.new_event(0 if self._has_timestamps else runtime.DISABLE_TIMING)
+        if event_id and not self.handles[event_id]:
+            self.handles[event_id] = runtime.new_event(0 if self.has_timestamps else runtime.DISABLE_TIMING)
         return event_id
 
     def _record(self, stream: int) -> int:
         if runtime.is_capturing(stream) or not (event_id := self._take()):
             return NO_EVENT
-        runtime.record(event := self._events[event_id], stream)
-        if not self._has_timestamps:
+        runtime.record(event := self.handles[event_id], stream)
+        if not self.has_timestamps:
             self._polled[event_id] = polled = _Polled(event)
             self._unreached.setdefault(stream, deque()).append(polled)
         return event_id

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic_ns
 
+from collexport.native.device_constants import MAX_DRIFT, MIN_UNCERTAINTY_NS
 from collexport.probe.device.event_pool import NO_EVENT, EventPool
 from collexport.protocol import events
 from collexport.protocol.events import END, FAILED, MILLISECOND_NS, UNTIMED
-
-# Two quartz clocks can drift apart by this fraction.
-MAX_DRIFT = 100e-6
-# Seeing an event takes about this long, so the clocks' offset is never known better.
-MIN_UNCERTAINTY_NS = 100_000
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +40,14 @@ class DeviceRecord:
     def fields(self) -> tuple[int, ...]:
         """Returns the fields for the rank's ring, where the host's lead replaces the event's id."""
         lead = max(0, self.time_ns - self.queued_ns) << events.LEAD_SHIFT
-        return self.phase, self.time_ns, self.flags | lead, self.backward, self.call, *self.rest
+        return (
+            self.phase,
+            self.time_ns,
+            self.flags & ~events.HOOKED | lead,
+            self.backward,
+            self.call,
+            *self.rest,
+        )
 
 
 class DeviceClock:
@@ -55,25 +58,25 @@ class DeviceClock:
     """
 
     def __init__(self) -> None:
-        self._low_ns, self._high_ns = -math.inf, math.inf  # bounds on the host's time less the device's
-        self._noted_ns = 0
+        self.low_ns, self.high_ns = -math.inf, math.inf  # bounds on the host's time less the device's
+        self.noted_ns = 0
 
     @property
     def uncertainty_ns(self) -> int:
-        return MIN_UNCERTAINTY_NS + (int(self._high_ns - self._low_ns) if self._noted_ns else 0)
+        return MIN_UNCERTAINTY_NS + (int(self.high_ns - self.low_ns) if self.noted_ns else 0)
 
     def note(self, device_ns: int, queued_ns: int, unreached_ns: int, reached_ns: int) -> None:
         """The last three are host times. `unreached_ns` is the latest at which the event was pending."""
-        drift_ns = MAX_DRIFT * (reached_ns - self._noted_ns)
-        self._low_ns, self._high_ns = self._low_ns - drift_ns, self._high_ns + drift_ns
-        self._noted_ns = reached_ns
-        if queued_ns - device_ns > self._high_ns:  # the device's clock has stood still, or was set back
-            self._low_ns, self._high_ns = -math.inf, math.inf
-        self._high_ns = min(self._high_ns, reached_ns - device_ns)
-        self._low_ns = min(max(self._low_ns, unreached_ns - device_ns), self._high_ns)
+        drift_ns = MAX_DRIFT * (reached_ns - self.noted_ns)
+        self.low_ns, self.high_ns = self.low_ns - drift_ns, self.high_ns + drift_ns
+        self.noted_ns = reached_ns
+        if queued_ns - device_ns > self.high_ns:  # the device's clock has stood still, or was set back
+            self.low_ns, self.high_ns = -math.inf, math.inf
+        self.high_ns = min(self.high_ns, reached_ns - device_ns)
+        self.low_ns = min(max(self.low_ns, unreached_ns - device_ns), self.high_ns)
 
     def host_ns(self, device_ns: int) -> int:
-        return device_ns + int(self._high_ns)
+        return device_ns + int(self.high_ns)
 
 
 class TimestampSource:
@@ -81,28 +84,28 @@ class TimestampSource:
 
     def __init__(self, pool: EventPool) -> None:
         self._pool = pool
-        self._clock = DeviceClock()
-        self._previous, self._device_ns = NO_EVENT, 0  # the latest event that was read, and its time
+        self.clock = DeviceClock()
+        self.previous, self.device_ns = NO_EVENT, 0  # the latest event that was read, and its time
 
     @property
     def uncertainty_ns(self) -> int:
-        return self._clock.uncertainty_ns
+        return self.clock.uncertainty_ns
 
     def read(self, records: list[DeviceRecord], in_order: bool) -> None:
         asked_ns = monotonic_ns()
-        gaps_ms, seen_ns = self._pool.elapsed(self._previous, [r.event_id for r in records], in_order)
+        gaps_ms, seen_ns = self._pool.elapsed(self.previous, [r.event_id for r in records], in_order)
         for record, gap_ms in zip(records, gaps_ms, strict=False):
             if gap_ms is None:
                 record.unreached_ns = asked_ns
                 continue
-            record.device_ns = self._device_ns = self._device_ns + round(gap_ms * MILLISECOND_NS)
-            self._clock.note(record.device_ns, record.queued_ns, record.unreached_ns, seen_ns)
-            if self._previous:
-                self._pool.release(self._previous)
-            self._previous, record.event_id = record.event_id, NO_EVENT
+            record.device_ns = self.device_ns = self.device_ns + round(gap_ms * MILLISECOND_NS)
+            self.clock.note(record.device_ns, record.queued_ns, record.unreached_ns, seen_ns)
+            if self.previous:
+                self._pool.release(self.previous)
+            self.previous, record.event_id = record.event_id, NO_EVENT
 
     def host_ns(self, device_ns: int) -> int:
-        return self._clock.host_ns(device_ns)
+        return self.clock.host_ns(device_ns)
 
 
 class PollingSource:

@@ -7,7 +7,7 @@ graph gets event nodes instead, and a replay gives all its calls.
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 
 from collexport.probe import torch_patches
 from collexport.probe.capture.call_metadata import CallInfo
+from collexport.probe.capture.sequence_numbers import Count
 from collexport.probe.capture.state import capture_state
 from collexport.probe.device import runtime, waits
 from collexport.probe.device.calls import DeviceCall, DeviceLaunch
@@ -26,7 +27,6 @@ from collexport.probe.steps import step_log
 from collexport.probe.torch_internals import backward_pass, current_stream
 from collexport.protocol.events import BLOCKING, DEVICE, NO_BACKWARD, REPLAY, UNTIMED
 
-Count = Iterator[int]
 # Steps are counted by backward passes, so those of each replay get numbers of their own, above torch's.
 _backward_offsets = itertools.count(1 << 32, 1 << 32)
 
@@ -37,7 +37,6 @@ class _CapturedChannel:
 
     info: CallInfo
     operation: int
-    peer: int
     calls: int = 0
     nbytes: int = 0
 
@@ -63,16 +62,16 @@ class CapturedGraph:
         except runtime.DeviceError:  # torch will raise this error to the job
             return False
 
-    def add(self, count: Count, info: CallInfo, operation: int, nbytes: int, peer: int) -> int:
+    def add(self, count: Count, info: CallInfo, operation: int, nbytes: int) -> int:
         """Returns the call's position among those of its channel."""
         self.has_backward |= backward_pass() != NO_BACKWARD
-        channel = self.channels.setdefault(count, _CapturedChannel(info, operation, peer))
+        channel = self.channels.setdefault(count, _CapturedChannel(info, operation))
         channel.calls, channel.nbytes = channel.calls + 1, channel.nbytes + nbytes
         return channel.calls - 1
 
     def before_replay(self, graph: Any) -> Callable[[BaseException | None], None] | None:
         """Returns the function to call after the launch. Calls are counted even if nobody records them."""
-        firsts = {count: _advance(count, channel.calls) for count, channel in self.channels.items()}
+        firsts = {count: count[0].take(count[1], channel.calls) for count, channel in self.channels.items()}
         device = torch.device("cuda", self.device)
         is_wanted = capture_state.ring is not None and timer.covers(device, may_choose=True)
         if not is_wanted or timer.pool.is_capturing(stream := current_stream(self.device)):
@@ -89,17 +88,12 @@ class CapturedGraph:
         launch, calls = DeviceLaunch(DEVICE | BLOCKING | REPLAY, stream, stream), []
         for count, channel in self.channels.items():
             channel.info = capture_state.metadata_cache.renewed(channel.info)
-            fields = (channel.operation, launch.flags, channel.nbytes, channel.peer, 0, firsts[count])
+            fields = (channel.operation, launch.flags, channel.nbytes, channel.info.peer, 0, firsts[count])
             calls.append(call := DeviceCall(launch, channel.info, *fields))
             if self.has_backward and call.backward == NO_BACKWARD:
                 call.backward = offset
             call.start(number_for_hooks=None)
         return functools.partial(_end, calls)
-
-
-def _advance(count: Count, by: int) -> int:
-    """Returns the first of the numbers that it skips."""
-    return min([next(count) for _ in range(by)])
 
 
 def _end(calls: list[DeviceCall], error: BaseException | None) -> None:

@@ -2,14 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 from time import monotonic_ns
 
 from collexport.probe.capture.state import capture_state
 from collexport.probe.device import runtime
-from collexport.probe.device.event_times import DeviceRecord
 from collexport.probe.torch_internals import after_backward_pass, backward_pass, current_stream, untraced
-from collexport.protocol.events import BLOCKING, NO_BACKWARD, SECOND_NS, SIDE_STREAM, START
+from collexport.protocol.events import NO_BACKWARD, SECOND_NS
 
 # A job may warm up on one stream and train on another, so its main one is sought again this often.
 REVIEW_NS = 2 * SECOND_NS
@@ -27,6 +26,7 @@ class MainStream:
         self.handle: int | None = None
         self.busy_since_ns: int | None = None  # if each query since then has found it with work
         self.was_busy = False  # at the latest query
+        self.on_review: Callable[[], None] = lambda: None  # `note_call` is to see the next calls
         self._is_certain = False
         self._wants_backward = self._wants_caller = True
         self._own_calls = self._other_calls = self._reviewed_ns = 0
@@ -47,16 +47,15 @@ class MainStream:
             self._is_certain = True
             self._set(stream)
 
-    def review(self, records: Iterable[DeviceRecord]) -> None:
-        for record in records:
-            if record.phase == START:
-                self._own_calls += bool(record.flags & BLOCKING)
-                self._other_calls += bool(record.flags & SIDE_STREAM)
+    def review(self, own_calls: int, other_calls: int) -> None:
+        """Takes the numbers of synchronous calls that have begun on the main stream, and on others."""
+        self._own_calls += own_calls
+        self._other_calls += other_calls
         if (now_ns := monotonic_ns()) - self._reviewed_ns > REVIEW_NS:
             is_outnumbered = self._other_calls > OUTNUMBERED_RATIO * self._own_calls
             self._wants_backward, self._wants_caller = True, is_outnumbered and not self._is_certain
             self._own_calls, self._other_calls, self._reviewed_ns = 0, 0, now_ns
-            capture_state.on_change()
+            self.on_review()
 
     def query(self) -> None:
         """Notes whether the stream has work. Call it only on a thread of ours. Raises DeviceError."""

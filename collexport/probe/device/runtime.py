@@ -67,12 +67,16 @@ def _call(name: str, *arguments: Any) -> bool:
     return not code
 
 
+def current_device() -> int:
+    _call("GetDevice", byref(current := c_int()))
+    return current.value
+
+
 @contextmanager
 def on_device(index: int) -> Iterator[None]:
     """Most calls create a context on the thread's device, and so would setting that back afterwards."""
-    _call("GetDevice", byref(current := c_int()))
     guard = c_void_p()
-    if current.value != index:
+    if current_device() != index:
         torch_library().aoti_torch_create_cuda_guard(index, byref(guard))
     try:
         yield

@@ -8,15 +8,15 @@ from time import monotonic_ns
 
 import torch
 
+from collexport.native.device_constants import MAX_WRITER_WAITS
 from collexport.probe.capture.state import capture_state
 from collexport.probe.device import runtime
 from collexport.probe.device.event_pool import POOL_SIZE, EventPool
-from collexport.probe.device.event_reader import EventReader
-from collexport.probe.device.event_times import DeviceRecord, PollingSource, TimestampSource
+from collexport.probe.device.event_reader import EventReader, Reading
 from collexport.probe.device.main_stream import main_stream
 from collexport.probe.log import contained, error_counts, warn
-from collexport.protocol.events import END, MILLISECOND_NS, SECOND_NS, Device
-from collexport.protocol.ring import Ring
+from collexport.protocol.events import MILLISECOND_NS, SECOND_NS, Device
+from collexport.protocol.ring import Ring, Writer
 
 READ_SECONDS = 0.025
 # While the hub asks for samples or stacks, each read also asks whether the main stream has work.
@@ -26,8 +26,6 @@ MAX_UNCERTAINTY_NS = 2 * MILLISECOND_NS
 QUICK_READ_SECONDS = 0.001
 # The budget of such quick reads. Each ordinary read adds one to it, up to this limit.
 MAX_QUICK_READS = 300
-# This many reads wait for a record that a thread has begun to write.
-MAX_WRITER_WAITS = 100
 # How long after an event it may still read as unreached.
 LAG_NS = 50 * MILLISECOND_NS
 # If a read takes this long, the driver does not answer.
@@ -38,8 +36,8 @@ ANSWER_SECONDS = 0.03
 IN_FLIGHT_SECONDS = 0.2
 FINISH_SECONDS = 0.25
 
-# It gets a call's end time and its duration, if that is known; or None, if the end was dropped.
-OnEnd = Callable[[tuple[int, int | None] | None], None]
+# It gets a call's end time unless that was dropped, and its duration if that is known.
+OnEnd = Callable[[int | None, int | None], None]
 
 
 class DeviceTimer:
@@ -50,11 +48,13 @@ class DeviceTimer:
 
     def __init__(self) -> None:
         self.mode = "auto"
-        self.new_pool: Callable[[int, int, bool], EventPool] = EventPool
+        # Once the native kernel is loaded, this returns the C++ successors of a pool and its reader.
+        self.in_native: Callable[[EventPool, EventReader], tuple[EventPool, EventReader]] | None = None
+        self.is_native = False
         self.on_sticky_error: Callable[[str], None] = lambda text: None
         self.is_watched = False
         self.has_untimed_graphs = False
-        self.share: Callable[[Ring], None] = lambda ring: None
+        self.writer_of: Callable[[Ring], Writer] = lambda ring: ring.writer
         self.device: torch.device | None = None
         self.index = 0  # of the device
         self.on_end: dict[int, OnEnd] = {}  # by call
@@ -157,14 +157,22 @@ class DeviceTimer:
 
     def _open(self) -> None:
         self._is_polling = self.mode == "auto" and runtime.has_one_connection()
-        self.pool = self.new_pool(self.index, POOL_SIZE, not self._is_polling)
+        self.pool = EventPool(self.index, POOL_SIZE, not self._is_polling)
         # Long before this is full the pool is empty, so no record with an event is ever dropped here.
         self.pending = Ring(4 * POOL_SIZE, max_drains=MAX_WRITER_WAITS)
         self.pending.close()
-        self.share(self.pending)
-        times = (PollingSource if self._is_polling else TimestampSource)(self.pool)
-        self._reader = EventReader(self.pool, times, self._on_dropped)
+        self._reader = EventReader(self.pool, self.pending)
+        self._change_over()
         self._is_timing = True
+
+    def _change_over(self) -> None:
+        """Only the thread that reads may call this. Others may still be recording events of the old pool."""
+        if self.in_native and not self.is_native:
+            earlier = self.pool
+            self.pool, self._reader = self.in_native(earlier, self._reader)
+            self.is_native = True
+            earlier.stop_polling()
+            capture_state.on_change()
 
     def _run(self) -> None:
         poller = threading.Thread(target=self._poll, name="collexport-polling", daemon=True)
@@ -180,7 +188,7 @@ class DeviceTimer:
             while not self._reader.is_idle and time.monotonic() < self._deadline:
                 time.sleep(QUICK_READ_SECONDS)
                 self._read()
-            self._publish(self._reader.flush())
+            self._take(self._reader.flush(self._writer()))
         if poller.is_alive():
             self.pool.stop_polling()
             poller.join()
@@ -200,11 +208,13 @@ class DeviceTimer:
     def _poll(self) -> None:
         with contained("device timing"):
             self._try(lambda: runtime.prepare_thread(self.index))
-            if not self._failure:
-                self.pool.poll()
+            while not self._failure:
+                (pool := self.pool).poll()
+                if pool is self.pool:  # else it was stopped for the change-over
+                    break
 
     def _pause_seconds(self) -> float:
-        is_unsure = self._reader.times.uncertainty_ns > MAX_UNCERTAINTY_NS
+        is_unsure = self._reader.uncertainty_ns > MAX_UNCERTAINTY_NS
         if is_unsure and not self._reader.is_idle and self._quick_reads:
             self._quick_reads -= 1
             return QUICK_READ_SECONDS
@@ -212,16 +222,13 @@ class DeviceTimer:
         return self._random.uniform(0.5, 1.5) * (WATCHED_READ_SECONDS if self.is_watched else READ_SECONDS)
 
     def _read(self) -> None:
-        reader, began_ns, columns = self._reader, monotonic_ns(), self.pending.drain()
+        self._change_over()
+        reader, began_ns = self._reader, monotonic_ns()
         if self._is_polling and not self._failure:
             began_ns = min(began_ns, max(self.pool.polled_ns, self._until_ns + LAG_NS))
         self._check_errors()
-        reader.add(zip(*columns, strict=True), needs_events=self._failure is None)
-        records = [] if self._failure else reader.reached()
-        if records:
-            self._uncertainty_ns = max(self._uncertainty_ns, reader.times.uncertainty_ns)
-        self._publish(records)
-        main_stream.review(records)
+        if self._take(reader.read(self._writer(), self._failure is not None)):
+            self._uncertainty_ns = max(self._uncertainty_ns, reader.uncertainty_ns)
         # The last read asks too, since a job that ends may do so for an error of its device.
         if (self.is_watched or self._deadline is not None) and not self._failure:
             self._try(main_stream.query)
@@ -229,23 +236,23 @@ class DeviceTimer:
             main_stream.busy_since_ns = None
         self._check_errors()
         if self._failure:
-            self._publish(reader.flush())
+            self._take(reader.flush(self._writer()))
         self._until_ns, self._behind_since_ns = began_ns - LAG_NS, reader.behind_since_ns
 
-    def _publish(self, records: list[DeviceRecord]) -> None:
-        ring, before = capture_state.ring, self._dropped
-        self._dropped = self._reader.dropped + self.pending.dropped
-        for record in records:
-            if ring is not None:
-                ring.writer.put(*record.fields())
-            if record.phase == END and (callback := self.on_end.pop(record.call, None)):
-                callback((record.time_ns, record.duration_ns))
-        if ring is not None and self._dropped > before:
-            ring.count_as_dropped(self._dropped - before)
+    def _writer(self) -> Writer | None:
+        return self.writer_of(ring) if (ring := capture_state.ring) else None
 
-    def _on_dropped(self, phase: int, call: int) -> None:
-        if phase == END and (callback := self.on_end.pop(call, None)):
-            callback(None)
+    def _take(self, reading: Reading) -> int:
+        """Passes on what the reader has found besides its events, and returns the number of those."""
+        events, own_calls, other_calls, ends = reading
+        main_stream.review(own_calls, other_calls)
+        for call, *end in ends:
+            if callback := self.on_end.pop(call, None):
+                callback(*end)
+        before, self._dropped = self._dropped, self._reader.dropped + self.pending.dropped
+        if (ring := capture_state.ring) is not None and self._dropped > before:
+            ring.count_as_dropped(self._dropped - before)
+        return events
 
     def _check_errors(self) -> None:
         if self.pool.error:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from time import monotonic_ns
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from collexport.probe.capture.call import tracking_times
 from collexport.probe.device.calls import DeviceCall, batches
 from collexport.probe.device.timer import timer
 from collexport.probe.log import contained
@@ -28,7 +30,7 @@ _in_backward: list[DeviceCall] = []  # those with no known end
 def track(calls: Sequence[DeviceCall], work: dist.Work | None, outputs: list[torch.Tensor]) -> None:
     """Remembers calls until the job waits for their Work, or for the tensors that they write to."""
     _end_untimed(_by_work.pop(address := id(calls) if work is None else address_of(work), ()))
-    _by_work[address] = calls
+    _by_work[address], tracking_times[0] = calls, monotonic_ns()
     if len(_by_work) > MAX_UNWAITED:
         with suppress(RuntimeError):  # another thread has changed it
             _end_untimed(_by_work.pop(next(iter(_by_work)), ()))
@@ -43,11 +45,16 @@ def track(calls: Sequence[DeviceCall], work: dist.Work | None, outputs: list[tor
             _by_storage.pop(next(iter(_by_storage)), None)
 
 
+def has_open_calls() -> bool:
+    return any(call.open for calls in list(_by_work.values()) for call in calls)
+
+
 def end_earlier_passes() -> None:
     """DDP waits out of sight when a backward pass ends. So its calls are over once the stream gets here."""
-    with suppress(IndexError):
-        while _in_backward[0].backward != backward_pass():
-            _in_backward.pop(0).end_on(current_stream(timer.index), UNTIMED)
+    if _in_backward:
+        with suppress(IndexError):
+            while _in_backward[0].backward != backward_pass():
+                _in_backward.pop(0).end_on(current_stream(timer.index), UNTIMED)
 
 
 def timed_wait(awaited: Sequence[dist.Work | torch.Tensor], wait: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -113,3 +113,22 @@ class NativeThreads:
             sum(max(0, now.cpu_ns - then.cpu_ns) for now, then in pairs),
             sum(max(0, now.run_queue_ns - then.run_queue_ns) for now, then in pairs),
         )
+
+
+class OwnThreads:
+    """Sums up the CPU time of the probe's threads, also of those that have ended. Hooks are the user's."""
+
+    NAMES = ("collexport", "collexport-device", "collexport-polling")
+
+    def __init__(self) -> None:
+        self._total_ns = 0
+        self._latest_ns = self._read()
+
+    def total_ns(self) -> int:
+        before, self._latest_ns = self._latest_ns, self._read()
+        self._total_ns += sum(max(0, ns - before.get(id, 0)) for id, ns in self._latest_ns.items())
+        return self._total_ns
+
+    def _read(self) -> dict[int, int]:
+        ids = (thread.native_id for thread in threading.enumerate() if thread.name in self.NAMES)
+        return {id: thread_cpu_ns(id) for id in ids if id}

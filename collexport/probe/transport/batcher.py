@@ -5,11 +5,13 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from time import monotonic_ns
 
 from collexport.probe import user_annotations
 from collexport.probe.capture.call_metadata import MetadataCache
+from collexport.probe.capture.install import kernels
 from collexport.probe.default_group import World
 from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
@@ -48,6 +50,7 @@ class Batcher:
         self.choices: list[InterfaceSelection] = []
         self._world = world
         self._progress = ProgressMeter()
+        self._own_cpu = thread_stats.OwnThreads()
         self._training_thread = threading.get_ident()
 
     @property
@@ -74,6 +77,8 @@ class Batcher:
             self.timeline.remove()
         else:
             until_ns = min(until_ns, self.timeline.running_since_ns or until_ns)
+        if self.source.capture != kernels.name:
+            self.source = replace(self.source, capture=kernels.name)
         return Batch(
             job=self.job,
             source=self.source,
@@ -101,6 +106,8 @@ class Batcher:
             joining=self._world.joining,
             steps=steps[-1:] if self.sampler.mean_seconds == 0 else steps,
             worker_starts=loaders.take_starts(),
+            cpu_ns=self._own_cpu.total_ns(),
+            capture_problem=kernels.problem,
         )
 
     def stack(self, is_wanted: bool) -> Stack | None:

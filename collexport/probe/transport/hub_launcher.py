@@ -53,7 +53,8 @@ class HubProcess:
                 settings.file_sd_dir,
                 agent_pid(),
                 settings.public_url,
-                _spare_cores(),
+                spare_cores(),
+                settings.cpu_budget,
             )
             self._send_line(json.dumps(vars(config)))
             self._launcher = subprocess.Popen(
@@ -101,8 +102,8 @@ class HubProcess:
             self._control.send(f"{line}\n".encode(), getattr(socket, "MSG_NOSIGNAL", 0))
 
 
-def _spare_cores() -> list[int]:
-    """Return the cores that the launcher has given the job, and that rank 0 does not use.
+def spare_cores() -> list[int]:
+    """Return the cores that the launcher has given the job, and that this rank does not use.
 
     Only torchrun's own mask counts. Another parent, such as a shell or slurmstepd, may have the whole node's.
     """

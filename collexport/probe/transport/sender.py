@@ -11,6 +11,7 @@ from functools import partial
 
 from collexport.probe import user_annotations
 from collexport.probe.capture import work_tracking
+from collexport.probe.capture.install import kernels
 from collexport.probe.device.timer import timer
 from collexport.probe.integrations.run_wrapper import send_hub_address
 from collexport.probe.log import contained, log_message, unless_failed, warn
@@ -108,6 +109,12 @@ class Sender:
         if not self._hub_has_ring and self._early_batches > 0 and self._wakeup.empty():
             self._early_batches -= 1
             self._wakeup.put(None)
+        self._watch_shapes()
+
+    def _watch_shapes(self) -> None:
+        """Else the native kernel takes new shapes unnoticed, and a mismatch may kill this rank first."""
+        if not self._hub_has_ring and self._early_batches > 0:
+            self._batcher.descriptions.watch_shapes()
 
     def pause(self) -> None:
         self._paused_at = self._paused_at or time.monotonic()
@@ -180,6 +187,7 @@ class Sender:
                 self._may_begin.set()
             while self._farewell is None:
                 self._exchange()
+                self._watch_shapes()
                 self._wait_for_next_batch()
         if (
             self._farewell is None
@@ -228,6 +236,8 @@ class Sender:
         if self._interval < INTERVAL_SECONDS:
             self._interval = min(1.5 * self._interval, INTERVAL_SECONDS)
         work_tracking.release_stale()
+        if self._paused_at is None:
+            kernels.follow_build()
         with self._pause_lock:
             if self._paused_at is not None and time.monotonic() - self._paused_at >= PAUSE_SECONDS:
                 self.leave(ExitInfo("disabled", time.monotonic_ns()))
