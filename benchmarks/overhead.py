@@ -103,6 +103,8 @@ def gil(options):
 def memory(options):
     print("\nMB of resident memory above the bare job's")
     with ranks("fake", OURS[:2]) as ask:
+        bare, native = ([ask(case, "paced", 20), ask(case, "memory", 0)][1] for case in OURS[:2])
+        print(f"  native, after 20 s at 1,000 calls a second: {native - bare:.1f}", flush=True)
         for tenth in range(1, 11):
             bare, native = (
                 ask(case, "memory", options.calls // (10 if case == "native" else 100)) for case in OURS[:2]

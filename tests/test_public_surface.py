@@ -55,7 +55,7 @@ VALUES = {
 }
 SETTINGS = """listen hub token job node window_seconds min_lost_fraction hang_after_seconds linger_seconds
     queue_size capture timing disabled recording_dir recording_megabytes read_token webhook file_sd_dir
-    public_url accept"""
+    public_url accept cpu_budget"""
 DEFAULTS = {
     "hang_after_seconds": 60,
     "listen": "127.0.0.1:10074",
@@ -107,6 +107,7 @@ LABELS = {
     "step_duration_seconds": "",
     "time_seconds_total": "activity",
     "rank_info": "rank node capture",
+    "cpu_seconds_total": "part",
     "probe_errors_total": "",
     "spans_sent_total": "",
     "spans_dropped_total": "",

@@ -96,20 +96,18 @@ class RingView:
 
     def read(self, position: int, limit: int) -> list["array[int]"]:
         """Return the unbroken run of written records from `position` on, as one column per field."""
-        # The records are copied twice, since a writer may finish one during the first copy.
-        stamps = self._copy(position, min(limit, self.capacity))[::_WIDTH]
+        # The stamps come first, since a writer may finish a record while it is being copied.
+        stamps = self._column(0, position, min(limit, self.capacity))
         count, expected = len(stamps), range(position + 1, position + 1 + len(stamps))
         if stamps != array("q", expected):
             count = next(i for i, stamp in enumerate(stamps) if stamp != expected[i])
-        values = self._copy(position, count)
-        return [values[field::_WIDTH] for field in range(1, _WIDTH)]
+        return [self._column(field, position, count) for field in range(1, _WIDTH)]
 
-    def _copy(self, position: int, count: int) -> "array[int]":
-        first = position % self.capacity
-        at, wrapped = RECORDS_AT + first * _RECORD.size, max(0, first + count - self.capacity)
-        values = array("q", self.memory[at : at + count * _RECORD.size])
-        values.frombytes(self.memory[RECORDS_AT : RECORDS_AT + wrapped * _RECORD.size])
-        return values
+    def _column(self, field: int, position: int, count: int) -> "array[int]":
+        first, whole = position % self.capacity, self._words[RECORDS_AT // 8 + field :: _WIDTH]
+        column = array("q", whole[first : first + count].tobytes())
+        column.frombytes(whole[: max(0, first + count - self.capacity)].tobytes())
+        return column
 
 
 class Ring(RingView):

@@ -157,7 +157,7 @@ def encode_batch(batch: Batch, **other_fields: object) -> bytes:
     """Recordings hold this encoding too, so a record may only gain fields, at its end and with a default."""
     fields = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
     header = json.dumps({**other_fields, "batch": fields}, separators=(",", ":")).encode()
-    columns = (array("q", column).tobytes() for column in batch.columns)
+    columns = (column if isinstance(column, array) else array("q", column) for column in batch.columns)
     return b"".join([LENGTH_PREFIX.pack(len(header)), header, *columns])
 
 

@@ -69,14 +69,26 @@ def test_a_new_straggler_does_not_wait_for_the_next_slice(monkeypatch, since):
     assert [(finding.ranks, finding.cause) for finding in job.report.findings] == [((1,), "gc")]
 
 
-def test_a_hang_in_a_pause_is_found_on_time(monkeypatch):
+def test_pauses_on_all_ranks_in_turn_do_not_wait_for_the_next_slice_either(monkeypatch):
+    def fault(rank, step):
+        if rank.seconds > 20 and step % 4 == 2 * rank.rank:
+            rank.collect(0.06)
+
+    job, _ = run(jobs := MeteredJobs(monkeypatch, 0.1), fault, 45)
+    assert 20 <= jobs.first(lambda report: report.findings) <= 35
+    assert [(finding.ranks, finding.cause) for finding in job.report.findings] == [((), "gc")]
+
+
+def test_a_job_that_stops_in_a_pause_is_doubted_and_found_hung_on_time(monkeypatch):
     fault = faults.during(lambda seconds: seconds > 20, faults.sleeps(1000, 1))
-    found = []
+    doubted, hung = {}, {}
     for budget in (0.1, 1):
         job, _ = run(jobs := MeteredJobs(monkeypatch, budget), fault, 21, until_ns=BOOT_NS + 85 * SECOND_NS)
-        found.append((jobs.first(lambda report: report.state == "hung"), job.report.findings[0].ranks))
+        doubted[budget] = jobs.first(lambda report: report.state == "unknown")
+        hung[budget] = jobs.first(lambda report: report.state == "hung"), job.report.findings[0].ranks
         assert bool(jobs.history[20][1].notes) == (budget < 1)
-    assert found[0] == found[1]
+    assert hung[0.1] == hung[1]
+    assert doubted[0.1] <= doubted[1] + 2  # a pause skips whole seconds
 
 
 @pytest.mark.parametrize(("scale", "lines"), [(0.1, 1), (1, 0)])

@@ -1,10 +1,11 @@
 """Keeps a job's own hub within a share of a core, by pausing the search for stragglers between slices.
 
-Each rank's wait for the others is summed up all the time, which is cheap. When those sums shift, the search
-resumes at once and borrows the CPU time, so a new straggler need not wait for the next slice.
+The job's rate of events and each rank's waits are summed up all the time, which is cheap. When those sums
+shift, the search resumes at once and borrows the CPU time, so a new fault need not wait for the next slice.
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from collexport.analysis.stragglers.detector import Focus
 from collexport.protocol.events import SECOND_NS
@@ -18,12 +19,22 @@ SAVED_NS = 30 * SECOND_NS
 BORROWED_NS = 150 * SECOND_NS
 # One rank's share of time in waits must move by this much against another's. Noise reaches half of that.
 MIN_SHIFT = 0.1
+# Or the rate of events must fall by this factor within a pause.
+MIN_RATE_RATIO = 1.5
 # The search then lasts this many slices, unless the findings change first.
 URGENT_SLICES = 3
-# The shares lag, so they go on moving for this long after a finding has explained them.
+# The sums lag, so they go on moving for this long after a finding has explained them.
 SETTLING_NS = 10 * SECOND_NS
 # No pause is longer than this many slices, even if the fixed costs alone exceed the budget.
 MAX_PAUSE_SLICES = 12
+
+
+class JobSums(NamedTuple):
+    """What the job has done in the last seconds."""
+
+    events_per_second: float
+    quiet_ns: int  # since its latest event
+    wait_shares: Mapping[int, float]  # by rank
 
 
 class CpuBudget:
@@ -36,6 +47,7 @@ class CpuBudget:
         self._paused_ns = self._settled_ns = 0
         self._urgent_since_ns: int | None = None
         self._findings: object = frozenset()
+        self._best_rate = 0.0  # in this pause, since the search itself may slow a job that has no spare core
         # These are the wait shares that the verdict explains, and those that it soon will.
         self._explained: Mapping[int, float] = {}
         self._examined: Mapping[int, float] = {}
@@ -62,10 +74,10 @@ class CpuBudget:
         balance_ns = self._balance_ns + earned_ns - hub_ns - paid_ns
         self._balance_ns = min(max(balance_ns, -self.share * BORROWED_NS), self.share * SAVED_NS)
 
-    def decide(self, focus: Focus, wait_shares: Mapping[int, float], is_slice_whole: bool) -> None:
+    def decide(self, focus: Focus, sums: JobSums, is_slice_whole: bool) -> None:
         """Sets `is_paused`."""
-        self._follow_waits(focus, wait_shares)
-        if self.is_urgent or (focus.is_too_early and self._can_borrow):
+        self._follow(focus, sums)
+        if self.is_urgent or sums.quiet_ns > focus.slice_ns or (focus.is_too_early and self._can_borrow):
             self.is_paused = False
         elif self.is_paused:
             is_overdue = self._now_ns - self._paused_ns > MAX_PAUSE_SLICES * focus.slice_ns
@@ -80,7 +92,7 @@ class CpuBudget:
     def _can_borrow(self) -> bool:
         return self._balance_ns > self.share * (SAVED_NS - BORROWED_NS)
 
-    def _follow_waits(self, focus: Focus, shares: Mapping[int, float]) -> None:
+    def _follow(self, focus: Focus, sums: JobSums) -> None:
         now_ns = self._now_ns
         if focus.findings != self._findings:
             self._findings, self._settled_ns, self._urgent_since_ns = (
@@ -88,13 +100,20 @@ class CpuBudget:
                 now_ns + SETTLING_NS,
                 None,
             )
+        self._best_rate = max(self._best_rate, sums.events_per_second) * self.is_paused
         if now_ns < self._settled_ns:
-            self._explained = shares
+            self._explained = sums.wait_shares
         elif self._urgent_since_ns is None:
-            shifts = [share - self._explained.get(rank, 0.0) for rank, share in shares.items()]
-            if shifts and max(shifts) - min(shifts) >= MIN_SHIFT and self._can_borrow:
+            if self._can_borrow and self._has_changed(sums):
                 self._urgent_since_ns = now_ns
         elif (done := (now_ns - self._urgent_since_ns) / (URGENT_SLICES * focus.slice_ns)) >= 1:
             self._explained, self._urgent_since_ns = self._examined, None
         elif done < 0.5:  # a later shift comes too late for this search
-            self._examined = shares
+            self._examined = sums.wait_shares
+
+    def _has_changed(self, sums: JobSums) -> bool:
+        shifts = [share - self._explained.get(rank, 0.0) for rank, share in sums.wait_shares.items()] or [0.0]
+        return (
+            max(shifts) - min(shifts) >= MIN_SHIFT
+            or self._best_rate > MIN_RATE_RATIO * sums.events_per_second
+        )

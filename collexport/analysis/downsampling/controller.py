@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from collexport.analysis.downsampling.budget import CpuBudget
+from collexport.analysis.downsampling.budget import CpuBudget, JobSums
 from collexport.analysis.inputs import AnalysisInput, BatchReceived, TimeSkipped
 from collexport.analysis.stragglers.detector import Focus
 from collexport.protocol.events import SECOND_NS
@@ -23,10 +23,10 @@ SURE_FACTOR = 4
 # The analysis gets all events again after this long at this share of the allowance.
 CALM_NS = 60 * SECOND_NS
 CALM_SHARE = 0.5
-# With fewer events a second, downsampling costs as much as it saves.
-MIN_RATE = 500
 # While the search is paused, this much of the past is kept for an urgent one.
 LOOK_BACK_NS = 4 * SECOND_NS
+# With fewer events a second, downsampling costs as much as it saves.
+MIN_RATE = 500
 
 
 class Downsampler:
@@ -43,6 +43,8 @@ class Downsampler:
         self._spent = 0.0  # events, less the allowance for the time since
         self._events = 0  # since `_counted_ns`
         self._counted_ns = self._busy_ns = self._now_ns = now_ns
+        self._recent_events = 0.0  # each counts less as it ages by a slice
+        self._active_ns = now_ns  # when the latest event came
         self._latest_ns = 0  # the end of the latest batch
         self._scheduler: SampleScheduler | None = None
 
@@ -52,7 +54,9 @@ class Downsampler:
         batch, count = received.batch, len(received.batch.columns[0])
         # Positions count the events between slices too, but leap with each `enable()`.
         position = max(batch.source.origin, self._positions.get(batch.source.rank, batch.position))
-        self._events += max(0, batch.end_position - position)
+        self._events += (new := max(0, batch.end_position - position))
+        self._recent_events += new
+        self._active_ns = self._now_ns if new else self._active_ns
         self._positions[batch.source.rank] = batch.end_position
         if self._scheduler is None:
             self._spent += count
@@ -76,6 +80,7 @@ class Downsampler:
         self, now_ns: int, watermark_ns: int | None, focus: Focus
     ) -> tuple[list[AnalysisInput], int | None]:
         """Returns the inputs for the analysis, and the time up to which it then has all that it will get."""
+        self._recent_events *= math.exp((self._now_ns - now_ns) / focus.slice_ns)
         earned = self.allowance * (now_ns - self._now_ns) / SECOND_NS
         self._spent, self._now_ns = max(0.0, self._spent - earned), now_ns
         self._measure_rate(now_ns)
@@ -113,7 +118,10 @@ class Downsampler:
             budget.is_paused,
             {rank: own.share for rank, own in scheduler.store.waits.items()},
         )
-        budget.decide(focus, shares, scheduler.is_slice_whole(focus))
+        sums = JobSums(
+            self._recent_events * SECOND_NS / focus.slice_ns, self._now_ns - self._active_ns, shares
+        )
+        budget.decide(focus, sums, scheduler.is_slice_whole(focus))
         if budget.is_paused:
             scheduler.cpu_budget = budget.share
             return [*scheduler.pause(watermark_ns - LOOK_BACK_NS, focus)]
