@@ -3,6 +3,7 @@
 import re
 import tempfile
 import time
+from bisect import bisect
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,8 +37,9 @@ def cpu_seconds(job):
 
 
 def calls_per_second(ends, since, until):
-    inside = [end for end in ends if since <= end <= until]
-    return CALLS_PER_STEP * (len(inside) - 1) / (inside[-1] - inside[0])
+    """Goes by the whole steps that cover that time."""
+    first, last = bisect(ends, since) - 1, bisect(ends, until)
+    return CALLS_PER_STEP * (last - first) / (ends[last] - ends[first])
 
 
 def bare_rate(seconds):

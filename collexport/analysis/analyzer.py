@@ -35,6 +35,10 @@ from collexport.report import ENDED_STATES, Report, State, timestamp
 
 # Ranks do not leave at quite the same moment. The straggler verdict is kept for this long after the first.
 LEAVING_NS = 5 * SECOND_NS
+_UNEXAMINED = (
+    "the ranks' waits or their pace have changed, and the search for the cause waits for CPU time: "
+    "raise COLLEXPORT_CPU_BUDGET"
+)
 
 
 class Analyzer:
@@ -71,6 +75,7 @@ class Analyzer:
         self._network = NetworkFindings()
         self._devices: dict[int, Device] = {}
         self._downsampling_note: str | None = None
+        self._has_unexamined_change = False
         self._slow: StragglerVerdict | None = None
         self._pace = PaceVerdict()
         self._absent = ""
@@ -181,9 +186,11 @@ class Analyzer:
                 self.notes += (text,)
             case SampledEvents():
                 self._stragglers.add_sampled(each)
+                self._has_unexamined_change = each.has_unexamined_change
                 self._downsampling_note = _describe_downsampling(each, self.job.world_size)
             case TimeSkipped(until_ns, is_last):
                 self._stragglers.skip(until_ns)
+                self._has_unexamined_change &= not is_last
                 self._downsampling_note = None if is_last else self._downsampling_note
             case MismatchCandidate():
                 self._failures.compare(each)
@@ -225,7 +232,10 @@ class Analyzer:
             stopped=None if failures.state is None else (failures.state, failures.summary),
             missing=slow.missing or self._absent or ("" if failures.expected_wait else slow.idle),
             too_early="" if failures.expected_wait else slow.too_early,
-            blind_spot=failures.doubt or slow.blind_spot or self._pace.doubt,
+            blind_spot=failures.doubt
+            or slow.blind_spot
+            or self._pace.doubt
+            or _UNEXAMINED * self._has_unexamined_change,
             expected_wait=failures.expected_wait,
         )
         state, summary = decide(evidence, self.state)

@@ -87,6 +87,7 @@ class SampledEvents:
     share: float  # of the time that is not skipped
     sent_share: float  # of the time whose events the ranks send
     cpu_budget: float | None = None  # in cores, if that is why time is skipped
+    has_unexamined_change: bool = False  # the job has changed in a time that the budget has left out
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,10 @@ struct Hash {
   }
 };
 
+// Unlike `toCapsule`, this counts no reference. torch stores a null capsule as an undefined tensor.
 inline torch::CustomClassHolder* unboxed(const c10::IValue& value) {
-  return static_cast<torch::CustomClassHolder*>(value.toObjectRef().getSlot(0).payload.u.as_intrusive_ptr);
+  c10::intrusive_ptr_target* target = value.toObjectRef().getSlot(0).payload.u.as_intrusive_ptr;
+  return target == c10::UndefinedTensorImpl::singleton() ? nullptr : static_cast<torch::CustomClassHolder*>(target);
 }
 
 class Arguments {

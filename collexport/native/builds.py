@@ -108,5 +108,10 @@ def _compile(library: Path, has_lock: bool, limit_seconds: float | None) -> None
         with open(made, "rb") as file:
             os.fsync(file.fileno())
         made.chmod(0o755)
-        made.replace(library)
+        try:
+            os.link(made, library)
+        except FileExistsError:
+            pass  # another node was quicker, and on NFS its ranks would crash if it were replaced
+        except OSError:  # a file system without hard links
+            made.replace(library)
     log.unlink(missing_ok=True)

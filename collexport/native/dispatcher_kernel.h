@@ -80,6 +80,7 @@ class DispatcherKernel final : public FrontKernel {
     if (found != thread.plans.end() && (!found->second || is_current(*found->second, arguments))) {
       return found->second;
     }
+    thread.answer = nullptr;  // a signal's exception may have left one there
     if (planner_.hasKernelForDispatchKey(kKey)) {
       c10::Stack copy = arguments.copy();
       planner_.redispatchBoxed(keys, &copy);

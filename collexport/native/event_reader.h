@@ -98,7 +98,8 @@ class EventReader {
     }
     if (phase == PHASE_START) {
       starts_[call] = record;
-      if (starts_.size() > size_t(pool_.size)) starts_.erase(starts_.begin());
+      if (starts_.size() > size_t(pool_.size)) starts_.erase(std::min_element(
+          starts_.begin(), starts_.end(), [](auto& a, auto& b) { return a.second->queued_ns < b.second->queued_ns; }));
     } else if (phase == PHASE_WAIT && start != starts_.end()) {
       start->second->wait = record;
     }

@@ -25,7 +25,7 @@ inline py::object wait_method(py::object plain, py::object timed) {
     return PyObject_Vectorcall(waits[python_awaits_calls()], arguments, count, names);
   };
   static PyMethodDef definition{"wait", reinterpret_cast<PyCFunction>(wait), METH_FASTCALL | METH_KEYWORDS};
-  const auto function = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr));
+  const auto function = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, Py_None));
   return py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
 }
 

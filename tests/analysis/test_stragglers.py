@@ -66,9 +66,9 @@ def test_ranks_that_pause_on_different_steps_rotate(shape):
 
 
 @every_shape
-def test_ranks_that_all_collect_on_the_same_step_cost_nothing(shape):
+def test_ranks_that_all_collect_on_the_same_step_are_a_bottleneck_and_no_stragglers(shape):
     job = Watched(shape(lambda rank, step: step % 5 == 0 and rank.collect(rank.random.uniform(0.2, 0.35))))
-    assert job.ever_found() == set()
+    assert job.ever_found() == {("bottleneck", (), "gc")}
 
 
 @every_shape
@@ -251,8 +251,9 @@ def test_a_straggler_is_found_among_groups_that_never_meet():
     assert Watched(program).ever_found() == {("straggler", (2,), "gc")}
 
 
-def test_a_job_of_one_rank_is_healthy():
-    assert Watched(ddp(collects(culprit=0)), size=1).last.state == "healthy"
+def test_a_job_of_one_rank_has_no_straggler():
+    assert Watched(ddp(nothing), size=1).last.state == "healthy"
+    assert Watched(ddp(collects(culprit=0)), size=1).ever_found() == {("bottleneck", (), "gc")}
 
 
 def test_with_a_rank_that_does_not_report_nobody_is_blamed_and_the_job_is_not_healthy():

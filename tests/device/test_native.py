@@ -74,3 +74,22 @@ def test_messages_and_new_shapes_run_no_python_in_the_dispatcher(start):
         dist.barrier(dist.new_group(backend="gloo"))
     """
     start(source, capture="native").finish()
+
+
+def test_messages_that_are_coalesced_out_of_our_sight_are_unharmed(start):
+    """The older backend returns no Work for them."""
+    source = """
+        import torch, torch.distributed as dist, accelerator, collexport
+        start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
+        collexport.enable()
+        accelerator.init()
+        world, other = dist.group.WORLD, 1 - accelerator.RANK
+        for _ in range(5):
+            start(world, accelerator.DEVICE)
+            works = [call([accelerator.tensor()], other, 0) for call in (world.send, world.recv)]
+            for work in filter(None, [*works, end(world, accelerator.DEVICE)]):
+                work.wait()
+        accelerator.until(lambda: 10 in [rank.collectives for rank in collexport.status().ranks])
+        dist.barrier(dist.new_group(backend="gloo"))
+    """
+    start(source, capture="native").finish()

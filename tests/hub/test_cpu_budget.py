@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from collexport.analysis.downsampling.budget import CpuBudget
 from collexport.analysis.stragglers.graph.ingest import RankIngest
 from collexport.hub.jobs.cpu_meter import CpuMeter
 from collexport.hub.jobs.registry import Jobs
@@ -67,6 +68,17 @@ def test_a_new_straggler_does_not_wait_for_the_next_slice(monkeypatch, since):
     job, _ = run(jobs := MeteredJobs(monkeypatch, 0.1), fault, since + 25)
     assert since <= jobs.first(lambda report: report.findings) <= since + 15
     assert [(finding.ranks, finding.cause) for finding in job.report.findings] == [((1,), "gc")]
+
+
+def test_a_change_that_the_budget_cannot_look_into_is_not_healthy(monkeypatch):
+    monkeypatch.setattr(CpuBudget, "_can_borrow", False)
+    fault = faults.during(lambda seconds: seconds > 16, faults.collects(1, seconds=0.05, every=5))
+    run(jobs := MeteredJobs(monkeypatch, 0.1), fault, 26)
+    states = [jobs.history[second][1].state for second in (15, 25)]
+    assert (states, "raise COLLEXPORT_CPU_BUDGET" in jobs.history[25][1].summary) == (
+        ["healthy", "unknown"],
+        True,
+    )
 
 
 def test_pauses_on_all_ranks_in_turn_do_not_wait_for_the_next_slice_either(monkeypatch):

@@ -93,7 +93,7 @@ class SlowsItsLayers(faults.Fault):
 
 class CollectsInStep(faults.Fault):
     def log_step(self, step):
-        if step % 8 == 0:
+        if step % 4 == 0:
             gc.collect()
 
 

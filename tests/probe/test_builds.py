@@ -102,9 +102,10 @@ def test_a_build_that_is_stuck_is_waited_for_only_so_long(env, tmp_path, monkeyp
         monkeypatch.setenv("CXX", env["CXX"])
         monkeypatch.setattr(builds, "LOCK_TIMEOUT_SECONDS", 0.1)
         library = builds.build(tmp_path / "cache" / "collexport")
+        loaded = library.stat().st_ino
     finally:
         os.killpg(stuck.pid, signal.SIGCONT)
-    assert outcome(stuck)[:2] == (0, str(library))
+    assert (*outcome(stuck)[:2], library.stat().st_ino) == (0, str(library), loaded)
 
 
 def test_enable_waits_for_the_build_when_asked_for_native_and_auto_then_uses_it(env, tmp_path, start):

@@ -61,7 +61,7 @@ def test_every_rank_collects_on_other_steps(plant):
 
 
 def test_all_ranks_collect_on_the_same_step(plant):
-    assert_stays_healthy(plant("ddp", "CollectsInStep:0:0"), steps=90)
+    findings(plant("ddp", "CollectsInStep:0:0"), ("bottleneck", [], "gc"))
 
 
 def test_one_rank_collects_while_it_waits_for_a_slow_one(plant):

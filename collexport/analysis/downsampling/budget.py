@@ -41,6 +41,7 @@ class CpuBudget:
     def __init__(self, setting: float, world_size: int, now_ns: int) -> None:
         self.share = setting * max(1, world_size / RANKS_PER_BUDGET)  # of one core
         self.is_paused = False
+        self.has_unexamined_change = False  # for which there is nothing left to borrow
         self._balance_ns = self.share * SAVED_NS
         self._probes_ns = 0.0  # not yet taken from the balance
         self._now_ns = now_ns
@@ -84,6 +85,7 @@ class CpuBudget:
             self.is_paused = not (self.is_ample or is_overdue)
         elif self.is_spent and is_slice_whole:
             self.pause()
+        self.has_unexamined_change = self.is_paused and self._has_changed(sums)
 
     def pause(self) -> None:
         self.is_paused, self._paused_ns = True, self._now_ns

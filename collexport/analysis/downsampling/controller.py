@@ -124,7 +124,7 @@ class Downsampler:
         budget.decide(focus, sums, scheduler.is_slice_whole(focus))
         if budget.is_paused:
             scheduler.cpu_budget = budget.share
-            return [*scheduler.pause(watermark_ns - LOOK_BACK_NS, focus)]
+            return [*scheduler.pause(watermark_ns - LOOK_BACK_NS, focus, budget.has_unexamined_change)]
         # An ordinary slice begins now, since the ranks have taken few samples in the pause.
         return [*scheduler.pause(watermark_ns, focus)] if was_paused and not budget.is_urgent else []
 

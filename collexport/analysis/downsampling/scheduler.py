@@ -1,5 +1,7 @@
 """Goes through the stored events as fast as the analysis can take them, and skips when it falls behind."""
 
+from dataclasses import replace
+
 from collexport.analysis.downsampling.event_store import EventStore
 from collexport.analysis.downsampling.path_sampler import PathSampler, followed_ranks
 from collexport.analysis.inputs import EventRange, SampledEvents, TimeSkipped
@@ -64,12 +66,15 @@ class SampleScheduler:
             return None
         return self._skip_to(until_ns, watermark_ns)
 
-    def pause(self, until_ns: int, focus: Focus) -> list[TimeSkipped | SampledEvents]:
+    def pause(
+        self, until_ns: int, focus: Focus, has_changed: bool = False
+    ) -> list[TimeSkipped | SampledEvents]:
         """Skips up to that time, and says how much is analysed now."""
         if until_ns - self.until_ns < PAUSE_STEP_NS:
             return []
         skip = self._skip_to(until_ns, until_ns)
-        return [skip, self._sampled_events(followed_ranks(self.store, self._world_size, focus), [])]
+        nothing = self._sampled_events(followed_ranks(self.store, self._world_size, focus), [])
+        return [skip, replace(nothing, has_unexamined_change=has_changed)]
 
     def is_slice_whole(self, focus: Focus) -> bool:
         """A slice never ends within a long delay, or those would be missed more often than others."""

@@ -225,6 +225,7 @@ class StragglerDetector:
         by_ns = max(0, by_ns)
         self._began_ns = self._began_ns and self._began_ns + by_ns
         self._history.shift(by_ns)
+        self._debouncer.shift(by_ns)
         for what_if in self._what_ifs.values():
             what_if.shift(by_ns)
 

@@ -31,6 +31,11 @@ class Debouncer:
     def began_ns(self) -> dict[str, int]:
         return {tracked.id: tracked.began_ns for tracked in self._tracked.values() if tracked.id}
 
+    def shift(self, by_ns: int) -> None:
+        """Time that was not analysed confirms no candidate."""
+        for tracked in self._tracked.values():
+            tracked.first_ns += by_ns
+
     def update(
         self, found: Sequence[Candidate], context: MessageContext, date_of: Callable[[int], str]
     ) -> tuple[Finding, ...]:
