@@ -11,11 +11,16 @@ pytestmark = [pytest.mark.job, pytest.mark.parallel]
 @both_ways
 def test_calls_that_are_queued_at_the_change_over_keep_their_events_and_their_order(start, env):
     source = """
-        import torch, torch.distributed as dist, accelerator, calls, collexport, recorded
+        import os, torch.distributed as dist, accelerator, calls, collexport, recorded
         from accelerator import until
         from collexport.probe.capture.install import kernels
         from collexport.probe.device.timer import timer
-        from collexport.protocol.events import DEVICE, UNTIMED
+        from collexport.protocol.events import DEVICE, POLLED, UNTIMED
+
+        def meet(word):
+            "A barrier would be another call."
+            open(f"{word}-{accelerator.RANK}", "w").close()
+            until(lambda: os.path.exists(f"{word}-{1 - accelerator.RANK}"))
 
         def each_call():
             for call in calls.WAITED_FOR:
@@ -40,12 +45,14 @@ def test_calls_that_are_queued_at_the_change_over_keep_their_events_and_their_or
         until(lambda: len(ends) == 46)
         reported = lambda: collexport.status().ranks[accelerator.RANK :][:1]
         until(lambda: [(r.capture, r.collectives, r.dropped) for r in reported()] == [("native", 46, 0)])
-        dist.barrier(dist.new_group(backend="gloo"))
-        made = [call for call in recorded.calls() if recorded.name(call[0]) not in ("BARRIER", "NEW_GROUP")]
+        meet("reported")
+        made = recorded.calls()
         reduced = [start.sequence for start, _ in made if recorded.name(start) == "ALLREDUCE"]
         assert (len(made), reduced) == (46, list(range(31)))
         assert all(start.flags & DEVICE and start.time_ns <= end.time_ns for start, end in made)
-        assert not any(end.flags & UNTIMED for _, end in made[-9:-3])
+        # A poll that comes late leaves an end unknown.
+        assert not any(end.flags & UNTIMED and not end.flags & POLLED for _, end in made[-9:-3])
+        meet("checked")
     """
     start(source, capture="native", env=env).finish()
 
