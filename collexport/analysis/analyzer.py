@@ -129,7 +129,9 @@ class Analyzer:
     def tick(self, tick: Tick) -> Snapshot:
         stragglers = self._stragglers
         if self._downsampler and self.received_until_ns:
-            inputs, until_ns = self._downsampler.advance(tick.now_ns, tick.whole_until_ns, stragglers.focus())
+            focus = stragglers.focus()
+            focus = focus._replace(is_undecided=focus.is_undecided or self._pace.is_undecided)
+            inputs, until_ns = self._downsampler.advance(tick.now_ns, tick.whole_until_ns, focus)
             self.ingest(*inputs)
             tick = replace(tick, whole_until_ns=until_ns)
         collectives = [] if tick.whole_until_ns is None else stragglers.advance(tick.whole_until_ns)

@@ -97,17 +97,20 @@ class RingView:
     def read(self, position: int, limit: int) -> list["array[int]"]:
         """Return the unbroken run of written records from `position` on, as one column per field."""
         # The stamps come first, since a writer may finish a record while it is being copied.
-        stamps = self._column(0, position, min(limit, self.capacity))
+        stamps = self._copy(position, min(limit, self.capacity), _WIDTH)
         count, expected = len(stamps), range(position + 1, position + 1 + len(stamps))
         if stamps != array("q", expected):
             count = next(i for i, stamp in enumerate(stamps) if stamp != expected[i])
-        return [self._column(field, position, count) for field in range(1, _WIDTH)]
+        values = self._copy(position, count)
+        return [values[field::_WIDTH] for field in range(1, _WIDTH)]
 
-    def _column(self, field: int, position: int, count: int) -> "array[int]":
-        first, whole = position % self.capacity, self._words[RECORDS_AT // 8 + field :: _WIDTH]
-        column = array("q", whole[first : first + count].tobytes())
-        column.frombytes(whole[: max(0, first + count - self.capacity)].tobytes())
-        return column
+    def _copy(self, position: int, count: int, step: int = 1) -> "array[int]":
+        """Return every `step`-th word of these records."""
+        first, records = position % self.capacity * _WIDTH, self._words[RECORDS_AT // 8 :]
+        end = first + count * _WIDTH
+        values = array("q", records[first:end:step].tobytes())
+        values.frombytes(records[: max(0, end - len(records)) : step].tobytes())
+        return values
 
 
 class Ring(RingView):

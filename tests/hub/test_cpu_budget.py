@@ -60,6 +60,11 @@ def test_it_analyses_less_and_says_so_but_counts_every_call(monkeypatch, tmp_pat
 
     whole, _ = run(MeteredJobs(monkeypatch, 1), faults.nothing, 150)
     assert (whole.report.notes, whole.report.ranks) == ((), job.report.ranks)
+    usual, usual_bytes = whole.report.steps, [each.bytes_per_step for each in whole.report.traffic]
+    for _, report in [jobs.history[second] for second in range(20, 150, 5)]:
+        assert report.steps.seconds == pytest.approx(usual.seconds, rel=0.03)
+        assert report.steps.shares == pytest.approx(usual.shares, abs=0.05)
+        assert [each.bytes_per_step for each in report.traffic] == pytest.approx(usual_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize("since", [0, 14, 23, 41, 58])
@@ -89,6 +94,14 @@ def test_pauses_on_all_ranks_in_turn_do_not_wait_for_the_next_slice_either(monke
     job, _ = run(jobs := MeteredJobs(monkeypatch, 0.1), fault, 45)
     assert 20 <= jobs.first(lambda report: report.findings) <= 35
     assert [(finding.ranks, finding.cause) for finding in job.report.findings] == [((), "gc")]
+
+
+@pytest.mark.parametrize(("until", "expected"), [(1000, {"bottleneck"}), (14, set())])
+def test_a_loss_on_all_ranks_is_followed_until_it_is_known_whether_it_lasts(monkeypatch, until, expected):
+    fault = faults.during(lambda seconds: seconds < until, faults.spends("gc", 0.015, 0, 1))
+    job, _ = run(jobs := MeteredJobs(monkeypatch, 0.1), fault, 40)
+    assert {finding.kind for _, report in jobs.history.values() for finding in report.findings} == expected
+    assert job.report.state == ("degraded" if expected else "healthy")
 
 
 def test_a_job_that_stops_in_a_pause_is_doubted_and_found_hung_on_time(monkeypatch):

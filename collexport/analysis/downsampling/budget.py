@@ -26,7 +26,7 @@ URGENT_SLICES = 3
 # The sums lag, so they go on moving for this long after a finding has explained them.
 SETTLING_NS = 10 * SECOND_NS
 # No pause is longer than this many slices, even if the fixed costs alone exceed the budget.
-MAX_PAUSE_SLICES = 12
+MAX_PAUSE_SLICES = 10
 
 
 class JobSums(NamedTuple):
@@ -78,7 +78,7 @@ class CpuBudget:
     def decide(self, focus: Focus, sums: JobSums, is_slice_whole: bool) -> None:
         """Sets `is_paused`."""
         self._follow(focus, sums)
-        if self.is_urgent or sums.quiet_ns > focus.slice_ns or (focus.is_too_early and self._can_borrow):
+        if self.is_urgent or sums.quiet_ns > focus.slice_ns or (focus.is_undecided and self._can_borrow):
             self.is_paused = False
         elif self.is_paused:
             is_overdue = self._now_ns - self._paused_ns > MAX_PAUSE_SLICES * focus.slice_ns

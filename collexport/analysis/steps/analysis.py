@@ -46,6 +46,7 @@ class StepAnalysis:
         self._ranks_on = Counter[str]()
         self._rhythm = Rhythm(self.history)
         self._final_ns = 0  # the end of the latest period to which nothing more will be added
+        self._skipped_ns = 0  # the end of the latest skip, as of the latest part of the path
         self._judged_ns = 0  # that end, as of the latest verdict
         self._window: Sums | None = None  # the sums of its final periods
         self._began: dict[str, int | None] = {}  # the step of each active finding, by its id
@@ -124,7 +125,8 @@ class StepAnalysis:
     def _add_part(self, part: FinalizedPath) -> None:
         followed = self._stragglers.followed
         accounted = {rank: each for rank, each in self._ranks.items() if rank in followed}
-        for rank in accounted.keys() - self._accounted:
+        skipped_ns, self._skipped_ns = self._skipped_ns, self._stragglers.skipped_ns
+        for rank in accounted if skipped_ns != self._skipped_ns else accounted.keys() - self._accounted:
             accounted[rank].interrupt()
         self._accounted = accounted if len(followed) < len(self._machines) else self._ranks
         on_path, first = set(part.path), next(iter(accounted), None)

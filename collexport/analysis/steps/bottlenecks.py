@@ -78,7 +78,8 @@ def find_bottlenecks(
         others = [share for rank, share in shares.items() if rank not in named]
         share = min(loss.share, median_low(others or [0])) if alike else loss.share
         if share >= needed and not any(f.kind == "rotating" and f.lost_fraction > share for f in alike):
-            has_lasted = periods[-1].end_ns - loss.first.begin_ns >= thresholds.BOTTLENECK_NS
+            seen_ns = max(period.end_ns for period in periods if period.sums.rank_ns)
+            has_lasted = seen_ns - loss.first.begin_ns >= thresholds.BOTTLENECK_NS
             yield Bottleneck(cause, loss.first, sums, share, has_lasted or cause in active)
 
 

@@ -20,6 +20,7 @@ class PaceVerdict:
     findings: tuple[Finding, ...] = ()
     doubt: str = ""  # why the job may not be healthy even without a finding
     best_step_ns: float | None = None
+    is_undecided: bool = False  # the next periods will show whether there is a bottleneck
 
 
 class PaceDetector:
@@ -60,7 +61,8 @@ class PaceDetector:
         is_open = any(found.cause not in (*CONTENTION, *self._accepted) for found in candidates)
         doubt = "all ranks have just begun to lose time, and it is not yet known whether that lasts" * is_open
         shown = (f for f in findings if (f.kind if f.kind == "slowdown" else f.cause) not in self._accepted)
-        return PaceVerdict(tuple(shown), doubt, times.best_ns())
+        is_undecided = len(warm) <= thresholds.MIN_REPEATS + 1 or (is_open and not findings)
+        return PaceVerdict(tuple(shown), doubt, times.best_ns(), is_undecided)
 
     def _is_warm_up(self, period: Period, first: Period) -> bool:
         """Caches fill and kernels get compiled in a job's first seconds, or first steps."""

@@ -50,7 +50,7 @@ class Focus(NamedTuple):
     timeout_ns: int  # the critical path may take this long to be finalized
     slice_ns: int  # the detector needs this long without a gap
     findings: Collection[object]  # the keys of the active ones
-    is_too_early: bool  # for a first verdict
+    is_undecided: bool  # a verdict waits for the next events
 
 
 @dataclass(frozen=True)
