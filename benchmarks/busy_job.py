@@ -68,7 +68,7 @@ def pace(options):
 
 def verdict(options):
     with running() as job:
-        time.sleep(min(SETTLING_SECONDS, options.seconds))
+        time.sleep(options.seconds)
         job.tell("fault")
         since = time.monotonic()
         report = job.wait_for_status(lambda report: any(f["cause"] == "gc" for f in report["findings"]))

@@ -1,5 +1,6 @@
 """A job's own hub keeps to its CPU budget. Its CPU time here is a fixed price for each analysed event."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -124,4 +125,4 @@ def test_python_capture_gets_one_line_where_its_cost_matters(scale, lines):
     _, logs = feed(Jobs(False), shapes.fsdp(faults.nothing, 16, scale), job_info(size=2), alter=alter)
     said = [line for log in logs for line in log if "in Python" in line]
     assert len(said) == lines
-    assert all("about 1% of a core" in line and line.endswith("Install g++.") for line in said)
+    assert all(re.search("about [12]% of a core", line) and line.endswith("Install g++.") for line in said)

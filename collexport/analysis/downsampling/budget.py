@@ -26,7 +26,7 @@ URGENT_SLICES = 3
 # The sums lag, so they go on moving for this long after a finding has explained them.
 SETTLING_NS = 10 * SECOND_NS
 # No pause is longer than this many slices, even if the fixed costs alone exceed the budget.
-MAX_PAUSE_SLICES = 10
+MAX_PAUSE_SLICES = 24
 
 
 class JobSums(NamedTuple):

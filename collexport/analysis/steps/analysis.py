@@ -49,6 +49,7 @@ class StepAnalysis:
         self._skipped_ns = 0  # the end of the latest skip, as of the latest part of the path
         self._judged_ns = 0  # that end, as of the latest verdict
         self._window: Sums | None = None  # the sums of its final periods
+        self._analysed: Sums | None = None  # those of the latest window that was not skipped as a whole
         self._began: dict[str, int | None] = {}  # the step of each active finding, by its id
         stragglers.on_path.append(self._add_part)
 
@@ -101,13 +102,15 @@ class StepAnalysis:
             self._window = total(period for period in periods if period.end_ns <= self._final_ns)
         if not (sums := self._window).steps:
             return None, ()
+        is_skipped = not sums.rank_ns and self._stragglers.skipped_ns > self._final_ns - sums.length_ns
+        self._analysed = analysed = self._analysed if is_skipped and self._analysed else sums
         steps = Steps(
             count=self.history.count,
             seconds=round(sums.step_ns / SECOND_NS, 6),
             best_seconds=round(min(sums.step_ns, self._verdict.best_step_ns or math.inf) / SECOND_NS, 6),
-            shares={name: round(share, 4) for name, share in sums.split.shares().items()},
+            shares={name: round(share, 4) for name, share in analysed.split.shares().items()},
         )
-        return steps, self.traffic.summary(sums)
+        return steps, self.traffic.summary(analysed)
 
     def with_steps(self, findings: Iterable[Finding], began_ns: Mapping[str, int]) -> list[Finding]:
         """Adds the step in which each finding began. Without a time in `began_ns`, it is the current one."""

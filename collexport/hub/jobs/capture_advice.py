@@ -6,7 +6,7 @@ from collexport.analysis.counters import RankCounters
 from collexport.protocol.events import SECOND_NS
 
 # This is about what Python capture adds to a call, by its timing. docs/figures.md has the measurements.
-SECONDS_PER_CALL = {"host": 30e-6, "device": 100e-6}
+SECONDS_PER_CALL = {"host": 40e-6, "device": 130e-6}
 MIN_SHARE = 0.01
 PERIOD_NS = 5 * SECOND_NS
 
