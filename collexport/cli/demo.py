@@ -13,6 +13,7 @@ from pathlib import Path
 from collexport.cli.output import CommandError
 from collexport.demo.scenarios import RANKS, SCENARIOS
 from collexport.export import text
+from collexport.native import builds
 from collexport.report import Finding, Report, parse_report
 
 STOP_SECONDS = 10.0
@@ -88,6 +89,7 @@ def _run_torchrun(*arguments: str) -> int:
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         "PYTHONWARNINGS": "ignore:Failed to initialize NumPy",
+        "COLLEXPORT_CAPTURE": "auto" if builds.find() else "python",  # it would end before a build
         **os.environ,
     }
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
