@@ -25,6 +25,10 @@ class BackgroundBuild:
         self._has_tried = False
         self._builder: socket.socket | None = None  # its standard input and error; it ends when this closes
 
+    @property
+    def is_running(self) -> bool:
+        return self._builder is not None
+
     def poll(self) -> Path | None:
         """Returns the library once it is there. Until then, it starts the build if nobody else has."""
         self._due = self._due or time.monotonic() + POLL_SECONDS

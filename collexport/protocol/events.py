@@ -325,6 +325,7 @@ class Batch:
     worker_starts: Sequence[int] = ()  # when a data loader started its workers
     cpu_ns: int = 0  # of the probe's own threads
     capture_problem: str | None = None  # why capture stays in Python, with the remedy
+    is_building: bool = False  # it has native capture compiled beside the job
 
     @property
     def end_position(self) -> int:

@@ -49,6 +49,11 @@ def test_a_link_that_was_always_slow_is_no_finding():
     assert Watched(ddp(nothing), transfer=lambda members, age: 0.04).ever_found() == set()
 
 
+def test_transfers_that_are_slow_beside_our_compiler_are_no_slow_link_and_not_healthy():
+    job = Watched(ddp(nothing), transfer=slow_link(2), accept="slowdown", is_building=True)
+    assert (job.ever_found(), job.last.state) == (set(), "unknown")
+
+
 @pytest.mark.parametrize("before", [0, 0.1])
 def test_transfers_that_begin_to_wait_for_cores_are_no_slow_link_and_not_healthy(before):
     load = {"starved": lambda age: 0.2 if age > 10 else before, "native_starved": lambda rank: 0.2}

@@ -43,6 +43,10 @@ class Kernels:
         is_missed = self._wants_native and not self._native
         return self._load_error or self._build.problem if is_missed else None
 
+    @property
+    def is_building(self) -> bool:
+        return self._build.is_running
+
     def install(self, wanted: str) -> None:
         """`wanted` is the setting CAPTURE."""
         if not self._is_installed:

@@ -108,6 +108,7 @@ class Batcher:
             worker_starts=loaders.take_starts(),
             cpu_ns=self._own_cpu.total_ns(),
             capture_problem=kernels.problem,
+            is_building=kernels.is_building,
         )
 
     def stack(self, is_wanted: bool) -> Stack | None:

@@ -100,6 +100,7 @@ class DelayHistory:
         self._gaps: deque[tuple[int, int]] = deque()  # when, and the time that dropped events hid
         self._run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._native_run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
+        self.compiled_ns: int | None = None  # when our compiler last ran beside a job on CPUs
         self._first_step_ns: int | None = None
 
     def add(self, delay: AttributedDelay, window_ns: int) -> None:
@@ -150,6 +151,8 @@ class DelayHistory:
         self._gaps.append((end_ns, missed_ns))
 
     def note_scheduling(self, batch: Batch, time_ns: int) -> None:
+        if batch.is_building and batch.device is None:
+            self.compiled_ns = time_ns
         samples = self._run_queue[batch.source.rank]
         if not samples or time_ns - samples[-1][0] >= BUCKET_NS:
             samples.append((time_ns, batch.run_queue_ns))

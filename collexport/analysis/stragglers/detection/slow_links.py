@@ -15,6 +15,8 @@ from collexport.protocol.events import SECOND_NS
 def excess_without_cpu_wait_ns(job: WindowStats) -> float:
     """A transfer on the host is as late as the threads that make it have had to wait for cores."""
     window, excess_ns = job.transfers[0].window, job.transfers[0].repeated_ns
+    if job.history.compiled_ns is not None and job.history.compiled_ns > window.since_ns:
+        return 0  # gloo's threads yield their cores even to an idle compiler
     shares = job.history.starved_shares(window.since_ns, native=True)
     waits_ns = mean(shares.values() or [0.0]) * window.observed_ns + job.jitter_ns(window)
     # Even if they are as usual, they may have grown by a little unnoticed.
