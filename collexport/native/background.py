@@ -45,7 +45,7 @@ class BackgroundBuild:
             try:
                 compiler.find_compiler()
                 builds.check_no_recent_failure(self._library)
-                self._start()
+                self._start(self._library)
             except (compiler.BuildError, OSError) as error:
                 self.problem, self._has_tried = str(error), True
         return None
@@ -56,11 +56,11 @@ class BackgroundBuild:
         if builder is not None:
             builder.close()
 
-    def _start(self) -> None:
+    def _start(self, library: Path) -> None:
         # The builder holds this name, which only one socket on the node can have, for as long as it lives.
         with socket.socket(socket.AF_UNIX) as lock:
             try:
-                lock.bind(f"\0collexport/{os.getuid()}/{builds.lock_name()}")
+                lock.bind(f"\0collexport/{os.getuid()}/{builds.lock_name(library)}")
             except OSError:
                 return
             self._has_tried = True

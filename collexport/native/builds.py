@@ -50,9 +50,9 @@ def find() -> Path | None:
     return None
 
 
-def lock_name() -> str:
-    """Returns a short name for building the library into the cache."""
-    return f"build-{hashlib.sha256(os.fsencode(cache_folder() / file_name())).hexdigest()[:16]}"
+def lock_name(library: Path) -> str:
+    """Returns a short name for building that library."""
+    return f"build-{hashlib.sha256(os.fsencode(library)).hexdigest()[:16]}"
 
 
 def check_no_recent_failure(library: Path) -> None:

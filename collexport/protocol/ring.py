@@ -11,7 +11,7 @@ import struct
 import sysconfig
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from collexport.protocol.events import CAPTURED_FIELDS, CallMetadata, metadata_from
@@ -37,10 +37,6 @@ RECORDS_AT = _CURSOR_BYTES + sum(slots * size for slots, size in _SLOT_TABLES)
 SHAPES_AT = RECORDS_AT - SHAPE_SLOTS * SHAPE_SLOT_BYTES
 
 IDENTITY, EXIT_INFO = range(2)  # the slots of `rank_info`
-
-
-def with_shapes(base: CallMetadata, id: int, shapes: Sequence[Sequence[int]]) -> CallMetadata:
-    return base._replace(id=id, shapes=shapes)
 
 
 class Writer(Protocol):
@@ -92,7 +88,7 @@ class RingView:
         if id <= BASE_MASK:
             return metadata_from(fields)
         shapes = self._shapes.get(id >> SHAPES_SHIFT)
-        return None if shapes is None else with_shapes(metadata_from(fields), id, shapes)
+        return None if shapes is None else metadata_from(fields)._replace(id=id, shapes=shapes)
 
     def read(self, position: int, limit: int) -> list["array[int]"]:
         """Return the unbroken run of written records from `position` on, as one column per field."""

@@ -97,11 +97,8 @@ class CpuBudget:
     def _follow(self, focus: Focus, sums: JobSums) -> None:
         now_ns = self._now_ns
         if focus.findings != self._findings:
-            self._findings, self._settled_ns, self._urgent_since_ns = (
-                focus.findings,
-                now_ns + SETTLING_NS,
-                None,
-            )
+            self._findings, self._urgent_since_ns = focus.findings, None
+            self._settled_ns = now_ns + SETTLING_NS
         self._best_rate = max(self._best_rate, sums.events_per_second) * self.is_paused
         if now_ns < self._settled_ns:
             self._explained = sums.wait_shares

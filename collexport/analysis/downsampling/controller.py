@@ -114,13 +114,10 @@ class Downsampler:
     ) -> list[AnalysisInput]:
         if (budget := self.budget) is None:
             return []
-        was_paused, shares = (
-            budget.is_paused,
-            {rank: own.share for rank, own in scheduler.store.waits.items()},
-        )
-        sums = JobSums(
-            self._recent_events * SECOND_NS / focus.slice_ns, self._now_ns - self._active_ns, shares
-        )
+        rate = self._recent_events * SECOND_NS / focus.slice_ns
+        shares = {rank: own.share for rank, own in scheduler.store.waits.items()}
+        sums = JobSums(rate, self._now_ns - self._active_ns, shares)
+        was_paused = budget.is_paused
         budget.decide(focus, sums, scheduler.is_slice_whole(focus))
         if budget.is_paused:
             scheduler.cpu_budget = budget.share

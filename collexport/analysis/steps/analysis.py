@@ -46,10 +46,10 @@ class StepAnalysis:
         self._ranks_on = Counter[str]()
         self._rhythm = Rhythm(self.history)
         self._final_ns = 0  # the end of the latest period to which nothing more will be added
-        self._skipped_ns = 0  # the end of the latest skip, as of the latest part of the path
         self._judged_ns = 0  # that end, as of the latest verdict
         self._window: Sums | None = None  # the sums of its final periods
         self._analysed: Sums | None = None  # those of the latest window that was not skipped as a whole
+        self._skipped_ns = 0  # the end of the latest skip, as of the latest part of the path
         self._began: dict[str, int | None] = {}  # the step of each active finding, by its id
         stragglers.on_path.append(self._add_part)
 

@@ -26,7 +26,7 @@ from collexport.probe.capture.process_groups import GroupCounter, GroupRegistry
 from collexport.probe.log import as_handled
 from collexport.probe.sampling.thread_stats import ThreadId, this_thread
 from collexport.protocol.events import BLOCKING, NO_PEER, TORCH_THREAD, UNTIMED, CallMetadata, Group
-from collexport.protocol.ring import BASE_MASK, MAX_DESCRIPTIONS, SHAPES_SHIFT, Ring, with_shapes
+from collexport.protocol.ring import BASE_MASK, MAX_DESCRIPTIONS, SHAPES_SHIFT, Ring
 
 # This many evicted entries are kept until their events have been sent. That is about a full queue of the
 # default size, and a batch with all of them is still within the hub's limits.
@@ -62,7 +62,8 @@ class MetadataCache:
         self._by_id: dict[int, tuple[tuple[Any, ...], CallInfo]] = {}
         self._evicted: dict[int, CallInfo] = {}  # by id, while a queued event may refer to it
         self._expiring: list[int] = []  # the ids that were evicted before the previous batch
-        self._shape_tables: dict[None, Any] = {}  # the native kernel's, if it has asked for one
+        # This holds the native kernel's one table. With `setdefault`, threads agree on it without a lock.
+        self._shape_tables: dict[None, Any] = {}
 
     def add_call(
         self,
@@ -137,7 +138,7 @@ class MetadataCache:
             all_shapes = json.loads(self._shape_tables[None].lookup([id >> SHAPES_SHIFT for id in reshaped]))
             for id, shapes in zip(reshaped, all_shapes, strict=True):
                 if shapes is not None:
-                    found.append(with_shapes(infos[id & BASE_MASK].metadata, id, shapes))
+                    found.append(infos[id & BASE_MASK].metadata._replace(id=id, shapes=shapes))
         return found
 
     def groups(self, ids: Iterable[int]) -> list[Group]:

@@ -10,7 +10,7 @@ from collexport.probe.capture.callbacks import on_end, on_start
 from collexport.probe.capture.native_hooks import NativeHooks
 from collexport.probe.capture.operator_layout import Arguments, OperatorLayout, are_dense, tensors
 from collexport.probe.capture.process_groups import GroupCounter
-from collexport.probe.capture.sequence_numbers import ALL_MESSAGES, COLLECTIVES, Channel
+from collexport.probe.capture.sequence_numbers import ALL_MESSAGES, COLLECTIVES, ChannelKey
 from collexport.probe.capture.state import capture_state, info_for
 from collexport.probe.device import backend_streams, waits
 from collexport.probe.device.calls import BATCH, DeviceLaunch, launch_of
@@ -28,8 +28,8 @@ class Plan:
     """What all calls of one kind share. native/plan.h reads these fields. Each `Any` is a C++ object."""
 
     numbers: Any
-    channel: Channel  # without the tag
-    channel_for_hooks: Channel
+    channel: ChannelKey  # without the tag
+    channel_for_hooks: ChannelKey
     has_tags: bool
     flags: int
     operation: int

@@ -18,7 +18,7 @@ from collexport.probe.capture.operator_layout import (
     size_in_bytes,
     tensors,
 )
-from collexport.probe.capture.sequence_numbers import ALL_MESSAGES, COLLECTIVES, Channel
+from collexport.probe.capture.sequence_numbers import ALL_MESSAGES, COLLECTIVES, ChannelKey
 from collexport.probe.capture.state import capture_state, info_for
 from collexport.probe.device import waits
 from collexport.probe.device.backend_streams import finding_stream, has_looked
@@ -127,7 +127,7 @@ def _begin_in_graph(
     layout: OperatorLayout,
     info: CallInfo,
     payload: list[torch.Tensor],
-    channel: Channel,
+    channel: ChannelKey,
     nbytes: int,
 ) -> TrackedCall | None:
     count = (info.counter.numbers, channel)

@@ -7,21 +7,21 @@ from typing import Any
 
 from collexport.protocol.events import MAX_TAGS, NO_PEER
 
-Channel = tuple[int, int, int]  # operation, peer and tag
-COLLECTIVES: Channel = (0, NO_PEER, 0)
-ALL_MESSAGES: Channel = (1, NO_PEER, 0)  # hooks number a group's messages together
+ChannelKey = tuple[int, int, int]  # operation, peer and tag
+COLLECTIVES: ChannelKey = (0, NO_PEER, 0)
+ALL_MESSAGES: ChannelKey = (1, NO_PEER, 0)  # hooks number a group's messages together
 
 
 class SequenceNumbers:
     """Counts from 0 on each channel. gloo's own numbers include messages, so they differ between ranks."""
 
     def __init__(self) -> None:
-        self._untagged: dict[Channel, int] = {}
-        self._tagged = OrderedDict[Channel, int]()  # the least recently used first
+        self._untagged: dict[ChannelKey, int] = {}
+        self._tagged = OrderedDict[ChannelKey, int]()  # the least recently used first
         self._native: Any = None
         self._lock = threading.RLock()  # a signal's handler may make a call too
 
-    def take(self, channel: Channel, count: int = 1) -> int:
+    def take(self, channel: ChannelKey, count: int = 1) -> int:
         """Returns the first of the next `count` numbers."""
         with self._lock:
             if self._native is not None:
@@ -46,4 +46,4 @@ class SequenceNumbers:
             return self._native
 
 
-Count = tuple[SequenceNumbers, Channel]
+Count = tuple[SequenceNumbers, ChannelKey]
