@@ -74,6 +74,7 @@ class Analyzer:
         self._probe_errors = ProbeErrors()
         self._network = NetworkFindings()
         self._devices: dict[int, Device] = {}
+        self._unseen: dict[int, str] = {}  # how ranks communicate unseen
         self._downsampling_note: str | None = None
         self._has_unexamined_change = False
         self._slow: StragglerVerdict | None = None
@@ -176,6 +177,8 @@ class Analyzer:
                 self._steps.add(batch, offset_ns)
                 self._failures.add(batch, offset_ns)
                 self._probe_errors.add(batch)
+                if batch.unseen_calls:
+                    self._unseen[batch.source.rank] = " and ".join(batch.unseen_calls)
                 if batch.device is not None:
                     self._devices[batch.source.rank] = batch.device
             case UnsentBatch(batch):
@@ -248,6 +251,7 @@ class Analyzer:
             summary += f"; until then, {findings[0].summary}"
         ranks = self._counters.ranks
         gaps = rank_metadata.device_notes(self._devices) + self._probe_errors.notes()
+        gaps += rank_metadata.unseen_notes(self._unseen)
         return Report(
             job=self.job.name,
             run_id=self.run_id,

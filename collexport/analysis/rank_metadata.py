@@ -56,6 +56,14 @@ class ProbeErrors:
         ]
 
 
+def unseen_notes(ways: Mapping[int, str]) -> list[str]:
+    return [
+        f"Some calls of {rank_list(ranks)} are not seen, since they go through {way}. "
+        "A hang or a delay in those can be missed."
+        for way, ranks in ranks_by_value(ways)
+    ]
+
+
 def device_notes(devices: Mapping[int, Device]) -> list[str]:
     problems = {rank: device.problem for rank, device in devices.items() if device.problem}
     return [

@@ -1,6 +1,7 @@
 """Accessors for private torch APIs. docs/limits.md lists the versions of torch that they have run on."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -63,6 +64,12 @@ def global_ranks(group: dist.ProcessGroup) -> list[int] | None:
     """Returns None for a group that torch.distributed did not make, or no longer knows."""
     ranks = c10d._world.pg_group_ranks.get(group)
     return None if ranks is None else list(ranks)
+
+
+def uses_symmetric_memory() -> bool:
+    """Checked on torch 2.11 to 2.16. Torch imports the module also where it does not use it."""
+    names = getattr(sys.modules.get("torch.distributed._symmetric_memory"), "__dict__", {})
+    return bool(names.get("_group_name_to_store") or names.get("_group_name_to_workspace_tensor"))
 
 
 def sender_of(work: dist.Work) -> int:

@@ -326,6 +326,7 @@ class Batch:
     cpu_ns: int = 0  # of the probe's own threads
     capture_problem: str | None = None  # why capture stays in Python, with the remedy
     is_building: bool = False  # it has native capture compiled beside the job
+    unseen_calls: Sequence[str] = ()  # the ways in which it also communicates, and that are not captured
 
     @property
     def end_position(self) -> int:

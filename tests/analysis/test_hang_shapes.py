@@ -302,3 +302,30 @@ def test_only_a_job_that_was_asked_to_stop_is_stopped(exits, state, findings, ap
     for rank, (code, got_sigterm) in enumerate(exits):
         job.exit(rank, code, rank * apart, got_sigterm)
     assert (job.after(3), job.verdict.state) == (findings, state)
+
+
+def test_missing_ranks_are_named_together_although_one_sends_its_stacks_later():
+    job = Script(3)
+    job.start(0)
+    job.seconds += 59
+    for _ in range(2):
+        job.send_stack(2)
+    assert job.after(1) == []
+    for _ in range(2):
+        job.send_stack(1)
+    assert job.after(0) == [("hang", (1, 2))]
+
+
+def test_a_hang_shows_the_ranks_that_wait_behind_it_although_they_began_later():
+    job = Script()
+    job.start(2, ranks=(2, 3))
+    job.seconds += 30
+    job.start(0, ranks=(0, 2))
+    job.start(1, Operation.RECV, peer=0)
+    assert job.after(35) == [("hang", (3,))]
+    places = job.verdict.findings[0].evidence["places"]
+    assert sorted((place["ranks"], place["missing"]) for place in places) == [
+        ([0], [2]),
+        ([1], [0]),
+        ([2], [3]),
+    ]

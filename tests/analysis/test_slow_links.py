@@ -45,7 +45,7 @@ def test_a_slow_link_is_not_attributed_to_a_rank_that_lacks_the_gil():
     assert [(f.kind, f.ranks) for f in job.last.findings] == [("slow_transfer", ()), ("straggler", (1,))]
 
 
-def test_a_link_that_was_always_slow_is_no_finding():
+def test_a_link_that_was_always_slow_for_all_is_no_finding():
     assert Watched(ddp(nothing), transfer=lambda members, age: 0.04).ever_found() == set()
 
 
@@ -106,3 +106,41 @@ def test_small_transfers_that_slow_a_little_beside_a_large_one_are_in_the_cost()
 def test_the_long_collectives_of_those_who_wait_are_not_a_slow_link():
     job = Watched(many_buckets(during(lambda seconds: seconds > 10, sleeps(0.1, 1))))
     assert job.ever_found() == {("straggler", (1,), "blocked")}
+
+
+def across_two_nodes(nbytes=2**24):
+    """Each node has two ranks. Equal local ranks form a group, and so do the ranks of a node."""
+
+    @steps(30)
+    def program(rank, step):
+        rank.work(0.1)
+        yield from rank.collective(ranks=range(rank.rank % 2, rank.size, 2), nbytes=nbytes)
+        yield from rank.collective(ranks=[rank.rank & ~1, rank.rank | 1], nbytes=nbytes)
+
+    return program
+
+
+def seconds_of(slow_members, slow=0.04):
+    return lambda members, age: slow if set(members) == slow_members else 0.02
+
+
+def test_a_link_that_was_always_at_half_speed_is_found_against_a_like_group():
+    job = Watched(across_two_nodes(), transfer=seconds_of({1, 3}))
+    assert job.ever_found() == {("slow_transfer", (1, 3), "unknown")}
+    slow, fixed = (Played(across_two_nodes(), transfer=seconds_of({1, 3}, s)) for s in (0.04, 0.02))
+    assert job.last.findings[0].lost_fraction == pytest.approx(fixed.gain_over(slow), abs=0.04)
+    assert "In like groups it takes 0.02" in job.last.findings[0].evidence["details"][0]
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "transfer"),
+    [
+        (2**24, seconds_of({0, 1})),
+        (2**24, lambda members, age: 0.04 if max(members) - min(members) > 1 else 0.002),
+        (2**12, seconds_of({1, 3})),
+        (2**24, seconds_of({1, 3}, slow=0.028)),
+    ],
+    ids=["within a node", "between nodes against within", "small", "a little slower"],
+)
+def test_groups_that_may_differ_by_design_are_not_compared(nbytes, transfer):
+    assert Watched(across_two_nodes(nbytes), transfer=transfer).ever_found() == set()

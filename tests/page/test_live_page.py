@@ -130,7 +130,10 @@ def test_a_hung_job_shows_the_stack_of_the_missing_rank(hub, browse):
 def test_a_stall_that_is_over_stays_on_the_page_with_its_stack(hub, browse):
     stall = during(lambda seconds: 15 < seconds < 16, lambda rank, step: rank.rank == 2 and rank.work(70))
     hub.add(training(stall, 200, 0.5), alter=with_stacks())
-    hub.run(180)
+    hub.run(95)
+    page = browse(hub.url)
+    assert (hub.jobs.all[0].report.state, is_green(page)) == ("unknown", False)
+    hub.run(85)
     page = browse(hub.url)
     assert (hub.jobs.all[0].report.findings, is_green(page)) == ((), True)
     assert list(facts(page)) == ["Ranks reporting", "Time lost"]

@@ -76,3 +76,19 @@ def test_memory_is_bounded_and_the_totals_stay_right(timeline):
         gc.collect(0)
     assert len(timeline.take_pauses()) == gc_monitor.MAX_STAMPS // 2
     assert tuple(column[0] for column in timeline.counts_at([time.monotonic_ns()])) == real_counts()
+
+
+def test_collections_before_the_callbacks_are_installed_are_counted(timeline):
+    timeline.remove()
+    gc.collect(1)
+    timeline.install()
+    timeline.take_pauses()
+    assert tuple(column[0] for column in timeline.counts_at([time.monotonic_ns()])) == real_counts()
+
+
+def test_an_event_that_leaves_the_ring_some_batches_late_has_the_counts_of_its_time(timeline):
+    then, expected = time.monotonic_ns(), real_counts()
+    for _ in range(5):
+        gc.collect(0)
+        timeline.take_pauses()
+    assert tuple(column[0] for column in timeline.counts_at([then])) == expected

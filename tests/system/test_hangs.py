@@ -173,6 +173,7 @@ def test_waits_are_followed_through_named_groups_in_global_ranks(run):
         mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         collexport.name_group(pair := dist.new_group([2, 3]), "experts")
         steps(1, mesh.get_group("tp"))
+        dist.barrier()
         if rank == 3:
             until("never")
         if rank == 2:

@@ -96,12 +96,14 @@ class WaitGraph:
         roots = {rank for wait in held_up.values() for rank in wait.missing} - held_up.keys()
         # A call with a root does not need all who are missing, so it may be waiting just for one of `roots`.
         cycle = _cycle({r: wait for r, wait in held_up.items() if not (roots and _has_root(wait.call))})
+        # All suspects are named at once, so the verdict waits for the last one's stacks.
+        lacks_stack = any(len(self._states[r].samples) < 2 for r in cycle or roots if r not in self._silent)
         # Each suspect has its own limit, so one may hang while another is inside `expect_wait`.
-        is_cycle = bool(cycle) and any(self._is_overdue(wait, cycle) for wait in overdue)
+        is_cycle = bool(cycle) and any(self._is_overdue(wait, cycle, lacks_stack) for wait in overdue)
         if is_cycle:
             blamed, nearest = cycle, [held_up[rank] for rank in cycle]
         elif roots or cycle:
-            blamed = [r for r in sorted(roots) if any(self._is_overdue(wait, [r]) for wait in overdue)]
+            blamed = [r for r in sorted(roots) if any(self._is_overdue(w, [r], lacks_stack) for w in overdue)]
             nearest = [wait for wait in held_up.values() if not set(blamed).isdisjoint(wait.missing)]
         else:
             # A receive from any source may be a server's, which waits for as long as other ranks work.
@@ -112,6 +114,7 @@ class WaitGraph:
         shown, oldest = (min(waits, key=lambda wait: wait.since_ns) for waits in (nearest, overdue))
         are_working = [self._is_working(rank, oldest.since_ns) for rank in blamed]
         is_working = bool(blamed) and not is_cycle and all(are_working)
+        held_up |= self._waits_behind({*held_up, *blamed})
         return Hang(shown, held_up, blamed, is_cycle, self._now_ns - oldest.since_ns, oldest.call, is_working)
 
     def _is_working(self, rank: int, awaited_since_ns: int) -> bool:
@@ -207,7 +210,16 @@ class WaitGraph:
                     unvisited.append(waits[rank])
         return waits
 
-    def _is_overdue(self, wait: RankWait, blamed: Sequence[int]) -> bool:
+    def _waits_behind(self, ranks: set[int]) -> dict[int, RankWait]:
+        """Returns the waits for these ranks, direct or through others, even those that are not overdue."""
+        found: dict[int, RankWait] = {}
+        while ranks:
+            others = ((rank, wait) for rank, wait in self.waits.items() if rank not in found)
+            found |= (new := {rank: wait for rank, wait in others if not ranks.isdisjoint(wait.missing)})
+            ranks = set(new)
+        return found
+
+    def _is_overdue(self, wait: RankWait, blamed: Sequence[int], lacks_stack: bool = False) -> bool:
         """Returns whether the wait has lasted too long, given what the blamed ranks are doing."""
         behind = [self._states[rank] for rank in blamed]
         involved = [self._states[wait.call.rank], *behind]
@@ -215,7 +227,6 @@ class WaitGraph:
             return False
         waited_ns = self._now_ns - max(wait.since_ns, *(state.expected_until_ns for state in involved))
         any_busy = any(map(self._is_busy, behind))
-        lacks_stack = any(len(own.samples) < 2 and own.source.rank not in self._silent for own in behind)
         return waited_ns >= self._limit_ns(wait.call, wait.since_ns, any_busy, lacks_stack)
 
     def _is_busy(self, state: RankState) -> bool:

@@ -207,7 +207,8 @@ class _LogAnalysis:
         yield (
             self._others if is_alone else [],
             "has not come",
-            ("It was still running, and is the only rank that did not give up in a call."),
+            "It was still running, and is the only rank in the log that did not give up in a call. "
+            "If the job had more nodes, it may have waited for one of those: give their logs too.",
         )
 
     def _stalled(self) -> list[int]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from collexport.analysis import thresholds
 from collexport.analysis.inputs import SampledEvents
-from collexport.analysis.rank_names import agree, rank_list
 from collexport.analysis.stragglers.attribution.baseline import PeerComparison
 from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayAttribution
 from collexport.analysis.stragglers.attribution.hidden_work import HiddenWork
@@ -16,6 +15,7 @@ from collexport.analysis.stragglers.attribution.prefetching import LoaderLoad
 from collexport.analysis.stragglers.attribution.slow_majority import SlowMajority
 from collexport.analysis.stragglers.attribution.wait_shares import WaitShares
 from collexport.analysis.stragglers.attribution.what_if import Scenario, ScenarioOrRanks, WhatIf
+from collexport.analysis.stragglers.detection.blind_spots import find_blind_spot
 from collexport.analysis.stragglers.detection.debounce import Debouncer
 from collexport.analysis.stragglers.detection.delay_history import DelayHistory, bucket_ns
 from collexport.analysis.stragglers.detection.delay_stats import Window
@@ -199,7 +199,8 @@ class StragglerDetector:
         )
         if stats is None:
             return replace(doubts, too_early=doubts.too_early or "no collective has finished in the window")
-        rules = StragglerRules(stats, self._debouncer.active)
+        half_seen = {rank for rank, ingest in self.ranks.items() if ingest.latest.unseen_calls}
+        rules = StragglerRules(stats, self._debouncer.active, half_seen)
         candidates = rules.candidates()
         ranks = self.ranks if candidates else {}
         late = {rank: c.diagnosis.cause for c in candidates if c.kind == "straggler" for rank in c.ranks}
@@ -210,7 +211,7 @@ class StragglerDetector:
         self._choose_suspects(stats)
         not_gc = (c for c in candidates if c.diagnosis.cause != "gc")
         self._causes = {rank: c.diagnosis.cause for c in not_gc for rank in c.involved}
-        blind_spot = rules.doubt or self._blind_spot(stats)
+        blind_spot = rules.doubt or find_blind_spot(stats, self.ranks.values(), self._majority.imbalance)
         found = replace(doubts, findings=findings, lost_fraction=lost_fraction, blind_spot=blind_spot)
         return replace(found, began_ns=self._debouncer.began_ns, slow_loaders=stats.loaders.ranks)
 
@@ -322,27 +323,6 @@ class StragglerDetector:
         # Replicas that are equally fast may still form a slow stage.
         if self._path.pipelines.stages and self._stages.compared_ns < MIN_PERIOD_NS:
             return "the pipeline's stages have not been compared for long enough"
-        return ""
-
-    def _blind_spot(self, stats: WindowStats) -> str:
-        if any(ingest.latest.device and ingest.latest.device.has_graphs for ingest in self.ranks.values()):
-            limit = "a slow GPU inside a CUDA graph could go unseen: set COLLEXPORT_TIMING=device"
-            return f"no straggler was seen, but {limit}"
-        if self._history.compared_share() < thresholds.MIN_SEEN_SHARE:
-            if any(ingest.has_untimed_device for ingest in self.ranks.values()):
-                return "stragglers cannot be seen, as the calls on GPUs are not timed there"
-            return "no straggler was seen, but most of the ranks' calls cannot be compared with each other"
-        if slow := stats.loaders.ranks:
-            waiting = f"{rank_list(slow)} keep waiting for their loaders' workers"
-            return f"{waiting}, so curing just one would gain nothing"
-        transfers, lost_ns = stats.transfers
-        if transfers.is_reportable(False, lost_ns / thresholds.LARGE_RATIO, 0, is_active=False):
-            return (
-                "transfers have become slow, but it is not clear whether for their links or for want of cores"
-            )
-        if found := self._majority.imbalance:
-            waits = f"{rank_list(found.fast)} {agree(found.fast, 'waits')} for {rank_list(found.slow)}"
-            return f"{waits} for up to {found.share:.0%} of the time, but that is no proven delay"
         return ""
 
 

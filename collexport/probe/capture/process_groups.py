@@ -41,6 +41,7 @@ class GroupRegistry:
     """Holds the groups weakly, or their stores and threads would outlive `destroy_process_group`."""
 
     def __init__(self, world_size: int) -> None:
+        self.has_seen_foreign_group = False  # a call on a group that torch.distributed did not make
         self._world = list(range(world_size))
         self._counters: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[GroupCounter, GroupCounter]]
         self._counters = weakref.WeakKeyDictionary()
@@ -62,6 +63,7 @@ class GroupRegistry:
     def _add(self, group: dist.ProcessGroup) -> tuple[GroupCounter, GroupCounter] | None:
         ranks = torch_internals.global_ranks(group)
         if ranks is None:
+            self.has_seen_foreign_group = True
             return None
         # Members agree on a group's name, since it is their prefix in the store. But other groups
         # may have the same name, and it may be used again after this one is destroyed.

@@ -14,12 +14,14 @@ from time import monotonic_ns
 from typing import Any
 
 from collexport.probe.capture.call_site import user_line
-from collexport.protocol.events import GENERATIONS, Pause
+from collexport.protocol.events import GENERATIONS, SECOND_NS, Pause
 from collexport.protocol.ring import IS_FREE_THREADED
 
 # At most this many starts and stops wait to be read. The oldest are dropped, but the counts stay right.
 MAX_STAMPS = 32768
 MAX_INSTALLS = 3
+# An event can leave the ring this long after its time, if a writer before it has lost its core.
+LATE_EVENT_NS = 5 * SECOND_NS
 FULL = GENERATIONS[-1]
 # Python reports an automatic collection that reaches the old objects under this generation. Free-threaded
 # Python, and the incremental collector of 3.14.0 to 3.14.4, make no other automatic collections.
@@ -43,7 +45,7 @@ class GcMonitor:
         self._stack_sources: dict[tuple[int, int | None], Iterator[Any]] = {}
         self._running: Any = None
         self._starts: list[list[int]] = [[] for _ in GENERATIONS]
-        self._read_before = [0 for _ in GENERATIONS]
+        self._read_ns = 0
 
     @property
     def running_since_ns(self) -> int | None:
@@ -54,10 +56,10 @@ class GcMonitor:
         # A collection between reading the counts and adding the callbacks would never be counted.
         for _ in range(MAX_INSTALLS):
             self.remove()
-            before = collections_so_far()
+            self.collections = collections_so_far()
             self._callbacks = _callbacks(self._stamps, self._stack_sources)
             gc.callbacks.extend(self._callbacks)
-            if collections_so_far() == before:
+            if collections_so_far() == self.collections:
                 break
 
     def follow(self, ident: int) -> None:
@@ -78,10 +80,9 @@ class GcMonitor:
 
     def take_pauses(self) -> list[Pause]:
         """Returns the pauses since the previous call, and updates the counts."""
-        # An event can be a little older than the previous call, but not older than the one before that.
-        for starts, old in zip(self._starts, self._read_before, strict=True):
-            del starts[:old]
-        self._read_before = [len(starts) for starts in self._starts]
+        for starts in self._starts:
+            del starts[: bisect_right(starts, self._read_ns - LATE_EVENT_NS)]
+        self._read_ns = monotonic_ns()
 
         pauses = []
         if len(self._stamps) == MAX_STAMPS:  # the stop that belongs to it may have gone
@@ -101,9 +102,9 @@ class GcMonitor:
 
     def counts_at(self, times_ns: Sequence[int]) -> list["array[int]"]:
         """Returns, for each generation, the number of collections as of each of the times."""
-        columns = []
+        columns, first_ns = [], min(times_ns, default=0)
         for total, starts in zip(self.collections, self._starts, strict=True):
-            if starts:
+            if starts and starts[-1] > first_ns:
                 earlier = map(partial(bisect_right, starts), times_ns)
                 columns.append(array("q", map((total - len(starts)).__add__, earlier)))
             else:

@@ -12,6 +12,7 @@ from time import monotonic_ns
 from collexport.probe import user_annotations
 from collexport.probe.capture.call_metadata import MetadataCache
 from collexport.probe.capture.install import kernels
+from collexport.probe.capture.unseen_calls import unseen_calls
 from collexport.probe.default_group import World
 from collexport.probe.device.main_stream import main_stream
 from collexport.probe.device.timer import timer
@@ -109,6 +110,7 @@ class Batcher:
             cpu_ns=self._own_cpu.total_ns(),
             capture_problem=kernels.problem,
             is_building=kernels.is_building,
+            unseen_calls=unseen_calls(self._world.groups),
         )
 
     def stack(self, is_wanted: bool) -> Stack | None:

@@ -22,6 +22,7 @@ class SlowLoaders(NamedTuple):
     ranks: frozenset[int] = frozenset()
     are_all_known: bool = False  # the other ranks hardly ever wait for theirs
     busy: Mapping[int, float] = {}  # the share of the time in which each rank's workers have work
+    has_unseen_workers: bool = False  # a loader prefetches, and does not show how busy it is
 
     def most_gain(self, cured: Collection[int]) -> float:
         """Returns the share of time that can be saved before the other ranks' workers set the pace."""
@@ -75,4 +76,4 @@ class LoaderLoad:
         at_limit = {rank for rank, share in busy.items() if share >= thresholds.MAX_BUSY_SHARE}
         ranks |= at_limit if len(at_limit) > 1 and most >= MIN_REPEATS else set()
         are_all_known = all(2 * shares[rank] < least for rank in shares.keys() - ranks)
-        return SlowLoaders(frozenset(ranks), are_all_known, busy)
+        return SlowLoaders(frozenset(ranks), are_all_known, busy, has_unseen_workers=not busy)

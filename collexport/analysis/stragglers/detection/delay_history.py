@@ -11,7 +11,7 @@ from collexport.analysis.stragglers.attribution.delays import AttributedDelay, D
 from collexport.analysis.stragglers.attribution.root_cause import Diagnosis, diagnose
 from collexport.analysis.stragglers.graph.segment import Segment
 from collexport.analysis.stragglers.graph.thread_samples import Profile
-from collexport.analysis.stragglers.graph.transfer_times import Slowdown
+from collexport.analysis.stragglers.graph.transfer_times import SlowTransfer
 from collexport.analysis.thresholds import BUCKET_NS, LASTING_SPAN
 from collexport.protocol.events import Batch
 
@@ -33,7 +33,7 @@ class PauseTotals:
 class SlowChannel:
     """Sums up the slow transfers of one group, or between two ranks."""
 
-    latest: Slowdown
+    latest: SlowTransfer
     excess_ns: int = 0
 
 
@@ -132,7 +132,7 @@ class DelayHistory:
             if pause.where and (pause.where in totals.line_ns or len(totals.line_ns) < MAX_LINES):
                 totals.line_ns[pause.where] += pause_ns
 
-    def add_slowdown(self, segment: Segment, slowdown: Slowdown, window_ns: int) -> None:
+    def add_slowdown(self, segment: Segment, slowdown: SlowTransfer, window_ns: int) -> None:
         bucket = self._bucket_for(self.transfers, segment, slowdown.excess_ns, window_ns)
         bucket.other_ns += slowdown.excess_ns
         key = frozenset(slowdown.members) if len(slowdown.members) <= 2 else slowdown.group.key

@@ -141,10 +141,11 @@ def finding(candidate: Candidate, id: str, since: str, context: MessageContext) 
 def _transfer_text(candidate: Candidate, nodes: tuple[str, ...], evidence: dict[str, Any]) -> _Text:
     ranks = candidate.ranks
     summary = f"slow transfers{f' of {who(ranks, nodes)}' if ranks else ''} cost {_cost(candidate)}"
+    usual = "In like groups it takes" if evidence["compared_with"] == "like groups" else "It used to take"
     detail = (
         f"Once all have arrived, {evidence['operation']} on {evidence['group']} takes "
         f"{evidence['transfer_seconds']:.2g} s for {evidence['bytes']:,} bytes. "
-        f"It used to take {evidence['usual_transfer_seconds']:.2g} s."
+        f"{usual} {evidence['usual_transfer_seconds']:.2g} s."
     )
     remedy = _CHECK_LINKS.format(links="the link of those ranks" if ranks else "that group's links")
     return _Text(summary, [detail], remedy, candidate.diagnosis.where)
@@ -186,6 +187,10 @@ def _add_who_and_cost(
             if candidate.diagnosis.cause in ("compute", "blocked", "unknown"):
                 text.remedy = _CHECK_NODE
     text.summary = f"{subject} {_cost(candidate)}: {why}"
+    if candidate.is_upper_bound:
+        text.details.append(
+            "The gain is less if the other ranks' loaders are nearly as slow, which is not seen."
+        )
     if candidate.balanced_ns is not None:
         evidence["rebalancing_gain"] = gain = round(candidate.balanced_ns / observed_ns, 4)
         if text.remedy == _REBALANCE:
@@ -199,7 +204,7 @@ def _add_who_and_cost(
 
 
 def _cost(candidate: Candidate) -> str:
-    return f"this job {candidate.lost_fraction:.0%} of its time"
+    return f"this job {'up to ' * candidate.is_upper_bound}{candidate.lost_fraction:.0%} of its time"
 
 
 def _runner_up(candidate: Candidate) -> str:

@@ -1,13 +1,14 @@
 """Decides whether a job has stragglers, loses time to all its ranks in turn, or to a slow link."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from statistics import median_low
 
 from collexport.analysis import thresholds
+from collexport.analysis.rank_names import agree, rank_list
 from collexport.analysis.stragglers.attribution.delays import DelayOrigin
 from collexport.analysis.stragglers.attribution.pipeline_stages import MIN_PERIOD_NS
-from collexport.analysis.stragglers.attribution.root_cause import CONTENTION, Diagnosis, diagnose
+from collexport.analysis.stragglers.attribution.root_cause import CONTENTION, WASTE, Diagnosis, diagnose
 from collexport.analysis.stragglers.attribution.what_if import Scenario
 from collexport.analysis.stragglers.detection import slow_links
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket, bucket_ns, profiles
@@ -38,6 +39,7 @@ class Candidate:
     is_stage: bool = False
     balanced_ns: float | None = None  # what spreading it over all stages would gain
     is_plain: bool = False  # it needs no confirmation
+    is_upper_bound: bool = False  # other ranks may have less time to spare than its cure would need
 
     @property
     def key(self) -> FindingKey:
@@ -58,7 +60,9 @@ class Candidate:
 
 
 class StragglerRules:
-    def __init__(self, job: WindowStats, active: Collection[FindingKey]) -> None:
+    def __init__(self, job: WindowStats, active: Collection[FindingKey], half_seen: Set[int]) -> None:
+        """The `half_seen` ranks also make calls that are not captured."""
+        self._half_seen = half_seen
         self._job = job
         self._active = active
         self.doubt = ""  # after `candidates`, why the job is not healthy even if none becomes a finding
@@ -71,10 +75,13 @@ class StragglerRules:
         for group in job.groups:
             if self._is_shadowed(group, worst_ns):
                 continue
-            if straggler := self._straggler(group, job.window) or self._straggler(group, recent):
-                found.append(straggler)
-            else:
+            if not (straggler := self._straggler(group, job.window) or self._straggler(group, recent)):
                 rest += group  # too little alone, but it may add up with others like it
+            elif self._may_only_wait(straggler):
+                late = f"{rank_list(straggler.ranks)} {agree(straggler.ranks, 'is')} late"
+                self.doubt = f"{late}, but may only be waiting for another rank in a call that is not seen"
+            else:
+                found.append(straggler)
         found += self._rotating(rest)
         # Transfers need cores and the GIL too, so a rank that lacks them slows those of all.
         if not any(c.diagnosis.cause in CONTENTION and self._explains_transfers(c) for c in found):
@@ -116,6 +123,14 @@ class StragglerRules:
         own, *parts = (each.part(cause == "gc") for each in (stats, *peers))
         is_proved = found.ranks in job.diagnoses or is_significant(own, len(group), cause, parts, is_active)
         return found if is_proved else None
+
+    def _may_only_wait(self, found: Candidate) -> bool:
+        """A wait in an unseen call looks like work or sleep, and the rank that it is for comes late too."""
+        sole_ns = sum(bucket.sole_ns - sum(bucket.tied_ns.values()) for bucket in found.buckets)
+        is_alone, cause = 2 * sole_ns > found.stats.raw_ns, found.diagnosis.cause
+        # Of several ranks only some are sampled, so only their pauses are known of each.
+        is_own = cause == "gc" or (cause in WASTE and len(found.ranks) == 1)
+        return not (is_alone or is_own or found.is_stage or self._half_seen.isdisjoint(found.ranks))
 
     def _is_shadowed(self, group: list[DelayOrigin], worst_ns: int) -> bool:
         """Returns whether the group is late mostly while the job waits for a much slower one anyway."""
@@ -209,7 +224,10 @@ class StragglerRules:
         found = Candidate(
             kind, ranks, diagnosis, stats, lost_ns, excess_ns, gc_ns / excess_ns, buckets, involved
         )
-        return replace(found, is_stage=is_stage, balanced_ns=balanced_ns, is_plain=is_plain)
+        is_bound = diagnosis.cause == "data_loading" and job.loaders.has_unseen_workers
+        return replace(
+            found, is_stage=is_stage, balanced_ns=balanced_ns, is_plain=is_plain, is_upper_bound=is_bound
+        )
 
     def _at_full_rate_ns(self, ranks: tuple[int, ...], stats: DelayStats) -> float:
         """Extrapolates a stage's cost from after the two periods that `StageComparison` needs to catch up."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from collexport.analysis.stragglers.detection.delay_history import DelayBucket
 from collexport.analysis.stragglers.detection.window_stats import WindowStats
-from collexport.analysis.stragglers.graph.transfer_times import Slowdown
+from collexport.analysis.stragglers.graph.transfer_times import SlowTransfer
 from collexport.analysis.thresholds import LOAD_NS, LOAD_SLACK, MIN_INVOLVEMENT
 from collexport.protocol.events import SECOND_NS
 
@@ -39,7 +39,7 @@ def _has_usual_cpu_wait(job: WindowStats) -> bool:
     return 0 < now <= LOAD_SLACK * (1 - lost_ns / window.observed_ns) * before
 
 
-def worst(buckets: Sequence[DelayBucket]) -> Slowdown:
+def worst(buckets: Sequence[DelayBucket]) -> SlowTransfer:
     return _channels(buckets)[0]
 
 
@@ -53,13 +53,14 @@ def describe(buckets: Sequence[DelayBucket]) -> tuple[tuple[int, ...], dict[str,
         "bytes": channels[0].nbytes,
         "transfer_seconds": round(channels[0].transfer_ns / SECOND_NS, 6),
         "usual_transfer_seconds": round(channels[0].usual_ns / SECOND_NS, 6),
+        "compared_with": "like groups" if channels[0].is_against_others else "its past",
         "slow_channels": len(channels),
     }
     # A link has two ends. If more ranks are in all slow channels, any of them could be behind it.
     return tuple(sorted(common)) if len(common) <= 2 else (), evidence
 
 
-def _channels(buckets: Sequence[DelayBucket]) -> list[Slowdown]:
+def _channels(buckets: Sequence[DelayBucket]) -> list[SlowTransfer]:
     """Returns a recent transfer of each slow channel, the worst channel first."""
     excess_ns, latest = Counter[object](), {}
     for bucket in buckets:

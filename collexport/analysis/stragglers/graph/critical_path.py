@@ -10,6 +10,7 @@ from operator import attrgetter
 from statistics import median_high
 from typing import NamedTuple
 
+from collexport.analysis.stragglers.graph.like_links import LikeLinks
 from collexport.analysis.stragglers.graph.matching import RankCall
 from collexport.analysis.stragglers.graph.pipelines import Pipelines
 from collexport.analysis.stragglers.graph.segment import Segment
@@ -44,6 +45,7 @@ class CriticalPath:
         self.finalized_ns: int | None = None
         self.step_ns = 0
         self.pipelines = Pipelines()
+        self.like_links = LikeLinks()
         self.followed: Sequence[int] = ()  # while downsampling, the ranks whose events are all sampled
         self._step_count = 0  # of the first followed rank
         self._arrivals: dict[RankCall, Segment] = {}
@@ -59,7 +61,7 @@ class CriticalPath:
 
     def timeline(self, rank: int) -> Timeline:
         if rank not in self.timelines:
-            self.timelines[rank] = Timeline(rank, self._arrivals.get)
+            self.timelines[rank] = Timeline(rank, self._arrivals.get, self.like_links)
             self._pending[rank] = deque()
         return self.timelines[rank]
 

@@ -31,6 +31,7 @@ class RankIngest:
         self.has_untimed_device = False
         self.timeline = path.timeline(first.source.rank)
         self._rank = first.source.rank
+        path.like_links.nodes[self._rank] = first.source.node
         self._dropped = self._uncertainty_ns = 0
         self._groups = OrderedDict[int, Group]()
         self._follows_gap = False  # true if events were left out since the rank's latest segment

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
-from collexport.analysis.stragglers.graph.transfer_times import Slowdown
+from collexport.analysis.stragglers.graph.transfer_times import SlowTransfer
 
 
 class Blocker(Enum):
@@ -34,7 +34,7 @@ class PrecedingWait:
     blocker: Blocker = Blocker.NONE
     ready_ns: int = 0  # when the segment would have begun if no other rank had been needed
     dependencies: Sequence[Dependency] = ()
-    slowdown: Slowdown | None = None
+    slowdown: SlowTransfer | None = None
     masked_since_ns: int | None = None  # when the work began, if the wait seems to have followed the work
     shared_with: Sequence["Segment"] = ()  # all the peers that left one implicit wait together
 

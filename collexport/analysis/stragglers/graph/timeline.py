@@ -8,12 +8,13 @@ from operator import attrgetter
 from collexport.analysis import bounded
 from collexport.analysis.stragglers.graph.awaited_calls import BLOCKED_NS, AwaitedCalls
 from collexport.analysis.stragglers.graph.gc_pauses import GcPauses
+from collexport.analysis.stragglers.graph.like_links import LikeLinks
 from collexport.analysis.stragglers.graph.matching import Collective, RankCall
 from collexport.analysis.stragglers.graph.pipelines import Stage
 from collexport.analysis.stragglers.graph.segment import Blocker, Dependency, PrecedingWait, Segment
 from collexport.analysis.stragglers.graph.steps import StepCounter
 from collexport.analysis.stragglers.graph.thread_samples import MIN_COVERAGE, Profile, ThreadSamples
-from collexport.analysis.stragglers.graph.transfer_times import Slowdown, TransferTimes
+from collexport.analysis.stragglers.graph.transfer_times import TransferTimes
 from collexport.protocol.events import MILLISECOND_NS, POINT_TO_POINT, REPLAY, UNTIMED
 
 # Peers were in an implicit wait if they began this far apart, and ended this many times closer together.
@@ -25,7 +26,9 @@ _START = attrgetter("start_ns")
 class Timeline:
     """Holds one rank's segments. `arrival_of` finds the segment, on any rank, that issued a call."""
 
-    def __init__(self, rank: int, arrival_of: Callable[[RankCall], Segment | None]) -> None:
+    def __init__(
+        self, rank: int, arrival_of: Callable[[RankCall], Segment | None], like_links: LikeLinks
+    ) -> None:
         self.rank = rank
         self.pauses = GcPauses()
         self.samples = ThreadSamples(self.pauses)
@@ -37,7 +40,7 @@ class Timeline:
         self.dropped_at_ns: int | None = None  # the end of the latest batch that had dropped events
         self.is_downsampled = False  # if so, the batch summaries supply `waited_ns`
         self._arrival_of = arrival_of
-        self._transfer_times = TransferTimes()
+        self._transfer_times = TransferTimes(like_links)
         self._awaited = AwaitedCalls()
         self._kind_ids = OrderedDict[Hashable, int]()
         self._new_kind_id = count().__next__
@@ -169,12 +172,9 @@ class Timeline:
         if not busy_ns and call.ended_by_ns is not None:
             self._transfer_times.note_bound(call, nbytes, call.ended_by_ns - collective.last_arrival.start_ns)
             return
-        usual_ns = self._transfer_times.usual_if_slow(call, nbytes, busy_ns)
-        if usual_ns is not None and busy_ns > usual_ns:
-            excess_ns = max(0, min(busy_ns - usual_ns, segment.begin_ns - arrived_ns))
-            segment.wait.slowdown = Slowdown(
-                excess_ns, busy_ns, usual_ns, nbytes, collective.operation, call.group, collective.members
-            )
+        if slow := self._transfer_times.note(collective, call, nbytes, busy_ns):
+            excess_ns = max(0, min(slow.excess_ns, segment.begin_ns - arrived_ns))
+            segment.wait.slowdown = slow._replace(excess_ns=excess_ns)
 
     def is_unknown(self, before: Segment, segment: Segment) -> bool:
         """Returns whether the time between their ends is on a GPU that is not timed, or may hide calls."""

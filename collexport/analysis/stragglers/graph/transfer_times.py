@@ -1,4 +1,7 @@
-"""Notices when a rank's transfers become slower than they were. A transfer begins with the last arrival."""
+"""Notices when a rank's transfers become slower than they were, or than in like groups.
+
+A transfer begins with the last arrival.
+"""
 
 import math
 from collections import OrderedDict, deque
@@ -8,7 +11,8 @@ from statistics import median_high, median_low
 from typing import NamedTuple
 
 from collexport.analysis import bounded
-from collexport.analysis.stragglers.graph.matching import RankCall
+from collexport.analysis.stragglers.graph.like_links import LikeLinks
+from collexport.analysis.stragglers.graph.matching import Collective, RankCall
 from collexport.protocol.events import SECOND_NS, Group, Operation
 
 # Transfers vary by less than this from one minute to the next on a link that is fine.
@@ -16,6 +20,8 @@ SLOW_RATIO = 2
 # Where they have hardly varied in this many blocks, a smaller change is enough.
 STEADY_SLOW_RATIO = 1.4
 STEADY_BLOCKS = 8
+# Like groups have less in common than one group has with its past, but a link at half speed must show.
+LIKE_RATIO = 1.7
 # A slow link affects small transfers less. This ratio is enough while others on it are clearly slow.
 ALSO_SLOW_RATIO = 1.2
 SLOW_LINK_NS = 5 * SECOND_NS
@@ -28,8 +34,8 @@ MAX_CHANNELS = 256
 SIZES_PER_DOUBLING = 4
 
 
-class Slowdown(NamedTuple):
-    """Describes a transfer that took longer than it used to."""
+class SlowTransfer(NamedTuple):
+    """Describes a transfer that took longer than is usual."""
 
     excess_ns: int  # by how much that lengthened the wait
     transfer_ns: int
@@ -38,6 +44,7 @@ class Slowdown(NamedTuple):
     operation: Operation
     group: Group
     members: Sequence[int]
+    is_against_others: bool  # `usual_ns` is that of like groups, and not of its own past
 
 
 @dataclass(slots=True)
@@ -49,8 +56,13 @@ class _Channel:
     blocks: deque[int] = field(default_factory=lambda: deque(maxlen=KEPT_BLOCKS))
     bounds: deque[int] = field(default_factory=lambda: deque(maxlen=KEPT_BLOCKS))
     usual_ns: int | None = None
+    others_ns: int | None = None  # what like groups take, if that is much less than it has ever taken
     is_slow: bool = False
     is_clearly_slow: bool = False
+
+
+def _size_class(nbytes: int) -> int:
+    return int(SIZES_PER_DOUBLING * math.log2(nbytes + 1))
 
 
 def _slow_ratio(channel: _Channel) -> float:
@@ -61,15 +73,18 @@ def _slow_ratio(channel: _Channel) -> float:
 
 
 class TransferTimes:
-    def __init__(self) -> None:
+    def __init__(self, like_links: LikeLinks) -> None:
+        self._like_links = like_links
         self._channels: OrderedDict[tuple[Hashable, ...], _Channel] = OrderedDict()
 
     def note_bound(self, call: RankCall, nbytes: int, at_most_ns: int) -> None:
         """Notes a transfer that work on the GPU hid, so that only an upper bound on its time is known."""
         self._channel(call, nbytes).bounds.append(at_most_ns)
 
-    def usual_if_slow(self, call: RankCall, nbytes: int, transfer_ns: int) -> int | None:
-        """Notes a transfer. If those like it have become slow, returns what they used to take."""
+    def note(
+        self, collective: Collective, call: RankCall, nbytes: int, transfer_ns: int
+    ) -> SlowTransfer | None:
+        """Returns the transfer if those like it are slow. Its excess is as if nothing had overlapped it."""
         channel = self._channel(call, nbytes)
         if not channel.blocks and channel.bounds:
             channel.usual_ns = median_high(channel.bounds)
@@ -85,13 +100,19 @@ class TransferTimes:
             if not channel.is_slow:
                 channel.blocks.append(typical_ns)
                 channel.usual_ns = median_high(channel.blocks)
+                others_ns = self._like_links.others_ns(collective, _size_class(nbytes), channel.usual_ns)
+                least_ns = min(typical_ns, channel.usual_ns) - 2 * call.uncertainty_ns
+                channel.others_ns = others_ns if others_ns and least_ns > LIKE_RATIO * others_ns else None
             channel.block.clear()
             channel.block_began_ns = call.start_ns
-        return channel.usual_ns if channel.is_slow else None
+        usual_ns = channel.others_ns or (channel.usual_ns if channel.is_slow else None)
+        if usual_ns is None or transfer_ns <= usual_ns:
+            return None
+        what = nbytes, collective.operation, call.group, collective.members
+        return SlowTransfer(transfer_ns - usual_ns, transfer_ns, usual_ns, *what, bool(channel.others_ns))
 
     def _channel(self, call: RankCall, nbytes: int) -> _Channel:
-        size = int(SIZES_PER_DOUBLING * math.log2(nbytes + 1))
-        key = (call.group.key, call.start.peer, call.start.operation, size)
+        key = (call.group.key, call.start.peer, call.start.operation, _size_class(nbytes))
         channel = self._channels.get(key) or _Channel(call.start_ns)
         bounded.put(self._channels, key, channel, MAX_CHANNELS)
         return channel
