@@ -115,6 +115,8 @@ class Report:
     job: str = ""
     run_id: str = ""
     attempt: int = 0
+    scheduler_job_id: str | None = None
+    user: str | None = None
     generated_at: str
     state: State
     summary: str
@@ -164,7 +166,7 @@ def parse_report(data: Mapping[str, Any]) -> Report:
         "steps": data.get("steps") and Steps(**_known(Steps, data["steps"])),
         "traffic": [GroupTraffic(**_known(GroupTraffic, each)) for each in data.get("traffic", ())],
     }
-    return Report(**_known(Report, {**data, **records}))
+    return Report(**_known(Report, {"scheduler_job_id": None, "user": None, **data, **records}))
 
 
 def parse_ranks(rows: Iterable[Mapping[str, Any]]) -> list[RankInfo]:

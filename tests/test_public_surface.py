@@ -39,7 +39,7 @@ SIGNATURES = {
 }
 RECORDS = {
     "Report": "schema_version job run_id attempt generated_at state summary world_size ranks_reporting "
-    "window_seconds lost_fraction findings ranks notes steps traffic",
+    "scheduler_job_id user window_seconds lost_fraction findings ranks notes steps traffic",
     "Finding": """id since kind ranks nodes cause lost_seconds lost_fraction where summary remedy evidence
         cleared""",
     "RankInfo": "rank node host pid collectives dropped capture timing",
@@ -69,7 +69,8 @@ COMMANDS = {
     "analyze": "path --job --json --fail-on --html --trace --step",
     "compare": "before after --json",
     "serve": "--listen",
-    "run": "words",
+    "nodes": "folders --json --exclude",
+    "run": "words --stop-on",
     "build": "--environment",
     "doctor": "--json --export --backend --group --timeout --fail-on",
 }

@@ -256,6 +256,8 @@ class Analyzer:
             job=self.job.name,
             run_id=self.run_id,
             attempt=self.job.attempt,
+            scheduler_job_id=self.job.scheduler_job_id,
+            user=self.job.user,
             generated_at=now,
             state=state,
             summary=summary,

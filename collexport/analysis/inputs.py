@@ -129,6 +129,7 @@ class Tick:
     silent: Collection[int] = ()  # those whose next batch is overdue
     exits_known: bool = True  # False while a rank may have exited without a ProcessExited yet
     computing: Sequence[int] = ()  # the silent ranks whose processes are seen to compute
+    is_stopping: bool = False  # we have asked for the job to be ended, so no rank that goes is lost
 
     def date_of(self, time_ns: int) -> str:
         """Returns the timestamp that a report gives for a time on the common clock."""

@@ -10,17 +10,20 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from subprocess import PIPE
 from typing import Any
 
+from collexport.processes import is_running, with_descendants
 from collexport.protocol.events import STOP_SIGNALS
 
 FORWARDED_SIGNALS = {*STOP_SIGNALS, signal.SIGQUIT, signal.SIGALRM}
 # A scheduler signals a job's processes one after the other.
 SIGNAL_GRACE_SECONDS = 0.1
 POLL_SECONDS = 0.05
+# A job that we end gets this long to act on SIGTERM.
+KILL_AFTER_SECONDS = 7.0
 # The recorder inherits the signals blocked. For each byte that it reads, it prints those that are new.
 _RECORDER_SOURCE = """
 import os, signal
@@ -65,9 +68,9 @@ class ChildProcess:
         """This is true if a signal has come since the command ended."""
         return bool(self._received)
 
-    def wait(self) -> int:
-        """Forwards signals until the command ends. Returns its exit code, which is negative for a signal."""
-        while self._process.poll() is None:
+    def wait(self, until: Callable[[], object] = lambda: False) -> int | None:
+        """Forwards signals. Returns the exit code (negative for a signal), or None once `until` holds."""
+        while self._process.poll() is None and not until():
             time.sleep(POLL_SECONDS)
             if self._received:
                 time.sleep(SIGNAL_GRACE_SECONDS)
@@ -78,6 +81,16 @@ class ChildProcess:
         self._received.clear()
         return self._process.returncode
 
+    def end(self) -> None:
+        """Ends the command with all its descendants. torchrun's ranks have process groups of their own."""
+        self.is_stopping, deadline = True, time.monotonic() + KILL_AFTER_SECONDS
+        pids = with_descendants(self._process.pid) if self._process.poll() is None else []
+        _send(pids, signal.SIGTERM)
+        while (pids := list(filter(is_running, pids))) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        _send({each for pid in pids for each in with_descendants(pid)}, signal.SIGKILL)
+        self._process.wait()
+
     def _delivered_directly(self) -> set[int]:
         with suppress(OSError):
             if (recorder := self._recorder) and recorder.stdin and recorder.stdout:
@@ -85,3 +98,9 @@ class ChildProcess:
                 seen = set(map(int, recorder.stdout.readline().split()))
                 return seen if os.getpgid(self._process.pid) == os.getpgrp() else set()
         return set()
+
+
+def _send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)

@@ -37,6 +37,7 @@ class LogFollower:
         os.mkfifo(pipe, 0o600)
         self._fd = os.open(pipe, os.O_RDWR)
         self._pollers: dict[HubAddress, _HubPoller] = {}
+        self.latest: HubAddress | None = None  # of any rank
         self._saw_a_rank = False
         self._command_over = threading.Event()
         self._pipe_reader = threading.Thread(target=self._read_addresses, daemon=True)
@@ -65,7 +66,7 @@ class LogFollower:
             for line in iter(pipe.readline, b"\n"):
                 self._saw_a_rank = True
                 with suppress(TypeError, ValueError):
-                    address = HubAddress(*json.loads(line))
+                    self.latest = address = HubAddress(*json.loads(line))
                     if address.rank == 0 and address not in self._pollers:
                         self._pollers[address] = _HubPoller(address, self._command_over, self.is_stopping)
                         self._pollers[address].start()

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from collexport.cli import analyze, build, compare, demo, doctor, run, serve, status
+from collexport.cli import analyze, build, compare, demo, doctor, nodes, run, serve, status
 from collexport.cli.output import INCONCLUSIVE, INTERRUPTED, CommandError, print_message
 from collexport.export.text import printable
 from collexport.version import __version__
@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"collexport {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (demo, run, status, analyze, compare, serve, doctor, build):
+    for module in (demo, run, status, analyze, compare, nodes, serve, doctor, build):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

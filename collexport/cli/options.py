@@ -18,17 +18,17 @@ def load_settings(**keywords: object) -> Settings:
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--job", help="the name or run id of a job, where there are several")
+    parser.add_argument("--job", help="the name, run id or Slurm id of a job, where there are several")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_fail_on(parser)
 
 
 def add_fail_on(parser: argparse.ArgumentParser) -> None:
     usage = f"exit with 1 only for these of {','.join(KINDS)}"
-    parser.add_argument("--fail-on", type=_parse_kinds, default=KINDS, metavar="KIND,...", help=usage)
+    parser.add_argument("--fail-on", type=parse_kinds, default=KINDS, metavar="KIND,...", help=usage)
 
 
-def _parse_kinds(value: str) -> list[str]:
+def parse_kinds(value: str) -> list[str]:
     kinds = [kind.strip() for kind in value.split(",")]
     for kind in kinds:
         if kind not in KINDS:

@@ -4,11 +4,14 @@ import argparse
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from collexport.cli.child_process import ChildProcess
+from collexport.cli.job_watcher import JobWatcher
 from collexport.cli.log_follower import LogFollower
+from collexport.cli.options import parse_kinds
 from collexport.cli.output import CommandError, print_message
 from collexport.export.text import printable
 from collexport.protocol.wire import RUN_VARIABLE
@@ -21,7 +24,9 @@ EXAMPLE = "collexport run -- torchrun --nproc-per-node 8 train.py"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] -- COMMAND..."
+    parser.usage = "%(prog)s [-h] [--stop-on KIND,...] -- COMMAND..."
+    usage = f"end the job on such a finding, once it is recorded, and exit with {os.EX_TEMPFAIL}"
+    parser.add_argument("--stop-on", type=parse_kinds, default=[], metavar="KIND,...", help=usage)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help=f"as in `{EXAMPLE}`")
 
 
@@ -40,10 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
         return _run(command, None)
     with folder:
-        return _run(command, follower)
+        return _run(command, follower, arguments.stop_on)
 
 
-def _run(command: list[str], follower: LogFollower | None) -> int:
+def _run(command: list[str], follower: LogFollower | None, stop_on: Sequence[str] = ()) -> int:
     environment = dict(os.environ)
     if follower:
         path = os.pathsep.join(filter(None, [str(STARTUP_FOLDER), os.environ.get("PYTHONPATH")]))
@@ -57,9 +62,19 @@ def _run(command: list[str], follower: LogFollower | None) -> int:
         print_message(printable(f"cannot run {command[0]!r}: {error.strerror}. {remedy}."))
         return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
     with closing(child):
-        if follower:
-            follower.is_stopping = lambda: child.is_stopping
-        code = child.wait()
-        if follower:
-            follower.finish(is_interrupted=lambda: child.is_signalled)
+        code = _supervise(child, follower, stop_on) if follower else child.wait() or 0
     return code if code >= 0 else SIGNALLED - code
+
+
+def _supervise(child: ChildProcess, follower: LogFollower, stop_on: Sequence[str]) -> int:
+    follower.is_stopping = lambda: child.is_stopping
+    watcher = JobWatcher(lambda: follower.latest, stop_on)
+    code = child.wait(until=lambda: watcher.stop_reason)
+    if code and not child.is_stopping:  # Another node may have begun to end the job.
+        watcher.wait_for_verdict(is_interrupted=lambda: child.is_signalled)
+    if code != 0 and watcher.stop_reason:
+        print_message(printable(f"ending the job on this node, as --stop-on asks: {watcher.stop_reason}."))
+        child.end()
+        code = os.EX_TEMPFAIL
+    follower.finish(is_interrupted=lambda: child.is_signalled)
+    return code or 0

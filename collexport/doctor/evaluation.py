@@ -1,5 +1,6 @@
 """Evaluates the ranks' answers to each step on rank 0, and decides whether the checkup goes on."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from collexport.analysis.network_findings import finding_of
 from collexport.analysis.rank_metadata import Nodes
 from collexport.analysis.rank_names import agree, rank_list
-from collexport.doctor import link_findings, tcp_check
+from collexport.doctor import link_findings, pairing, tcp_check
 from collexport.doctor.node_check import place_of
 from collexport.doctor.report import Check, Checkup, Link
 from collexport.network.cross_rank_checks import RankInterface, find_problems
@@ -45,6 +46,7 @@ class Evaluator:
         self._networks: list[str] = []
         self._megabits: list[int] = []
         self._misconfigured: set[int] = set()
+        self._rails: dict[pairing.Pair, float] = {}  # the least bytes per second that each has carried
 
     def on_setup(self, answers: Answers) -> dict[str, Any] | None:
         """Check the ranks' interfaces, and plan which ranks try a TCP connection to which."""
@@ -93,23 +95,35 @@ class Evaluator:
         wrong = [rank for rank, step in results.items() if not step.error and not step.result[0]]
         return self._add_check("token round the ring", range(self._size), wrong, bool(errors))
 
+    def plan_measurements(self) -> tuple[list[list[pairing.Pair]], list[pairing.Pair]]:
+        """Return the rounds of links to measure, and those of the links that join equal local ranks."""
+        rail_rounds = pairing.rail_rounds([place.node for place in self.checkup.ranks])
+        self._rails = {pair: math.inf for pairs in rail_rounds for pair in pairs}
+        rest = (
+            [p for p in pairs if p not in self._rails] for pairs in pairing.ring_rounds(range(self._size))
+        )
+        return [*filter(None, rest), *rail_rounds], list(self._rails)
+
     def on_measured(self, answers: Answers, pairs: Sequence[Sequence[int]]) -> bool:
         if not self._require_all(answers):
             return False
-        known, errors, dead = {link.source: link for link in self.checkup.links}, _errors(answers), []
+        known = {(link.source, link.destination): link for link in self.checkup.links}
+        errors, dead = _errors(answers), []
         for source, destination in pairs:
             if error := errors.get(source) or errors.get(destination):
                 reason = f"small messages pass, large ones not ({error})"
                 dead.append(Link(source, destination, "dead", error=reason))
                 continue
-            latency, speed = StepResult(*answers[source]).result
-            if (link := known.get(source)) is None:
+            latency, speed, least_speed = StepResult(*answers[source]).result
+            if (pair := (source, destination)) in self._rails:
+                self._rails[pair] = min(self._rails[pair], least_speed)
+            if (link := known.get(pair)) is None:
                 self.checkup.links.append(Link(source, destination, "ok", latency, speed))
             else:
                 link.latency_seconds = min(latency, link.latency_seconds or latency)
                 link.bytes_per_second = max(speed, link.bytes_per_second or speed)
         link_findings.add_dead(self.checkup, dead)
-        self.checkup.links.sort(key=lambda link: link.source)
+        self.checkup.links.sort(key=lambda link: (link.source, link.destination))
         return not dead
 
     def links_to_remeasure(self) -> list[tuple[int, int]]:
@@ -131,7 +145,7 @@ class Evaluator:
         return self.checkup
 
     def _slow(self) -> list[tuple[Link, str]]:
-        return link_findings.find_slow(self.checkup.links, self._networks, self._megabits)
+        return link_findings.find_slow(self.checkup.links, self._networks, self._megabits, self._rails)
 
     def _add_interface_problems(self, interfaces: list[RankInterface]) -> bool:
         """Return whether the backend cannot start. A problem of the other backend is only a note."""

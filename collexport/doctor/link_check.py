@@ -28,6 +28,7 @@ class LinkCheck:
         self._seconds = seconds
         self._evaluator = Evaluator(launch.size, self._backend)
         self._transfers = Transfers(launch, self._backend)
+        self._rails: Sequence[Sequence[int]] = ()
 
     def run(
         self, host: Host, settings: Settings, groups: Sequence[Sequence[int]], show: Callable[[Checkup], int]
@@ -36,7 +37,7 @@ class LinkCheck:
         try:
             self._coordinator = Coordinator(self._launch, self._seconds)
             is_connected = self._check_setup(host, settings) and self._connect()
-            if is_connected and self._pass_token() and self._measure_ring():
+            if is_connected and self._pass_token() and self._measure_links():
                 all(self._all_reduce(group) for group in (None, *groups))
             code, present = self._coordinator.decide(None, partial(self._finish, show))
         except StoreUnavailable as error:
@@ -86,12 +87,9 @@ class LinkCheck:
         result = StepResult([is_right, self._transfers.shifts], error)
         return bool(self._coordinator.decide(result, self._evaluator.on_token_passed))
 
-    def _measure_ring(self) -> bool:
-        """Measure the ring's links in rounds, so that no rank uses two links at once."""
-        size = self._launch.size
-        ring = [(rank, (rank + 1) % size) for rank in range(size)] if size > 1 else []
-        rounds = [ring[:-1:2], ring[1::2], ring[-1:] * (size % 2)]
-        if not all(self._measure(pairs) for pairs in rounds if pairs):
+    def _measure_links(self) -> bool:
+        rounds, self._rails = self._coordinator.decide(None, lambda _: self._evaluator.plan_measurements())
+        if not all(map(self._measure, rounds)):
             return False
         slow_pairs = self._coordinator.decide(None, lambda _: self._evaluator.links_to_remeasure())
         return all(self._measure([pair]) for pair in slow_pairs)
@@ -100,7 +98,8 @@ class LinkCheck:
         result = StepResult()
         for source, destination in pairs:
             if self._launch.rank == source:
-                result = self._try(partial(self._transfers.measure, destination))
+                is_rail = [source, destination] in map(list, self._rails)
+                result = self._try(partial(self._transfers.measure, destination, is_rail))
             elif self._launch.rank == destination:
                 result = self._try(partial(self._transfers.echo, source))
         return bool(self._coordinator.decide(result, partial(self._evaluator.on_measured, pairs=pairs)))

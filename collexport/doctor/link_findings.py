@@ -1,16 +1,21 @@
 """Decides which links are slow, and makes the findings about slow and dead links."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import median_high
 
+from collexport.doctor.pairing import Pair
 from collexport.doctor.report import Checkup, Link, rate
 
 # A link between nodes is slow if the typical other one is this many times as fast. Within a node,
 # NVLink and PCIe differ by more than that.
 SLOW_RATIO = 5
+# Links between equal local ranks are alike. One is slow if the typical other one was at its worst this many
+# times as fast as it was at its best. So a link at half speed shows, and a busy host does not.
+RAIL_RATIO = 1.6
 LATENCY_RATIO = 20
 MIN_SLOW_LATENCY_SECONDS = 0.002
 # Any link is slow below this share of its interface's speed. One stream does not fill a fast interface,
@@ -35,9 +40,12 @@ def megabits_of(interface: str) -> int:
 
 
 def find_slow(
-    links: Sequence[Link], networks: Sequence[str], megabits: Sequence[int]
+    links: Sequence[Link], networks: Sequence[str], megabits: Sequence[int], rails: Mapping[Pair, float]
 ) -> list[tuple[Link, str]]:
-    """Return the slow links, slowest first, each with a reason. `networks` and `megabits` are by rank."""
+    """Return the slow links, slowest first, each with a reason.
+
+    `networks` and `megabits` are by rank. `rails` has the least speed of each link between equal local ranks.
+    """
     measured = [
         (link, link.bytes_per_second, link.latency_seconds or 0) for link in links if link.bytes_per_second
     ]
@@ -48,8 +56,12 @@ def find_slow(
         others = [row for row in inter_node if row[0] is not link]
         usual_latency = median_high([row[2] for row in others] or [latency])
         is_comparable = 0 < len(others) < len(inter_node)
+        pair = link.source, link.destination
+        like = [least for other, least in rails.items() if other != pair and least < math.inf]
         if is_comparable and SLOW_RATIO * speed < (usual := median_high(row[1] for row in others)):
             slow.append((link, f"other links between nodes carry {rate(usual)}"))
+        elif pair in rails and like and RAIL_RATIO * speed < median_high(like):
+            slow.append((link, f"like links carry at least {rate(median_high(like))}"))
         elif speed < MIN_SHARE_OF_SPEED * nominal:
             slow.append((link, f"a sound one carries at least {rate(MIN_SHARE_OF_SPEED * nominal)}"))
         elif is_comparable and latency > max(MIN_SLOW_LATENCY_SECONDS, LATENCY_RATIO * usual_latency):

@@ -15,6 +15,8 @@ BACKEND_TIMEOUT = timedelta(hours=1)
 PINGS = 20
 # Messages grow until one takes this long, so that a slow link is not kept busy for minutes.
 SIZES = [2**power for power in range(16, 25, 2)]
+# Only these are long enough to show the full speed of a link of 400 Gbit/s.
+LARGE_SIZES = [2**26, 2**28]
 ENOUGH_SECONDS = 0.2
 REPEATS = 2
 SUMMED_VALUES = 2**14
@@ -62,17 +64,17 @@ class Transfers:
         dist.all_reduce(values := pattern * (self._rank + 1), group=group)
         return torch.equal(values, pattern * sum(rank + 1 for rank in members))
 
-    def measure(self, destination: int) -> tuple[float, float]:
-        """Return the link's latency in seconds and its bytes per second. `destination` must call `echo`."""
+    def measure(self, destination: int, is_thorough: bool) -> tuple[float, float, float]:
+        """Return the link's latency, and its most and least bytes per second. `destination` must `echo`."""
         self._select_device()
         latency = min(self._time_message(destination, 1) for _ in range(PINGS)) / 2
-        for nbytes in SIZES:
+        for nbytes in SIZES + LARGE_SIZES * is_thorough:
             if (seconds := self._time_message(destination, nbytes)) > ENOUGH_SECONDS:
                 break
         repeats = REPEATS if seconds < 5 * ENOUGH_SECONDS else 0
-        seconds = min([seconds, *(self._time_message(destination, nbytes) for _ in range(repeats))])
+        times = [seconds, *(self._time_message(destination, nbytes) for _ in range(repeats))]
         self._p2p(dist.isend, self._tensor([0]), destination)
-        return latency, nbytes / seconds
+        return latency, nbytes / min(times), nbytes / max(times)
 
     def echo(self, source: int) -> None:
         self._select_device()

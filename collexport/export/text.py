@@ -61,7 +61,8 @@ def full(report: Report) -> str:
     lines = [_finding_with_period(finding) for finding in report.findings] or [
         printable(f"{report.summary}.")
     ]
-    run = f" (run {report.run_id})" if report.run_id else ""
+    ids = [f"run {report.run_id}"] + [f"Slurm job {report.scheduler_job_id}"] * bool(report.scheduler_job_id)
+    run = f" ({', '.join(ids)})" if report.run_id else ""
     reporting = f"{report.ranks_reporting} of {report.world_size} ranks reporting"
     lines += ["", printable(f"job {report.job}{run}: {report.state}, {reporting}")]
     culprits = {rank for finding in report.findings for rank in finding.ranks}

@@ -57,6 +57,8 @@ def message(report: Report, news: Finding | Notice, page: str | None) -> bytes:
         "job": report.job,
         "run_id": report.run_id,
         "attempt": report.attempt,
+        "scheduler_job_id": report.scheduler_job_id,
+        "user": report.user,
         "state": report.state,
         "page": page,
         **fields,

@@ -1,7 +1,10 @@
 """Reads the launcher's variables, to learn whether the job spans nodes and which process started it."""
 
+import getpass
 import os
+from contextlib import suppress
 
+from collexport import processes
 from collexport.network.host import first_bindable
 
 
@@ -20,6 +23,18 @@ def surely_has_several_nodes() -> bool:
 
 def agent_pid() -> int | None:
     return os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def slurm_step_pid() -> int | None:
+    """Return the process that lives for as long as the Slurm step which this process belongs to."""
+    ancestors = processes.ancestors() if "SLURM_JOB_ID" in os.environ else ()
+    return next((each.pid for each in ancestors if each.name == "slurmstepd"), None)
+
+
+def user_name() -> str | None:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return os.environ.get("SLURM_JOB_USER") or getpass.getuser()
+    return None
 
 
 def _count(variable: str) -> int:

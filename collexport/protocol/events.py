@@ -256,6 +256,8 @@ class JobInfo:
     min_lost_fraction: float
     hang_after_seconds: float
     accept: str = ""  # the setting of that name
+    scheduler_job_id: str | None = None
+    user: str | None = None
 
 
 @dataclass(frozen=True)

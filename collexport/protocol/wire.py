@@ -26,6 +26,9 @@ FIRST_VERSION = "0.1.0 (protocol 1)"
 INGEST_PATH = f"/ingest/v{PROTOCOL}"
 LIVENESS_PATH = f"{INGEST_PATH}/liveness"
 FOLLOW_PATH = f"{INGEST_PATH}/follow"
+WATCH_PATH = f"{INGEST_PATH}/watch"
+# The hub may keep a request to WATCH_PATH open for this long. Proxies time out after 15 s or more.
+WATCH_SECONDS = 10.0
 
 VERSION_HEADER = "Collexport-Version"  # the sender's VERSION, on every batch and every response
 FROM_HEADER = "Collexport-From"  # the rank's end of its connection; behind a proxy the hub sees another
@@ -87,6 +90,14 @@ class FollowResponse:
 
 
 @dataclass(frozen=True)
+class WatchResponse:
+    """The hub answers the `collexport run` of any node with this."""
+
+    stop_reason: str | None  # the summary of the finding for which all nodes are to end the job
+    is_settled: bool  # the run is over, and its verdict is recorded, posted and printed
+
+
+@dataclass(frozen=True)
 class HubConfig:
     """Rank 0 passes this to the hub that it starts."""
 
@@ -105,6 +116,7 @@ class HubConfig:
     public_url: str | None
     cores: list[int]  # those to move to; if there are none, the hub stays on rank 0's
     cpu_budget: float
+    step_pid: int | None  # the hub must not outlive this process, which is that of its Slurm step
 
 
 # Rank 0 may later send its hub a line with this prefix and a further address on which to accept ranks.

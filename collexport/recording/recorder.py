@@ -84,11 +84,17 @@ class Recorder:
         self._progressed_at = time.monotonic()  # when the backlog last shrank, or there was none
         self._verdict: object = None
         self._report_due_at = 0.0
+        self._queued_reports = self._written_reports = 0
         self._summarized: tuple[object, int] = (None, 0)  # the run's phase and its periods at the time
         self._opened = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         self._opened.wait(DISK_TIMEOUT_SECONDS)
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """The latest verdict is on the disk with the events behind it, or never will be."""
+        return self.problem is not None or self._written_reports == self._queued_reports
 
     def write(self, record: records.Record) -> None:
         if not (backlog := self._queued_bytes - self._written_bytes):
@@ -105,6 +111,7 @@ class Recorder:
         verdict = (report.state, [(finding.id, finding.ranks, finding.cause) for finding in report.findings])
         if self.problem is None and (verdict != self._verdict or time.monotonic() >= self._report_due_at):
             self._verdict, self._report_due_at = verdict, float("inf")  # until it has been written
+            self._queued_reports += 1
             self._put((report, self._history.cleared()))
 
     def publish_summary(self, snapshot: Snapshot) -> None:
@@ -174,6 +181,7 @@ class Recorder:
                 writer.replace(CLEARED, [asdict(finding) for finding in cleared])
                 written = cleared
             size = writer.replace(REPORT, report.to_dict())
+            self._written_reports += 1
             self._report_due_at = time.monotonic() + max(REPORT_SECONDS, size / REPORT_BYTES_PER_SECOND)
 
     def _give_up(self, reason: str) -> None:

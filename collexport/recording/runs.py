@@ -142,7 +142,7 @@ class Run:
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
     def is_called(self, job: str | None) -> bool:
-        return job in (None, self.manifest.job.name, self.manifest.run_id)
+        return job in (None, self.manifest.job.name, self.manifest.run_id, self.manifest.job.scheduler_job_id)
 
     def holds(self, path: Path) -> bool:
         return path.name in (MANIFEST, REPORT, CLEARED, SUMMARY) or bool(_SEGMENT.fullmatch(path.name))

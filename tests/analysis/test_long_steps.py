@@ -69,3 +69,16 @@ def test_a_finding_is_dated_from_its_first_delay_and_not_from_its_detection():
     job = Watched(ddp(during(lambda age: age > 30, spends("blocked", 0.2, 1)), 50, scale=5))
     age = moment_of(job.last.findings[0].since) - moment_of(job.reports[0].generated_at)
     assert age.total_seconds() == pytest.approx(30.5, abs=1.5)
+
+
+def test_a_straggler_is_named_soon_although_only_the_first_backward_pass_makes_calls():
+    @steps(20)
+    def program(rank, step):
+        if step == 0:
+            yield from rank.ddp_backward(0.1)
+        rank.work(0.1)
+        sleeps(0.1, 1)(rank, step)
+        yield from rank.collective()
+        rank.step_optimizer()
+
+    assert Watched(program).ever_found() >= {("straggler", (1,), "blocked")}

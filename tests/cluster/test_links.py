@@ -35,7 +35,7 @@ def test_two_sound_nodes_under_torchrun(cluster, launch):
     assert {"twin ranks 0, 1 gloo eth0 10.7.0.1", "twin#2 ranks 2, 3 gloo eth0 10.7.0.2"} < set(rows)
     checks = {"token round the ring ranks 0-3 ok", "all-reduce ranks 0-3 ok", "all-reduce ranks 0, 2 ok"}
     assert checks < set(rows)
-    assert [row.endswith("bit/s ok") and " ms " in row for row in rows if " -> " in row] == [True] * 4
+    assert [row.endswith("bit/s ok") and " ms " in row for row in rows if " -> " in row] == [True] * 8
     assert rows.count("nothing is wrong.") == 1
     assert nodes[0].segments() == nodes[1].segments() == []
 
@@ -50,6 +50,17 @@ def test_a_slow_link_among_three_nodes_is_named(cluster, launch):
     assert finding["summary"].startswith("the link rank 1 (node-b) -> rank 2 (node-c) is slow")
     assert result["links"][1]["bytes_per_second"] < 1.1 * 40e6 / 8
     assert [check["passed"] for check in result["checks"]] == [True, True]
+
+
+def test_a_link_at_half_speed_is_found_between_equal_local_ranks(cluster, launch):
+    nodes = [cluster.add(), cluster.add()]
+    for node, rate in zip(nodes, ("200mbit", "100mbit"), strict=True):
+        node.shell(f"tc qdisc add dev eth0 root tbf rate {rate} burst 256kb latency 400ms")
+    job = launch(*DOCTOR, "--json", "--timeout=60", on=nodes, ranks=2, torchrun=[])
+    _, result = checkup(job)
+    like = {tuple(f["ranks"]) for f in result["findings"] if "like links carry at least" in f["summary"]}
+    assert like == {(0, 2), (1, 3)}, result
+    assert states(result)[2, 0] == states(result)[3, 1] == "slow"
 
 
 def test_a_link_that_is_slow_both_ways_and_the_only_one_under_srun(cluster, launch):

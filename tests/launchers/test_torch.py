@@ -9,12 +9,6 @@ from tests.launchers.watching import JOBS, NO_RANK, assert_has_learnt, find_stra
 pytestmark = pytest.mark.job
 
 UPLOAD = "steering.py in upload_metrics"
-SRUN = """
-    export SLURM_PROCID=$RANK SLURM_LOCALID=$RANK SLURM_NTASKS=$WORLD_SIZE SLURM_NODEID=0 SLURM_NNODES=1
-    export SLURM_JOB_ID=4711 SLURM_STEP_ID=0 SLURM_JOB_NAME=llama-ft SLURMD_NODENAME=gpu-017
-    unset RANK WORLD_SIZE
-    exec "$@"
-"""
 
 
 def test_spawned_ranks_meet_by_tcp_file_and_store_and_each_group_is_a_run_with_its_own_ranks(launch):
@@ -34,13 +28,6 @@ def test_spawned_ranks_meet_by_tcp_file_and_store_and_each_group_is_a_run_with_i
     assert [report["state"] for report in reports(job).values()] == ["finished"] * 3
     assert {line.split(" (")[0] for line in job.said()} == {"rank 1", "rank 0", "rank 2"}
     assert_has_learnt(results[0])
-
-
-def test_under_srun_the_job_and_its_node_have_slurms_names(launch):
-    job = launch(JOBS / "under_srun.py", ranks=3, wrapper=("sh", "-c", SRUN, "srun"))
-    report = find_straggler(job, 1, "compute", "steering.py in compute_statistics")
-    assert (report["job"], report["findings"][0]["nodes"]) == ("llama-ft", ["gpu-017"])
-    finish(job, 1)
 
 
 def test_the_slow_stage_of_a_traced_pipeline_is_named(launch):

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer and Lightning."""
+"""Hugging Face's Trainer, Lightning, DeepSpeed and megatron-core."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from tests.launchers.watching import JOBS, NO_RANK, find_straggler, finish, repo
 pytestmark = pytest.mark.job
 
 READING = "steering.py in __getitem__"
+UPLOAD = "steering.py in upload_metrics"
 
 
 def assert_ends_with_its_steps_counted(job):
@@ -39,6 +40,24 @@ def test_lightning(launch, framework, strategy, cause, where):
     job = launch(JOBS / "with_lightning.py", strategy, cause, wrapper=NO_RANK)
     assert find_straggler(job, 1, cause, where)["job"] == "with_lightning"
     assert_ends_with_its_steps_counted(job)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed(launch, framework, stage):
+    framework("deepspeed")
+    job = launch(JOBS / "with_deepspeed.py", stage, ranks=2, torchrun=[])
+    find_straggler(job, 1, "blocked", UPLOAD)
+    results = finish(job, 1)
+    assert [report["steps"]["count"] for report in reports(job).values()] == [results[0]["steps"]]
+
+
+def test_megatron_core_with_tensor_parallelism(launch, framework):
+    framework("megatron")
+    job = launch(JOBS / "with_megatron.py", ranks=2)
+    find_straggler(job, 1, "blocked", UPLOAD)
+    results = finish(job, 1)
+    (report,) = reports(job).values()
+    assert (report["steps"]["count"], report["traffic"][0]["group"]) == (results[0]["steps"], "tp")
 
 
 @pytest.mark.parallel

@@ -10,6 +10,7 @@ from tests.harness import ROOT, verdict, wait_for
 JOBS = Path(__file__).parent / "jobs"
 ENVIRONMENT = {
     "PYTHONPATH": f"{JOBS}:{ROOT / 'examples'}",
+    "DS_ACCELERATOR": "cpu",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -131,7 +131,9 @@ class FailureDetector:
         if gone and tick.exits_known and rank_exits.is_grace_over(gone.values(), tick.now_ns):
             size, left = self._job.world_size, len(self.exits) - len(gone)
             self._ending = rank_exits.find_ending(gone, self._states, needed, self._held_up, size, left)
-            if self._mismatches.explains_stop:
+            if tick.is_stopping:
+                self._ending = Ending(self._ending.first, is_stopped=True, is_asked_for=True)
+            elif self._mismatches.explains_stop:
                 self._ending = self._ending._replace(lost=())
         return bool(gone)
 

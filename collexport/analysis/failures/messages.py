@@ -275,6 +275,8 @@ def rank_lost(ending: Ending, context: FailureContext) -> FindingDraft:
 
 def stop(ending: Ending, size: int) -> str:
     """A launcher answers the end of one rank with SIGTERM to the rest, too soon to tell the two apart."""
+    if ending.is_asked_for:
+        return "collexport run has stopped the job, as --stop-on asks"
     if size == 1 or ending.first.signal == SIGINT:
         return "the job has been stopped"
     return "the job has been stopped: as a whole, or by its launcher after a signal had ended one rank"

@@ -104,6 +104,7 @@ class Ending(NamedTuple):
     is_stopped: bool = False  # most ranks were asked to stop
     lost: Sequence[int] = ()  # empty if no rank is clearly the origin
     needed_by: IssuedCall | None = None  # a call that the first rank has not made
+    is_asked_for: bool = False  # by `collexport run --stop-on`
 
 
 def is_grace_over(gone: Collection[RankExit], now_ns: int) -> bool:

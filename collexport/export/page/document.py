@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING
 
 from collexport.analysis.finding_history import with_cleared
 from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.node_records import NodeRecord
 from collexport.analysis.rank_names import rank_list
 from collexport.analysis.steps.messages import step_time
-from collexport.export import text
+from collexport.export import node_table, text
 from collexport.export.heat_map import LEVELS, heat_map
 from collexport.export.job_list import Entry, worst_first
 from collexport.export.page import charts, step_chart
@@ -54,12 +55,16 @@ def job_page(
 
 
 def overview_page(
-    entries: Sequence[Entry], links: Mapping[str, str], warning: str | None, address: str | None
+    entries: Sequence[Entry],
+    links: Mapping[str, str],
+    nodes: Sequence[NodeRecord],
+    warning: str | None,
+    address: str | None,
 ) -> str:
     """`links` has the address of each job's page, by its run id."""
     template = _environment().get_template("page.html")
     return template.render(
-        entries=worst_first(entries), links=links, is_live=True, warning=warning, address=address
+        entries=worst_first(entries), links=links, nodes=nodes, is_live=True, warning=warning, address=address
     )
 
 
@@ -101,6 +106,7 @@ def _environment() -> "jinja2.Environment":
         VERSION=__version__,
         charts=charts,
         step_chart=step_chart,
+        node_table=node_table,
         text=text,
         policy=policy,
         read=_read,

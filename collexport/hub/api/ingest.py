@@ -16,11 +16,14 @@ from collexport.hub.jobs.job import Job
 from collexport.hub.jobs.registry import Jobs, UnknownRank
 from collexport.protocol import wire
 from collexport.protocol.endings import EXIT_PATH
+from collexport.protocol.events import SECOND_NS
 
-# A failing rank waits this long for the verdict, so that the job's log gets it.
+# A failing rank waits this long for the verdict, so that the job's log and the webhook get it.
 VERDICT_WAIT_SECONDS = 1.1
 # `collexport run` may connect before the rank that it follows, and then waits this long for it.
 FOLLOW_WAIT_SECONDS = 2.0
+# A request that waits for news looks for it twice per batch, and at least this often.
+MAX_WATCH_PAUSE_SECONDS = 2.0
 
 
 def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
@@ -60,7 +63,7 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         job.ranks[message.batch.source.rank].client = request.scope["client"]
         farewell = message.batch.farewell
         if farewell and farewell.outcome == "failed":
-            await _until(lambda: job.has_ended, VERDICT_WAIT_SECONDS)
+            await _until(lambda: job.has_ended and jobs.notifier.is_idle, VERDICT_WAIT_SECONDS)
 
         now_ns = time.monotonic_ns()
         headers = {wire.LABEL_HEADER: quote(job.label)} if jobs.is_shared else {}
@@ -97,6 +100,19 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         for tracked in job.ranks.values() if is_stopping else ():  # A proxy drops the ranks' own notices.
             tracked.has_sigterm_notice |= not tracked.has_left
         return JSONResponse(vars(job.follow_response(logged, jobs.notifier.is_idle, time.monotonic_ns())))
+
+    @router.post(wire.WATCH_PATH, dependencies=[Depends(ranks_only)])
+    async def watch(rank: int, member: str, stop_on: str, waits: bool) -> Response:
+        """With `waits`, the answer comes only when there is news, so that thousands of nodes can ask."""
+        await _until(lambda: jobs.with_member(rank, member), FOLLOW_WAIT_SECONDS)
+        if (job := jobs.with_member(rank, member)) is None:
+            return PlainTextResponse("this hub does not know the rank", 404)
+        deadline = time.monotonic() + wire.WATCH_SECONDS * waits
+        while True:
+            answer = job.watch_response(stop_on.split(","), jobs.notifier.is_idle, time.monotonic_ns())
+            if answer.stop_reason or job.has_ended or time.monotonic() >= deadline:
+                return JSONResponse(vars(answer))
+            await asyncio.sleep(min(MAX_WATCH_PAUSE_SECONDS, job.interval_ns / SECOND_NS / 2))
 
     @router.post("/ingest/v{protocol:int}{rest:path}", dependencies=[Depends(ranks_only)])
     async def other_protocol(request: Request, protocol: int) -> Response:

@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from collexport.export import heat_map, job_list
 from collexport.export.page import document
 from collexport.export.text import duration
+from collexport.hub.api.node_list import NodeList
 from collexport.hub.jobs.job import Job
 from collexport.hub.jobs.registry import Jobs
 from collexport.reader_types import UnreadableInput
@@ -32,6 +33,7 @@ _HEADERS = {
 
 def routes(jobs: Jobs) -> APIRouter:
     router = APIRouter(include_in_schema=False)
+    node_list = NodeList(jobs.archive.root) if jobs.is_shared and jobs.archive else None
 
     @router.get("/")
     async def home(job: str | None = None, all: str | None = None) -> Response:
@@ -43,11 +45,12 @@ def routes(jobs: Jobs) -> APIRouter:
         if len(found) == 1 and all is None:
             (one,) = found
             address = _links(jobs)[one.run_id] if jobs.is_shared else None
-            history, has_others = one.snapshot.lost_time, len(jobs.all) > 1
+            history, has_others = one.snapshot.lost_time, len(jobs.all) > 1 or node_list is not None
             page = document.job_page(one.report, history, _warning(one), has_others, address)
             return HTMLResponse(page, headers=_HEADERS)
         entries = [job_list.entry_of(each.report, each.silence_seconds) for each in found or jobs.all]
-        page = document.overview_page(entries, _links(jobs), missing, "?all" if entries else None)
+        nodes = node_list.latest() if node_list else ()
+        page = document.overview_page(entries, _links(jobs), nodes, missing, "?all" if entries else None)
         return HTMLResponse(page, 404 if missing else 200, _HEADERS)
 
     @router.get("/page.json")

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from datetime import datetime
 
@@ -30,9 +30,10 @@ from collexport.hub.jobs.ranks import (
 )
 from collexport.hub.jobs.reply_cache import ReplyCache
 from collexport.hub.jobs.restarts import MAX_ENDINGS, PreviousAttempt, describe_ending
+from collexport.hub.jobs.stopping import StopDecision
 from collexport.protocol.events import SECOND_NS, ExitInfo, JobInfo, RankIdentity
 from collexport.protocol.time_sampling import TimeSlices
-from collexport.protocol.wire import FollowResponse, Reply, Request
+from collexport.protocol.wire import FollowResponse, Reply, Request, WatchResponse
 from collexport.recording.recorder import Archive, Recorder
 from collexport.report import ENDED_STATES, Finding, Report, timestamp
 
@@ -86,6 +87,7 @@ class Job:
         self.ranks = RankTracker(self.interval_ns)
         self.buffer = BatchBuffer(now_ns, awaits_ranks=is_resumed)
         self.log = JobLog()
+        self._stop = StopDecision()
         self.worst = WorstRanks()
         self.timeline = TimelineBuffer()
         self.new_findings: list[Finding] = []  # those that appeared in the latest tick
@@ -190,6 +192,14 @@ class Job:
         is_settled = (self.has_ended or self.is_unmonitored) and is_all_sent and self.log.is_empty
         return FollowResponse(self.report.to_dict(), messages, is_settled)
 
+    def watch_response(self, stop_on: Collection[str], is_all_sent: bool, now_ns: int) -> WatchResponse:
+        is_safe = is_all_sent and (self.recorder is None or self.recorder.is_up_to_date)
+        self._stop.consider(self.report, stop_on, is_safe, now_ns)
+        is_printed = not self.log.has_update_for_follower(self.report.state, now_ns)
+        return WatchResponse(
+            self._stop.reason, (self.has_ended or self.is_unmonitored) and is_safe and is_printed
+        )
+
     def note_closed(self, connection: object, now_ns: int, got_sigterm: bool = False) -> None:
         for tracked in self.ranks.on_connection(connection):
             tracked.closed_ns = now_ns
@@ -277,7 +287,8 @@ class Job:
         self.log.logging_rank = min(self.ranks.seen_within(SILENT_NS, now_ns) or still_running, default=0)
         until_ns = self._watermark_ns(now_ns)
         reporting, computing = self.ranks.reporting(now_ns), self.ranks.computing(silent, now_ns)
-        return Tick(now_ns, datetime.now(), reporting, until_ns, silent, exits_known, computing)
+        is_stopping = self._stop.reason is not None
+        return Tick(now_ns, datetime.now(), reporting, until_ns, silent, exits_known, computing, is_stopping)
 
     def _note_farewell(self, rank: int, farewell: ExitInfo, now_ns: int) -> None:
         """An exiting rank waits only for the reply to its farewell, so that must have the closing summary."""

@@ -178,8 +178,12 @@ class Jobs:
                 job.recorder.join()
 
     def find(self, name: str | None) -> list[Job]:
-        """Return the runs with this name, run id or label: those that still run, or else the latest."""
-        named = [job for job in self.all if name in (None, job.info.name, job.run_id, job.label)]
+        """Return the runs with this name, id or label: those that still run, or else the latest."""
+        named = [
+            job
+            for job in self.all
+            if name in (None, job.info.name, job.run_id, job.label, job.info.scheduler_job_id)
+        ]
         going = [job for job in named if not _is_over(job)]
         return [job for job in going if job.silence_seconds * SECOND_NS < KEEP_NS] or going or named[-1:]
 

@@ -1,6 +1,5 @@
 """Decides when a job's own hub exits: soon after a clean finish, and after lingering otherwise."""
 
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from contextlib import suppress
 from collexport.hub.jobs.registry import Jobs
 from collexport.hub.jobs.restarts import encode_state
 from collexport.hub.process.port_takeover import PortTakeover
+from collexport.processes import is_running
 from collexport.protocol import shared_memory_marker
 from collexport.protocol.events import JOINING_LAUNCH, MILLISECOND_NS, SECOND_NS
 from collexport.protocol.wire import ALSO_LISTEN, HubConfig
@@ -54,8 +54,10 @@ class ShutdownPolicy:
     def is_over(self, must_end: bool) -> bool:
         now_ns = time.monotonic_ns()
         # In the other order, an outcome that arrives between the two checks would be missed.
-        self._owner_gone = self._owner_gone or not _is_running(self._config.owner_pid)
+        self._owner_gone = self._owner_gone or not is_running(self._config.owner_pid)
         self._read_control_socket()
+        # Unless Slurm tracks a job by its cgroup, it does not know the hub for a part of the job.
+        must_end |= self._config.step_pid is not None and not is_running(self._config.step_pid)
 
         if not (self._owner_gone or self._owner_outcome or must_end):
             # A hub that another rank has started in the absence of rank 0 makes way for that rank's.
@@ -121,16 +123,3 @@ class ShutdownPolicy:
         exits = [d for job in jobs for d in job.analyzer.exits]
         all_clean = self._owner_gone and all(d.is_clean and d.gone_ns is not None for d in exits)
         return all_clean or now_ns - self._ended_ns >= EXIT_CODE_WAIT_NS
-
-
-def _is_running(pid: int) -> bool:
-    """A process that has ended but that its parent has not yet waited for does not count."""
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()[0] != b"Z"
-    except (OSError, IndexError):
-        return True

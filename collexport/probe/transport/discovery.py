@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from collexport.network.host import address_toward, is_loopback, this_host
 from collexport.network.interface_selection import best_interface
-from collexport.network.launcher_env import is_one_node
+from collexport.network.launcher_env import is_one_node, user_name
 from collexport.probe.transport.hub_launcher import HubProcess
 from collexport.probe.transport.store_lookup import StoreLookup
 from collexport.protocol.events import JobInfo, Outcome
@@ -260,6 +260,8 @@ def job_info(settings: Settings, launch: str, world_size: int) -> JobInfo:
         min_lost_fraction=settings.min_lost_fraction,
         hang_after_seconds=settings.hang_after_seconds,
         accept=settings.accept,
+        scheduler_job_id=os.environ.get("SLURM_JOB_ID") or None,
+        user=user_name(),
     )
 
 

@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from collexport.network.launcher_env import agent_pid
+from collexport.network.launcher_env import agent_pid, slurm_step_pid
 from collexport.protocol.events import Outcome
 from collexport.protocol.wire import ALSO_LISTEN, HubConfig, local_socket_name
 from collexport.settings import GIVEN_CORES, Settings, join_address
@@ -55,6 +55,7 @@ class HubProcess:
                 settings.public_url,
                 spare_cores(),
                 settings.cpu_budget,
+                slurm_step_pid(),
             )
             self._send_line(json.dumps(vars(config)))
             self._launcher = subprocess.Popen(

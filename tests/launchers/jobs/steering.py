@@ -34,12 +34,6 @@ def upload_metrics():
     time.sleep(FAULT_SECONDS)
 
 
-def compute_statistics():
-    until = time.thread_time() + FAULT_SECONDS
-    while time.thread_time() < until:
-        torch.ones(64, 64).matmul(torch.ones(64, 64))
-
-
 def is_over(rank, step, word="stop"):
     """True at the same step on all ranks, soon after the test has said `word`. It adds no collective."""
     last_step = Path(f"{word}-step")

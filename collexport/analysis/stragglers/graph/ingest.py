@@ -59,6 +59,7 @@ class RankIngest:
         self._dropped = batch.dropped
         self.timeline.pauses.add(batch.pauses, offset_ns)
         self.timeline.samples.add(batch, offset_ns)
+        self.timeline.steps.optimizer_steps_ns.extend(end.time_ns + offset_ns for end in batch.steps[-1:])
         self.timeline.is_downsampled = is_summary = isinstance(batch, BatchSummary)
         self._uncertainty_ns = uncertainty_ns + (batch.device.uncertainty_ns if batch.device else 0)
         if batch.device is not None:

@@ -83,6 +83,9 @@ class StepCounter:
         self._latest_ns = 0
         self._passes = _Series()
         self._backward = NO_BACKWARD
+        # The ends of some of the optimizer's steps, until the calls have come that far.
+        self.optimizer_steps_ns: deque[int] = deque(maxlen=MAX_SERIES)
+        self._steps_without_pass = 0
 
     @property
     def period_ns(self) -> int:
@@ -96,8 +99,11 @@ class StepCounter:
         self._latest_ns = time_ns
         self._flushes.messages += is_message
         is_flush = not is_message and self._flushes.note(series, time_ns)
+        while self.optimizer_steps_ns and self.optimizer_steps_ns[0] < time_ns:
+            self.optimizer_steps_ns.popleft()
+            self._steps_without_pass += 1
         if is_step := backward not in (NO_BACKWARD, self._backward):
-            self._backward = backward
+            self._backward, self._steps_without_pass = backward, 0
             self._passes.times_ns.append(time_ns)
         elif not self._is_training():
             is_step = series is self._marker if self._marker else len(series.times_ns) > 1
@@ -128,5 +134,6 @@ class StepCounter:
         self._period_ns = max(series.period_ns for series in heavy)
 
     def _is_training(self) -> bool:
-        times_ns = self._passes.times_ns
+        """ZeRO 3, for one, may make calls only in its first backward pass."""
+        times_ns = self._passes.times_ns if self._steps_without_pass < STEPS_IN_WINDOW else ()
         return bool(times_ns) and self._latest_ns - times_ns[-1] < max(TRAINING_GAP_NS, self._passes.span_ns)
