@@ -142,13 +142,13 @@ class Ranks:
                 batch = simulation.batch(rank, before_ns, since_ns)
                 self.events += len(batch.columns[0])
                 batch = TimeSlices(*slices).cut(batch) if slices else batch
-                body = wire.encode_request(wire.Request(batch, time.monotonic_ns(), None, ""))
-                head = f"POST {wire.INGEST_PATH} HTTP/1.1\r\nHost: hub\r\n{wire.RANKS_HEADER}: {etag}\r\n"
+                body = wire.encode_request(wire.Request(batch, time.monotonic_ns(), None, "", etag))
+                head = f"POST {wire.INGEST_PATH} HTTP/1.1\r\nHost: hub\r\n"
                 writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
                 text = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
                 assert head.split()[1] == b"200", text
-                reply = wire.Reply(**json.loads(text))
+                reply = wire.decode_replies(text, 1)[0]
                 etag, slices = reply.ranks[0] if reply.ranks else etag, reply.slices
                 self.seconds += (since_ns - before_ns) / SECOND_NS
                 self.slowest_reply = max(self.slowest_reply, (time.monotonic_ns() - since_ns) / SECOND_NS)

@@ -23,6 +23,12 @@ def process(pid: int) -> Process | None:
     return None
 
 
+def thread_states(pid: int) -> list[str]:
+    with suppress(OSError):
+        return [found.state for name in os.listdir(f"/proc/{pid}/task") if (found := process(int(name)))]
+    return []
+
+
 def is_running(pid: int) -> bool:
     """A process that has ended but that its parent has not yet waited for does not count."""
     try:

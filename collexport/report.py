@@ -30,6 +30,7 @@ Cause = Literal[
     "gil_contention",
     "blocked",
     "compute",
+    "hardware",
     "unknown",
 ]
 Share = Literal[

@@ -22,6 +22,7 @@ BY_CAUSE = {
     "gil_contention": Advice("another thread holds the GIL", "Move that thread's work to a process."),
     "blocked": Advice("sleep, I/O or a lock", "Take the wait out of the step; the hub's page has the line."),
     "compute": Advice("more compute than its peers", "Spread the work; if it is equal, look for throttling."),
+    "hardware": Advice("a fault of its GPU", "Drain the node; the hub's page says what is wrong."),
     "unknown": Advice("an unknown cause", "Profile the rank with py-spy; the hub's page has its pid."),
 }
 BY_KIND = {

@@ -51,7 +51,8 @@ RECORDS = {
 VALUES = {
     "State": "starting healthy degraded hung failed stopped finished unknown",
     "Kind": "straggler rotating slow_transfer bottleneck slowdown hang mismatch rank_lost network_config",
-    "Cause": "gc data_loading checkpoint compiling cpu_starved gil_contention blocked compute unknown",
+    "Cause": "gc data_loading checkpoint compiling cpu_starved gil_contention blocked compute hardware "
+    "unknown",
 }
 SETTINGS = """listen hub token job node window_seconds min_lost_fraction hang_after_seconds linger_seconds
     queue_size capture timing disabled recording_dir recording_megabytes read_token webhook file_sd_dir

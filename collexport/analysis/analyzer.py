@@ -8,6 +8,7 @@ from collexport.analysis.counters import Counters
 from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.failures.detector import FailureDetector, FailureVerdict
 from collexport.analysis.failures.rank_exits import RankExit
+from collexport.analysis.hardware import Hardware
 from collexport.analysis.inputs import (
     AnalysisInput,
     BatchReceived,
@@ -70,6 +71,7 @@ class Analyzer:
         if lost_time is not None:
             lost_time.steps = self._steps.history
         self._failures = FailureDetector(job)
+        self._hardware = Hardware()
         self._nodes = Nodes()
         self._probe_errors = ProbeErrors()
         self._network = NetworkFindings()
@@ -177,12 +179,14 @@ class Analyzer:
                 self._steps.add(batch, offset_ns)
                 self._failures.add(batch, offset_ns)
                 self._probe_errors.add(batch)
+                self._hardware.add(batch, offset_ns)
                 if batch.unseen_calls:
                     self._unseen[batch.source.rank] = " and ".join(batch.unseen_calls)
                 if batch.device is not None:
                     self._devices[batch.source.rank] = batch.device
-            case UnsentBatch(batch):
-                self._failures.add(self._named(batch), 0)
+            case UnsentBatch(batch, offset_ns):
+                self._failures.add(batch := self._named(batch), offset_ns)
+                self._hardware.add(batch, offset_ns)
             case ProcessExited(rank, gone_ns, exit_code, got_sigterm):
                 self._failures.add_exit(rank, gone_ns, exit_code, got_sigterm)
             case RankReconnected(rank):
@@ -228,7 +232,8 @@ class Analyzer:
         steps, traffic = self._steps.summary(has_ended)
         slower = sorted(slow.findings + self._pace.findings, key=lambda finding: -finding.lost_fraction)
         found = self._steps.with_steps((*failures.findings, *slower), slow.began_ns)
-        findings = (*(rank_metadata.with_devices(finding, self._devices) for finding in found), *network)
+        explained = (self._hardware.explain(f, min(left_ns or tick.now_ns, tick.now_ns)) for f in found)
+        findings = (*(rank_metadata.with_devices(finding, self._devices) for finding in explained), *network)
         lost_fraction = max([slow.lost_fraction, *(finding.lost_fraction for finding in findings)])
         evidence = Evidence(
             findings=findings,
@@ -251,7 +256,7 @@ class Analyzer:
             summary += f"; until then, {findings[0].summary}"
         ranks = self._counters.ranks
         gaps = rank_metadata.device_notes(self._devices) + self._probe_errors.notes()
-        gaps += rank_metadata.unseen_notes(self._unseen)
+        gaps += rank_metadata.unseen_notes(self._unseen) + self._hardware.notes()
         return Report(
             job=self.job.name,
             run_id=self.run_id,

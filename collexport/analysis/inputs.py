@@ -41,9 +41,10 @@ class BatchReceived:
 
 @dataclass(frozen=True)
 class UnsentBatch:
-    """Events that the hub has read from a silent rank's memory. The rank may still send them."""
+    """Events that an agent has read from a silent rank's memory. The rank may still send them."""
 
     batch: Batch
+    offset_ns: int = 0
 
 
 @dataclass(frozen=True)

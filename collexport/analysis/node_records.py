@@ -76,6 +76,8 @@ def _fault_of_node(finding: Finding, sizes: Counter[str]) -> str | None:
     evidence, named = finding.evidence, Counter(finding.nodes)
     if not named or "" in named or "rebalancing_gain" in evidence:
         return None
+    if evidence.get("cpu_limit") or evidence.get("out_of_memory"):  # The job has asked for too little.
+        return None
     if evidence.get("on_device"):
         return "slow GPU" if finding.kind == "straggler" else "failed GPU"
     if finding.cause == "cpu_starved":

@@ -137,3 +137,15 @@ SLOWDOWN_ERRORS = 5
 MIN_BASELINE_PERIODS = 4
 # Steps do other work if their calls or inputs have changed by this share of the change in their time.
 WORK_SHARE = 1 / 3
+
+# What the hardware says of itself.
+
+# A GPU is throttled if its clock is below this share of the lowest that its typical peer has had.
+SLOW_CLOCK_RATIO = 0.9
+# It is hot from this temperature on, if it is also this much hotter than its typical peer.
+HOT_CELSIUS, HOTTER_CELSIUS = 85, 10
+# A GPU's error explains a failure that began up to this long after it.
+GPU_ERROR_NS = 60 * SECOND_NS
+# A rank's CPU limit matters from this share of the time on, and its swapping from this many faults a second.
+MIN_THROTTLED_SHARE = 0.05
+MIN_MAJOR_FAULTS = 20

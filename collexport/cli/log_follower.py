@@ -33,7 +33,6 @@ NOTHING_MONITORED = (
 class LogFollower:
     def __init__(self, pipe: Path) -> None:
         self.pipe = pipe
-        self.is_stopping: Callable[[], bool] = lambda: False
         os.mkfifo(pipe, 0o600)
         self._fd = os.open(pipe, os.O_RDWR)
         self._pollers: dict[HubAddress, _HubPoller] = {}
@@ -68,20 +67,17 @@ class LogFollower:
                 with suppress(TypeError, ValueError):
                     self.latest = address = HubAddress(*json.loads(line))
                     if address.rank == 0 and address not in self._pollers:
-                        self._pollers[address] = _HubPoller(address, self._command_over, self.is_stopping)
+                        self._pollers[address] = _HubPoller(address, self._command_over)
                         self._pollers[address].start()
 
 
 class _HubPoller(threading.Thread):
-    def __init__(
-        self, address: HubAddress, command_over: threading.Event, is_stopping: Callable[[], bool]
-    ) -> None:
+    def __init__(self, address: HubAddress, command_over: threading.Event) -> None:
         super().__init__(daemon=True)
         self.report: Report | None = None
         self.problem = "timed out"
         self._address = address
         self._command_over = command_over
-        self._is_stopping = is_stopping
         self._logged = ""
 
     def run(self) -> None:
@@ -102,7 +98,7 @@ class _HubPoller(threading.Thread):
     def _poll(self) -> bool:
         """Prints the hub's new messages. Returns whether the run is over and the hub has no work left."""
         hub = self._address
-        query = {"member": hub.member, "logged": self._logged, "is_stopping": self._is_stopping()}
+        query = {"member": hub.member, "logged": self._logged}
         url = f"{hub.url}{FOLLOW_PATH}?{urlencode(query)}"
         with request("POST", url, hub.token, FINISH_SECONDS) as response:
             if not response.is_success:

@@ -67,7 +67,6 @@ def _run(command: list[str], follower: LogFollower | None, stop_on: Sequence[str
 
 
 def _supervise(child: ChildProcess, follower: LogFollower, stop_on: Sequence[str]) -> int:
-    follower.is_stopping = lambda: child.is_stopping
     watcher = JobWatcher(lambda: follower.latest, stop_on)
     code = child.wait(until=lambda: watcher.stop_reason)
     if code and not child.is_stopping:  # Another node may have begun to end the job.

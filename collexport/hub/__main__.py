@@ -48,10 +48,10 @@ def main() -> None:
     gc.disable()  # This saves a fifth of that second.
     from collexport.hub.api import app
     from collexport.hub.jobs.cpu_meter import CpuMeter
-    from collexport.hub.jobs.local_ranks import accept_local_ranks
     from collexport.hub.jobs.registry import Jobs
     from collexport.hub.jobs.restarts import failures_from_state, previous_from_state
     from collexport.hub.process import server
+    from collexport.hub.process.own_agent import run_agent
     from collexport.hub.process.shutdown import ShutdownPolicy
     from collexport.recording.recorder import archive_at
 
@@ -77,12 +77,6 @@ def main() -> None:
     )
     apps = {readers: app.application(routes), ingest: app.application(app.for_ranks(jobs, config.token))}
 
-    def on_start() -> None:
-        if config.local_socket_fd is not None:
-            accept_local_ranks(
-                socket.socket(fileno=config.local_socket_fd), config.token, jobs.add_local_rank
-            )
-
     def also_listen(address: str) -> None:
         with suppress(OSError):  # The ranks on that network will warn that they cannot reach the hub.
             apps[port_takeover.listen(address)] = apps[ingest]
@@ -98,7 +92,7 @@ def main() -> None:
         return policy.is_over(must_end=may_be_replaced or bool({*signals} - ADVANCE_WARNING_SIGNALS))
 
     try:
-        server.run(jobs, apps, is_over, on_start)
+        server.run(jobs, apps, is_over, lambda: run_agent(socket.socket(fileno=config.agent_fd), jobs))
     finally:
         if target:
             target.remove()

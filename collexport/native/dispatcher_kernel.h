@@ -77,7 +77,7 @@ class DispatcherKernel final : public FrontKernel {
       thread.epoch = now;
     }
     const auto found = thread.plans.find(key.value);
-    if (found != thread.plans.end() && (!found->second || is_current(*found->second, arguments))) {
+    if (found != thread.plans.end() && (!found->second || is_current(*found->second))) {
       return found->second;
     }
     thread.answer = nullptr;  // a signal's exception may have left one there
@@ -92,15 +92,13 @@ class DispatcherKernel final : public FrontKernel {
     return thread.plans[key.value] = plan;
   }
 
-  static bool is_current(const Plan& plan, const Arguments& arguments) {
+  static bool is_current(const Plan& plan) {
     if (plan.description <= expired_description) return false;
     if (plan.pool) {
       if (wants_call && wants_call.exchange(false)) return false;
       if (wants_backward_call && backward_pass() != NO_BACKWARD && wants_backward_call.exchange(false)) return false;
     }
-    if (!plan.shapes || !plan.shapes->is_watched) return true;
-    const uint64_t shapes = arguments.shapes_hash();
-    return shapes == plan.own_shapes || plan.shapes->find(shapes) || !plan.shapes->is_watched.exchange(false);
+    return true;
   }
 
   // Returns null for a call that is only counted.

@@ -60,8 +60,7 @@ void bind_capture(py::module_& module) {
       .def("take", &SequenceNumbers::take);
   Class<ShapeTable>(module, "ShapeTable", py::module_local())
       .def(py::init<py::handle>())
-      .def("lookup", &ShapeTable::lookup)
-      .def("watch", [](ShapeTable& table) { table.is_watched = true; });
+      .def("lookup", &ShapeTable::lookup);
   Class<HookQueue>(module, "HookQueue", py::module_local())
       .def(py::init<size_t>())
       .def("put", [](HookQueue& queue, py::object item) { queue.put({.from_python = hold(item)}); })

@@ -13,10 +13,7 @@ namespace collexport {
 
 class ShapeTable {
  public:
-  // While this is set, the next call with new shapes is shown to Python.
-  std::atomic<bool> is_watched{false};
-
-  // `memory` is a ring's, or None. The shapes are copied there for a hub that outlives this process.
+  // `memory` is a ring's, or None. The shapes are copied there for an agent that outlives this process.
   explicit ShapeTable(py::handle memory) {
     if (!memory.is_none()) memory_.emplace(memory);
   }

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from collexport.probe.capture import callbacks
 from collexport.probe.integrations import child_processes
 from collexport.probe.log import contained, warn
-from collexport.probe.transport.sigterm import sigterm
+from collexport.probe.transport.exit_notices import exit_notices
 from collexport.protocol.events import ExitInfo
 from collexport.settings import Settings, load
 
@@ -95,9 +95,11 @@ class Monitor:
         with contained("a forked process"):
             if self.session is not None:
                 self.session.abandon()
+            for sender in self.senders:
+                sender.abandon()
             if self.world is not None:
                 self.world.abandon()
-            sigterm.after_fork()
+            exit_notices.after_fork()
             self.world = self.session = None
             self.senders = []
             for thread in callbacks.threads:

@@ -19,10 +19,10 @@ from collexport.probe.sampling.loaders import loaders
 from collexport.probe.steps import OptimizerSteps, step_log
 from collexport.probe.transport.batcher import Batcher
 from collexport.probe.transport.discovery import NoHub, choose_hub, job_info
+from collexport.probe.transport.exit_notices import exit_notices
 from collexport.probe.transport.sender import Sender
-from collexport.probe.transport.sigterm import sigterm
 from collexport.protocol.events import CAPTURED_FIELDS, EXPECT, GAP, UNEXPECT, ExitInfo, RankIdentity
-from collexport.protocol.ring import IDENTITY, Ring
+from collexport.protocol.ring import Ring
 from collexport.protocol.wire import clock_id, network_id
 from collexport.settings import Settings
 
@@ -72,10 +72,9 @@ class Session:
         self._world = world
         if settings.hub and world.rank == 0:
             _warn_of_unused(settings)
-        ring.rank_info.put(IDENTITY, [vars(job), vars(source)])
         self._batcher = Batcher(job, source, ring, world)
         self._batcher.timeline.install()
-        sigterm.install()
+        exit_notices.install()
         _watch_training()
         step_log.take()  # those of an earlier run
         has_problem = self.check_network(world.backends, is_ahead=world.is_connecting)
@@ -86,7 +85,6 @@ class Session:
                 hub.find()
         self.sender = Sender(self._batcher, hub, when_all_report=world.shared_memory_marker().release)
         self.sender.start(wait_for_init=world.is_connecting and not has_problem)
-        self._batcher.descriptions.on_new = self.sender.send_soon
         self._connect()
 
     def check_network(self, backends: set[str], is_ahead: bool = True) -> bool:
@@ -123,9 +121,8 @@ class Session:
         self.sender.leave(exit_info)
 
     def abandon(self) -> None:
-        """Stops in a forked child, which must neither write to the parent's ring nor keep its sockets."""
+        """Stops in a forked child, which must not write to the parent's ring."""
         self._disconnect()
-        self.sender.abandon()
 
     def _connect(self) -> None:
         capture_state.metadata_cache, capture_state.ring = self._batcher.descriptions, self._batcher.ring
@@ -144,7 +141,6 @@ class Session:
 
     def _record_expected_wait(self) -> None:
         self._write_phase(EXPECT if user_annotations.open_blocks else UNEXPECT)
-        self.sender.send_soon()
 
     def _write_phase(self, phase: int) -> None:
         self._batcher.ring.writer.put(phase, monotonic_ns(), *[0] * (CAPTURED_FIELDS - 2))

@@ -11,6 +11,8 @@ from itertools import islice
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from typing import Any, Literal, NamedTuple
 
+from collexport.protocol.readings import GpuReading, HostReading, ThreadDump
+
 SECOND_NS = 1_000_000_000
 MILLISECOND_NS = 1_000_000
 GENERATIONS = range(3)
@@ -322,13 +324,17 @@ class Batch:
     errors: Sequence[tuple[str, int]] = ()  # how often each stage of the probe has failed
     joining: Joining | None = None  # while it `is_connecting`
     keeps_reporting: bool = False  # despite its farewell, until its process ends
-    got_sigterm: bool | None = None  # None if SIGTERM could end it without the hub's knowledge
+    got_sigterm: bool | None = None  # None if SIGTERM could end it without the agent's knowledge
     steps: Sequence[StepEnd] = ()  # unless the hub samples this rank, only the latest
     worker_starts: Sequence[int] = ()  # when a data loader started its workers
     cpu_ns: int = 0  # of the probe's own threads
     capture_problem: str | None = None  # why capture stays in Python, with the remedy
     is_building: bool = False  # it has native capture compiled beside the job
     unseen_calls: Sequence[str] = ()  # the ways in which it also communicates, and that are not captured
+    # The node's agent adds these to some batches.
+    gpu_reading: GpuReading | None = None
+    host_reading: HostReading | None = None
+    thread_dump: ThreadDump | None = None
 
     @property
     def end_position(self) -> int:

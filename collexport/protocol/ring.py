@@ -1,7 +1,7 @@
 """Lays out a rank's shared memory: a bounded queue of its events, and the metadata that they refer to.
 
-A launcher kills all ranks moments after one dies, so the batch that matters most is never sent. A hub on the
-same node maps this memory, and can read it after a death or during a silence.
+A launcher kills all ranks moments after one dies, so the batch that matters most is never sent. The
+node's agent maps this memory, and can read it after a death or during a silence.
 """
 
 import json
@@ -32,11 +32,11 @@ DROPPED, HEAD, TAIL, SKIPPED = range(4)
 _CURSOR_BYTES = 32
 _SLOT_HEAD = struct.Struct("qq")  # number, length
 # These are the number and the size of the slots for the rank itself, its groups, its metadata and shapes.
-_SLOT_TABLES = ((2, 8192), (256, 1024), (MAX_DESCRIPTIONS, 512), (SHAPE_SLOTS, SHAPE_SLOT_BYTES))
+_SLOT_TABLES = ((1, 8192), (256, 1024), (MAX_DESCRIPTIONS, 512), (SHAPE_SLOTS, SHAPE_SLOT_BYTES))
 RECORDS_AT = _CURSOR_BYTES + sum(slots * size for slots, size in _SLOT_TABLES)
 SHAPES_AT = RECORDS_AT - SHAPE_SLOTS * SHAPE_SLOT_BYTES
 
-IDENTITY, EXIT_INFO = range(2)  # the slots of `rank_info`
+EXIT_INFO = 1  # its number in `rank_info`, where 0 would be an empty slot
 
 
 class Writer(Protocol):

@@ -1,7 +1,7 @@
-"""The protocol between ranks and the hub: its paths, headers and messages.
+"""The protocol between the nodes' agents and the hub: its paths, headers and messages.
 
-A request is a 4-byte length, a JSON header of that length, and the events as columns of
-little-endian 64-bit integers. A reply is JSON.
+An agent posts a request for each of its ranks, one after the other in one body. Each is a 4-byte length, a
+JSON header of that length, and the events as columns of little-endian 64-bit integers. A reply is JSON.
 """
 
 import json
@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -31,13 +32,15 @@ WATCH_PATH = f"{INGEST_PATH}/watch"
 WATCH_SECONDS = 10.0
 
 VERSION_HEADER = "Collexport-Version"  # the sender's VERSION, on every batch and every response
-FROM_HEADER = "Collexport-From"  # the rank's end of its connection; behind a proxy the hub sees another
-LIVENESS_HEADER = "Collexport-Liveness"  # the hub asks the rank to open a new liveness request
-LABEL_HEADER = "Collexport-Label"  # the run's label on a shared hub; the rank keeps it if the hub restarts
-CONTINUES_HEADER = "Collexport-Continues"  # the rank assumes that the hub has its earlier batches
-RANKS_HEADER = "Collexport-Ranks"  # the etag of the rank table that the rank has
+AGENT_HEADER = "Collexport-Agent"  # an id of the agent's process
+PARTS_HEADER = "Collexport-Parts"  # the length of each request in the body, if it has several
+FROM_HEADER = "Collexport-From"  # the agent's end of its connection; behind a proxy the hub sees another
+LIVENESS_HEADER = "Collexport-Liveness"  # the hub asks the agent to open a new liveness request
+LABEL_HEADER = "Collexport-Label"  # the run's label on a shared hub; it outlives a restart of that
+CONTINUES_HEADER = "Collexport-Continues"  # the hub should have these ranks' earlier batches
 UNKNOWN_RANK_STATUS = 410  # the hub lacks the rank's earlier batches
 MISMATCH_STATUS = 426  # the hub has another protocol
+STATUSES_OF_PARTS = (400, 409, UNKNOWN_RANK_STATUS, 413, 429)  # one request in a body may be the reason
 
 # This variable holds the path of the pipe on which `collexport run` listens for a HubAddress.
 RUN_VARIABLE = "_COLLEXPORT_RUN"
@@ -46,7 +49,15 @@ RUN_VARIABLE = "_COLLEXPORT_RUN"
 MAX_TEXT_LENGTH = 4000
 
 LENGTH_PREFIX = struct.Struct("<I")
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+
+
+class Observation(NamedTuple):
+    """What an agent sees of a rank's process."""
+
+    gone_ns: int | None
+    exit_code: int | None  # negative for a signal
+    got_sigterm: bool
+    is_computing: bool
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,8 @@ class Request:
     sent_ns: int
     echo: tuple[int, int] | None  # the previous reply's `hub_ns`, and the rank's time when it came
     logged: str  # the id of the last message that this rank has logged
+    etag: str = ""  # of the rank table that it has
+    observation: Observation | None = None  # if so, the agent has read the batch from the rank's memory
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,8 @@ class Reply:
     ranks: tuple[str, str | None] | None = None
     slices: tuple[int, int, int] | None = None  # the fields of TimeSlices, if the hub wants only those events
     sample_seconds: float = 0.0  # the mean time between random samples, if the hub wants any
+    wants_thread_dump: bool = False
+    is_settled: bool = False  # the run is over, and the webhook has been told
 
 
 class HubAddress(NamedTuple):
@@ -103,7 +118,7 @@ class HubConfig:
 
     token: str
     ingest_fd: int
-    local_socket_fd: int | None
+    agent_fd: int  # the socket for the ranks of the hub's own node
     listen: str
     linger_seconds: float
     owner_pid: int
@@ -123,27 +138,17 @@ class HubConfig:
 ALSO_LISTEN = "listen "
 
 
-def local_socket_name(ingest_url: str) -> str:
-    """Return the Unix socket on which a job's own hub receives the descriptors of its node's ranks."""
-    return f"\0collexport/{os.getuid()}/ranks-v{PROTOCOL}/{ingest_url.rpartition(':')[2]}"
-
-
-def peer_uid(connection: socket.socket) -> int:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(credentials)[1])
-
-
 def clock_id() -> str:
     """Return an id of this process's monotonic clock. Each boot and each time namespace has its own."""
-    return _namespace_id("time") or f"{socket.gethostname()}/{os.getpid()}"
+    return namespace_id("time") or f"{socket.gethostname()}/{os.getpid()}"
 
 
 def network_id() -> str:
     """Return an id of this process's set of network interfaces, loopback included."""
-    return _namespace_id("net") or ""
+    return namespace_id("net") or ""
 
 
-def _namespace_id(kind: str) -> str | None:
+def namespace_id(kind: str) -> str | None:
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             boot = file.read().strip()
@@ -168,8 +173,12 @@ def encode_request(request: Request) -> bytes:
 def encode_batch(batch: Batch, **other_fields: object) -> bytes:
     """Recordings hold this encoding too, so a record may only gain fields, at its end and with a default."""
     fields = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
-    header = json.dumps({**other_fields, "batch": fields}, separators=(",", ":")).encode()
     columns = (column if isinstance(column, array) else array("q", column) for column in batch.columns)
+    return join_header({**other_fields, "batch": fields}, columns)
+
+
+def join_header(fields: Mapping[str, object], columns: Iterable["bytes | array[int]"]) -> bytes:
+    header = json.dumps(fields, separators=(",", ":")).encode()
     return b"".join([LENGTH_PREFIX.pack(len(header)), header, *columns])
 
 
@@ -177,17 +186,36 @@ def header_bytes(body: bytes) -> int:
     return int.from_bytes(body[: LENGTH_PREFIX.size], "little")
 
 
-def decode_reply(body: bytes) -> Reply:
-    """Raises ValueError if `body` is no reply. It checks only the values that a rank keeps or logs."""
+def encode_replies(replies: Sequence[Reply]) -> bytes:
+    """The first reply has all fields, and each of its `others` only those that differ."""
+    first, *rest = map(vars, replies)
+    others = [{name: value for name, value in each.items() if value != first[name]} for each in rest]
+    return json.dumps(first | {"others": others}, separators=(",", ":")).encode()
+
+
+def decode_replies(body: bytes, count: int) -> list[Reply]:
+    """Raises ValueError if `body` does not hold that many replies."""
     try:
-        reply = Reply(**json.loads(body))
+        others = (first := json.loads(body)).pop("others", [])
+        replies = [reply_from(first), *(reply_from(first | own) for own in others)]
+    except (AttributeError, RecursionError, TypeError) as error:
+        raise ValueError(f"its reply makes no sense: {error}") from None
+    if len(replies) != count:
+        raise ValueError(f"its reply makes no sense: it is for {len(replies)} batches, and not {count}")
+    return replies
+
+
+def reply_from(fields: Any) -> Reply:
+    """Raises ValueError. It checks only the values that a rank keeps or logs."""
+    try:
+        reply = Reply(**fields)
         is_valid = (
             all(type(number) is int for number in (reply.hub_ns, *(reply.slices or ())))
             and math.isfinite(reply.interval_seconds + reply.sample_seconds)
             and all([*map(type, message)] == [str, int, str] for message in reply.messages)
             and (reply.ranks is None or type(reply.ranks[0]) is str)
         )
-    except (LookupError, OverflowError, RecursionError, TypeError) as error:
+    except (LookupError, OverflowError, TypeError) as error:
         raise ValueError(f"its reply makes no sense: {error}") from None
     if not is_valid:
         raise ValueError("its reply makes no sense: a field has the wrong type")

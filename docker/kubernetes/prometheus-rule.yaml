@@ -59,7 +59,8 @@ spec:
           }}saving checkpoints{{ else if eq $labels.cause "compiling" }}recompiling{{ else if eq $labels.cause
           "cpu_starved" }}no free core{{ else if eq $labels.cause "gil_contention" }}another thread holds
           the GIL{{ else if eq $labels.cause "blocked" }}sleep, I/O or a lock{{ else if eq $labels.cause
-          "compute" }}more compute than its peers{{ else }}an unknown cause{{ end }}
+          "compute" }}more compute than its peers{{ else if eq $labels.cause "hardware" }}a fault of its
+          GPU{{ else }}an unknown cause{{ end }}
         description: >-
           {{ if eq $labels.cause "gc" }}Collect on all ranks at the same step, with collexport.planned_gc().{{
           else if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
@@ -68,7 +69,8 @@ spec:
           "cpu_starved" }}Look for other load or a CPU limit on the node.{{ else if eq $labels.cause "gil_contention"
           }}Move that thread's work to a process.{{ else if eq $labels.cause "blocked" }}Take the wait
           out of the step; the hub's page has the line.{{ else if eq $labels.cause "compute" }}Spread
-          the work; if it is equal, look for throttling.{{ else }}Profile the rank with py-spy; the hub's
+          the work; if it is equal, look for throttling.{{ else if eq $labels.cause "hardware" }}Drain
+          the node; the hub's page says what is wrong.{{ else }}Profile the rank with py-spy; the hub's
           page has its pid.{{ end }}
         page: >-
           {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
@@ -111,7 +113,8 @@ spec:
           }}saving checkpoints{{ else if eq $labels.cause "compiling" }}recompiling{{ else if eq $labels.cause
           "cpu_starved" }}no free core{{ else if eq $labels.cause "gil_contention" }}another thread holds
           the GIL{{ else if eq $labels.cause "blocked" }}sleep, I/O or a lock{{ else if eq $labels.cause
-          "compute" }}more compute than its peers{{ else }}an unknown cause{{ end }}
+          "compute" }}more compute than its peers{{ else if eq $labels.cause "hardware" }}a fault of its
+          GPU{{ else }}an unknown cause{{ end }}
         description: >-
           {{ if eq $labels.cause "gc" }}Collect on all ranks at the same step, with collexport.planned_gc().{{
           else if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
@@ -120,7 +123,8 @@ spec:
           "cpu_starved" }}Look for other load or a CPU limit on the node.{{ else if eq $labels.cause "gil_contention"
           }}Move that thread's work to a process.{{ else if eq $labels.cause "blocked" }}Take the wait
           out of the step; the hub's page has the line.{{ else if eq $labels.cause "compute" }}Spread
-          the work; if it is equal, look for throttling.{{ else }}Profile the rank with py-spy; the hub's
+          the work; if it is equal, look for throttling.{{ else if eq $labels.cause "hardware" }}Drain
+          the node; the hub's page says what is wrong.{{ else }}Profile the rank with py-spy; the hub's
           page has its pid.{{ end }}
         page: >-
           {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance
@@ -172,7 +176,8 @@ spec:
           $labels.cause "compiling" }}recompiling{{ else if eq $labels.cause "cpu_starved" }}no free core{{
           else if eq $labels.cause "gil_contention" }}another thread holds the GIL{{ else if eq $labels.cause
           "blocked" }}sleep, I/O or a lock{{ else if eq $labels.cause "compute" }}more compute than its
-          peers{{ else }}an unknown cause{{ end }}
+          peers{{ else if eq $labels.cause "hardware" }}a fault of its GPU{{ else }}an unknown cause{{
+          end }}
         description: >-
           {{ if eq $labels.cause "gc" }}Collect on all ranks at the same step, with collexport.planned_gc().{{
           else if eq $labels.cause "data_loading" }}Use more workers and prefetching; check the storage.{{
@@ -181,7 +186,8 @@ spec:
           "cpu_starved" }}Look for other load or a CPU limit on the node.{{ else if eq $labels.cause "gil_contention"
           }}Move that thread's work to a process.{{ else if eq $labels.cause "blocked" }}Take the wait
           out of the step; the hub's page has the line.{{ else if eq $labels.cause "compute" }}Spread
-          the work; if it is equal, look for throttling.{{ else }}Profile the rank with py-spy; the hub's
+          the work; if it is equal, look for throttling.{{ else if eq $labels.cause "hardware" }}Drain
+          the node; the hub's page says what is wrong.{{ else }}Profile the rank with py-spy; the hub's
           page has its pid.{{ end }}
         page: >-
           {{ with printf `collexport_job_info{instance=%[1]q,training_job=%[2]q,public_url!=""}` $labels.instance

@@ -12,10 +12,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from collexport.probe.transport.client import Client, HubError, VersionMismatch
-from collexport.probe.transport.discovery import MAX_STARTS, Address
+from collexport.agent.hub_client import HubClient
+from collexport.agent.parts import Part
+from collexport.probe.transport.discovery import MAX_STARTS
 from collexport.protocol import wire
-from collexport.protocol.decoding import decode_request
+from collexport.protocol.local import Hello, HubError
 from tests.faults.steady import assert_unharmed, start_steady, wait_for_ranks
 from tests.harness import free_port, get, wait_for
 from tests.hub.bodies import body, header
@@ -35,6 +36,7 @@ NONSENSE = {
     "a web page": ok(b"<html>Please log in</html>"),
     "no such route": b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n",
     "no object": ok([]),
+    "too many replies": ok(REPLY | {"others": [{}, {}]}),
     "nested without end": ok(b"[" * 100_000),
     "a pace that is no number": ok(REPLY | {"interval_seconds": float("nan")}),
     "a message that is no text": ok(REPLY | {"messages": [["id", "loud", None]]}),
@@ -69,7 +71,9 @@ class _Handler(BaseHTTPRequestHandler):
 
         def ask():
             with closing(http.client.HTTPConnection(self.server.hub_address)) as hub:
-                hub.request("POST", self.path, content, {"Via": "relay", "Authorization": "Bearer secret"})
+                headers = {"Via": "relay", "Authorization": "Bearer secret"}
+                headers[wire.PARTS_HEADER] = self.headers[wire.PARTS_HEADER]
+                hub.request("POST", self.path, content, headers)
                 return json.load(hub.getresponse())
 
         with suppress(OSError):  # the rank has given up
@@ -77,13 +81,16 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.answered[answer] += 1
 
 
+def result_of(answer):
+    with Relay() as relay, closing(HubClient(Hello(relay.url, "", 0, {}, {}, 0, ()))) as client:
+        relay.answer = lambda ask: answer
+        return client.send([Part.of(body(header()))])[0]
+
+
 @pytest.mark.parametrize("kind", NONSENSE)
 def test_nonsense_is_an_error_of_the_hubs(kind):
-    with Relay() as relay, closing(Client(Address(relay.url, ""), 0)) as client:
-        relay.answer = lambda ask: NONSENSE[kind]
-        with pytest.raises(HubError) as caught:
-            client.send(decode_request(body(header())).batch, "", "none")
-    assert not isinstance(caught.value, VersionMismatch)
+    error = result_of(NONSENSE[kind])
+    assert (type(error), error.failure != "version") == (HubError, True)
 
 
 @pytest.mark.parametrize(
@@ -92,11 +99,9 @@ def test_nonsense_is_an_error_of_the_hubs(kind):
     ids=["earlier", "later"],
 )
 def test_a_rank_names_both_versions_if_the_hub_has_another_protocol(answer, hub_version):
-    with Relay() as relay, closing(Client(Address(relay.url, ""), 0)) as client:
-        relay.answer = lambda ask: answer
-        with pytest.raises(VersionMismatch) as caught:
-            client.send(decode_request(body(header())).batch, "", "none")
-    assert f"rank has collexport {wire.VERSION}, but the hub has {hub_version}. Install" in str(caught.value)
+    error = result_of(answer)
+    assert error.failure == "version"
+    assert f"rank has collexport {wire.VERSION}, but the hub has {hub_version}. Install" in str(error)
 
 
 @pytest.mark.job

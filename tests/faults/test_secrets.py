@@ -27,7 +27,7 @@ JOB = f"""
     if dist.get_rank() == 1:
         while not collexport.status().ranks:
             time.sleep(0.02)
-        Path("token").write_text(collexport.probe.lifecycle._monitor.senders[-1]._client.address.token)
+        Path("token").write_text(collexport.probe.lifecycle._monitor.senders[-1]._link.address.token)
         upload(tensor)
     dist.all_reduce(tensor)
 """

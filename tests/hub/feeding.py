@@ -6,7 +6,7 @@ from dataclasses import replace
 from collexport.protocol.decoding import decode_request
 from collexport.protocol.events import SECOND_NS, ExitInfo
 from collexport.protocol.time_sampling import TimeSlices
-from collexport.protocol.wire import Request, encode_request
+from collexport.protocol.wire import Observation, Request, encode_request
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play, steps
 
@@ -67,3 +67,11 @@ def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch, 
                     logs[rank].append(text)
         jobs.tick(now_ns + SECOND_NS // 100)
     return jobs.all[-1], logs
+
+
+def see_exit(jobs, job, rank, gone_ns, exit_code=None, got_sigterm=False):
+    """The rank's agent reports that its process has ended. `gone_ns` is on the hub's clock."""
+    own_ns = gone_ns - job.buffer.offset(job.ranks[rank].source, gone_ns)[0]
+    seen = Observation(own_ns, exit_code, got_sigterm, False)
+    request = Request(job.ranks[rank].latest.without_events(own_ns), own_ns, None, "", observation=seen)
+    jobs.receive(decode_request(encode_request(request)), gone_ns, rank)

@@ -1,3 +1,4 @@
+import signal
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ from collexport.hub.jobs.log_relay import JobLog
 from collexport.hub.jobs.registry import Jobs
 from collexport.protocol.events import SECOND_NS, ExitInfo
 from collexport.protocol.wire import Request
-from tests.hub.feeding import feed, leaving, with_pauses
+from tests.hub.feeding import feed, leaving, see_exit, with_pauses
 from tests.simulation.probes import job_info
 from tests.simulation.ranks import BOOT_NS
 
@@ -67,10 +68,27 @@ def test_the_ranks_farewells_give_the_last_state_and_the_findings_stay(jobs, out
 def test_on_other_nodes_the_rank_that_goes_without_sigterm_is_the_lost_one(jobs):
     job, _ = feed(jobs, with_pauses(5, culprit=None), clocks_ns=(0, 900 * SECOND_NS))
     for rank, seconds in [(3, 0.0), (0, 0.1), (1, 0.1), (2, 0.11)]:
-        jobs.note_closed(rank, job.last_seen_ns + int(seconds * SECOND_NS), got_sigterm=rank != 3)
+        see_exit(jobs, job, rank, job.last_seen_ns + int(seconds * SECOND_NS), got_sigterm=rank != 3)
+    jobs.tick(job.last_seen_ns + 3 * SECOND_NS)
+    assert [(f.kind, f.ranks) for f in job.report.findings] == [("rank_lost", (3,))]
+
+
+def test_a_node_whose_connection_closes_is_lost_only_if_it_does_not_come_back(jobs):
+    job, _ = feed(jobs, with_pauses(5, culprit=None))
+    jobs.note_closed(3, job.last_seen_ns)
     jobs.tick(job.last_seen_ns + SECOND_NS)
     assert job.report.findings == ()
     jobs.tick(job.last_seen_ns + 3 * SECOND_NS)
+    assert [(f.kind, f.ranks) for f in job.report.findings] == [("rank_lost", (3,))]
+
+
+def test_the_verdict_on_a_death_waits_for_the_agents_of_the_other_nodes(jobs):
+    job, _ = feed(jobs, with_pauses(5, culprit=None))
+    first_ns = job.last_seen_ns + SECOND_NS // 10
+    see_exit(jobs, job, 0, first_ns, -signal.SIGTERM, got_sigterm=True)
+    jobs.tick(first_ns + SECOND_NS)
+    see_exit(jobs, job, 3, first_ns - SECOND_NS // 20, -signal.SIGSEGV)
+    jobs.tick(first_ns + 3 * SECOND_NS)
     assert [(f.kind, f.ranks) for f in job.report.findings] == [("rank_lost", (3,))]
 
 

@@ -8,7 +8,7 @@ from collexport.hub.api import limits
 from collexport.hub.api.limits import Refused
 from collexport.protocol.events import SECOND_NS
 from collexport.protocol.wire import Request
-from tests.hub.feeding import feed, leaving, with_pauses
+from tests.hub.feeding import feed, leaving, see_exit, with_pauses
 from tests.hub.test_routes import samples, value
 from tests.simulation.probes import batches, job_info
 from tests.simulation.ranks import BOOT_NS, play
@@ -33,8 +33,7 @@ def later(jobs, job, seconds):
 def test_a_job_keeps_its_label_when_its_namesake_ends(jobs, client):
     first, second = launch(jobs, "one"), launch(jobs, "two")
     for rank in first.ranks:
-        first.note_closed(rank, first.last_seen_ns, got_sigterm=True)
-    first.mark_all_gone(first.last_seen_ns)
+        see_exit(jobs, first, rank, first.last_seen_ns, got_sigterm=True)
     later(jobs, first, 2)
     assert value(client, "collexport_job_state", training_job="sim", state="stopped") == 1
     assert labels(client) == {"sim", f"sim-{second.run_id}"}
@@ -49,7 +48,7 @@ def test_a_job_keeps_its_label_when_its_namesake_ends(jobs, client):
 def test_a_failure_stays_in_the_metrics_although_the_job_is_restarted_at_once(jobs, client):
     first = launch(jobs, "one")
     for rank, apart_ns in [(3, 0), (0, 10**8), (1, 10**8), (2, 10**8)]:
-        first.note_closed(rank, first.last_seen_ns + apart_ns, got_sigterm=rank != 3)
+        see_exit(jobs, first, rank, first.last_seen_ns + apart_ns, got_sigterm=rank != 3)
     assert launch(jobs, "two").label == "sim"
     later(jobs, first, 4)
     assert value(client, "collexport_finding", kind="rank_lost", training_job=f"sim-{first.run_id}") == 1

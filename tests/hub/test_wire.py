@@ -2,25 +2,28 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from collexport.protocol.decoding import decode_request
-from collexport.protocol.wire import MAX_TEXT_LENGTH, Reply, decode_reply, encode_request
+from collexport.protocol.wire import MAX_TEXT_LENGTH, Reply, decode_replies, encode_replies, encode_request
 from tests.hub.bodies import body, call, header
 
 REPLY = Reply(5, 0.5, False, False, {"state": "healthy"}, [("id", 30, "text" * MAX_TEXT_LENGTH)])
 
 
 def test_a_request_is_read_whole():
-    request = decode_request(body(header(errors=[]), call()))
+    request = decode_request(body(header(errors=[], unseen_calls=[]), call()))
     assert list(request.batch.events()) == call()
     assert (request.batch.samples[0].activity, request.batch.source.agent_pid) == ("data_loading", 4700)
     assert decode_request(encode_request(request)) == request
 
 
-def test_a_reply_is_read_whole():
-    assert decode_reply(json.dumps(vars(REPLY)).encode()) == REPLY
+def test_a_nodes_replies_are_read_whole_and_have_what_they_share_only_once():
+    replies = [REPLY, replace(REPLY, wants_dense_samples=True, messages=[]), REPLY]
+    assert decode_replies(encoded := encode_replies(replies), 3) == replies
+    assert encoded.count(b"healthy") == 1
 
 
 def test_long_text_is_cut_off():

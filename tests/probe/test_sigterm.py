@@ -1,19 +1,17 @@
-"""A rank promises the hub a notice of SIGTERM only while it can give one."""
+"""A rank promises its agent a notice of SIGTERM only while it can give one."""
 
 import subprocess
 import sys
 
 SOURCE = """
-import signal, socket
-from collexport.probe.transport.sigterm import sigterm
-sigterm.install()
-ours, hubs = socket.socketpair()
-sigterm.notify_on(ours)
-print(sigterm.got_sigterm())
+import signal
+from collexport.probe.transport.exit_notices import exit_notices
+exit_notices.install()
+print(exit_notices.got_sigterm())
 previous = signal.signal(signal.SIGTERM, lambda *_: None)
-print(sigterm.got_sigterm())
+print(exit_notices.got_sigterm())
 signal.signal(signal.SIGTERM, previous)
-print(sigterm.got_sigterm())
+print(exit_notices.got_sigterm())
 """
 
 

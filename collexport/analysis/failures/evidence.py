@@ -136,14 +136,25 @@ class FailureContext:
 
     def add_stacks(self, draft: FindingDraft, shown: Collection[int], others: Collection[int]) -> None:
         """Adds the ranks' stacks, each distinct one once. Only those of `shown` go into the log."""
-        logged = [self._main_threads(shown), self._unusual_threads(shown)]
+        dumps = {rank: dump for rank in sorted(shown or others) if (dump := self.states[rank].thread_dump)}
+        dumped: list[dict[str, Any]] = [
+            {"ranks": [rank], "thread": each.name, "frames": list(each.frames), "from_outside": True}
+            for rank, dump in dumps.items()
+            for each in dump.threads
+        ]
+        of_silent = [stack for stack in dumped if stack["ranks"][0] in self.silent]
+        logged = [self._main_threads(shown), self._unusual_threads(shown), of_silent]
         for stacks in logged:
             for stack in stacks[:MAX_VALUES]:
                 thread = f", thread {stack['thread']}" if "thread" in stack else ""
                 draft.details.append(f"stack of {rank_list(stack['ranks'])}{thread}:")
                 draft.details += [f"  {frame}" for frame in stack["frames"][-LOGGED_FRAMES:]]
             draft.details += _more(len(stacks))
-        every = [*logged[0], *logged[1], *self._main_threads(set(others) - set(shown))]
+        problems = {rank: dump.problem for rank, dump in dumps.items() if dump.problem}
+        draft.details += listed(
+            problems, lambda why, ranks: f"{rank_list(ranks)}: no stack from outside, as {why}"
+        )
+        every = [*logged[0], *logged[1], *self._main_threads(set(others) - set(shown)), *dumped]
         draft.evidence.update(stacks=every[:MAX_PLACES], more_stacks=max(0, len(every) - MAX_PLACES))
 
     def _main_threads(self, ranks: Collection[int]) -> list[dict[str, Any]]:

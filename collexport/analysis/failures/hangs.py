@@ -97,7 +97,7 @@ class WaitGraph:
         # A call with a root does not need all who are missing, so it may be waiting just for one of `roots`.
         cycle = _cycle({r: wait for r, wait in held_up.items() if not (roots and _has_root(wait.call))})
         # All suspects are named at once, so the verdict waits for the last one's stacks.
-        lacks_stack = any(len(self._states[r].samples) < 2 for r in cycle or roots if r not in self._silent)
+        lacks_stack = any(self._states[rank].lacks_stack(rank in self._silent) for rank in cycle or roots)
         # Each suspect has its own limit, so one may hang while another is inside `expect_wait`.
         is_cycle = bool(cycle) and any(self._is_overdue(wait, cycle, lacks_stack) for wait in overdue)
         if is_cycle:

@@ -13,7 +13,8 @@ from collexport.analysis.failures.rank_state import RankState
 from collexport.analysis.failures.standstills import Standstill, StuckJoin
 from collexport.analysis.rank_names import agree, rank_list, ranks_by_value
 from collexport.analysis.thresholds import MIN_WAIT_NS
-from collexport.protocol.events import REPLAY, SECOND_NS, Operation
+from collexport.protocol.events import MAIN_THREAD, REPLAY, SECOND_NS, Operation
+from collexport.protocol.readings import ThreadStack
 from collexport.report import Cause
 
 _SAME_ORDER = "Every member of a group must make the same collectives, in the same order"
@@ -21,6 +22,10 @@ _NEW_GROUP = "Every rank must call new_group for every group, member or not, and
 _BUSY = (
     "Its stack shows what keeps it. If it needs this long, put that code inside "
     "`with collexport.expect_wait():`, and raise the group's timeout."
+)
+_HOLDS_GIL = (
+    "No other thread of that rank can run until this call returns. Give the call less to do at a time, "
+    "or move it to a process of its own."
 )
 _STANDSTILL = (
     "The stack shows what is waited for: look for a stale lock, or a file system or server that does not "
@@ -173,7 +178,9 @@ def _describe(ranks: Sequence[int], draft: FindingDraft, context: FailureContext
     usual, (first, *_) = ranks_by_value(doings)[0]
     state, draft.cause = context.states[first], usual.cause
     draft.where = usual.where or (draft.where if usual.is_on_device else None)
-    if first in context.silent:
+    if first in context.silent and _gil_holder(state):
+        draft.remedy = _HOLDS_GIL
+    elif first in context.silent:
         draft.remedy = (
             f"It holds the GIL, is stopped, or its node is cut off. `py-spy dump --pid {state.source.pid}` "
             f"on {state.source.host} shows where."
@@ -191,9 +198,15 @@ def _doing(rank: int, context: FailureContext) -> _Doing:
     state = context.states[rank]
     if rank in context.silent:
         site = state.last.site if state.last else None
+        doing = _Doing("is silent, with no sign of work", site)
         if rank in context.computing:
-            return _Doing("is silent, but still computing", site, "compute")
-        return _Doing("is silent, with no sign of work", site)
+            doing = _Doing("is silent, but still computing", site, "compute")
+        if holder := _gil_holder(state):
+            thread = "" if holder.name == MAIN_THREAD else f" on the thread {holder.name}"
+            call = f" in {holder.native_call}" if holder.native_call else ""
+            phrase = f"{doing.phrase}, with the GIL held{thread}{call}{at(holder.where)}"
+            return doing._replace(phrase=phrase, where=holder.where or site)
+        return doing
     where = state.stack.where if state.stack else None
     if state.is_stalled:
         return _Doing("has not come, and the GPU's driver does not answer", where, is_on_device=True)
@@ -206,6 +219,14 @@ def _doing(rank: int, context: FailureContext) -> _Doing:
     else:
         host = f", with the host{at(where)}" if where else ""
     return _Doing(f"is stuck on the GPU{host}", None, "compute", is_on_device=True)
+
+
+def _gil_holder(state: RankState) -> ThreadStack | None:
+    return (
+        next((each for each in state.thread_dump.threads if each.holds_gil), None)
+        if state.thread_dump
+        else None
+    )
 
 
 def mismatch(found: Mismatch, context: FailureContext) -> FindingDraft:

@@ -11,6 +11,7 @@ from collexport.analysis.rank_names import rank_list
 from collexport.analysis.thresholds import MIN_WAIT_NS
 from collexport.protocol import events
 from collexport.protocol.events import Batch, CallMetadata, Event, Group, Operation, RankIdentity, Stack
+from collexport.protocol.readings import ThreadDump
 
 KEPT_STACKS = 6
 # This is as many calls as a rank's queue holds by default.
@@ -139,6 +140,7 @@ class RankState:
         self.expects_wait = False
         self.expected_until_ns = 0
         self.samples: deque[StackSample] = deque(maxlen=KEPT_STACKS)
+        self._thread_dump: ThreadDump | None = None
         self.moved_ns = 0  # when it last began or ended a call
         self.main_moved_ns = 0  # when its main thread last began one
         self.worked_ns = 0  # when it was last seen working
@@ -157,6 +159,17 @@ class RankState:
     @property
     def stack(self) -> Stack | None:
         return self.samples[-1].stack if self.samples else None
+
+    @property
+    def thread_dump(self) -> ThreadDump | None:
+        """A dump from before the rank's latest call no longer shows where it is."""
+        return self._thread_dump if self._thread_dump and self._thread_dump.taken_ns > self.moved_ns else None
+
+    def lacks_stack(self, is_silent: bool) -> bool:
+        """Returns whether a stack is still to come. That of a silent rank needs its agent."""
+        return (
+            self._thread_dump is not None and self.thread_dump is None if is_silent else len(self.samples) < 2
+        )
 
     @property
     def activity(self) -> events.Activity | None:
@@ -249,6 +262,10 @@ class RankState:
             self.behind_ns = max(0, batch.until_ns - (batch.device.behind_since_ns or batch.until_ns))
             self.busy_ns = max(0, batch.until_ns - (batch.device.busy_since_ns or batch.until_ns))
             self.is_stalled = batch.device.is_stalled
+        if dump := batch.thread_dump:
+            self._thread_dump = dump._replace(
+                taken_ns=dump.taken_ns and dump.taken_ns + until_ns - batch.until_ns
+            )
         if batch.stack is not None:
             self.samples.append(StackSample(until_ns, batch.stack))
             if batch.stack.activity in SLOW_ACTIVITIES:

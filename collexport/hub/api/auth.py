@@ -66,7 +66,7 @@ def check_rank(request: Request, token: str | None) -> None:
 
 
 def is_direct(request: Request) -> bool:
-    """Return whether no proxy is in between, so that a closed connection means that the rank has gone."""
+    """Return whether no proxy is in between, so that a closed connection means that the node has gone."""
     with suppress(KeyError, ValueError):
         return bool(request.client and split_address(request.headers[FROM_HEADER]) == tuple(request.client))
     return not _has_signs_of_a_proxy(request)

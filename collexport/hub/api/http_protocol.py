@@ -7,7 +7,6 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from collexport.hub.api import limits
-from collexport.protocol.endings import SIGTERM_NOTICE
 
 # Thousands of ranks may be waiting for a body slot, each with its first read in memory.
 FIRST_READ_BYTES = 16 * 2**10
@@ -17,10 +16,10 @@ LATER_READ_BYTES = 256 * 2**10
 class Connection(HttpToolsProtocol):
     """An HTTP connection that calls `on_closed` with the peer's address, unless the hub has aborted it."""
 
-    def __init__(self, *arguments: Any, on_closed: Callable[[object, bool], None], **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, on_closed: Callable[[object], None], **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._on_closed = on_closed
-        self._is_aborted = self._got_sigterm = False
+        self._is_aborted = False
         self._head_bytes: int | None = 0  # None within a body
         self._overdue: asyncio.TimerHandle | None = None
 
@@ -31,11 +30,10 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timing()
         if not self._is_aborted:
-            self._on_closed(self.client, self._got_sigterm)
+            self._on_closed(self.client)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._got_sigterm = self._got_sigterm or SIGTERM_NOTICE in data
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)

@@ -1,9 +1,8 @@
-"""Serves the routes for ranks, and for the `collexport run` that follows their log."""
+"""Serves the routes for the nodes' agents, and for `collexport run`."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from urllib.parse import quote, unquote
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -15,11 +14,8 @@ from collexport.hub.api.limits import BodySlots, Busy, Refused
 from collexport.hub.jobs.job import Job
 from collexport.hub.jobs.registry import Jobs, UnknownRank
 from collexport.protocol import wire
-from collexport.protocol.endings import EXIT_PATH
 from collexport.protocol.events import SECOND_NS
 
-# A failing rank waits this long for the verdict, so that the job's log and the webhook get it.
-VERDICT_WAIT_SECONDS = 1.1
 # `collexport run` may connect before the rank that it follows, and then waits this long for it.
 FOLLOW_WAIT_SECONDS = 2.0
 # A request that waits for news looks for it twice per batch, and at least this often.
@@ -32,22 +28,27 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
     async def ranks_only(request: Request) -> None:
         auth.check_rank(request, token)
 
-    async def take(request: Request, connection: object) -> tuple[wire.Request, Job]:
+    async def take(request: Request, connection: object) -> list[tuple[wire.Request, Job]]:
         length = request.headers.get("content-length", "")
         if not length.isdecimal():
             raise Refused(411, "a batch needs a Content-Length")
         label = unquote(request.headers.get(wire.LABEL_HEADER, ""))[: wire.MAX_TEXT_LENGTH] or None
+        continues, taken = wire.CONTINUES_HEADER in request.headers, []
         async with slots.reserve(int(length)):
             # `request.body()` would keep the bytes in memory after the slot is released.
-            message = validation.read_request(b"".join([chunk async for chunk in request.stream()]))
-            continues = wire.CONTINUES_HEADER in request.headers
-            return message, jobs.receive(message, time.monotonic_ns(), connection, label, continues)
+            body = b"".join([chunk async for chunk in request.stream()])
+            now_ns = time.monotonic_ns()
+            for part in validation.split_parts(body, request.headers.get(wire.PARTS_HEADER)):
+                message = validation.read_request(part)
+                taken.append((message, job := jobs.receive(message, now_ns, connection, label, continues)))
+                job.ranks[message.batch.source.rank].agent = request.headers.get(wire.AGENT_HEADER, "")
+        return taken
 
     async def ingest(request: Request) -> Response:
         auth.check_rank(request, token)
         connection = request.scope["client"] if auth.is_direct(request) else None
         try:
-            message, job = await take(request, connection)
+            taken = await take(request, connection)
         except UnknownRank:
             return PlainTextResponse("this hub lacks the rank's earlier batches", wire.UNKNOWN_RANK_STATUS)
         except ClientDisconnect:
@@ -60,45 +61,29 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         except Refused as refusal:
             jobs.note_refused(connection, str(refusal))
             raise
-        job.ranks[message.batch.source.rank].client = request.scope["client"]
-        farewell = message.batch.farewell
-        if farewell and farewell.outcome == "failed":
-            await _until(lambda: job.has_ended and jobs.notifier.is_idle, VERDICT_WAIT_SECONDS)
 
-        now_ns = time.monotonic_ns()
+        now_ns, job = time.monotonic_ns(), taken[0][1]
         headers = {wire.LABEL_HEADER: quote(job.label)} if jobs.is_shared else {}
-        if not (connection or farewell) and jobs.liveness.wants_new(message.batch.source.member, now_ns):
+        agent = request.headers.get(wire.AGENT_HEADER, "")
+        if not (connection or job.is_leaving) and jobs.liveness.wants_new(agent, now_ns):
             headers[wire.LIVENESS_HEADER] = "1"
-        reply = job.reply(message, now_ns, request.headers.get(wire.RANKS_HEADER, ""))
-        return JSONResponse(vars(reply), headers=headers)
+        replies = wire.encode_replies([jobs.reply(job, message, now_ns) for message, job in taken])
+        return Response(replies, headers=headers, media_type="application/json")
 
     router.add_route(wire.INGEST_PATH, ingest, ["POST"])  # A plain route takes less CPU time.
 
     @router.post(wire.LIVENESS_PATH, dependencies=[Depends(ranks_only)])
     async def liveness(request: Request, rank: int, member: str) -> Response:
         if job := jobs.with_member(rank, member):
-            await jobs.liveness.hold(request, job.ranks[rank], job.interval_ns)
-        return Response(status_code=204)
-
-    @router.post(EXIT_PATH, dependencies=[Depends(ranks_only)])
-    async def exit_code(request: Request, rank: int, member: str) -> Response:
-        if request.headers.get("content-length") != "1":
-            raise Refused(400, "an exit code is one byte")
-        with suppress(ClientDisconnect):
-            (code,) = await request.body()
-            await _until(lambda: jobs.with_member(rank, member), FOLLOW_WAIT_SECONDS)
-            if job := jobs.with_member(rank, member):
-                job.note_exit_code(rank, code, time.monotonic_ns())
+            await jobs.liveness.hold(request, job.ranks, job.ranks[rank].agent, job.interval_ns)
         return Response(status_code=204)
 
     @router.post(wire.FOLLOW_PATH, dependencies=[Depends(ranks_only)])
-    async def follow(member: str, logged: str = "", is_stopping: bool = False) -> Response:
+    async def follow(member: str, logged: str = "") -> Response:
         """A client that knows rank 0's `member` id belongs to that job, and takes over its log."""
         await _until(lambda: jobs.with_member(0, member), FOLLOW_WAIT_SECONDS)
         if (job := jobs.with_member(0, member)) is None:
             return PlainTextResponse("this hub does not know the rank", 404)
-        for tracked in job.ranks.values() if is_stopping else ():  # A proxy drops the ranks' own notices.
-            tracked.has_sigterm_notice |= not tracked.has_left
         return JSONResponse(vars(job.follow_response(logged, jobs.notifier.is_idle, time.monotonic_ns())))
 
     @router.post(wire.WATCH_PATH, dependencies=[Depends(ranks_only)])

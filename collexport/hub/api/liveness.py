@@ -1,4 +1,4 @@
-"""Detects the death of a rank behind a proxy, through a request that the rank leaves open.
+"""Detects the death of a node behind a proxy, through a request that its agent leaves open.
 
 A proxy opens, pools and closes its connections as it likes, so the end of one that has carried batches means
 nothing. But it breaks off a request in progress only if its client has gone.
@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from fastapi import Request
 
-from collexport.hub.jobs.ranks import TrackedRank
+from collexport.hub.jobs.ranks import RankTracker
 from collexport.protocol.events import SECOND_NS
 
 # Proxies time out after 15 s or more. So a request is answered at the first batch after RENEW_NS, when its
-# rank is awake to open the next at once. That of a silent rank is answered OVERDUE_SECONDS later.
+# agent is awake to open the next at once. That of a silent agent is answered OVERDUE_SECONDS later.
 RENEW_NS = 5 * SECOND_NS
 OVERDUE_SECONDS = 2.0
 
@@ -27,19 +27,18 @@ class _OpenRequest:
 
 class LivenessRequests:
     def __init__(self) -> None:
-        self._open: dict[str, _OpenRequest] = {}  # by `RankIdentity.member`
+        self._open: dict[str, _OpenRequest] = {}  # by the agent's id
 
-    async def hold(self, request: Request, tracked: TrackedRank, interval_ns: int) -> None:
-        name = tracked.source.member
+    async def hold(self, request: Request, ranks: RankTracker, name: str, interval_ns: int) -> None:
         self._release(name)
         held = self._open[name] = _OpenRequest(time.monotonic_ns())
-        tracked.closed_ns = None
+        ranks.note_liveness(name, closed_ns=None)
 
         async def until_broken() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
             if not held.released.is_set():
-                tracked.closed_ns = time.monotonic_ns()
+                ranks.note_liveness(name, closed_ns=time.monotonic_ns())
                 held.released.set()
 
         watching = asyncio.create_task(until_broken())

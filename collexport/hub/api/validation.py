@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from collexport.hub.api import limits
 from collexport.hub.api.limits import Refused
@@ -17,6 +18,16 @@ MAX_SECONDS = 10**7
 FEW_EVENTS = 256
 _PHASE, _TIME, _OPERATION, _PEER = map(Event._fields.index, ["phase", "time_ns", "operation", "peer"])
 _OPERATIONS = range(len(Operation))
+
+
+def split_parts(body: bytes, lengths: str | None) -> list[bytes]:
+    """Cut a node's body into its ranks' requests, by the header that gives their lengths."""
+    numbers = [str(len(body))] if lengths is None else lengths.split(",")
+    if not all(n.isascii() and n.isdecimal() and len(n) < 20 for n in numbers) or sum(
+        map(int, numbers)
+    ) != len(body):
+        raise Refused(400, "malformed batch: its parts do not add up. Give hub and job the same release.")
+    return [body[begin:end] for begin, end in pairwise(accumulate(map(int, numbers), initial=0))]
 
 
 def read_request(body: bytes) -> wire.Request:
@@ -57,6 +68,7 @@ def _check_records(request: wire.Request) -> None:
     counts += [ns for sample in batch.samples for ns in (sample.weight_ns or 0, sample.late_ns)]
     _require(_is_within(counts, range(MAX_NS)), "a count is out of range")
     times_ns = [request.sent_ns, *(request.echo or ()), batch.until_ns, *(end.time_ns for end in batch.steps)]
+    times_ns += [request.observation.gone_ns or 0] if request.observation else []
     _require(_is_within(times_ns, range(-MAX_NS, MAX_NS)), "a time is out of range")
 
 

@@ -18,7 +18,6 @@ from collexport.export import text
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.batch_buffer import BatchBuffer
 from collexport.hub.jobs.capture_advice import CaptureAdvice
-from collexport.hub.jobs.local_ranks import LocalRank
 from collexport.hub.jobs.log_relay import JobLog
 from collexport.hub.jobs.ranks import (
     IN_TRANSIT_NS,
@@ -48,6 +47,8 @@ BATCHES_AT_ONCE = 16
 SILENT_RANK_WAIT_NS = 30 * SECOND_NS
 # The first rank's events wait this long for the first batch of each other rank.
 STARTUP_WAIT_NS = 10 * SECOND_NS
+# The agents take the stacks of at most this many ranks from outside.
+MAX_THREAD_DUMPS = 4
 # A batch that is this old when it is sent has waited for the hub to come back.
 STALE_NS = SECOND_NS
 # While the search for stragglers is paused, ranks leave this many times as long between their samples.
@@ -98,6 +99,7 @@ class Job:
         self._start_analysis(now_ns, has_run=is_resumed)
         self._reply_cache = ReplyCache()
         self._due: list[TrackedRank] = []
+        self._stuck: Collection[int] = ()  # the ranks whose threads the agents are to dump
 
     @property
     def report(self) -> Report:
@@ -137,24 +139,25 @@ class Job:
         """Return a sentence on how this attempt ended, after those on the attempts before it."""
         return [*self.analyzer.notes, describe_ending(self.report)][-MAX_ENDINGS:]
 
-    def add_local_rank(self, local: LocalRank, now_ns: int) -> None:
-        tracked = self.ranks.get_or_add(local.source, now_ns)
-        if self.buffer.has_our_clock(local.source):
-            tracked.local = local
-
     def receive(self, request: Request, now_ns: int, connection: object, has_room: bool) -> None:
         """Take a batch. `has_room` is whether the hub can buffer its events, should they have to wait."""
         batch, tracked = request.batch, self.ranks.get_or_add(request.batch.source, now_ns)
         tracked.count_batch(now_ns)
+        self.buffer.note_round_trip(tracked, request, now_ns)
+        if request.observation is not None:
+            offset = self.buffer.offset(batch.source, now_ns) or (now_ns - request.sent_ns, 0)
+            tracked.connection = tracked.connection or connection
+            tracked.observe(request.observation, batch, offset[0], now_ns)
+            return
         tracked.last_seen_ns = self.last_seen_ns = now_ns
         tracked.connection, tracked.closed_ns = connection, None
         had_left, tracked.has_left = tracked.has_left, batch.farewell is not None
-        if tracked.is_gone and not (tracked.has_pidfd or had_left):  # Only its connection had closed.
+        if tracked.is_gone and not (tracked.exit or had_left):  # Only its connection had closed.
             tracked.is_gone = False
             self.analyzer.ingest(RankReconnected(batch.source.rank))
         is_stale = request.sent_ns - batch.until_ns > STALE_NS
-        tracked.is_behind = is_stale and not (tracked.has_left or tracked.local)
-        self.buffer.note_round_trip(tracked, request, now_ns)
+        tracked.is_behind = is_stale and not (tracked.has_left or tracked.is_local)
+        tracked.left_ns = (tracked.left_ns or now_ns) if tracked.has_left else None
         # A rank sends a batch again if the reply was lost.
         is_new = tracked.latest is None or batch.until_ns != tracked.latest.until_ns or batch.farewell
         dropped = is_new and self.buffer.hold(tracked, batch, has_room, now_ns)
@@ -167,7 +170,7 @@ class Job:
         if batch.farewell and not had_left:
             self._note_farewell(batch.source.rank, batch.farewell, now_ns)
 
-    def reply(self, request: Request, now_ns: int, etag: str = "") -> Reply:
+    def reply(self, request: Request, now_ns: int, etag: str = "", is_all_sent: bool = True) -> Reply:
         """Build the reply to a batch. `etag` names the rank table that the rank already has."""
         source, is_paused = request.batch.source, self.downsampler.is_paused
         report, ranks = self._reply_cache.for_rank(self.report, etag, now_ns)
@@ -177,11 +180,15 @@ class Job:
             wants_stack=self.snapshot.wants_stacks or self.buffer.awaits_ranks,
             wants_dense_samples=source.rank in self.snapshot.densely_sampled,
             report=report,
-            messages=self.log.for_rank(source.rank, request.batch.farewell, now_ns),
+            messages=[]
+            if request.observation
+            else self.log.for_rank(source.rank, request.batch.farewell, now_ns),
             ranks=ranks,
             slices=self._slices_for(source, now_ns),
             sample_seconds=self.snapshot.steps.sample_seconds(source.rank)
             * (PAUSED_SAMPLING if is_paused else 1),
+            wants_thread_dump=source.rank in self._stuck,
+            is_settled=self.has_ended and is_all_sent,
         )
 
     def follow_response(self, logged: str, is_all_sent: bool, now_ns: int) -> FollowResponse:
@@ -200,15 +207,9 @@ class Job:
             self._stop.reason, (self.has_ended or self.is_unmonitored) and is_safe and is_printed
         )
 
-    def note_closed(self, connection: object, now_ns: int, got_sigterm: bool = False) -> None:
+    def note_closed(self, connection: object, now_ns: int) -> None:
         for tracked in self.ranks.on_connection(connection):
             tracked.closed_ns = now_ns
-        for tracked in self.ranks.values() if got_sigterm else ():
-            if connection in (tracked.connection, tracked.client):
-                tracked.has_sigterm_notice, tracked.closed_ns = True, now_ns
-
-    def note_exit_code(self, rank: int, exit_code: int, now_ns: int) -> None:
-        self._note_gone(DetectedExit(self.ranks[rank], now_ns, exit_code, None), now_ns)
 
     def mark_all_gone(self, now_ns: int) -> None:
         """End the run, whether or not its ranks have reported their exits."""
@@ -217,7 +218,7 @@ class Job:
                 # A rank whose connection is still open may be cut off, and then its notice cannot come.
                 got_sigterm = tracked.got_sigterm if tracked.closed_ns else tracked.got_sigterm or None
                 gone_ns = tracked.closed_ns or self.last_seen_ns
-                self._note_gone(DetectedExit(tracked, gone_ns, None, got_sigterm), now_ns)
+                self._note_gone(tracked, tracked.exit or DetectedExit(gone_ns, None, got_sigterm))
 
     def tick(self, now_ns: int) -> list[Collective]:
         """Analyse what has arrived and renew the report. Returns the newly finalized collectives."""
@@ -276,13 +277,14 @@ class Job:
     def _build_tick(self, now_ns: int) -> Tick:
         """Pass exits and unsent events to the analysis, and return the tick with each rank's liveness."""
         gone, exits_known = self.ranks.look_for_exits(now_ns, self.log.followed_ns)
-        for each in gone:
-            self._note_gone(each, now_ns)
+        for rank, each in gone.items():
+            self._note_gone(self.ranks[rank], each)
         silent = self.ranks.silent(now_ns)
         # The ranks that are left may be killed any moment, so what they have not sent yet counts too.
         for rank in self.ranks if self.analyzer.exits else silent:
-            if self.ranks[rank].is_present and (batch := self.ranks[rank].unsent(now_ns)):
-                self.analyzer.ingest(UnsentBatch(batch))
+            if self.ranks[rank].is_present and (unsent := self.ranks[rank].take_unsent()):
+                self.analyzer.ingest(UnsentBatch(*unsent))
+        self._stuck = self._choose_stuck(silent)
         still_running = (rank for rank, m in self.ranks.items() if m.keeps_reporting and m.closed_ns is None)
         self.log.logging_rank = min(self.ranks.seen_within(SILENT_NS, now_ns) or still_running, default=0)
         until_ns = self._watermark_ns(now_ns)
@@ -301,11 +303,21 @@ class Job:
         summary = text.closing_summary(self.snapshot.steps)
         return summary is not None and self.log.add_once(summary, logging.INFO, topic="closing summary")
 
-    def _note_gone(self, gone: DetectedExit, now_ns: int) -> None:
-        gone.tracked.is_gone = True
-        if batch := gone.tracked.unsent(now_ns):
-            self.analyzer.ingest(BatchReceived(batch))
-        self.analyzer.ingest(ProcessExited(gone.tracked.source.rank, *gone[1:]))
+    def _choose_stuck(self, silent: list[int]) -> list[int]:
+        """A silent rank's stacks are taken ahead of a hang, since it gives none itself."""
+        hangs = (f for f in self.report.findings if f.kind == "hang" and not f.evidence.get("working"))
+        hung = [rank for hang in hangs for rank in hang.ranks or (0,)]
+        return (
+            []
+            if self.has_ended
+            else [*(silent if self.snapshot.wants_stacks else ()), *hung][:MAX_THREAD_DUMPS]
+        )
+
+    def _note_gone(self, tracked: TrackedRank, gone: DetectedExit) -> None:
+        tracked.is_gone = True
+        if unsent := tracked.take_unsent():
+            self.analyzer.ingest(BatchReceived(*unsent))
+        self.analyzer.ingest(ProcessExited(tracked.source.rank, *gone))
 
     def _ingest_buffered(self, ranks: Iterable[TrackedRank], now_ns: int) -> None:
         self._due = []

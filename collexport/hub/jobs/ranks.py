@@ -1,14 +1,25 @@
 """Tracks which ranks of a run are reporting, which are silent, and which have exited."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from collexport.hub.api import limits
-from collexport.hub.jobs.local_ranks import LocalRank
-from collexport.protocol.events import MILLISECOND_NS, SECOND_NS, Batch, Event, RankIdentity
+from collexport.protocol.events import (
+    CAPTURED_FIELDS,
+    EXPECT,
+    GENERATIONS,
+    MILLISECOND_NS,
+    SECOND_NS,
+    UNEXPECT,
+    Batch,
+    Event,
+    RankIdentity,
+)
 from collexport.protocol.time_sampling import TAIL
+from collexport.protocol.wire import Observation
 
 MAX_BUFFERED_BATCHES = 16
 # A rank counts as silent, and then as not reporting, when its next batch is overdue by this much.
@@ -16,6 +27,19 @@ SILENT_NS = 3 * SECOND_NS // 2
 NOT_REPORTING_NS = 5 * SECOND_NS
 # An event is stamped a moment before it is queued, so a batch can miss the events just before its end.
 IN_TRANSIT_NS = 20 * MILLISECOND_NS
+# After the first rank has gone, the verdict waits this long for a word from the other nodes.
+OTHER_NODES_NS = 2 * SECOND_NS
+IN_PROCESS = "the hub's own agent"  # stands for a connection
+_OBSERVED_FIELDS = (
+    *("position", "groups", "descriptions", "dropped", "farewell"),
+    *("gpu_reading", "host_reading", "thread_dump"),
+)
+
+
+class DetectedExit(NamedTuple):
+    time_ns: int
+    exit_code: int | None
+    got_sigterm: bool | None
 
 
 @dataclass
@@ -26,10 +50,14 @@ class TrackedRank:
     # These batches wait for their clock offset or for later batches. Each comes with the number of events
     # that were dropped from its front.
     buffered: deque[tuple[Batch, int]] = field(default_factory=lambda: deque(maxlen=MAX_BUFFERED_BATCHES))
-    local: LocalRank | None = None
+    agent: str = ""
+    observed: tuple[Batch, int] | None = None  # what its agent has read since the last tick, and its offset
+    observed_ns: int = 0
+    is_computing: bool = False  # at that time
+    exit: DetectedExit | None = None  # as its agent has seen it
+    left_ns: int | None = None  # when the hub learnt of its farewell or its exit
     is_behind: bool = False  # its latest batch was already old when it was sent, so more will follow
-    connection: object = None  # None behind a proxy, where it has a liveness request instead
-    client: object = None  # the address that its latest batch came from, which may be a proxy's
+    connection: object = None  # None behind a proxy, where its agent has a liveness request instead
     closed_ns: int | None = None  # when the connection or the liveness request closed
     has_sigterm_notice: bool = False
     has_left: bool = False  # it has sent its ExitInfo
@@ -39,9 +67,12 @@ class TrackedRank:
     _batches: int = 0  # how many arrived within `_second`
 
     @property
-    def has_pidfd(self) -> bool:
-        """The hub sees the rank's process exit, and need not infer that from a closed connection."""
-        return self.local is not None and self.local.pidfd is not None
+    def is_local(self) -> bool:
+        return self.connection == IN_PROCESS
+
+    @property
+    def heard_of_ns(self) -> int:
+        return max(self.last_seen_ns, self.observed_ns)
 
     @property
     def is_present(self) -> bool:
@@ -50,7 +81,7 @@ class TrackedRank:
     @property
     def is_judged_by_connection(self) -> bool:
         """After a farewell, a closed connection tells nothing new, unless SIGTERM has closed it."""
-        return not self.has_pidfd and (self.has_sigterm_notice or not self.has_left)
+        return self.has_sigterm_notice or not self.has_left
 
     @property
     def keeps_reporting(self) -> bool:
@@ -59,7 +90,7 @@ class TrackedRank:
 
     @property
     def got_sigterm(self) -> bool | None:
-        """A proxy may drop the notice, so behind one its absence proves nothing."""
+        """A liveness request may break before the notice is through, so then its absence proves nothing."""
         told = self.latest.got_sigterm if self.latest else None
         return self.has_sigterm_notice or told or (None if self.connection is None else told)
 
@@ -94,12 +125,34 @@ class TrackedRank:
         self._lost += (count := max(1, len(released.columns[0])))  # Even an empty batch leaves a gap.
         return _without_events(released, released.end_position, released.dropped + count)
 
-    def unsent(self, now_ns: int) -> Batch | None:
-        if self.local is None:
+    def observe(self, seen: Observation, unsent: Batch, offset_ns: int, now_ns: int) -> None:
+        self.observed, self.observed_ns, self.is_computing = (unsent, offset_ns), now_ns, seen.is_computing
+        self.has_sigterm_notice |= seen.got_sigterm
+        if seen.gone_ns is not None:
+            got_sigterm = self.has_sigterm_notice or (self.latest.got_sigterm if self.latest else None)
+            self.exit = DetectedExit(seen.gone_ns + offset_ns, seen.exit_code, got_sigterm)
+            self.left_ns, self.is_behind = self.left_ns or now_ns, False
+
+    def take_unsent(self) -> tuple[Batch, int] | None:
+        """Return what the agent has read as the batch that would follow the latest, and its offset."""
+        if self.observed is None:
             return None
-        same_ring = self.latest is not None and self.latest.source.origin == self.local.source.origin
-        latest = self.latest if same_ring else None
-        return self.local.unsent(latest, latest.end_position if latest else self.local.source.origin, now_ns)
+        (read, offset_ns), self.observed = self.observed, None
+        if self.latest is None or self.latest.source.origin != read.source.origin:
+            return read, offset_ns
+        if read.until_ns < self.latest.until_ns:
+            return None
+        phases, latest = read.columns[0], self.latest
+        marks = [phase for phase in phases if phase in (EXPECT, UNEXPECT)]
+        counts = [array("q", [count]) * len(phases) for count in latest.gc_collections[: len(GENERATIONS)]]
+        fields = {name: getattr(read, name) for name in _OBSERVED_FIELDS}
+        return replace(
+            latest.without_events(read.until_ns),
+            **fields,
+            columns=[*read.columns[:CAPTURED_FIELDS], *counts],
+            expects_wait=marks[-1] == EXPECT if marks else latest.expects_wait,
+            is_connecting=latest.is_connecting and not len(phases),
+        ), offset_ns
 
 
 def _without_events(batch: Batch, position: int, dropped: int) -> Batch:
@@ -108,13 +161,6 @@ def _without_events(batch: Batch, position: int, dropped: int) -> Batch:
     status = ("expects_wait", "is_connecting", "joining", "farewell", "keeps_reporting")
     fields = {name: getattr(batch, name) for name in (*kept, *status)}
     return Batch(**fields, position=position, dropped=dropped, columns=[()] * len(Event._fields))
-
-
-class DetectedExit(NamedTuple):
-    tracked: TrackedRank
-    time_ns: int
-    exit_code: int | None
-    got_sigterm: bool | None
 
 
 class RankTracker(dict[int, TrackedRank]):
@@ -126,7 +172,7 @@ class RankTracker(dict[int, TrackedRank]):
 
     @property
     def have_all_gone(self) -> bool:
-        return not any(tracked.is_present and tracked.closed_ns is None for tracked in self.values())
+        return not any(m.is_present and m.closed_ns is None and m.exit is None for m in self.values())
 
     def get_or_add(self, source: RankIdentity, now_ns: int) -> TrackedRank:
         return self.get(source.rank) or self.setdefault(source.rank, TrackedRank(source, now_ns))
@@ -153,8 +199,10 @@ class RankTracker(dict[int, TrackedRank]):
 
     def computing(self, silent: list[int], now_ns: int) -> list[int]:
         """Return those that are seen to compute. A thread that keeps the GIL silences a rank that works."""
-        busy = {rank for rank, m in self.items() if m.is_present and m.local and m.local.has_computed(now_ns)}
-        return sorted(busy.intersection(silent))
+        since_ns = now_ns - SILENT_NS - self._interval_ns
+        return [
+            rank for rank in sorted(silent) if self[rank].is_computing and self[rank].observed_ns > since_ns
+        ]
 
     def is_any_exiting(self, now_ns: int) -> bool:
         silent = set(self.silent(now_ns))
@@ -167,30 +215,38 @@ class RankTracker(dict[int, TrackedRank]):
         """Ranks cannot get through just now, so one that has closed its connection may well be alive."""
         self._cut_off_ns = now_ns
 
-    def look_for_exits(self, now_ns: int, followed_ns: int) -> tuple[list[DetectedExit], bool]:
-        """Return the new exits, and False while a closed connection may still be a reconnection.
+    def note_liveness(self, agent: str, closed_ns: int | None) -> None:
+        for tracked in self.values():
+            if tracked.agent == agent:
+                tracked.closed_ns = closed_ns
+
+    def look_for_exits(self, now_ns: int, followed_ns: int) -> tuple[dict[int, DetectedExit], bool]:
+        """Return the new exits, and False while more may be under way, or a node may still reconnect.
 
         `followed_ns` is when `collexport run` last reached the hub, which shows that a proxy was up.
         """
-        gone, exits_known = [], True
+        gone, exits_known = {}, not self._awaits_other_nodes(now_ns)
         heard_ns = max(followed_ns, self._proxy_heard_ns(now_ns))
-        for tracked in self.values():
+        for rank, tracked in self.items():
             if tracked.is_gone:
                 continue
-            if (local := tracked.local) and local.gone_ns is not None:
-                ended = DetectedExit(tracked, local.gone_ns, local.exit_code, tracked.got_sigterm)
-                # Its exit code or its notice of SIGTERM may still be unread.
-                is_sure = local.exit_code is not None or now_ns - local.gone_ns > IN_TRANSIT_NS
+            if tracked.exit is not None:
+                gone[rank] = tracked.exit
             elif tracked.closed_ns and tracked.is_judged_by_connection:
-                ended = DetectedExit(tracked, tracked.closed_ns, None, tracked.got_sigterm)
                 if tracked.connection is None and heard_ns <= tracked.closed_ns + IN_TRANSIT_NS:
                     self.note_cut_off(now_ns)
-                is_sure = now_ns - max(tracked.closed_ns, self._cut_off_ns) > SILENT_NS + self._interval_ns
-            else:
-                continue
-            gone += [ended] * is_sure
-            exits_known &= is_sure
+                if now_ns - max(tracked.closed_ns, self._cut_off_ns) > SILENT_NS + self._interval_ns:
+                    gone[rank] = DetectedExit(tracked.closed_ns, None, tracked.got_sigterm)
+                else:
+                    exits_known = False
         return gone, exits_known
+
+    def _awaits_other_nodes(self, now_ns: int) -> bool:
+        """The ranks that fail because of a death can be heard before the agent that has seen it."""
+        first_ns = min((tracked.left_ns for tracked in self.values() if tracked.left_ns), default=None)
+        if first_ns is None or now_ns - first_ns > OTHER_NODES_NS:
+            return False
+        return any(m.is_present and not m.is_local and m.heard_of_ns < first_ns for m in self.values())
 
     def _proxy_heard_ns(self, now_ns: int) -> int:
         """All liveness requests break whether the job or the proxy is killed. Only a later word tells which.

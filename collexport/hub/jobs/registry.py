@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from collexport.analysis.downsampling.controller import ALLOWANCE
+from collexport.analysis.rank_names import rank_list
 from collexport.export.metrics import JobView, VerdictView
 from collexport.hub.api import limits
 from collexport.hub.api.limits import Refused
 from collexport.hub.api.liveness import LivenessRequests
 from collexport.hub.jobs.cpu_meter import CpuMeter
 from collexport.hub.jobs.job import STARTUP_WAIT_NS, Job
-from collexport.hub.jobs.local_ranks import LocalRank
 from collexport.hub.jobs.push_exporters import Tracing, WebhookNotifier
 from collexport.hub.jobs.restarts import (
     FAILURE_SHOWN_SECONDS,
@@ -20,7 +20,7 @@ from collexport.hub.jobs.restarts import (
     previous_on_shared_hub,
 )
 from collexport.protocol.events import JOINING_LAUNCH, SECOND_NS, JobInfo, RankIdentity
-from collexport.protocol.wire import Request
+from collexport.protocol.wire import Reply, Request
 from collexport.recording.recorder import Archive
 from collexport.report import Report
 
@@ -67,7 +67,7 @@ def _is_over(job: Job) -> bool:
 def _activity(job: Job) -> object:
     """Return a value that changes with each batch, each closed connection and each exit code."""
     exits = [(rank_exit.gone_ns, rank_exit.exit_code) for rank_exit in job.analyzer.exits]
-    return job.last_seen_ns, [tracked.closed_ns for tracked in job.ranks.values()], exits
+    return job.last_seen_ns, [(tracked.closed_ns, tracked.exit) for tracked in job.ranks.values()], exits
 
 
 @dataclass
@@ -131,24 +131,27 @@ class Jobs:
             job.restart_analysis(error)
         return job
 
-    def add_local_rank(self, local: LocalRank, now_ns: int) -> None:
-        self._job_for(local.job, local.source, now_ns).add_local_rank(local, now_ns)
+    def reply(self, job: Job, request: Request, now_ns: int) -> Reply:
+        return job.reply(request, now_ns, request.etag, is_all_sent=self.notifier.is_idle)
 
     def with_member(self, rank: int, member: str) -> Job | None:
         runs = (job for job in reversed(self.all) if rank in job.ranks)
         return next((job for job in runs if job.ranks[rank].source.member == member), None)
 
-    def note_closed(self, connection: object, now_ns: int, got_sigterm: bool = False) -> None:
+    def note_closed(self, connection: object, now_ns: int) -> None:
         for job in self.all:
-            job.note_closed(connection, now_ns, got_sigterm)
+            job.note_closed(connection, now_ns)
 
     def note_refused(self, connection: object, reason: str) -> None:
-        """Forget the connection: the rank will close it, and that does not mean that it has died."""
+        """Forget the connection: the agent will close it, and that does not mean that its ranks have died."""
         for job in self.all:
-            for tracked in job.ranks.on_connection(connection):
+            for tracked in (members := job.ranks.on_connection(connection)):
                 tracked.connection = None
-                if rank := tracked.source.rank:  # Rank 0 logs a refusal itself.
-                    job.log.add_once(f"the hub has refused a batch of rank {rank}: {reason}", topic="refusal")
+            ranks = [tracked.source.rank for tracked in members]
+            if ranks and 0 not in ranks:  # Rank 0 logs a refusal itself.
+                job.log.add_once(
+                    f"the hub has refused a batch of {rank_list(ranks)}: {reason}", topic="refusal"
+                )
 
     def note_busy(self, now_ns: int) -> None:
         """The hub has refused a batch unread, so the connection that closes next may be any job's."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from collexport.protocol.wire import peer_uid
+from collexport.protocol.local import peer_uid
 from collexport.settings import join_address, split_address
 
 # The old hub may have to finish loading, and then to flush its spans.

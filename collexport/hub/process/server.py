@@ -5,7 +5,7 @@ import gc
 import resource
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -18,7 +18,7 @@ from collexport.hub.jobs.registry import Jobs
 from collexport.protocol.wire import VERSION, VERSION_HEADER
 
 TICK_SECONDS = 0.25
-# A closed connection means that its rank has gone, so the hub never closes that of a silent rank.
+# A closed connection means that its node has gone, so the hub never closes that of a silent one.
 KEEP_ALIVE_SECONDS = 86400
 # A full collection takes half a second with thousands of ranks, and by default would come every three.
 GC_THRESHOLD, GC_THRESHOLD_PER_RANK = 700, 3
@@ -35,7 +35,7 @@ def run(
     jobs: Jobs,
     apps: Mapping[socket.socket, FastAPI],
     is_over: Callable[[], bool],
-    on_start: Callable[[], None] = lambda: None,
+    agent: Callable[[], Coroutine[None, None, None]] | None = None,
 ) -> None:
     """Serve each application on its socket until `is_over` returns True. The caller handles signals.
 
@@ -48,9 +48,9 @@ def run(
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         await by_port[scope["server"][1]](scope, receive, send)
 
-    def on_closed(client: object, got_sigterm: bool) -> None:
+    def on_closed(client: object) -> None:
         if not servers[0].should_exit:
-            jobs.note_closed(client, time.monotonic_ns(), got_sigterm)
+            jobs.note_closed(client, time.monotonic_ns())
 
     config = uvicorn.Config(
         dispatch,
@@ -68,7 +68,7 @@ def run(
     servers: list[_Server] = []
 
     async def main() -> None:
-        on_start()
+        beside = asyncio.create_task(agent()) if agent else None
         tasks: list[asyncio.Task[None]] = []
         served: set[socket.socket] = set()
         while not (tasks and (tasks[0].done() or is_over())):
@@ -77,6 +77,8 @@ def run(
                 servers.append(_Server(config))
                 tasks.append(asyncio.create_task(servers[-1].serve(new)))
             await asyncio.wait(tasks[:1], timeout=TICK_SECONDS)
+            if beside and beside.done():  # Without it the hub is of no use, and rank 0 starts another.
+                beside.result()
             jobs.tick(time.monotonic_ns())
             gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_RANK * sum(len(job.ranks) for job in jobs.all))
         for server in servers:

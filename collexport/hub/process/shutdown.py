@@ -103,7 +103,7 @@ class ShutdownPolicy:
         jobs = self._jobs.all
         for job in jobs:
             present = [tracked for tracked in job.ranks.values() if tracked.is_present]
-            if any(tracked.has_pidfd or now_ns - tracked.last_seen_ns < QUIET_NS for tracked in present):
+            if any(tracked.is_local or now_ns - tracked.heard_of_ns < QUIET_NS for tracked in present):
                 return False
             if self._owner_outcome not in _CLEAN:
                 job.mark_all_gone(now_ns)

@@ -56,7 +56,6 @@ class MetadataCache:
     """Caches the metadata of the latest MAX_DESCRIPTIONS distinct calls, and copies it to shared memory."""
 
     def __init__(self, ring: Ring | None = None) -> None:
-        self.on_new: Callable[[], None] = lambda: None
         self.by_key: dict[tuple[Any, ...], CallInfo] = {}
         self._ring = ring
         self._by_id: dict[int, tuple[tuple[Any, ...], CallInfo]] = {}
@@ -126,11 +125,6 @@ class MetadataCache:
         tables = self._shape_tables
         return tables.get(None) or tables.setdefault(None, new_table(self._ring and self._ring.memory))
 
-    def watch_shapes(self) -> None:
-        """Makes the native kernel's next call with new shapes come here too, and so call `on_new`."""
-        if table := self._shape_tables.get(None):
-            table.watch()
-
     def lookup(self, ids: Collection[int]) -> list[CallMetadata]:
         infos = self._infos(ids)
         found = [infos[id].metadata for id in ids if id in infos]
@@ -177,7 +171,6 @@ class MetadataCache:
         if self._ring is not None:
             self._ring.groups.put(info.counter.index, info.counter.describe())
             self._ring.descriptions.put(id, info.metadata)
-        self.on_new()
         return info
 
 

@@ -19,7 +19,7 @@ from collexport.probe.device import coalescing
 from collexport.probe.integrations.import_hook import Finder
 from collexport.probe.log import unless_failed, warn
 from collexport.probe.torch_internals import untraced
-from collexport.probe.transport.hub_launcher import spare_cores
+from collexport.probe.transport.launcher import spare_cores
 from collexport.protocol.events import BLOCKING, NO_PEER, Operation
 
 

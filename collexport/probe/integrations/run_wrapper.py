@@ -17,6 +17,7 @@ def send_hub_address(source: RankIdentity, address: Address) -> None:
         try:
             about = os.fstat(pipe)
             if stat.S_ISFIFO(about.st_mode) and about.st_uid == os.getuid():  # the token is for our own
-                os.write(pipe, f"{json.dumps(HubAddress(source.rank, source.member, *address))}\n".encode())
+                message = HubAddress(source.rank, source.member, address.url, address.token)
+                os.write(pipe, f"{json.dumps(message)}\n".encode())
         finally:
             os.close(pipe)

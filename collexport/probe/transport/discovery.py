@@ -12,6 +12,7 @@ from collexport.network.launcher_env import is_one_node, user_name
 from collexport.probe.transport.hub_launcher import HubProcess
 from collexport.probe.transport.store_lookup import StoreLookup
 from collexport.protocol.events import JobInfo, Outcome
+from collexport.protocol.local import node_key
 from collexport.protocol.wire import network_id
 from collexport.settings import Settings
 
@@ -25,13 +26,15 @@ UNREACHED_SECONDS = 10.0
 LOADING_SECONDS = 30.0
 
 # These are the keys in the store.
-_HUB = "hub"  # the hub's URL, its token, and rank 0's network
+_HUB = "hub"  # the hub's URL, its token, and rank 0's network and node
 _PEER_ADDRESS = "peer_address"  # the address of a rank that cannot use rank 0's loopback
 
 
 class Address(NamedTuple):
     url: str
     token: str
+    is_shared: bool = False
+    hosts_agent: bool = False  # the hub's own process is the agent of this node
 
 
 class NoHub(Exception):
@@ -131,7 +134,7 @@ class OwnHubLocator(HubLocator):
         if process := self._process:
             if self._may_lack_ranks and (host := self._host_for_others()):
                 self._unpublished, self._may_lack_ranks = process.also_listen(host), False
-            value = f"{self._unpublished} {process.token} {network_id()}"
+            value = f"{self._unpublished} {process.token} {network_id()}#{node_key(self._settings.node_name)}"
             if self._unpublished and self._store.publish(_HUB, value):
                 self._unpublished = None
             if not self._may_lack_ranks:
@@ -171,7 +174,7 @@ class OwnHubLocator(HubLocator):
             raise NoHub(f"the hub could not be started ({error}). Run one and set COLLEXPORT_HUB.") from error
         if self._outcome:  # The job ended while the hub was being started.
             process.send_outcome(self._outcome)
-        self._address, self._unpublished = Address(process.url, process.token), process.url
+        self._address, self._unpublished = Address(process.url, process.token, hosts_agent=True), process.url
         self._may_lack_ranks = is_loopback(host) and not self._is_one_node
 
     def _host_for_others(self) -> str | None:
@@ -186,17 +189,19 @@ class PeerHubLocator(HubLocator):
     first_reply_seconds = LOADING_SECONDS
     _fallback_rank = 1
 
-    def __init__(self, store: StoreLookup, rank: int) -> None:
+    def __init__(self, store: StoreLookup, rank: int, node_name: str) -> None:
         super().__init__(None, store, rank)
+        self._node_key = node_key(node_name)
         self._url = ""  # the latest URL in the store
         self._is_remote = self._has_published = self._ran_election = False
 
     def find(self) -> Address | None:
         if self._address is None and (value := self._store.read(_HUB)):
-            self._url, token, network = value.split(" ")
+            self._url, token, place = value.split(" ")
+            network, _, node = place.partition("#")
             self._is_remote = network != network_id()
             if not self._is_out_of_reach():
-                self._address = Address(self._url, token)
+                self._address = Address(self._url, token, hosts_agent=node == self._node_key)
             elif not self._has_published and (own := self._own_address()):
                 self._has_published = self._store.publish(_PEER_ADDRESS, own)
         if self._address is None and self._waited_seconds() > LOOKUP_SECONDS:
@@ -265,7 +270,15 @@ def job_info(settings: Settings, launch: str, world_size: int) -> JobInfo:
     )
 
 
+def shared_hub(settings: Settings) -> Address:
+    return Address(settings.hub or "", settings.token or "", is_shared=True)
+
+
 def choose_hub(settings: Settings, store: StoreLookup, rank: int, world_size: int) -> HubLocator:
     if settings.hub:
-        return SharedHubLocator(Address(settings.hub, settings.token or ""), store, rank)
-    return OwnHubLocator(settings, store, world_size) if rank == 0 else PeerHubLocator(store, rank)
+        return SharedHubLocator(shared_hub(settings), store, rank)
+    return (
+        OwnHubLocator(settings, store, world_size)
+        if rank == 0
+        else PeerHubLocator(store, rank, settings.node_name)
+    )

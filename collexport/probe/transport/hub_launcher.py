@@ -4,22 +4,21 @@ import json
 import os
 import secrets
 import socket
-import subprocess
-import sys
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from collexport.network.launcher_env import agent_pid, slurm_step_pid
+from collexport.probe.transport.launcher import spare_cores, start_module
+from collexport.protocol import local
 from collexport.protocol.events import Outcome
-from collexport.protocol.wire import ALSO_LISTEN, HubConfig, local_socket_name
-from collexport.settings import GIVEN_CORES, Settings, join_address
+from collexport.protocol.wire import ALSO_LISTEN, HubConfig
+from collexport.settings import Settings, join_address
 
 # A crashed hub closes its port at once, but its control socket only when Python has shut down.
 EXIT_WAIT_SECONDS = 1.0
 
 
 class HubProcess:
-    """The ingest socket is bound here, so ranks can connect while the hub is still loading."""
+    """Its sockets are bound here, so ranks and agents can connect while the hub is still loading."""
 
     def __init__(self, settings: Settings, host: str) -> None:
         self.token = secrets.token_urlsafe(24)
@@ -33,16 +32,12 @@ class HubProcess:
             stack.enter_context(ingest)
             self._port = ingest.getsockname()[1]
             self.url = f"http://{join_address(host, self._port)}"
-            local = None
-            with suppress(OSError):
-                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-                listener.bind(local_socket_name(self.url))
-                listener.listen(socket.SOMAXCONN)
-                local = listener.fileno()
+            name = local.socket_name(self.token, local.node_key(settings.node_name))
+            for_ranks = stack.enter_context(local.listen(name))
             config = HubConfig(
                 self.token,
                 ingest.fileno(),
-                local,
+                for_ranks.fileno(),
                 settings.listen,
                 settings.linger_seconds,
                 os.getpid(),
@@ -58,15 +53,8 @@ class HubProcess:
                 slurm_step_pid(),
             )
             self._send_line(json.dumps(vars(config)))
-            self._launcher = subprocess.Popen(
-                [sys.executable, "-m", "collexport.hub"],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=theirs.fileno(),
-                pass_fds=[fd for fd in (ingest.fileno(), local) if fd is not None],
-                start_new_session=True,  # Otherwise the launcher would kill it with the ranks.
-                env=_environment(),
-            )
+            sockets = [ingest.fileno(), for_ranks.fileno()]
+            self._launcher = start_module(["collexport.hub"], theirs.fileno(), theirs.fileno(), sockets)
 
     def also_listen(self, host: str) -> str:
         """Ask the hub to accept ranks on `host` too, and return its URL there."""
@@ -101,25 +89,3 @@ class HubProcess:
     def _send_line(self, line: str) -> None:
         with suppress(OSError):
             self._control.send(f"{line}\n".encode(), getattr(socket, "MSG_NOSIGNAL", 0))
-
-
-def spare_cores() -> list[int]:
-    """Return the cores that the launcher has given the job, and that this rank does not use.
-
-    Only torchrun's own mask counts. Another parent, such as a shell or slurmstepd, may have the whole node's.
-    """
-    with suppress(AttributeError, OSError):
-        given = os.sched_getaffinity(pid) if (pid := agent_pid()) else GIVEN_CORES
-        return sorted(given - os.sched_getaffinity(0))
-    return []
-
-
-def _environment() -> dict[str, str]:
-    """Give the hub this process's import path, without the job's own folder.
-
-    A `random.py` or a `fastapi/` in that folder is not meant for the hub.
-    """
-    own_folders = {"", os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else ""))}
-    package_parent = str(Path(os.path.abspath(__file__)).parents[3])
-    path = [str(folder) for folder in sys.path if folder not in own_folders] + [package_parent]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}

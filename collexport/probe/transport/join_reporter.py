@@ -5,7 +5,6 @@ Without rank 0 there may be neither a store nor a hub, so the rank's sender has 
 
 import os
 import secrets
-import signal
 import socket
 import threading
 import time
@@ -15,8 +14,8 @@ from dataclasses import replace
 from hashlib import sha256
 
 from collexport.probe.log import contained, log_message
-from collexport.probe.transport.client import Client, HubError
-from collexport.probe.transport.discovery import Address, HubLocator, NoHub, OwnHubLocator, job_info
+from collexport.probe.transport.agent_link import AgentLink
+from collexport.probe.transport.discovery import HubLocator, NoHub, OwnHubLocator, job_info, shared_hub
 from collexport.probe.transport.store_lookup import StoreLookup
 from collexport.protocol.events import (
     JOINING_LAUNCH,
@@ -28,6 +27,7 @@ from collexport.protocol.events import (
     RankIdentity,
 )
 from collexport.protocol.hang_limit import join_limit_ns
+from collexport.protocol.local import HubError
 from collexport.protocol.wire import clock_id
 from collexport.settings import Settings
 
@@ -76,32 +76,31 @@ class JoinReporter:
     def _run(self) -> None:
         if self._stopping.wait(self._delay_seconds) or self._has_hub():
             return
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
         with contained("the sender"), suppress(HubError, NoHub, OSError), ExitStack() as cleanup:
             hub = self._choose_hub(cleanup)
             cleanup.callback(hub.close)
             cleanup.callback(lambda: hub.leave(self._farewell.outcome))
             if address := hub.find():
-                client = Client(address, hub.first_reply_seconds)
-                cleanup.callback(client.close)
-                self._report(client)
+                link = AgentLink(address, hub.first_reply_seconds, self._batch.job, self._batch.source, {})
+                cleanup.callback(link.close)
+                self._report(link)
 
     def _choose_hub(self, cleanup: ExitStack) -> HubLocator:
         """Raises OSError on all waiting ranks of a node but one, which starts a hub for itself."""
         settings, no_store = self._settings, StoreLookup(None)
         if settings.hub:
-            return HubLocator(Address(settings.hub, settings.token or ""), no_store, self._batch.source.rank)
+            return HubLocator(shared_hub(settings), no_store, self._batch.source.rank)
         name = f"\0collexport/{os.getuid()}/{sha256(self._batch.job.launch.encode()).hexdigest()}"
         cleanup.enter_context(socket.socket(socket.AF_UNIX)).bind(name)
         return OwnHubLocator(settings, no_store, world_size=1)
 
-    def _report(self, client: Client) -> None:
+    def _report(self, link: AgentLink) -> None:
         logged, farewell, seconds = "", None, 0.0
         while farewell is None:
             if self._stopping.wait(seconds) or self._has_hub():
                 farewell = self._farewell
             batch = replace(self._batch, until_ns=time.monotonic_ns(), farewell=farewell)
-            reply = client.send(batch, logged, etag="none")
+            reply = link.send(batch, logged, etag="none")
             for id, level, text in reply.messages:
                 log_message(level, text)
                 logged = id

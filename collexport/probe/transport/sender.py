@@ -1,5 +1,6 @@
 """Runs the background thread that sends batches, applies the hub's replies and logs its messages."""
 
+import os
 import queue
 import signal
 import threading
@@ -15,24 +16,24 @@ from collexport.probe.capture.install import kernels
 from collexport.probe.device.timer import timer
 from collexport.probe.integrations.run_wrapper import send_hub_address
 from collexport.probe.log import contained, log_message, unless_failed, warn
-from collexport.probe.transport import exit_code
+from collexport.probe.transport.agent_link import AgentLink
 from collexport.probe.transport.batcher import Batcher
-from collexport.probe.transport.client import Client, HubError, VersionMismatch
 from collexport.probe.transport.discovery import HubLocator, NoHub
-from collexport.probe.transport.fd_passing import send_ring
+from collexport.probe.transport.exit_notices import exit_notices
 from collexport.probe.transport.report_cache import ReportCache
 from collexport.protocol.events import SECOND_NS, Batch, ExitInfo
+from collexport.protocol.local import HubError
 from collexport.protocol.ring import EXIT_INFO
 from collexport.protocol.time_sampling import TimeSlices
-from collexport.protocol.wire import Reply
 from collexport.report import ENDED_STATES, Report
 
 INTERVAL_SECONDS = 0.5
 MAX_INTERVAL_SECONDS = 30.0
-# The first retries are quick, so that the hub gets the ring even if the job dies at once.
+# The first retries are quick, so that the agent gets the ring even if the job dies at once.
 FIRST_RETRY_SECONDS = 0.01
-# This is the size of a token bucket for early batches. Each regular batch adds one token.
-MAX_EARLY_BATCHES = 8
+# A rank that has failed waits this long for the verdict, so that the job's log and the webhook get it.
+VERDICT_WAIT_SECONDS = 1.2
+VERDICT_POLL_SECONDS = 0.1
 # After `disable()` the thread stays for this long, so that switching off and on starts no new hub.
 PAUSE_SECONDS = 1.0
 # A rank that is still in `init_process_group` reports to the hub only after this long.
@@ -47,16 +48,14 @@ class Sender:
         self._hub = hub
         self._when_all_report = when_all_report
         self._reports = ReportCache(batcher.job)
-        self._client: Client | None = None
-        self._hub_has_ring = False
+        self._link: AgentLink | None = None
         self._unsent: Batch | None = None
         self._interval = FIRST_RETRY_SECONDS
-        self._early_batches = MAX_EARLY_BATCHES
         self._wants_stack = False
         self._slices: TimeSlices | None = None
         self._logged = ""
         self._problem: str | None = None
-        self._warned = self._saw_mismatch = self._is_exiting = False
+        self._warned = self._saw_mismatch = self._is_exiting = self._is_settled = False
         self._farewell: ExitInfo | None = None
         self._keeps_reporting = False  # after its farewell, so that a hang on the way out is seen
         self._last_batch: Batch | None = None  # the latest with a farewell that the hub has taken
@@ -70,7 +69,7 @@ class Sender:
 
     @property
     def has_found_hub(self) -> bool:
-        return self._client is not None
+        return self._link is not None
 
     def start(self, wait_for_init: bool) -> None:
         """With `wait_for_init`, the thread first gives `init_process_group` a moment to return."""
@@ -79,9 +78,9 @@ class Sender:
         self._thread.start()
 
     def note_connected(self, quick_store: AbstractContextManager[None] | None) -> None:
-        """The group is initialised. With `quick_store`, the hub gets the ring before any collective."""
+        """The group is initialised. With `quick_store`, the agent gets the ring before any collective."""
         self._hub.since = time.monotonic()
-        if quick_store and self._client is None and self._lookup_lock.acquire(timeout=LOOKUP_LOCK_SECONDS):
+        if quick_store and self._link is None and self._lookup_lock.acquire(timeout=LOOKUP_LOCK_SECONDS):
             try:
                 with quick_store, suppress(NoHub):
                     self._connect()
@@ -90,31 +89,21 @@ class Sender:
         self._wakeup.put(None)
         self._may_begin.set()
 
-    def _connect(self) -> Client | None:
-        address = self._hub.find()
+    def _connect(self) -> AgentLink | None:
+        address, batcher = self._hub.find(), self._batcher
         if address is None:
             return None
-        if self._client is None or self._client.address != address:
-            if self._client is not None:
-                self._client.close()
-            send_hub_address(self._batcher.source, address)
+        if self._link is None or self._link.address != address:
+            if self._link is not None:
+                self._link.close()
+            send_hub_address(batcher.source, address)
             if self._hub.launch:
-                self._batcher.job = replace(self._batcher.job, launch=self._hub.launch)
-            self._client = Client(address, self._hub.first_reply_seconds)
-            self._hub_has_ring = send_ring(address, self._batcher.ring.fd)
-        return self._client
-
-    def send_soon(self) -> None:
-        """Send a batch early, because the hub needs an event even if this rank is killed in a moment."""
-        if not self._hub_has_ring and self._early_batches > 0 and self._wakeup.empty():
-            self._early_batches -= 1
-            self._wakeup.put(None)
-        self._watch_shapes()
-
-    def _watch_shapes(self) -> None:
-        """Else the native kernel takes new shapes unnoticed, and a mismatch may kill this rank first."""
-        if not self._hub_has_ring and self._early_batches > 0:
-            self._batcher.descriptions.watch_shapes()
+                batcher.job = replace(batcher.job, launch=self._hub.launch)
+            fds = {"notices": exit_notices.new_pipe()}
+            if batcher.ring.fd >= 0:
+                fds["ring"] = os.dup(batcher.ring.fd)
+            self._link = AgentLink(address, self._hub.first_reply_seconds, batcher.job, batcher.source, fds)
+        return self._link
 
     def pause(self) -> None:
         self._paused_at = self._paused_at or time.monotonic()
@@ -148,13 +137,9 @@ class Sender:
 
     def stop_at_exit(self) -> None:
         """End the thread without a further batch. The hub then waits for the exit code."""
-        # A job's own hub may have ended with the thread, and another program may have its port by now.
-        has_hub = self._problem is None and (self._thread.is_alive() or self._hub.launch)
         self._is_exiting = True
         self._wakeup.put(None)
-        is_awaited = (last := self._last_batch) is not None and last.keeps_reporting
-        if has_hub and (is_awaited or self._keeps_reporting) and (client := self._client) and client.peer:
-            exit_code.send_at_exit(client.address, client.peer, self._batcher.source)
+        exit_notices.send_exit_code()
 
     def wait_for_farewell(self, seconds: float) -> None:
         if self._problem is None:
@@ -170,8 +155,8 @@ class Sender:
         """Close a forked child's copies of the descriptors."""
         self._hub.close()
         self._batcher.ring.close()
-        if self._client is not None:
-            self._client.abandon()
+        if self._link is not None:
+            self._link.close()
 
     def report(self) -> Report:
         if self._paused_at is not None:
@@ -180,14 +165,13 @@ class Sender:
 
     def _run(self) -> None:
         with contained("the sender"):
-            # A job may have made SIGPIPE fatal, and a dead hub would raise it here.
+            # A job may have made SIGPIPE fatal, and a dead store would raise it here.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
             self._may_begin.wait(CONNECTING_SECONDS)
             if self._farewell is None:
                 self._may_begin.set()
             while self._farewell is None:
                 self._exchange()
-                self._watch_shapes()
                 self._wait_for_next_batch()
         if (
             self._farewell is None
@@ -196,43 +180,54 @@ class Sender:
             self.leave(ExitInfo("disabled", time.monotonic_ns()))
         assert self._farewell is not None
         with contained("the sender"):
-            must_report = self._client is not None or self._farewell.outcome != "disabled"
+            must_report = self._link is not None or self._farewell.outcome != "disabled"
             is_heard = must_report and (self._unsent is None or self._exchange())
             is_heard = is_heard and self._exchange(self._farewell)
             self._has_left.set()
-            if is_heard:
-                self._report_until_exit()
-            if self._client is not None:
-                self._client.close()
+            if is_heard and self._link is not None:
+                self._report_until_exit(self._link)
+            if self._link is not None:
+                self._link.close()
             self._hub.close()
             self._batcher.ring.close()
 
-    def _report_until_exit(self) -> None:
+    def _report_until_exit(self, link: AgentLink) -> None:
         """Repeat the farewell with a stack, until the job is over. This touches nothing of torch's."""
-        assert self._client is not None
-        while (last := self._last_batch) and last.keeps_reporting and self.report().state not in ENDED_STATES:
+        deadline = None
+        while last := self._last_batch:
+            if last.farewell and last.farewell.outcome == "failed" and not self._is_settled:
+                deadline = deadline or time.monotonic() + VERDICT_WAIT_SECONDS
+                if time.monotonic() > deadline:
+                    return
+            elif not last.keeps_reporting or self.report().state in ENDED_STATES:
+                return
             with suppress(queue.Empty):
-                self._wakeup.get(timeout=self._interval)
+                self._wakeup.get(timeout=VERDICT_POLL_SECONDS if deadline else self._pause_seconds())
             if self._is_exiting:
                 return
             batch = replace(
                 last.without_events(time.monotonic_ns()),
-                stack=self._batcher.stack(self._wants_stack),
+                stack=self._batcher.stack(self._wants_stack and not deadline),
                 expects_wait=bool(user_annotations.open_blocks),
                 farewell=self._farewell,
                 keeps_reporting=self._keeps_reporting,
             )
             try:
-                self._take_reply(self._client.send(batch, self._logged, self._reports.etag))
+                self._send(link, batch)
             except HubError:
                 self._keeps_reporting, self._last_batch = False, None
                 return
             self._last_batch = batch
 
+    def _pause_seconds(self) -> float:
+        """The ranks of a node send together, so that their agent can post all their batches as one."""
+        due_ns = self._link and self._link.due_ns
+        left = (due_ns - time.monotonic_ns()) / SECOND_NS if due_ns else 0
+        return left if left > 0 else self._interval
+
     def _wait_for_next_batch(self) -> None:
-        if self._sample_until(time.monotonic() + self._interval):
+        if self._sample_until(time.monotonic() + self._pause_seconds()):
             return
-        self._early_batches = min(self._early_batches + 1, MAX_EARLY_BATCHES)
         if self._interval < INTERVAL_SECONDS:
             self._interval = min(1.5 * self._interval, INTERVAL_SECONDS)
         work_tracking.release_stale()
@@ -258,11 +253,11 @@ class Sender:
     def _exchange(self, farewell: ExitInfo | None = None) -> bool:
         try:
             with self._lookup_lock:
-                client = self._connect()
+                link = self._connect()
         except NoHub as error:
             self._set_problem(str(error))
             return False
-        if client is None:
+        if link is None:
             return False
         # A batch that failed is sent again. Meanwhile the ring fills, and counts what it drops.
         if self._unsent is None:
@@ -271,13 +266,13 @@ class Sender:
                 batch = replace(batch, keeps_reporting=True)
             self._unsent = self._slices.cut(batch) if self._slices else batch
         try:
-            self._take_reply(client.send(self._unsent, self._logged, self._reports.etag))
+            self._send(link, self._unsent)
         except HubError as error:
             reason = self._hub.on_failure() or str(error)  # `error` would make a cycle that holds the batch
-            problem = f"the hub at {client.address.url} takes no events ({reason}). The job is not affected, "
-            if is_mismatch := isinstance(error, VersionMismatch):
+            problem = f"the hub at {link.address.url} takes no events ({reason}). The job is not affected, "
+            if is_mismatch := error.failure == "version":
                 problem += "but there is no verdict until then."
-            elif isinstance(error.__cause__, OSError) and not self._reports.report and self._hub.advice():
+            elif error.failure == "unreachable" and not self._reports.report and self._hub.advice():
                 source = self._batcher.source
                 problem += f"but rank {source.rank} ({source.node}) is not monitored. {self._hub.advice()}"
             else:
@@ -294,8 +289,11 @@ class Sender:
             self._when_all_report()
         return True
 
-    def _take_reply(self, reply: Reply) -> None:
+    def _send(self, link: AgentLink, batch: Batch) -> None:
+        batch = replace(batch, got_sigterm=exit_notices.got_sigterm())
+        reply = link.send(batch, self._logged, self._reports.etag)
         try:
+            self._is_settled = reply.is_settled
             self._interval = min(max(reply.interval_seconds, INTERVAL_SECONDS), MAX_INTERVAL_SECONDS)
             self._wants_stack = reply.wants_stack
             self._slices = TimeSlices(*reply.slices) if reply.slices and min(reply.slices[1:]) > 0 else None

@@ -135,5 +135,6 @@ class StepCounter:
 
     def _is_training(self) -> bool:
         """ZeRO 3, for one, may make calls only in its first backward pass."""
-        times_ns = self._passes.times_ns if self._steps_without_pass < STEPS_IN_WINDOW else ()
-        return bool(times_ns) and self._latest_ns - times_ns[-1] < max(TRAINING_GAP_NS, self._passes.span_ns)
+        if not (times_ns := self._passes.times_ns) or self._steps_without_pass >= STEPS_IN_WINDOW:
+            return False
+        return self._latest_ns - times_ns[-1] < max(TRAINING_GAP_NS, self._passes.span_ns)

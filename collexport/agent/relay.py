@@ -1,0 +1,158 @@
+"""Takes the batches of a node's ranks, posts them to the hub as one, and hands the replies back."""
+
+import asyncio
+import json
+import os
+import random
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic_ns
+from typing import Protocol
+
+from collexport.agent.gpu_monitor import GpuMonitor
+from collexport.agent.member import Member, Result
+from collexport.agent.parts import Part
+from collexport.protocol import local
+from collexport.protocol.events import SECOND_NS
+from collexport.protocol.local import Answer, Hello, HubError
+
+ROUND_SECONDS = 0.25
+# The first batch of a round waits this long for those of the other ranks.
+GATHER_NS = SECOND_NS // 10
+# After one rank has gone, the others may be killed any moment, so their unsent events go out for this long.
+ENDING_NS = 3 * SECOND_NS
+
+
+class Hub(Protocol):
+    is_remote: bool  # if not, the agent runs in the hub's own process
+
+    @property
+    def sockets(self) -> list[socket.socket]: ...
+
+    async def exchange(self, parts: Sequence[Part]) -> list[Result]: ...
+
+
+class Agent:
+    def __init__(self, listener: socket.socket, open_hub: Callable[[Hello], Hub]) -> None:
+        self._listener = listener
+        self._open_hub = open_hub
+        self._hub: Hub | None = None
+        self._members: dict[str, Member] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+        self._gpus = GpuMonitor()
+        self._news = asyncio.Event()
+        self._hub_is_idle = asyncio.Lock()
+        self._interval_ns = SECOND_NS // 2
+        self._phase = random.random()  # so that the nodes do not all post at once
+        self._ending_ns = -ENDING_NS
+
+    async def run(self, ends_with_ranks: bool) -> None:
+        self._listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._listener, self._accept)
+        self._accept()
+        while self._members or self._connections or not ends_with_ranks:
+            await self._wait_for_news(ROUND_SECONDS)
+            await self._gather()
+            await self._exchange()
+            for name in [name for name, member in self._members.items() if member.is_done(monotonic_ns())]:
+                self._members.pop(name).process.close()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                connection = self._listener.accept()[0]
+                connection.setblocking(False)
+                self._connections.add(task := asyncio.create_task(self._serve(connection)))
+                task.add_done_callback(self._connections.discard)
+
+    async def _serve(self, connection: socket.socket) -> None:
+        reader, member, handed = local.MessageReader(connection), None, list[socket.socket]()
+        with connection, suppress(OSError):
+            if local.peer_uid(connection) != os.getuid():
+                return
+            member = self._admit(*await _read(connection, reader))
+            while True:
+                part = Part.of((await _read(connection, reader))[0])
+                result = member.submit(part, monotonic_ns())
+                self._news.set()
+                message = self._answer(await result)
+                async with self._hub_is_idle:  # Otherwise its sockets may be closed at any moment.
+                    sockets = self._hub.sockets if self._hub else []
+                    fds, handed = [each.fileno() for each in sockets] * (sockets != handed), sockets
+                    local.send_with_descriptors(connection, message[:1], fds)
+                await asyncio.get_running_loop().sock_sendall(connection, message[1:])
+        if member is not None:
+            member.is_connected = False
+            self._news.set()
+
+    def _admit(self, body: bytes, fds: list[int]) -> Member:
+        hello = Hello(*json.loads(body))
+        self._hub = self._hub or self._open_hub(hello)
+        named = dict(zip(hello.descriptors, fds, strict=False))
+        member = Member(hello, named, self._gpus, self._news.set, monotonic_ns())
+        if earlier := self._members.get(name := hello.source["member"]):
+            earlier.process.close()
+        self._members[name] = member
+        return member
+
+    def _answer(self, result: Result) -> bytes:
+        due_ns = None
+        if self._hub and self._hub.is_remote:
+            soonest_ns = monotonic_ns() + self._interval_ns // 2
+            due_ns = soonest_ns + (int(self._phase * self._interval_ns) - soonest_ns) % self._interval_ns
+        if isinstance(result, HubError):
+            answer = Answer(None, (str(result), result.failure), os.getpid(), None)
+        else:
+            answer = Answer(vars(result), None, os.getpid(), due_ns)
+        return local.framed(json.dumps(answer).encode())
+
+    async def _wait_for_news(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self._news.set)
+        await self._news.wait()
+        self._news.clear()
+        timer.cancel()
+
+    async def _gather(self) -> None:
+        deadline_ns, members = monotonic_ns() + GATHER_NS, self._members.values()
+        while self._hub and self._hub.is_remote and (now_ns := monotonic_ns()) < deadline_ns:
+            is_urgent = any(member.has_news or (member.pending and member.farewell) for member in members)
+            is_any_awaited = any(member.is_awaited(now_ns, self._interval_ns) for member in members)
+            if is_urgent or not (is_any_awaited and any(member.pending for member in members)):
+                return
+            await self._wait_for_news((deadline_ns - now_ns) / SECOND_NS)
+
+    async def _exchange(self) -> None:
+        now_ns, members = monotonic_ns(), list(self._members.values())
+        if any(member.has_news or (member.pending and member.farewell == "failed") for member in members):
+            self._ending_ns = now_ns
+        is_ending = now_ns - self._ending_ns < ENDING_NS
+        parts = [(member, member.pending[0]) for member in members if member.pending]
+        parts += [(m, seen) for m in members if (seen := m.observation(now_ns, self._interval_ns, is_ending))]
+        if not parts or self._hub is None:
+            return
+        async with self._hub_is_idle:
+            results = await self._hub.exchange([part for _, part in parts])
+        for (member, part), result in zip(parts, results, strict=True):
+            member.take_result(part, result, monotonic_ns())
+        if not isinstance(last := results[-1], HubError):
+            self._interval_ns = int(min(max(last.interval_seconds, 0.5), 30) * SECOND_NS)
+        elif (
+            last.failure == "unreachable"
+        ):  # Those that have come since would time out before they heard why.
+            for member in self._members.values():
+                if member.pending:
+                    member.take_result(member.pending[0], last, monotonic_ns())
+
+
+async def _read(connection: socket.socket, reader: local.MessageReader) -> tuple[bytes, list[int]]:
+    loop = asyncio.get_running_loop()
+    while True:
+        with suppress(BlockingIOError):
+            return reader.read()
+        is_readable = asyncio.Event()
+        loop.add_reader(connection, is_readable.set)
+        try:
+            await is_readable.wait()
+        finally:
+            loop.remove_reader(connection)
