@@ -46,6 +46,11 @@ class Member:
             return not self.has_news or now_ns - gone_ns > EXIT_RETRY_NS
         return not self.is_connected and (self.process.is_released or self.farewell == "disabled")
 
+    def close(self) -> None:
+        self.process.close()
+        if self.pending:
+            self.take_result(self.pending[0], HubError("the agent has let go of this rank"), 0)
+
     def is_awaited(self, now_ns: int, interval_ns: int) -> bool:
         """Returns whether its next batch is about to come."""
         is_idle = self.is_connected and self.pending is None and self.process.gone_ns is None

@@ -43,7 +43,7 @@ class RankProcess:
         self.gone_ns: int | None = None
         self.exit_code: int | None = None  # negative for a signal
         self.got_sigterm = False
-        self.is_released = "notices" not in descriptors  # the rank no longer needs this agent to see its end
+        self.is_released = False  # the rank no longer needs this agent to see its end
         self._descriptors = dict(descriptors)
         self._on_news = on_news
         self._awake: tuple[int, int] = 0, 0  # when it was last measured, and the result

@@ -38,7 +38,7 @@ class Agent:
         self._listener = listener
         self._open_hub = open_hub
         self._hub: Hub | None = None
-        self._members: dict[str, Member] = {}
+        self._members: dict[tuple[str, int], Member] = {}  # by `member` and `origin`
         self._connections: set[asyncio.Task[None]] = set()
         self._gpus = GpuMonitor()
         self._news = asyncio.Event()
@@ -54,9 +54,12 @@ class Agent:
         while self._members or self._connections or not ends_with_ranks:
             await self._wait_for_news(ROUND_SECONDS)
             await self._gather()
-            await self._exchange()
+            try:
+                await self._exchange()
+            except Exception as error:  # In the hub's process, it would take the verdict with it.
+                self._fail_pending(HubError(f"internal error in the agent: {error!r}"))
             for name in [name for name, member in self._members.items() if member.is_done(monotonic_ns())]:
-                self._members.pop(name).process.close()
+                self._members.pop(name).close()
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -91,8 +94,8 @@ class Agent:
         self._hub = self._hub or self._open_hub(hello)
         named = dict(zip(hello.descriptors, fds, strict=False))
         member = Member(hello, named, self._gpus, self._news.set, monotonic_ns())
-        if earlier := self._members.get(name := hello.source["member"]):
-            earlier.process.close()
+        if earlier := self._members.get(name := (hello.source["member"], hello.source["origin"])):
+            earlier.close()
         self._members[name] = member
         return member
 
@@ -140,9 +143,12 @@ class Agent:
         elif (
             last.failure == "unreachable"
         ):  # Those that have come since would time out before they heard why.
-            for member in self._members.values():
-                if member.pending:
-                    member.take_result(member.pending[0], last, monotonic_ns())
+            self._fail_pending(last)
+
+    def _fail_pending(self, error: HubError) -> None:
+        for member in self._members.values():
+            if member.pending:
+                member.take_result(member.pending[0], error, monotonic_ns())
 
 
 async def _read(connection: socket.socket, reader: local.MessageReader) -> tuple[bytes, list[int]]:

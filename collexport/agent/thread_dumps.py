@@ -89,10 +89,11 @@ def dump_threads(pid: int) -> ThreadDump:
             return ThreadDump(taken_ns, problem=f"py-spy could not be run: {error}")
         with suppress(LookupError, TypeError, ValueError):
             return ThreadDump(taken_ns, _stacks(json.loads(done.stdout)))
-    said = done.stderr.decode(errors="replace").strip().partition("\n")[0][:MAX_FRAME_LENGTH]
-    return ThreadDump(
-        taken_ns, problem=_NO_PTRACE if "permission" in said.lower() else f"py-spy failed: {said}"
-    )
+    said = done.stderr.decode(errors="replace").strip()
+    if "permission denied" in said.lower() or "not permitted" in said:
+        return ThreadDump(taken_ns, problem=_NO_PTRACE)
+    reason = (said.splitlines() or [f"exit code {done.returncode}"])[0]
+    return ThreadDump(taken_ns, problem=f"py-spy has failed: {reason[:MAX_FRAME_LENGTH]}")
 
 
 def _stacks(threads: list[dict[str, Any]]) -> list[ThreadStack]:

@@ -32,6 +32,7 @@ class RunOnNodes(NamedTuple):
     until: str
     nodes: frozenset[str]
     blames: tuple[Blame, ...]
+    is_sound: bool  # it has shown that its nodes can work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,13 @@ def run_on_nodes(report: Report) -> RunOnNodes:
             nodes, until = set(finding.nodes), str(finding.evidence.get("cleared_at", report.generated_at))
             seconds = _lost_seconds(finding, until) / len(nodes)
             blames += [Blame(node, fault, seconds, until, finding.summary) for node in sorted(nodes)]
-    return RunOnNodes(report.run_id, report.generated_at, frozenset(sizes) - {""}, tuple(blames))
+    return RunOnNodes(
+        report.run_id,
+        report.generated_at,
+        frozenset(sizes) - {""},
+        tuple(blames),
+        report.state in ("finished", "stopped", "healthy"),
+    )
 
 
 def node_records(runs: Iterable[RunOnNodes], now: str) -> list[NodeRecord]:
@@ -78,15 +85,19 @@ def _fault_of_node(finding: Finding, sizes: Counter[str]) -> str | None:
         return None
     if evidence.get("cpu_limit") or evidence.get("out_of_memory"):  # The job has asked for too little.
         return None
-    if evidence.get("on_device"):
-        return "slow GPU" if finding.kind == "straggler" else "failed GPU"
+    if finding.kind == "straggler" and evidence.get("on_device"):
+        return "slow GPU"
+    if finding.cause == "hardware":  # A kernel that hangs or fails may well be the program's fault.
+        return "failed GPU"
     if finding.cause == "cpu_starved":
         return "no free core"
     if finding.kind == "slow_transfer":  # Of a link's two ends, either may be at fault.
         return "slow link" if len(named) == 1 else None
-    is_whole = len(named) < len(sizes) and all(1 < count == sizes[node] for node, count in named.items())
+    is_whole = 2 * len(named) <= len(sizes) and all(1 < count == sizes[node] for node, count in named.items())
     has_exited = evidence.get("exit_code") is not None and evidence["exit_code"] != -SIGKILL
-    is_of_code = has_exited or any(evidence.get(key) for key in ("working", "cycle", "exception"))
+    is_of_code = has_exited or any(
+        evidence.get(key) for key in ("may_end", "cycle", "exception", "on_device")
+    )
     is_of_node = is_whole and not is_of_code and finding.cause in _CAUSES_OF_WHOLE_NODES
     return _FAULTS_OF_WHOLE_NODES.get(finding.kind) if is_of_node else None
 
@@ -101,6 +112,7 @@ def _record(node: str, runs: list[RunOnNodes], now: str) -> NodeRecord:
     blames = [(run, blame) for run in runs for blame in run.blames if blame.node == node]
     last_run, last = max(blames, key=lambda pair: pair[1].until, default=(None, None))
     is_recent = last is not None and _seconds_between(last.until, now) < SUSPECT_SECONDS
+    since = runs[runs.index(last_run) + 1 :] if last_run else runs
     return NodeRecord(
         node=node,
         runs=len(runs),
@@ -113,7 +125,7 @@ def _record(node: str, runs: list[RunOnNodes], now: str) -> NodeRecord:
         last_blamed_at=last.until if last else None,
         last_blamed_run_id=last_run.run_id if last_run else None,
         last_finding=last.summary if last else None,
-        is_suspect=is_recent and last_run in runs[-SOUND_RUNS:],
+        is_suspect=is_recent and sum(run.is_sound for run in since) < SOUND_RUNS,
     )
 
 

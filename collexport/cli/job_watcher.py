@@ -10,7 +10,8 @@ from collexport.protocol.wire import WATCH_PATH, WATCH_SECONDS, HubAddress, Watc
 
 RETRY_SECONDS = 1.0
 POLL_SECONDS = 0.25
-# After the command has failed, we wait this long for the verdict to be recorded and posted.
+ANSWER_SECONDS = 5.0
+# After the command has failed, we wait up to this long for the verdict to be recorded and posted.
 VERDICT_SECONDS = 10.0
 
 
@@ -26,7 +27,7 @@ class JobWatcher:
 
     def wait_for_verdict(self, is_interrupted: Callable[[], bool]) -> None:
         """A scheduler may answer our exit by killing the whole job, and its hub with it."""
-        deadline = time.monotonic() + VERDICT_SECONDS
+        deadline = time.monotonic() + VERDICT_SECONDS - ANSWER_SECONDS
         while (answer := self._ask(waits=False)) and not answer.is_settled:
             if time.monotonic() > deadline or is_interrupted():
                 return
@@ -42,7 +43,9 @@ class JobWatcher:
             return None
         query = urlencode({"rank": hub.rank, "member": hub.member, "stop_on": self._stop_on, "waits": waits})
         try:
-            with request("POST", f"{hub.url}{WATCH_PATH}?{query}", hub.token, 2 * WATCH_SECONDS) as response:
+            with request(
+                "POST", f"{hub.url}{WATCH_PATH}?{query}", hub.token, ANSWER_SECONDS + WATCH_SECONDS * waits
+            ) as response:
                 answer = WatchResponse(**read_json(response))
         except (OSError, TypeError, ValueError):
             return None

@@ -74,6 +74,7 @@ def _supervise(child: ChildProcess, follower: LogFollower, stop_on: Sequence[str
     if code != 0 and watcher.stop_reason:
         print_message(printable(f"ending the job on this node, as --stop-on asks: {watcher.stop_reason}."))
         child.end()
+        watcher.wait_for_verdict(is_interrupted=lambda: child.is_signalled)
         code = os.EX_TEMPFAIL
     follower.finish(is_interrupted=lambda: child.is_signalled)
     return code or 0

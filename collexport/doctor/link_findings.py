@@ -1,11 +1,11 @@
 """Decides which links are slow, and makes the findings about slow and dead links."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import median_high
 
 from collexport.doctor.pairing import Pair
 from collexport.doctor.report import Checkup, Link, rate
@@ -50,23 +50,32 @@ def find_slow(
         (link, link.bytes_per_second, link.latency_seconds or 0) for link in links if link.bytes_per_second
     ]
     inter_node = [row for row in measured if networks[row[0].source] != networks[row[0].destination]]
-    slow = []
+    speeds, latencies = sorted(row[1] for row in inter_node), sorted(row[2] for row in inter_node)
+    least_speeds, slow = sorted(least for least in rails.values() if least < math.inf), []
     for link, speed, latency in sorted(measured, key=lambda row: row[1]):
         nominal = min(megabits[link.source], megabits[link.destination], MAX_MEGABITS) * 1e6 / 8
-        others = [row for row in inter_node if row[0] is not link]
-        usual_latency = median_high([row[2] for row in others] or [latency])
-        is_comparable = 0 < len(others) < len(inter_node)
-        pair = link.source, link.destination
-        like = [least for other, least in rails.items() if other != pair and least < math.inf]
-        if is_comparable and SLOW_RATIO * speed < (usual := median_high(row[1] for row in others)):
+        is_between_nodes, pair = (
+            networks[link.source] != networks[link.destination],
+            (link.source, link.destination),
+        )
+        usual = _median_of_others(speeds, speed) if is_between_nodes else 0
+        usual_latency = _median_of_others(latencies, latency) if is_between_nodes else 0
+        like = _median_of_others(least_speeds, rails[pair]) if pair in rails else 0
+        if SLOW_RATIO * speed < usual:
             slow.append((link, f"other links between nodes carry {rate(usual)}"))
-        elif pair in rails and like and RAIL_RATIO * speed < median_high(like):
-            slow.append((link, f"like links carry at least {rate(median_high(like))}"))
+        elif RAIL_RATIO * speed < like:
+            slow.append((link, f"like links carry at least {rate(like)}"))
         elif speed < MIN_SHARE_OF_SPEED * nominal:
             slow.append((link, f"a sound one carries at least {rate(MIN_SHARE_OF_SPEED * nominal)}"))
-        elif is_comparable and latency > max(MIN_SLOW_LATENCY_SECONDS, LATENCY_RATIO * usual_latency):
+        elif usual_latency and latency > max(MIN_SLOW_LATENCY_SECONDS, LATENCY_RATIO * usual_latency):
             slow.append((link, f"its latency is {latency / usual_latency:.0f} times that of the others"))
     return slow
+
+
+def _median_of_others(ordered: Sequence[float], own: float) -> float:
+    """Return the high median of the sorted values without one that equals `own`, or 0 if it is alone."""
+    middle = (len(ordered) - 1) // 2
+    return ordered[middle + (middle >= bisect_left(ordered, own))] if len(ordered) > 1 else 0
 
 
 def add_slow(checkup: Checkup, slow: Sequence[tuple[Link, str]]) -> None:

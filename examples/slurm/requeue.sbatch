@@ -10,24 +10,30 @@ MAX_RESTARTS=3
 export MASTER_ADDR=$(scontrol show hostnames | head -1) MASTER_PORT=29500
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
-# If Slurm killed the other nodes' tasks at the first exit, srun would not return their 75.
-srun --kill-on-bad-exit=0 bash -c '
+# Slurm ends all tasks when one fails, and srun then returns any one's code. So a file says that it was 75.
+export HUNG=$PWD/.collexport-hung-$SLURM_JOB_ID
+srun --kill-on-bad-exit bash -c '
   eval "$(collexport doctor --export)"
-  exec collexport run --stop-on hang -- torchrun \
+  collexport run --stop-on hang -- torchrun \
     --nnodes "$SLURM_NNODES" --node-rank "$SLURM_NODEID" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" \
     --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" "$@"
+  code=$?
+  ((code != 75)) || touch "$HUNG"
+  exit $code
 ' bash "$@"
 code=$?
-if ((code != 75 || ${SLURM_RESTART_COUNT:-0} >= MAX_RESTARTS)); then
+if ! rm "$HUNG" 2>/dev/null || ((${SLURM_RESTART_COUNT:-0} >= MAX_RESTARTS)); then
   exit $code
 fi
 
+# Ranks that wait for each other, or that are on most nodes, point to the program and not to a node.
 earlier=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %x)
 excluded=$(collexport status --job "$SLURM_JOB_ID" --json | python3 -c '
 import json, sys
-hangs = [finding for finding in json.load(sys.stdin)["findings"] if finding["kind"] == "hang"]
-print(",".join(sorted({node for hang in hangs for node in hang["nodes"]}.union(sys.argv[1:]) - {""})))
-' "$earlier")
+findings = json.load(sys.stdin)["findings"]
+nodes = {node for f in findings if f["kind"] == "hang" and "cycle" not in f["evidence"] for node in f["nodes"]}
+print(",".join(filter(None, [sys.argv[1], *sorted(nodes if 2 * len(nodes) <= int(sys.argv[2]) else ())])))
+' "$earlier" "$SLURM_NNODES") || excluded=$earlier
 
 # Slurm ends this script as it requeues the job, and only a job that waits can have its nodes changed.
 trap '' TERM

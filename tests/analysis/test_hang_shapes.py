@@ -329,3 +329,23 @@ def test_a_hang_shows_the_ranks_that_wait_behind_it_although_they_began_later():
         ([1], [0]),
         ([2], [3]),
     ]
+
+
+def test_of_several_missing_ranks_with_unseen_calls_none_is_named():
+    job = Script()
+    for rank in 0, 1:
+        job.start(rank)
+    assert watch(job, 60, unseen_calls=["DeepEP"]) == [("hang", ())]
+    assert job.verdict.findings[0].evidence["missing"] == [2, 3]
+
+
+def test_a_hang_may_yet_end_if_one_of_its_missing_ranks_works():
+    job = Script()
+    for rank in 0, 1:
+        job.start(rank)
+    job.seconds += 59
+    for _ in range(2):
+        job.send_stack(2)
+        job.send_stack(3, shows=WORKING)
+    assert job.after(1) == [("hang", (2, 3))]
+    assert (job.verdict.state, job.verdict.findings[0].evidence["may_end"]) == ("hung", True)

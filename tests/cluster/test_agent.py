@@ -127,6 +127,16 @@ def test_an_agent_that_is_killed_or_stopped_harms_nothing_and_is_started_again(s
     assert job.said() == []
 
 
+def test_an_agent_that_is_stopped_as_its_ranks_are_killed_still_reports_that_and_ends(run):
+    job = run("        until('never')\n", hang_after_seconds=600)
+    job.wait_for_status(lambda report: report["ranks_reporting"] == 3)
+    os.kill(job.pids(AGENT)[0], signal.SIGSTOP)
+    for process in job.processes[1:]:
+        process.kill()
+    job.wait_for_status(lambda report: report["state"] == "failed")
+    wait_for(lambda: not job.pids(AGENT), "the agent to end")
+
+
 def test_ranks_that_cannot_replace_their_killed_agent_do_not_report_and_are_lost_only_once_they_die(run):
     job = run("""
         steps(5)

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.job
 
 DOCTOR = (Path("-m"), "collexport", "doctor")
 SLOW = "tc qdisc add dev eth0 root tbf rate 40mbit burst 32kb latency 400ms"
+# Otherwise a link is as fast as the cores that other tests leave it.
+STEADY = "tc qdisc add dev eth0 root tbf rate 1gbit burst 1mb latency 400ms"
 
 
 def checkup(job):
@@ -27,6 +29,8 @@ def states(result):
 
 def test_two_sound_nodes_under_torchrun(cluster, launch):
     nodes = [cluster.add("twin"), cluster.add("twin")]
+    for node in nodes:
+        node.shell(STEADY)
     job = launch(
         Path("-m"), "collexport", "doctor", "--group=0,2", "--timeout=60", on=nodes, ranks=2, torchrun=[]
     )
@@ -42,7 +46,8 @@ def test_two_sound_nodes_under_torchrun(cluster, launch):
 
 def test_a_slow_link_among_three_nodes_is_named(cluster, launch):
     nodes = [cluster.add() for _ in range(3)]
-    nodes[1].shell(SLOW)
+    for node, shaping in zip(nodes, (STEADY, SLOW, STEADY), strict=True):
+        node.shell(shaping)
     codes, result = checkup(launch(*DOCTOR, "--json", "--timeout=60", on=nodes))
     assert (codes, states(result)) == ({1}, {(0, 1): "ok", (1, 2): "slow", (2, 0): "ok"})
     (finding,) = result["findings"]

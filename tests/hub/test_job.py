@@ -7,7 +7,7 @@ from collexport.hub.api.limits import Refused
 from collexport.hub.jobs.log_relay import JobLog
 from collexport.hub.jobs.registry import Jobs
 from collexport.protocol.events import SECOND_NS, ExitInfo
-from collexport.protocol.wire import Request
+from collexport.protocol.wire import Observation, Request
 from tests.hub.feeding import feed, leaving, see_exit, with_pauses
 from tests.simulation.probes import job_info
 from tests.simulation.ranks import BOOT_NS
@@ -80,6 +80,26 @@ def test_a_node_whose_connection_closes_is_lost_only_if_it_does_not_come_back(jo
     assert job.report.findings == ()
     jobs.tick(job.last_seen_ns + 3 * SECOND_NS)
     assert [(f.kind, f.ranks) for f in job.report.findings] == [("rank_lost", (3,))]
+
+
+def test_a_silent_rank_that_its_agent_still_sees_is_not_lost_with_its_connection(jobs):
+    job, _ = feed(jobs, with_pauses(5, culprit=None))
+    jobs.note_closed(3, now_ns := job.last_seen_ns)
+    alive = Observation(None, None, False, False)
+    jobs.receive(
+        Request(job.ranks[3].latest.without_events(now_ns), now_ns, None, "", "", alive), now_ns, "new"
+    )
+    jobs.tick(now_ns + 3 * SECOND_NS)
+    assert (job.has_ended, job.report.findings) == (False, ())
+
+
+def test_a_rank_whose_agent_was_killed_with_it_is_not_blamed_when_the_job_is_stopped(jobs):
+    job, _ = feed(jobs, with_pauses(5, culprit=None))
+    jobs.note_closed(3, job.last_seen_ns)
+    for rank in range(3):
+        see_exit(jobs, job, rank, job.last_seen_ns + SECOND_NS // 10, -signal.SIGTERM, got_sigterm=True)
+    jobs.tick(job.last_seen_ns + 3 * SECOND_NS)
+    assert (job.report.state, job.report.findings) == ("stopped", ())
 
 
 def test_the_verdict_on_a_death_waits_for_the_agents_of_the_other_nodes(jobs):

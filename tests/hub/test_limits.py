@@ -101,7 +101,7 @@ def test_a_rank_that_is_refused_and_hangs_up_is_not_lost_and_the_log_says_why(jo
     assert "failed" not in states_after_rank_1_has_closed(jobs, job)
     assert (job.report.state, job.report.ranks_reporting, job.report.findings) == ("unknown", 3, ())
     assert [text for _, _, text in job.log.take(0, job.last_seen_ns)] == [
-        "the hub has refused a batch of rank 1: too large"
+        "the hub has refused a batch from the node of rank 1: too large"
     ]
 
 

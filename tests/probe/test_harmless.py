@@ -444,7 +444,7 @@ def test_a_given_hub_that_does_not_answer_costs_one_warning(start, hub):
 @pytest.mark.parallel
 def test_failed_sends_leave_no_garbage_that_holds_their_batches(start):
     source = """
-        from collexport.probe.transport.client import HubError
+        from collexport.protocol.local import HubError
         until(Path("stop").exists)
         kept = sum(type(thing) is HubError for thing in gc.get_objects())
         assert kept <= 1, kept

@@ -200,12 +200,13 @@ def test_a_rank_that_holds_the_gil_or_is_stopped_is_named_by_its_silence(run, cu
         dist.broadcast(torch.ones(1), 1)  # LAST
         dist.barrier()  # VERY LAST
         if rank == {culprit}:
-            {how}
+            {how}  # STAYS
     """, ranks=3)  # fmt: skip
     finding = only_finding(job, "hang", [culprit])
     assert ("is silent, with no sign of work" in finding["summary"], finding["state"]) == (True, "hung")
-    assert finding["where"].startswith(line_of(job, "VERY LAST"))
     assert finding["evidence"]["last_call"][str(culprit)].startswith("BARRIER #6 on world")
+    line = line_of(job, "VERY LAST" if "SIGSTOP" in how else "STAYS")  # py-spy leaves a stopped process alone
+    job.wait_for_status(lambda report: report["findings"][0]["where"].startswith(line))
 
 
 def test_a_rank_that_computes_without_releasing_the_gil_does_not_hang_the_job(run):

@@ -30,6 +30,7 @@ class Hang:
     waited_ns: int
     oldest: IssuedCall  # the call that has been held up longest
     is_working: bool  # all blamed ranks visibly work, so the wait may well end
+    is_any_working: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,16 @@ class WaitGraph:
         are_working = [self._is_working(rank, oldest.since_ns) for rank in blamed]
         is_working = bool(blamed) and not is_cycle and all(are_working)
         held_up |= self._waits_behind({*held_up, *blamed})
-        return Hang(shown, held_up, blamed, is_cycle, self._now_ns - oldest.since_ns, oldest.call, is_working)
+        return Hang(
+            shown,
+            held_up,
+            blamed,
+            is_cycle,
+            self._now_ns - oldest.since_ns,
+            oldest.call,
+            is_working,
+            not is_cycle and any(are_working),
+        )
 
     def _is_working(self, rank: int, awaited_since_ns: int) -> bool:
         """Calls that it makes with other ranks in the meantime are work too."""

@@ -77,16 +77,24 @@ def hang(found: Hang, context: FailureContext, now_ns: int) -> FindingDraft:
         waiting = f"{rank_list(waiters)} {agree(waiters, 'has waited')} {seconds} in {call.name}"
         draft.summary = f"{_describe(blamed, draft, context)}; {waiting}"
         context.add_last_calls(draft)
+        if len(blamed) > 1 and any(context.states[rank].has_unseen_calls for rank in blamed):
+            draft.ranks = ()
+            draft.summary += (
+                "; some of the missing ranks may only wait for another, in a call that is not seen"
+            )
+        if found.is_any_working:
+            draft.evidence["may_end"] = True
     else:
         draft.summary = f"{call.name} has not finished for {seconds}, and no rank can be blamed"
         if unheard := [rank for rank in call.partners if rank not in context.states]:
             draft.summary += f"; {_not_joined(unheard)}"
+            draft.evidence["may_end"] = True
     if call.operation == Operation.NEW_GROUP:
         draft.remedy = _NEW_GROUP
     context.add_errors(draft, errors)
     context.add_counts(draft, call)
     context.add_divergence(draft, call)
-    context.add_stacks(draft, draft.ranks, found.waits)
+    context.add_stacks(draft, draft.ranks or blamed, found.waits)
     return draft
 
 
@@ -118,7 +126,7 @@ def stuck_join(found: StuckJoin, size: int, now_ns: int) -> FindingDraft:
     # One absent rank explains the wait, so the others that are not heard may well be there.
     draft = FindingDraft("hang", missing if len(missing) == 1 else (), summary, remedy, lost_ns=lost_ns)
     draft.since_ns, draft.subject = found.since_ns, "joining"
-    draft.evidence.update(waiting=list(waiting), missing=list(missing))
+    draft.evidence.update(waiting=list(waiting), missing=list(missing), may_end=bool(missing))
     return draft
 
 

@@ -134,6 +134,7 @@ class RankState:
         self.last: IssuedCall | None = None
         self.failed: IssuedCall | None = None  # kept until the rank finishes another call
         self.takes_any_source = False
+        self.has_unseen_calls = False
         self.is_connecting = False  # it is still in `init_process_group`
         self.joining: events.Joining | None = None
         self.keeps_reporting = False  # after its farewell
@@ -248,6 +249,7 @@ class RankState:
         if not self.moved_ns or self.is_connecting or batch.dropped > self._dropped:
             self.moved_ns = until_ns
         self.is_connecting, self.keeps_reporting = batch.is_connecting, batch.keeps_reporting
+        self.has_unseen_calls |= bool(batch.unseen_calls)
         joining = batch.joining
         self.joining = joining and joining._replace(since_ns=joining.since_ns + until_ns - batch.until_ns)
         if batch.end_position >= self.next_position:

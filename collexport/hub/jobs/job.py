@@ -146,18 +146,17 @@ class Job:
         self.buffer.note_round_trip(tracked, request, now_ns)
         if request.observation is not None:
             offset = self.buffer.offset(batch.source, now_ns) or (now_ns - request.sent_ns, 0)
-            tracked.connection = tracked.connection or connection
+            if tracked.closed_ns or tracked.connection is None:  # Else the rank still holds the earlier one.
+                self._note_connected(tracked, connection)
             tracked.observe(request.observation, batch, offset[0], now_ns)
             return
         tracked.last_seen_ns = self.last_seen_ns = now_ns
-        tracked.connection, tracked.closed_ns = connection, None
+        self._note_connected(tracked, connection)
         had_left, tracked.has_left = tracked.has_left, batch.farewell is not None
-        if tracked.is_gone and not (tracked.exit or had_left):  # Only its connection had closed.
-            tracked.is_gone = False
-            self.analyzer.ingest(RankReconnected(batch.source.rank))
         is_stale = request.sent_ns - batch.until_ns > STALE_NS
         tracked.is_behind = is_stale and not (tracked.has_left or tracked.is_local)
-        tracked.left_ns = (tracked.left_ns or now_ns) if tracked.has_left else None
+        if batch.farewell and batch.farewell.outcome in ("failed", "stopped"):
+            tracked.failed_ns = tracked.failed_ns or now_ns
         # A rank sends a batch again if the reply was lost.
         is_new = tracked.latest is None or batch.until_ns != tracked.latest.until_ns or batch.farewell
         dropped = is_new and self.buffer.hold(tracked, batch, has_room, now_ns)
@@ -215,10 +214,8 @@ class Job:
         """End the run, whether or not its ranks have reported their exits."""
         for tracked in self.ranks.values():
             if tracked.is_present:
-                # A rank whose connection is still open may be cut off, and then its notice cannot come.
-                got_sigterm = tracked.got_sigterm if tracked.closed_ns else tracked.got_sigterm or None
                 gone_ns = tracked.closed_ns or self.last_seen_ns
-                self._note_gone(tracked, tracked.exit or DetectedExit(gone_ns, None, got_sigterm))
+                self._note_gone(tracked, tracked.exit or DetectedExit(gone_ns, None, tracked.got_sigterm))
 
     def tick(self, now_ns: int) -> list[Collective]:
         """Analyse what has arrived and renew the report. Returns the newly finalized collectives."""
@@ -303,15 +300,19 @@ class Job:
         summary = text.closing_summary(self.snapshot.steps)
         return summary is not None and self.log.add_once(summary, logging.INFO, topic="closing summary")
 
+    def _note_connected(self, tracked: TrackedRank, connection: object) -> None:
+        tracked.connection, tracked.closed_ns = connection, None
+        if tracked.is_gone and not (tracked.exit or tracked.has_left):  # Only its connection had closed.
+            tracked.is_gone = False
+            self.analyzer.ingest(RankReconnected(tracked.source.rank))
+
     def _choose_stuck(self, silent: list[int]) -> list[int]:
         """A silent rank's stacks are taken ahead of a hang, since it gives none itself."""
         hangs = (f for f in self.report.findings if f.kind == "hang" and not f.evidence.get("working"))
         hung = [rank for hang in hangs for rank in hang.ranks or (0,)]
-        return (
-            []
-            if self.has_ended
-            else [*(silent if self.snapshot.wants_stacks else ()), *hung][:MAX_THREAD_DUMPS]
-        )
+        is_expected = silent and any(m.latest and m.latest.expects_wait for m in self.ranks.values())
+        nearly_hung = silent if self.snapshot.wants_stacks and not is_expected else []
+        return [] if self.has_ended else list(dict.fromkeys([*nearly_hung, *hung]))[:MAX_THREAD_DUMPS]
 
     def _note_gone(self, tracked: TrackedRank, gone: DetectedExit) -> None:
         tracked.is_gone = True

@@ -55,7 +55,7 @@ class TrackedRank:
     observed_ns: int = 0
     is_computing: bool = False  # at that time
     exit: DetectedExit | None = None  # as its agent has seen it
-    left_ns: int | None = None  # when the hub learnt of its farewell or its exit
+    failed_ns: int | None = None  # when the hub learnt that it has failed or been stopped
     is_behind: bool = False  # its latest batch was already old when it was sent, so more will follow
     connection: object = None  # None behind a proxy, where its agent has a liveness request instead
     closed_ns: int | None = None  # when the connection or the liveness request closed
@@ -90,9 +90,8 @@ class TrackedRank:
 
     @property
     def got_sigterm(self) -> bool | None:
-        """A liveness request may break before the notice is through, so then its absence proves nothing."""
-        told = self.latest.got_sigterm if self.latest else None
-        return self.has_sigterm_notice or told or (None if self.connection is None else told)
+        """Only an agent that has seen the exit can say that no SIGTERM came."""
+        return self.has_sigterm_notice or (self.latest and self.latest.got_sigterm) or None
 
     @property
     def held_events(self) -> int:
@@ -131,7 +130,8 @@ class TrackedRank:
         if seen.gone_ns is not None:
             got_sigterm = self.has_sigterm_notice or (self.latest.got_sigterm if self.latest else None)
             self.exit = DetectedExit(seen.gone_ns + offset_ns, seen.exit_code, got_sigterm)
-            self.left_ns, self.is_behind = self.left_ns or now_ns, False
+            self.is_behind = False
+            self.failed_ns = self.failed_ns or (None if seen.exit_code == 0 else now_ns)
 
     def take_unsent(self) -> tuple[Batch, int] | None:
         """Return what the agent has read as the batch that would follow the latest, and its offset."""
@@ -243,7 +243,7 @@ class RankTracker(dict[int, TrackedRank]):
 
     def _awaits_other_nodes(self, now_ns: int) -> bool:
         """The ranks that fail because of a death can be heard before the agent that has seen it."""
-        first_ns = min((tracked.left_ns for tracked in self.values() if tracked.left_ns), default=None)
+        first_ns = min((tracked.failed_ns for tracked in self.values() if tracked.failed_ns), default=None)
         if first_ns is None or now_ns - first_ns > OTHER_NODES_NS:
             return False
         return any(m.is_present and not m.is_local and m.heard_of_ns < first_ns for m in self.values())

@@ -150,7 +150,8 @@ class Jobs:
             ranks = [tracked.source.rank for tracked in members]
             if ranks and 0 not in ranks:  # Rank 0 logs a refusal itself.
                 job.log.add_once(
-                    f"the hub has refused a batch of {rank_list(ranks)}: {reason}", topic="refusal"
+                    f"the hub has refused a batch from the node of {rank_list(ranks)}: {reason}",
+                    topic="refusal",
                 )
 
     def note_busy(self, now_ns: int) -> None:

@@ -29,6 +29,8 @@ class _OwnHub:
             return self._jobs.reply(self._jobs.receive(request, now_ns, IN_PROCESS), request, now_ns)
         except limits.Refused as refusal:
             return HubError(str(refusal), "refused")
+        except Exception as error:  # It must cost the other ranks nothing.
+            return HubError(f"internal error in the hub: {error!r}")
 
 
 async def run_agent(listener: socket.socket, jobs: Jobs) -> None:

@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
 from collexport import processes
 from collexport.probe.transport.discovery import Address
-from collexport.probe.transport.launcher import spare_cores, start_module
+from collexport.probe.transport.launcher import start_agent
 from collexport.protocol import local, wire
 from collexport.protocol.events import Batch, JobInfo, RankIdentity
 from collexport.protocol.local import Answer, Hello, HubError
@@ -46,15 +45,15 @@ class AgentLink:
         self._is_answered = True
         self._held: list[int] = []  # the agent's connections to the hub
         self._agent_pid: int | None = None
-        self._starter: subprocess.Popen[bytes] | None = None
+        self._children: list[int] = []  # each has forked an agent
+        self._opening: list[socket.socket] = []  # a fork may come before these are connected or handed over
         self._may_start_at, self._pause_seconds = 0.0, FIRST_PAUSE_SECONDS
         with suppress(OSError):  # Descriptors in transit outlive their sender, so the rank may now die.
             self._connect()
 
     def send(self, batch: Batch, logged: str, etag: str) -> wire.Reply:
         """Raises HubError. The next call must then bring the same batch."""
-        if self._starter is not None and self._starter.poll() is not None:
-            self._starter = None
+        self._children = list(filter(_is_unreaped, self._children))
         try:
             try:
                 answer = self._ask(batch, logged, etag)
@@ -78,6 +77,8 @@ class AgentLink:
         """A forked child closes its copies with this too, so it must take no lock."""
         self._disconnect()
         self._hold([])
+        for each in self._opening:
+            each.close()
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 
@@ -99,12 +100,14 @@ class AgentLink:
     def _connect(self) -> tuple[socket.socket, local.MessageReader]:
         with ExitStack() as on_error:
             connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
+            self._opening = [connection]
             connection.settimeout(AGENT_SECONDS)
             with ExitStack() as stack:
                 listener = None
                 if not self.address.hosts_agent and time.monotonic() >= self._may_start_at:
                     with suppress(OSError):  # Another rank has been first.
                         listener = stack.enter_context(local.listen(self._name))
+                        self._opening.append(listener)
                 connection.connect(self._name)
                 if local.peer_uid(connection) != os.getuid():
                     raise PermissionError("another user has its socket")
@@ -120,7 +123,7 @@ class AgentLink:
     def _start_agent(self, listener: socket.socket) -> None:
         self._may_start_at = time.monotonic() + self._pause_seconds
         self._pause_seconds = min(2 * self._pause_seconds, MAX_PAUSE_SECONDS)
-        self._starter = start_module(["collexport.agent", *map(str, spare_cores())], listener.fileno())
+        self._children.append(start_agent(listener.fileno()))
 
     def _kill_stopped_agent(self) -> bool:
         """Its end of our connection is still open, so the pid is still its own."""
@@ -144,3 +147,9 @@ class AgentLink:
         before, self._held = self._held, descriptors
         for descriptor in before:
             os.close(descriptor)
+
+
+def _is_unreaped(pid: int) -> bool:
+    with suppress(ChildProcessError):
+        return os.waitpid(pid, os.WNOHANG)[0] == 0
+    return False

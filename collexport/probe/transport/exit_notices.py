@@ -21,6 +21,7 @@ class ExitNotices:
         self._is_registered = self._was_handled = self._awaits_exit = False
         self._write_fd: int | None = None  # always the same number, whichever pipe it leads to
         self._read_fd: int | None = None  # with a reader of our own, a dead agent raises no SIGPIPE
+        self._origin = 0
         self._wakeup_pipe: tuple[int, int] | None = None
         self._lock = threading.Lock()  # The senders of two default groups can overlap.
 
@@ -36,9 +37,14 @@ class ExitNotices:
             if (theirs := signal.set_wakeup_fd(self._wakeup_pipe[1], warn_on_full_buffer=False)) != -1:
                 signal.set_wakeup_fd(theirs)
 
-    def new_pipe(self) -> int:
-        """Release the agent that has had the notices so far, and return a descriptor for the next."""
-        assert self._write_fd is not None
+    def new_pipe(self, origin: int) -> int | None:
+        """Release the agent that has had the notices so far, and return a descriptor for the next.
+
+        `origin` is that of the session which asks. One that is older than the latest gets nothing.
+        """
+        if self._write_fd is None or origin < self._origin:
+            return None
+        self._origin = origin
         read_fd, write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         with self._lock:
             with suppress(OSError):

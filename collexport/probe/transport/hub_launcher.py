@@ -7,7 +7,7 @@ import socket
 from contextlib import ExitStack, suppress
 
 from collexport.network.launcher_env import agent_pid, slurm_step_pid
-from collexport.probe.transport.launcher import spare_cores, start_module
+from collexport.probe.transport.launcher import spare_cores, start_hub
 from collexport.protocol import local
 from collexport.protocol.events import Outcome
 from collexport.protocol.wire import ALSO_LISTEN, HubConfig
@@ -54,7 +54,7 @@ class HubProcess:
             )
             self._send_line(json.dumps(vars(config)))
             sockets = [ingest.fileno(), for_ranks.fileno()]
-            self._launcher = start_module(["collexport.hub"], theirs.fileno(), theirs.fileno(), sockets)
+            self._launcher = start_hub(theirs.fileno(), sockets)
 
     def also_listen(self, host: str) -> str:
         """Ask the hub to accept ranks on `host` too, and return its URL there."""

@@ -1,4 +1,8 @@
-"""Starts a process of ours beside the job: a hub, or a node's agent."""
+"""Starts a process of ours beside the job: a hub, or a node's agent.
+
+Each has a session of its own, or the launcher would kill it with the ranks. It forks at once and ends, so
+that the job has no child to wait for.
+"""
 
 import os
 import subprocess
@@ -11,19 +15,24 @@ from collexport.network.launcher_env import agent_pid
 from collexport.settings import GIVEN_CORES
 
 
-def start_module(
-    arguments: Sequence[str], stdin: int, stderr: int = subprocess.DEVNULL, pass_fds: Sequence[int] = ()
-) -> "subprocess.Popen[bytes]":
-    """The module must fork at once and end, so that the job has no child to wait for."""
+def start_hub(control: int, sockets: Sequence[int]) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        [sys.executable, "-m", *arguments],
-        stdin=stdin,
+        [sys.executable, "-m", "collexport.hub"],
+        stdin=control,
         stdout=subprocess.DEVNULL,
-        stderr=stderr,
-        pass_fds=pass_fds,
-        start_new_session=True,  # Otherwise the launcher would kill it with the ranks.
+        stderr=control,
+        pass_fds=sockets,
+        start_new_session=True,
         env=_environment(),
     )
+
+
+def start_agent(listener: int) -> int:
+    """Returns a pid. This runs as the job forks its loaders' workers, and Popen would wait for their end."""
+    silenced = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+    command = [sys.executable, "-m", "collexport.agent", *map(str, spare_cores())]
+    actions = [(os.POSIX_SPAWN_DUP2, listener, 0), *silenced]
+    return os.posix_spawn(sys.executable, command, _environment(), file_actions=actions, setsid=True)
 
 
 def spare_cores() -> list[int]:

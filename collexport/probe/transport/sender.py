@@ -99,7 +99,9 @@ class Sender:
             send_hub_address(batcher.source, address)
             if self._hub.launch:
                 batcher.job = replace(batcher.job, launch=self._hub.launch)
-            fds = {"notices": exit_notices.new_pipe()}
+            fds = {}
+            if (notices := exit_notices.new_pipe(batcher.source.origin)) is not None:
+                fds["notices"] = notices
             if batcher.ring.fd >= 0:
                 fds["ring"] = os.dup(batcher.ring.fd)
             self._link = AgentLink(address, self._hub.first_reply_seconds, batcher.job, batcher.source, fds)

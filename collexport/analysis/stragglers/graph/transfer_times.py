@@ -100,7 +100,9 @@ class TransferTimes:
             if not channel.is_slow:
                 channel.blocks.append(typical_ns)
                 channel.usual_ns = median_high(channel.blocks)
-                others_ns = self._like_links.others_ns(collective, _size_class(nbytes), channel.usual_ns)
+                others_ns = self._like_links.others_ns(
+                    collective, call, _size_class(nbytes), channel.usual_ns
+                )
                 least_ns = min(typical_ns, channel.usual_ns) - 2 * call.uncertainty_ns
                 channel.others_ns = others_ns if others_ns and least_ns > LIKE_RATIO * others_ns else None
             channel.block.clear()
