@@ -13,6 +13,7 @@ BRIEF_RUNS = {
     "accuracy recorded --faulty 1 --healthy 0": "\n| ",
     "accuracy shared --faulty 1": "Healthy: 0 of 1 ",
     "accuracy steps --faulty 1 --healthy 1": "Healthy: 0 of 1 ",
+    "agent --ranks 2 --seconds 1": "exit codes [75, 75]",
     "analyze table 3000": " s of CPU, ",
     "comparisons --runs 2 --seconds 6": "\n| ",
     "hub --ranks 8 --sound-seconds 4 --seconds 2": "ranks: 8",

@@ -13,8 +13,8 @@ import sys
 import time
 from contextlib import suppress
 
+from collexport.agent.agent import Agent
 from collexport.agent.hub_client import HubClient
-from collexport.agent.relay import Agent
 from collexport.protocol.events import STOP_SIGNALS
 
 # An agent that has been stopped continues by itself after this long, or it might outlive its job.

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -39,7 +39,7 @@ class GpuMonitor:
     def __init__(self) -> None:
         self._wanted: dict[int, str] = {}  # each rank's GPU, by its pid
         self._readings: dict[str, GpuReading] = {}
-        self._errors = defaultdict[str, deque[GpuError]](lambda: deque(maxlen=MAX_ERRORS))
+        self._errors = defaultdict[str, list[GpuError]](list)
         self._handles: dict[str, Any] = {}
         self._memory_errors: dict[str, int] = {}
 
@@ -76,7 +76,7 @@ class GpuMonitor:
         kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
         if (count := ask(nvml.nvmlDeviceGetTotalEccErrors, handle, *kind)) is not None:
             if count > self._memory_errors.get(uuid, count):
-                self._errors[uuid].append(GpuError(time.monotonic_ns(), "an uncorrected memory error", True))
+                self._note_error(uuid, "an uncorrected memory error", is_of_hardware=True)
             self._memory_errors[uuid] = count
         reasons = ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle) or 0
         return GpuReading(
@@ -103,8 +103,14 @@ class GpuMonitor:
             if uuid := self._ask(self._nvml.nvmlDeviceGetUUID, event.device):
                 meaning = _HARDWARE_XIDS.get(event.eventData)
                 text = f"Xid {event.eventData}" + (f", {meaning}" if meaning else "")
-                self._errors[uuid].append(GpuError(time.monotonic_ns(), text, bool(meaning)))
+                self._note_error(uuid, text, is_of_hardware=bool(meaning))
         time.sleep(max(0.0, until - time.monotonic()))
+
+    def _note_error(self, uuid: str, text: str, is_of_hardware: bool) -> None:
+        """A fault of the hardware is followed by many other Xids, which must not displace it."""
+        errors = [error for error in self._errors[uuid] if error.text != text]
+        errors.append(GpuError(time.monotonic_ns(), text, is_of_hardware))
+        self._errors[uuid] = sorted(errors, key=lambda error: error.is_of_hardware)[-MAX_ERRORS:]
 
     def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Returns None for what this GPU or its driver does not support."""

@@ -68,7 +68,7 @@ def main() -> None:
         cpu_meter=CpuMeter(config.cpu_budget),
     )
     jobs.inherited_failures = failures_from_state(inherited_state)
-    jobs.previous_attempt = lambda info: previous_from_state(inherited_state, info, config.agent_pid)
+    jobs.previous_attempt = lambda info: previous_from_state(inherited_state, info, config.torchrun_pid)
     ingest = socket.socket(fileno=config.ingest_fd)
     ingest.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     is_on_loopback = port_takeover.is_on_loopback(readers)

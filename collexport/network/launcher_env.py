@@ -21,7 +21,7 @@ def surely_has_several_nodes() -> bool:
     return bool(is_spread and master and first_bindable(master) is None)
 
 
-def agent_pid() -> int | None:
+def torchrun_pid() -> int | None:
     return os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 

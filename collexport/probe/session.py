@@ -63,7 +63,7 @@ class Session:
             memory=world.shared_memory_marker().token,
             is_node_given=settings.node is not None,
             network=network_id(),
-            agent_pid=launcher_env.agent_pid(),
+            agent_pid=launcher_env.torchrun_pid(),
             cores=os.cpu_count() or 0,
             versions=unless_failed("reading versions", lambda: versions.describe(world.rank)) or "",
         )

@@ -127,7 +127,7 @@ class HubConfig:
     read_token: str | None
     webhook: str | None
     file_sd_dir: str | None
-    agent_pid: int | None  # torchrun's process, which outlives the job's restarts
+    torchrun_pid: int | None  # that process outlives the job's restarts
     public_url: str | None
     cores: list[int]  # those to move to; if there are none, the hub stays on rank 0's
     cpu_budget: float

@@ -10,7 +10,7 @@ MAX_RESTARTS=3
 export MASTER_ADDR=$(scontrol show hostnames | head -1) MASTER_PORT=29500
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
-# Slurm ends all tasks when one fails, and srun then returns any one's code. So a file says that it was 75.
+# `run` exits with 75 after --stop-on, but srun may return another task's code, so a file records it.
 export HUNG=$PWD/.collexport-hung-$SLURM_JOB_ID
 srun --kill-on-bad-exit bash -c '
   eval "$(collexport doctor --export)"

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from collexport.agent.host_monitor import HostMonitor
+from collexport.agent.process_counters import ProcessCounters
 from collexport.protocol.readings import GpuReading, HostReading
 from tests.agent.nvml import HEAT, POWER_LIMIT, Nvml
 from tests.harness import wait_for
@@ -60,6 +60,10 @@ def test_a_gpus_state_and_its_new_errors_are_read_and_what_it_does_not_support_i
         ["Xid 79, it has fallen off the bus", True],
         ["an uncorrected memory error", True],
     ]
+    for xid in (13, 43, 45):
+        nvml.set("GPU-1", xid=xid)
+        wait_for(lambda xid=xid: f"Xid {xid}" in [text for _, text, _ in read().errors], "the error")
+    assert [is_of_hardware for _, _, is_of_hardware in read().errors] == [False, False, True, True]
 
 
 def test_without_nvml_there_is_no_reading_and_no_error(reader):
@@ -91,7 +95,7 @@ def test_throttling_swapping_and_a_new_oom_kill_are_read(tmp_path, cgroup, cpu, 
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monitor = HostMonitor(7, tmp_path)
+    monitor = ProcessCounters(7, tmp_path)
     assert monitor.read(None, is_gone=False) == HostReading(2_000_000, 40, 8192)
     assert not monitor.read(-signal.SIGKILL, is_gone=True).was_oom_killed
 

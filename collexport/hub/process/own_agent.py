@@ -4,8 +4,8 @@ import socket
 import time
 from collections.abc import Sequence
 
+from collexport.agent.agent import Agent
 from collexport.agent.parts import Part
-from collexport.agent.relay import Agent
 from collexport.hub.api import limits, validation
 from collexport.hub.jobs.ranks import IN_PROCESS
 from collexport.hub.jobs.registry import Jobs

@@ -77,7 +77,7 @@ class ShutdownPolicy:
         if any(job.log.has_update_for_follower(job.report.state, now_ns) for job in jobs):
             return False
         if must_end or self._takeover.accept_successor(
-            lambda: encode_state(self._jobs, self._config.agent_pid)
+            lambda: encode_state(self._jobs, self._config.torchrun_pid)
         ):
             return True
         awaits_webhook = not self._jobs.notifier.is_idle and now_ns - since_ns < WEBHOOK_WAIT_NS

@@ -6,7 +6,7 @@ import secrets
 import socket
 from contextlib import ExitStack, suppress
 
-from collexport.network.launcher_env import agent_pid, slurm_step_pid
+from collexport.network.launcher_env import slurm_step_pid, torchrun_pid
 from collexport.probe.transport.launcher import spare_cores, start_hub
 from collexport.protocol import local
 from collexport.protocol.events import Outcome
@@ -46,7 +46,7 @@ class HubProcess:
                 settings.read_token,
                 settings.webhook,
                 settings.file_sd_dir,
-                agent_pid(),
+                torchrun_pid(),
                 settings.public_url,
                 spare_cores(),
                 settings.cpu_budget,

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from collexport.network.launcher_env import agent_pid
+from collexport.network.launcher_env import torchrun_pid
 from collexport.settings import GIVEN_CORES
 
 
@@ -41,7 +41,7 @@ def spare_cores() -> list[int]:
     Only torchrun's own mask counts. Another parent, such as a shell or slurmstepd, may have the whole node's.
     """
     with suppress(AttributeError, OSError):
-        given = os.sched_getaffinity(pid) if (pid := agent_pid()) else GIVEN_CORES
+        given = os.sched_getaffinity(pid) if (pid := torchrun_pid()) else GIVEN_CORES
         return sorted(given - os.sched_getaffinity(0))
     return []
 

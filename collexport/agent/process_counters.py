@@ -10,7 +10,7 @@ from collexport.protocol.readings import HostReading
 _MAJOR_FAULTS_FIELD = 9  # of /proc/PID/stat, counted from the field after the command's name
 
 
-class HostMonitor:
+class ProcessCounters:
     def __init__(self, pid: int, root: Path = Path("/")) -> None:
         self._process = root / "proc" / str(pid)
         self._cpu_files: list[Path] = []

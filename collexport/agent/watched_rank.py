@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from collexport.agent.gpu_monitor import GpuMonitor
-from collexport.agent.host_monitor import HostMonitor
 from collexport.agent.parts import Part
+from collexport.agent.process_counters import ProcessCounters
 from collexport.agent.rank_process import RankProcess
 from collexport.agent.thread_dumps import ThreadDumper
 from collexport.protocol import wire
@@ -23,7 +23,7 @@ _UUID = Device._fields.index("uuid")
 Result = wire.Reply | HubError
 
 
-class Member:
+class WatchedRank:
     def __init__(
         self, hello: Hello, fds: Mapping[str, int], gpus: GpuMonitor, wake: Callable[[], None], now_ns: int
     ) -> None:
@@ -37,7 +37,7 @@ class Member:
         self._observed_ns = self._read_ns = 0
         self._gpus = gpus
         self._gpu: str | None = None
-        self._host = HostMonitor(self.process.source.pid)
+        self._host = ProcessCounters(self.process.source.pid)
         self._dumper = ThreadDumper(self.process.source.pid, wake)
         self._wake = wake
 

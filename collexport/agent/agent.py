@@ -11,8 +11,8 @@ from time import monotonic_ns
 from typing import Protocol
 
 from collexport.agent.gpu_monitor import GpuMonitor
-from collexport.agent.member import Member, Result
 from collexport.agent.parts import Part
+from collexport.agent.watched_rank import Result, WatchedRank
 from collexport.protocol import local
 from collexport.protocol.events import SECOND_NS
 from collexport.protocol.local import Answer, Hello, HubError
@@ -38,11 +38,12 @@ class Agent:
         self._listener = listener
         self._open_hub = open_hub
         self._hub: Hub | None = None
-        self._members: dict[tuple[str, int], Member] = {}  # by `member` and `origin`
+        self._ranks: dict[tuple[str, int], WatchedRank] = {}  # by `member` and `origin`
         self._connections: set[asyncio.Task[None]] = set()
+        self._unnamed: set[socket.socket] = set()  # the connections whose Hello is still to come
         self._gpus = GpuMonitor()
         self._news = asyncio.Event()
-        self._hub_is_idle = asyncio.Lock()
+        self._exchange_lock = asyncio.Lock()
         self._interval_ns = SECOND_NS // 2
         self._phase = random.random()  # so that the nodes do not all post at once
         self._ending_ns = -ENDING_NS
@@ -51,53 +52,59 @@ class Agent:
         self._listener.setblocking(False)
         asyncio.get_running_loop().add_reader(self._listener, self._accept)
         self._accept()
-        while self._members or self._connections or not ends_with_ranks:
+        while self._ranks or self._unnamed or not ends_with_ranks:
             await self._wait_for_news(ROUND_SECONDS)
             await self._gather()
             try:
                 await self._exchange()
             except Exception as error:  # In the hub's process, it would take the verdict with it.
                 self._fail_pending(HubError(f"internal error in the agent: {error!r}"))
-            for name in [name for name, member in self._members.items() if member.is_done(monotonic_ns())]:
-                self._members.pop(name).close()
+            for name in [name for name, rank in self._ranks.items() if rank.is_done(monotonic_ns())]:
+                self._ranks.pop(name).close()
 
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
                 connection = self._listener.accept()[0]
                 connection.setblocking(False)
+                self._unnamed.add(connection)
                 self._connections.add(task := asyncio.create_task(self._serve(connection)))
                 task.add_done_callback(self._connections.discard)
 
     async def _serve(self, connection: socket.socket) -> None:
-        reader, member, handed = local.MessageReader(connection), None, list[socket.socket]()
+        reader, rank, handed = local.MessageReader(connection), None, list[socket.socket]()
         with connection, suppress(OSError):
-            if local.peer_uid(connection) != os.getuid():
-                return
-            member = self._admit(*await _read(connection, reader))
+            try:
+                if local.peer_uid(connection) != os.getuid():
+                    return
+                rank = self._admit(*await _read(connection, reader))
+            finally:
+                self._unnamed.remove(connection)
             while True:
                 part = Part.of((await _read(connection, reader))[0])
-                result = member.submit(part, monotonic_ns())
+                if rank not in self._ranks.values():  # Its exit has overtaken this batch.
+                    break
+                result = rank.submit(part, monotonic_ns())
                 self._news.set()
                 message = self._answer(await result)
-                async with self._hub_is_idle:  # Otherwise its sockets may be closed at any moment.
+                async with self._exchange_lock:  # Otherwise its sockets may be closed at any moment.
                     sockets = self._hub.sockets if self._hub else []
                     fds, handed = [each.fileno() for each in sockets] * (sockets != handed), sockets
                     local.send_with_descriptors(connection, message[:1], fds)
                 await asyncio.get_running_loop().sock_sendall(connection, message[1:])
-        if member is not None:
-            member.is_connected = False
+        if rank is not None:
+            rank.is_connected = False
             self._news.set()
 
-    def _admit(self, body: bytes, fds: list[int]) -> Member:
+    def _admit(self, body: bytes, fds: list[int]) -> WatchedRank:
         hello = Hello(*json.loads(body))
         self._hub = self._hub or self._open_hub(hello)
         named = dict(zip(hello.descriptors, fds, strict=False))
-        member = Member(hello, named, self._gpus, self._news.set, monotonic_ns())
-        if earlier := self._members.get(name := (hello.source["member"], hello.source["origin"])):
+        rank = WatchedRank(hello, named, self._gpus, self._news.set, monotonic_ns())
+        if earlier := self._ranks.get(name := (hello.source["member"], hello.source["origin"])):
             earlier.close()
-        self._members[name] = member
-        return member
+        self._ranks[name] = rank
+        return rank
 
     def _answer(self, result: Result) -> bytes:
         due_ns = None
@@ -117,38 +124,37 @@ class Agent:
         timer.cancel()
 
     async def _gather(self) -> None:
-        deadline_ns, members = monotonic_ns() + GATHER_NS, self._members.values()
+        deadline_ns, ranks = monotonic_ns() + GATHER_NS, self._ranks.values()
         while self._hub and self._hub.is_remote and (now_ns := monotonic_ns()) < deadline_ns:
-            is_urgent = any(member.has_news or (member.pending and member.farewell) for member in members)
-            is_any_awaited = any(member.is_awaited(now_ns, self._interval_ns) for member in members)
-            if is_urgent or not (is_any_awaited and any(member.pending for member in members)):
+            is_urgent = any(rank.has_news or (rank.pending and rank.farewell) for rank in ranks)
+            is_any_awaited = any(rank.is_awaited(now_ns, self._interval_ns) for rank in ranks)
+            if is_urgent or not (is_any_awaited and any(rank.pending for rank in ranks)):
                 return
             await self._wait_for_news((deadline_ns - now_ns) / SECOND_NS)
 
     async def _exchange(self) -> None:
-        now_ns, members = monotonic_ns(), list(self._members.values())
-        if any(member.has_news or (member.pending and member.farewell == "failed") for member in members):
+        now_ns, ranks = monotonic_ns(), list(self._ranks.values())
+        if any(rank.has_news or (rank.pending and rank.farewell == "failed") for rank in ranks):
             self._ending_ns = now_ns
         is_ending = now_ns - self._ending_ns < ENDING_NS
-        parts = [(member, member.pending[0]) for member in members if member.pending]
-        parts += [(m, seen) for m in members if (seen := m.observation(now_ns, self._interval_ns, is_ending))]
+        parts = [(rank, rank.pending[0]) for rank in ranks if rank.pending]
+        parts += [(r, seen) for r in ranks if (seen := r.observation(now_ns, self._interval_ns, is_ending))]
         if not parts or self._hub is None:
             return
-        async with self._hub_is_idle:
+        async with self._exchange_lock:
             results = await self._hub.exchange([part for _, part in parts])
-        for (member, part), result in zip(parts, results, strict=True):
-            member.take_result(part, result, monotonic_ns())
+        for (rank, part), result in zip(parts, results, strict=True):
+            rank.take_result(part, result, monotonic_ns())
         if not isinstance(last := results[-1], HubError):
             self._interval_ns = int(min(max(last.interval_seconds, 0.5), 30) * SECOND_NS)
-        elif (
-            last.failure == "unreachable"
-        ):  # Those that have come since would time out before they heard why.
+        elif last.failure == "unreachable":
+            # The ranks that have come since would time out before they heard why.
             self._fail_pending(last)
 
     def _fail_pending(self, error: HubError) -> None:
-        for member in self._members.values():
-            if member.pending:
-                member.take_result(member.pending[0], error, monotonic_ns())
+        for rank in self._ranks.values():
+            if rank.pending:
+                rank.take_result(rank.pending[0], error, monotonic_ns())
 
 
 async def _read(connection: socket.socket, reader: local.MessageReader) -> tuple[bytes, list[int]]:
