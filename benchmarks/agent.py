@@ -72,9 +72,7 @@ def stop():
         job.tell("hang")
         job.wait_for_status(lambda report: report["findings"])
         began, codes = time.monotonic(), job.wait()
-        print(
-            f"ranks that ignore SIGTERM: exit codes {codes}, {time.monotonic() - began:.1f} s after the finding"
-        )
+        print(f"with SIGTERM ignored: exit codes {codes}, {time.monotonic() - began:.1f} s after the finding")
 
 
 if __name__ == "__main__":

@@ -127,6 +127,22 @@ def test_an_agent_that_is_killed_or_stopped_harms_nothing_and_is_started_again(s
     assert job.said() == []
 
 
+def test_the_far_node_follows_a_hub_that_is_stopped_and_then_replaced(start, launch, nodes):
+    job = start_steady(lambda *arguments, ranks, **options: launch(*arguments, on=nodes, **options))
+    run_id = wait_for_ranks(job, "healthy")["run_id"]
+    os.kill(job.hub_pid(), signal.SIGSTOP)
+    wait_for_ranks(job, "unknown", lambda report: "takes no events" in report["summary"])
+    os.kill(job.hub_pid(), signal.SIGCONT)
+    assert wait_for_ranks(job, "healthy")["run_id"] == run_id
+
+    (agent,) = job.pids(AGENT)
+    os.kill(job.hub_pid(), signal.SIGKILL)
+    wait_for_ranks(job, "healthy", lambda report: report["run_id"] != run_id)
+    wait_for(lambda: agent not in job.pids(AGENT), "the earlier hub's agent to end")
+    assert_unharmed(start, job)
+    wait_for(lambda: not job.pids(AGENT), "the agent to end")
+
+
 def test_an_agent_that_is_stopped_as_its_ranks_are_killed_still_reports_that_and_ends(run):
     job = run("        until('never')\n", hang_after_seconds=600)
     job.wait_for_status(lambda report: report["ranks_reporting"] == 3)
