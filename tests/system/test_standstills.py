@@ -60,7 +60,7 @@ def test_a_rank_whose_exit_handler_blocks_hangs_and_keeps_no_hub_alive(start):
         atexit.register(finish_logger)
     """
     job = start(
-        source + PRELUDE + "        dist.destroy_process_group()",
+        source + PRELUDE + "        steps(1); dist.destroy_process_group()",
         ranks=2,
         hang_after_seconds=2,
         linger_seconds=3,
