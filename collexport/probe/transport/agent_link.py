@@ -19,6 +19,8 @@ from collexport.protocol.local import Answer, Hello, HubError
 AGENT_SECONDS = 3.0
 # Each start doubles the pause before the next, so that an agent which cannot run costs the job nothing.
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.25, 60.0
+# The first connection may be made on the training thread.
+FIRST_CONNECT_SECONDS = 0.1
 
 
 class AgentLink:
@@ -49,7 +51,7 @@ class AgentLink:
         self._opening: list[socket.socket] = []  # a fork may come before these are connected or handed over
         self._may_start_at, self._pause_seconds = 0.0, FIRST_PAUSE_SECONDS
         with suppress(OSError):  # Descriptors in transit outlive their sender, so the rank may now die.
-            self._connect()
+            self._connect(FIRST_CONNECT_SECONDS)
 
     def send(self, batch: Batch, logged: str, etag: str) -> wire.Reply:
         """Raises HubError. The next call must then bring the same batch."""
@@ -84,7 +86,7 @@ class AgentLink:
 
     def _ask(self, batch: Batch, logged: str, etag: str) -> Answer:
         """After a timeout, it goes on where it had stopped."""
-        connection, reader = self._connection or self._connect()
+        connection, reader = self._connection or self._connect(AGENT_SECONDS)
         connection.settimeout(max(self._hello.first_reply_seconds, local.REPLY_SECONDS) + AGENT_SECONDS)
         if self._is_answered:
             body = wire.encode_batch(batch, logged=logged, etag=etag)
@@ -97,14 +99,23 @@ class AgentLink:
             self._hold(descriptors)
         return Answer(*json.loads(body))
 
-    def _connect(self) -> tuple[socket.socket, local.MessageReader]:
+    def _connect(self, seconds: float) -> tuple[socket.socket, local.MessageReader]:
+        """A rank that could start the agent is refused only between another's `bind` and `listen`."""
+        deadline = time.monotonic() + seconds
+        while self._may_start_agent() and time.monotonic() < deadline:
+            with suppress(ConnectionRefusedError):
+                return self._connect_once()
+            time.sleep(0.01)
+        return self._connect_once()
+
+    def _connect_once(self) -> tuple[socket.socket, local.MessageReader]:
         with ExitStack() as on_error:
             connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
             self._opening = [connection]
             connection.settimeout(AGENT_SECONDS)
             with ExitStack() as stack:
                 listener = None
-                if not self.address.hosts_agent and time.monotonic() >= self._may_start_at:
+                if self._may_start_agent():
                     with suppress(OSError):  # Another rank has been first.
                         listener = stack.enter_context(local.listen(self._name))
                         self._opening.append(listener)
@@ -119,6 +130,9 @@ class AgentLink:
             on_error.pop_all()
         self._connection, self._is_answered = (connection, local.MessageReader(connection)), True
         return self._connection
+
+    def _may_start_agent(self) -> bool:
+        return not self.address.hosts_agent and time.monotonic() >= self._may_start_at
 
     def _start_agent(self, listener: socket.socket) -> None:
         self._may_start_at = time.monotonic() + self._pause_seconds
