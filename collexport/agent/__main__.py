@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 
 from collexport.agent.agent import Agent
-from collexport.agent.hub_client import HubClient
+from collexport.agent.ingest_client import IngestClient
 from collexport.protocol.events import STOP_SIGNALS
 
 # An agent that has been stopped continues by itself after this long, or it might outlive its job.
@@ -46,7 +46,7 @@ async def _run() -> None:
             == 0
         ):
             _put_off_watchdog(library, timer)
-    await Agent(socket.socket(fileno=os.dup(0)), HubClient).run(ends_with_ranks=True)
+    await Agent(socket.socket(fileno=os.dup(0)), IngestClient).run(ends_with_ranks=True)
 
 
 def _put_off_watchdog(library: ctypes.CDLL, timer: ctypes.c_void_p) -> None:

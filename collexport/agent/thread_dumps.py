@@ -15,7 +15,7 @@ from time import monotonic_ns
 from typing import Any
 
 from collexport import processes
-from collexport.protocol.events import SECOND_NS
+from collexport.protocol.events import MAIN_THREAD, SECOND_NS
 from collexport.protocol.readings import ThreadDump, ThreadStack
 
 # py-spy holds the rank's threads while it reads them, so each dump doubles the pause before the next.
@@ -101,7 +101,7 @@ def _stacks(threads: list[dict[str, Any]]) -> list[ThreadStack]:
     stacks = [
         _stack(thread) for thread in threads if not (thread["thread_name"] or "").startswith("collexport")
     ]
-    return sorted(stacks, key=lambda s: (not s.holds_gil, s.name != "MainThread", not s.where))[:MAX_THREADS]
+    return sorted(stacks, key=lambda s: (not s.holds_gil, s.name != MAIN_THREAD, not s.where))[:MAX_THREADS]
 
 
 def _stack(thread: dict[str, Any]) -> ThreadStack:

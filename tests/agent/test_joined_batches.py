@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from collexport.agent.hub_client import HubClient
+from collexport.agent.ingest_client import IngestClient
 from collexport.agent.parts import Part
 from collexport.hub.api import app
 from collexport.hub.jobs.registry import Jobs
@@ -35,7 +35,7 @@ def hub():
         {listener: app.application(app.for_ranks(jobs, "t"))},
     )
     (thread := threading.Thread(target=server.run, args=(jobs, apps, is_over.is_set))).start()
-    with closing(HubClient(Hello(url, "t", 60, {}, {}, 0, ()))) as client:
+    with closing(IngestClient(Hello(url, "t", 60, {}, {}, 0, ()))) as client:
         yield jobs, client
     is_over.set()
     thread.join()

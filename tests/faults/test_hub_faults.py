@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from collexport.agent.hub_client import HubClient
+from collexport.agent.ingest_client import IngestClient
 from collexport.agent.parts import Part
 from collexport.probe.transport.discovery import MAX_STARTS
 from collexport.protocol import wire
@@ -82,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def result_of(answer):
-    with Relay() as relay, closing(HubClient(Hello(relay.url, "", 0, {}, {}, 0, ()))) as client:
+    with Relay() as relay, closing(IngestClient(Hello(relay.url, "", 0, {}, {}, 0, ()))) as client:
         relay.answer = lambda ask: answer
         return client.send([Part.of(body(header()))])[0]
 

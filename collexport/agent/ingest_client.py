@@ -32,7 +32,7 @@ class _UnknownRank(HubError):
     """The hub has restarted, and lacks a rank's earlier batches."""
 
 
-class HubClient:
+class IngestClient:
     is_remote = True
 
     def __init__(self, hello: Hello) -> None:
