@@ -1,243 +1,197 @@
-"""A real hub on one core, fed over HTTP: `python -m benchmarks.hub [--ranks N ...] [--rate EVENTS]`.
+"""Real hub processes, fed over HTTP by simulated agents: `python -m benchmarks.hub --ranks N [--json]`.
 
-The ranks are simulated: nodes of eight make all-reduces among themselves, and all ranks end each step of a
-second with one more. After a while one rank begins to collect garbage for 0.3 s in each step.
+With `--slow K`, the clocks of all processes run K times slower, so that few cores can stand in for many.
+The shares of a core are then CPU seconds for each simulated second, and `named_after_seconds` is simulated
+time. The readers' times are always real.
 """
 
 import argparse
-import asyncio
 import json
+import multiprocessing
 import os
 import random
-import resource
+import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from array import array
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
+from benchmarks.hub_agents import run_agents
+from benchmarks.hub_job import NODE, Job
+from collexport.protocol.events import SECOND_NS
+from collexport.protocol.wire import JOIN_SECONDS_PER_RANK
+from tests.harness import clean_environment, free_port, get, wait_for
 
-from collexport.hub.jobs.job import batch_interval_ns
-from collexport.protocol import wire
-from collexport.protocol.events import (
-    BLOCKING,
-    END,
-    NO_BACKWARD,
-    NO_PEER,
-    SECOND_NS,
-    Batch,
-    CallMetadata,
-    Event,
-    Group,
-    Operation,
-    Pause,
-    RankIdentity,
-)
-from collexport.protocol.time_sampling import TimeSlices
-from tests.harness import clean_environment, free_port, get, get_json, wait_for
-from tests.simulation.probes import job_info
-
-NODE = 8
-PAUSE_NS = 3 * SECOND_NS // 10
-TRANSFER_SHARE = 0.2
-# Batches that come late are larger and make the next ones later still, until memory runs out.
-MAX_BATCH_CALLS = 50_000
-DESCRIPTION = CallMetadata(0, "ALLREDUCE", ["float32"], [[1024]], "cpu", "SUM", None, None, "MainThread")
+SLOW_CLOCK = Path(__file__).parent / "slow_clock"
+# The agents of one process have two connections each.
+NODES_PER_PROCESS = 4096
+# One hub process is meant for this many ranks. Two cores keep up with that, and the agents.
+ONE_PROCESS_RANKS = 16_384
+# The hub's share of a core is also taken over this long before the fault.
+SOUND_SECONDS = 10
 
 
-class Simulation:
-    """Any rank's events follow from the step's number, so nothing is kept."""
-
-    def __init__(self, size, rate, sound_steps):
-        self.job, self.culprit = job_info(size), size // 3
-        self.calls = max(1, round(rate / 2))  # in a step
-        self._sound_steps = sound_steps
-        self._began_ns = time.monotonic_ns()
-
-    def step_ns(self, step):
-        return self._began_ns + step * SECOND_NS + np.maximum(0, step - self._sound_steps) * PAUSE_NS
-
-    def batch(self, rank, since_ns, until_ns):
-        steps = np.arange(
-            *(self._step_at(time_ns) + more for time_ns, more in ((since_ns, 0), (until_ns, 1)))
-        )
-        columns = self._columns(rank, steps)
-        first, last = np.searchsorted(columns["time_ns"], [since_ns, until_ns])
-        starts = self.step_ns(steps[steps >= self._sound_steps]).tolist() if rank == self.culprit else []
-        node, source = rank // NODE, (wire.clock_id(), "native")
-        return Batch(
-            job=self.job,
-            source=RankIdentity(rank, f"member-{rank}", f"node-{node}", f"node-{node}", 100 + rank, *source),
-            until_ns=until_ns,
-            position=int(2 * self.calls * steps[0] + first),
-            columns=[array("q", columns[name][first:last].tobytes()) for name in Event._fields],
-            groups=[
-                Group(0, "world", "world", None),
-                Group(1, f"tp-{node}", "tp", list(range(node * NODE, (node + 1) * NODE))),
-            ],
-            descriptions=[DESCRIPTION],
-            pauses=[
-                Pause(start_ns + 1, start_ns + PAUSE_NS, 2, "train.py:88 in log_step")
-                for start_ns in starts
-                if since_ns <= start_ns + PAUSE_NS < until_ns
-            ],
-            gc_threshold=700,
-        )
-
-    def _step_at(self, time_ns):
-        slow_ns = max(0, time_ns - self.step_ns(self._sound_steps))
-        return min(self._sound_steps, (time_ns - self._began_ns) // SECOND_NS) + slow_ns // (
-            SECOND_NS + PAUSE_NS
-        )
-
-    def _columns(self, rank, steps):
-        step, call, is_end = (
-            grid.ravel() for grid in np.meshgrid(steps, range(self.calls), [0, 1], indexing="ij")
-        )
-        is_world, slot_ns = call == self.calls - 1, SECOND_NS // self.calls
-        # The culprit is late from its first call on, its node from that call's end, and all from the last's.
-        is_late = (rank == self.culprit) | (is_world & (is_end == 1))
-        is_late |= (rank // NODE == self.culprit // NODE) & (call + is_end > 0)
-        jitter = ((step * 7919 + call * 104729 + rank) * 2654435761 % 1000) / 50_000
-        in_slot = np.where(is_end, 1, 1 - TRANSFER_SHARE - jitter) * slot_ns - 1
-        time_ns = self.step_ns(step) + call * slot_ns + in_slot.astype(int)
-        given = {
-            "phase": is_end * END,
-            "time_ns": time_ns + PAUSE_NS * (is_late & (step >= self._sound_steps)),
-            "flags": BLOCKING,
-            "backward": NO_BACKWARD,
-            "call": step * self.calls + call,
-            "operation": int(Operation.ALLREDUCE),
-            "group": ~is_world,
-            "nbytes": 4096 * (1 + is_world * self.calls),
-            "peer": NO_PEER,
-            "sequence": np.where(is_world, step, step * (self.calls - 1) + call),
-        }
-        return {name: np.zeros_like(step) + given.get(name, 0) for name in Event._fields}
+def processes_of(pid):
+    """Returns the name and the CPU seconds of the hub and of each process below it, by their ids."""
+    found = {}
+    for stat in sorted(Path("/proc").glob("[0-9]*/stat"), key=lambda path: int(path.parent.name)):
+        with suppress(OSError):
+            name, _, rest = stat.read_text().partition("(")[2].rpartition(")")
+            fields, own = rest.split(), int(stat.parent.name)
+            if own == pid or int(fields[1]) in found:
+                seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+                found[own] = "hub" if own == pid else name, seconds
+    return found
 
 
-class Ranks:
-    """Each keeps a connection, and sends at the pace that the hub sets."""
-
-    def __init__(self, simulation, port):
-        self.events = self.seconds = 0  # of the ranks' own time
-        self.slowest_reply = 0.0
-        self._simulation, self._port = simulation, port
-
-    async def run(self, rank):
-        simulation, etag, slices = self._simulation, "none", None
-        since_ns, interval = (
-            int(simulation.step_ns(0)),
-            batch_interval_ns(simulation.job.world_size) / SECOND_NS,
-        )
-        await asyncio.sleep(interval * (rank + 1) / simulation.job.world_size)
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port, limit=2**26)
-        try:
-            while True:
-                before_ns, since_ns = since_ns, time.monotonic_ns()
-                if (since_ns - before_ns) * simulation.calls > MAX_BATCH_CALLS * SECOND_NS:
-                    sys.exit("The simulated ranks have fallen behind. Ask for fewer, or for a lower rate.")
-                batch = simulation.batch(rank, before_ns, since_ns)
-                self.events += len(batch.columns[0])
-                batch = TimeSlices(*slices).cut(batch) if slices else batch
-                body = wire.encode_request(wire.Request(batch, time.monotonic_ns(), None, "", etag))
-                head = f"POST {wire.INGEST_PATH} HTTP/1.1\r\nHost: hub\r\n"
-                writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
-                head = (await reader.readuntil(b"\r\n\r\n")).lower()
-                text = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-                assert head.split()[1] == b"200", text
-                reply = wire.decode_replies(text, 1)[0]
-                etag, slices = reply.ranks[0] if reply.ranks else etag, reply.slices
-                self.seconds += (since_ns - before_ns) / SECOND_NS
-                self.slowest_reply = max(self.slowest_reply, (time.monotonic_ns() - since_ns) / SECOND_NS)
-                await asyncio.sleep(reply.interval_seconds)
-        finally:
-            writer.close()
+def peak_megabytes(pid):
+    with suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) // 1000
+    return 0
 
 
-async def measure(size, options, port, pid):
-    """The rate and the share of a core are those of the second half of the time before the fault."""
-    simulation, url = Simulation(size, options.rate, options.sound_seconds), f"http://127.0.0.1:{port}"
-    ranks, fault_at = Ranks(simulation, port), time.monotonic() + options.sound_seconds
-    tasks = [asyncio.create_task(ranks.run(rank)) for rank in range(size)]
-    await asyncio.sleep(options.sound_seconds / 2)
-    ranks.events = ranks.seconds = ranks.slowest_reply = 0
-    reading = asyncio.create_task(read(url, simulation.culprit, fault_at + options.seconds))
-    began, cpu_seconds = time.monotonic(), _cpu_seconds(pid)
-    await asyncio.sleep(options.sound_seconds / 2)
-    rate, share = (
-        size * ranks.events / ranks.seconds,
-        (_cpu_seconds(pid) - cpu_seconds) / (time.monotonic() - began),
+def core_shares(before, after, seconds):
+    """Returns the largest share among the processes of each name."""
+    shares = Counter()
+    for pid, (name, cpu_seconds) in after.items():
+        shares[name] = max(shares[name], round((cpu_seconds - before.get(pid, (name, 0))[1]) / seconds, 2))
+    return dict(shares.most_common(3))
+
+
+class Reader:
+    def __init__(self, url, job):
+        self.seconds, self.unanswered = {"status": [], "metrics": []}, 0
+        self.report, self.named_ns, self.innocent = {}, None, set()
+        self._url, self._job = url, job
+
+    def read_until(self, until_ns):
+        while time.monotonic_ns() < until_ns:
+            time.sleep(random.uniform(0, 0.5))
+            route = "status" if random.random() < 0.7 else "metrics"
+            asked = time.perf_counter()
+            body = get(f"{self._url}/{route}")
+            self.seconds[route].append(time.perf_counter() - asked)
+            self.unanswered += body is None
+            if body and route == "status":
+                self.report = json.loads(body.rpartition(',"ranks":[')[0] + "}" if '"pid"' in body else body)
+                named = {rank for finding in self.report["findings"] for rank in finding["ranks"]}
+                self.innocent |= named - {self._job.culprit}
+                self.named_ns = self.named_ns or (time.monotonic_ns() if self._job.culprit in named else None)
+
+
+def measure(size, options, url, pid):
+    joining_seconds = int(JOIN_SECONDS_PER_RANK * size) + 3
+    calls = max(2, round(options.rate / 2))
+    job = Job(size, calls, options.world_calls, time.monotonic_ns(), joining_seconds + options.sound_seconds)
+    stop, results, count = (
+        multiprocessing.Event(),
+        multiprocessing.Queue(),
+        -(-size // NODE // NODES_PER_PROCESS),
     )
-    named_at, report, answers = await reading
-    for task in tasks:
-        task.result() if task.done() else task.cancel()
-    status = Path(f"/proc/{pid}/status").read_text()
+    agents = [
+        multiprocessing.Process(
+            target=run_agents, args=(job, range(n, size // NODE, count), url, stop, results)
+        )
+        for n in range(count)
+    ]
+    for process in agents:
+        process.start()
+    sound_seconds, reader = min(SOUND_SECONDS, options.sound_seconds), Reader(url, job)
+    Reader(url, job).read_until(job.fault_ns - sound_seconds * SECOND_NS)
+    readings = [processes_of(pid)]
+    reader.read_until(job.fault_ns)
+    state_before = reader.report.get("state")
+    readings.append(processes_of(pid))
+    reader.read_until(job.fault_ns + options.seconds * SECOND_NS)
+    readings.append(processes_of(pid))
+    peaks = {own: peak_megabytes(own) for own in readings[-1]}
+    stop.set()
+    outcomes = [results.get() for _ in agents]
+    sound, faulty = core_shares(*readings[:2], sound_seconds), core_shares(*readings[1:], options.seconds)
     return {
-        "ranks": f"{size:,}",
-        "events a second": f"{rate:,.0f}",
-        "of a core": f"{share:.0%}",
-        "memory": f"{int(status.partition('VmHWM:')[2].split()[0]) / 1000:.0f} MB",
-        "named after": f"{named_at - fault_at:.0f} s" if named_at else "never",
-        "slowest reply": f"{ranks.slowest_reply:.1f} s",
+        "ranks": size,
+        "events_per_second": 2 * calls * size,
+        "shards_on_ray": options.shards,
+        "clock_slowed_by": options.slow,
+        "named_after_seconds": reader.named_ns
+        and round(float(reader.named_ns - job.fault_ns) / SECOND_NS, 1),
+        "innocent_ranks": sorted(reader.innocent),
+        "busiest_core_share": max(*sound.values(), *faulty.values()),
+        "core_shares": {"sound": sound, "faulty": faulty},
+        "peak_megabytes": max(peaks.values()),
+        "all_processes_megabytes": sum(peaks.values()),
         **{
-            f"/{route}, median and most": f"{np.median(s):.2f}, {max(s):.2f} s"
-            for route, s in answers.items()
+            f"{route}_seconds": {"median": round(statistics.median(own), 3), "slowest": round(max(own), 3)}
+            for route, own in reader.seconds.items()
+            if own
         },
-        "last": f"{report['summary']}. {' '.join(report['notes'])}",
+        "unanswered_reads": reader.unanswered,
+        "refusals": sum((outcome["refusals"] for outcome in outcomes), Counter()),
+        "slowest_reply_seconds": round(
+            max(outcome["slowest_reply_ns"] for outcome in outcomes) / SECOND_NS, 1
+        ),
+        "state_before": state_before,
+        "summary": " ".join([f"{reader.report.get('summary')}.", *reader.report.get("notes", ())]),
     }
 
 
-async def read(url, culprit, until):
-    """When the culprit was first named, the last report, and how long each answer took."""
-    named_at, answers = None, {"metrics": [], "status": []}
-    while time.monotonic() < until:
-        for route, seconds in answers.items():
-            await asyncio.sleep(random.uniform(0, 1))
-            asked = time.monotonic()
-            body = await asyncio.to_thread(get, f"{url}/{route}")
-            seconds.append(time.monotonic() - asked)
-        for finding in (report := json.loads(body))["findings"]:
-            assert finding["ranks"] == [culprit], finding
-            named_at = named_at or time.monotonic()
-    return named_at, report, answers
-
-
-def _cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def with_a_hub(size, options):
-    port, (hubs_core, *others) = free_port(), sorted(CORES)
+    """Without Ray, the hub has one core to itself."""
+    address, (hubs_core, *others) = f"127.0.0.1:{free_port()}", sorted(cores := os.sched_getaffinity(0))
+    command = [sys.executable, "-m", "collexport", "serve", "--listen", address]
+    command += ["--ray", "local", "--shards", str(options.shards)] * bool(options.shards)
     with tempfile.TemporaryDirectory() as folder:
-        os.sched_setaffinity(0, [hubs_core])
-        hub = subprocess.Popen(
-            [sys.executable, "-m", "collexport", "serve", "--listen", f"127.0.0.1:{port}"],
-            env=clean_environment() | {"COLLEXPORT_RECORDING_DIR": folder},
-            stdout=subprocess.DEVNULL,
-        )
-        os.sched_setaffinity(0, others or CORES)
+        os.sched_setaffinity(0, cores if options.shards else [hubs_core])
+        environment = clean_environment() | {"COLLEXPORT_RECORDING_DIR": folder}
+        hub = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
+        os.sched_setaffinity(0, cores if options.shards else others or cores)
         try:
-            wait_for(lambda: get_json(f"http://127.0.0.1:{port}/healthz"), "the hub")
-            return asyncio.run(measure(size, options, port, hub.pid))
+            wait_for(lambda: get(f"http://{address}/healthz"), "the hub")
+            result = measure(size, options, f"http://{address}", hub.pid)
+            return result | {
+                "recorded_megabytes": round(sum(f.stat().st_size for f in Path(folder).glob("*/*")) / 1e6, 1)
+            }
         finally:
-            hub.kill()
+            os.sched_setaffinity(0, cores)
+            hub.send_signal(signal.SIGTERM)
             hub.wait()
 
 
-if __name__ == "__main__":
-    CORES = os.sched_getaffinity(0)
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--ranks", type=int, nargs="+", default=[400, 1000, 2000, 4096], help="multiples of eight"
-    )
+    parser.add_argument("--ranks", type=int, default=ONE_PROCESS_RANKS, help="a multiple of eight")
+    parser.add_argument("--json", action="store_true", help="print one object")
+    parser.add_argument("--shards", type=int, help="on Ray; by default 8 above 16,384 ranks, and else none")
+    parser.add_argument("--slow", type=float, help="by default, as much as this machine's cores need")
     parser.add_argument("--rate", type=float, default=246, help="events a second, of each rank")
-    parser.add_argument("--sound-seconds", type=int, default=40, help="before the fault")
-    parser.add_argument("--seconds", type=int, default=30, help="with the fault")
+    parser.add_argument(
+        "--world-calls", type=int, default=1, help="how many of a step's calls are with all ranks"
+    )
+    parser.add_argument(
+        "--sound-seconds", type=int, default=25, help="after all have joined, before the fault"
+    )
+    parser.add_argument("--seconds", type=int, default=25, help="with the fault")
     options = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    for size in options.ranks:
-        print("; ".join(f"{name}: {value}" for name, value in with_a_hub(size, options).items()), flush=True)
+    if options.ranks < NODE or options.ranks % NODE:
+        parser.error(f"--ranks must be a multiple of {NODE}")
+    options.shards = 8 * (options.ranks > ONE_PROCESS_RANKS) if options.shards is None else options.shards
+    options.slow = options.slow or max(1, round(options.ranks / (12_000 * len(os.sched_getaffinity(0)))))
+    if options.slow != float(os.environ.get("SLOW_CLOCK", 1)):
+        path = os.pathsep.join(filter(None, [str(SLOW_CLOCK), os.environ.get("PYTHONPATH")]))
+        os.execve(
+            sys.executable, sys.orig_argv, os.environ | {"SLOW_CLOCK": str(options.slow), "PYTHONPATH": path}
+        )
+    result = with_a_hub(options.ranks, options)
+    print(
+        json.dumps(result)
+        if options.json
+        else "\n".join(f"{name}: {value}" for name, value in result.items())
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,14 +1,13 @@
-"""Simulated jobs of 8 to 4,096 ranks for the accuracy benchmark."""
+"""Simulated jobs for the accuracy benchmark. Their batches go through agents, shards and a hub."""
 
 import functools
-import math
 import random
 from typing import NamedTuple
 
 from benchmarks.scores import Baselines, Outcome, predicted
-from collexport.hub.jobs.job import batch_interval_ns
 from tests.simulation import faults, shapes
-from tests.simulation.watching import Played, Watched
+from tests.simulation.served import Served
+from tests.simulation.watching import Played
 
 SHAPES = [*shapes.SHAPES, functools.partial(shapes.pipelined, microbatches=4), shapes.three_dimensions]
 FAULTS = ["gc", *faults.DOINGS, "slow node", "slow stage", "two culprits", "rotating gc", "slow link"]
@@ -20,13 +19,12 @@ FIRST_FAULTY_STEP = 10
 class Load(NamedTuple):
     """How much of the job the hub's analysis can take."""
 
-    allowed_share: float = math.inf
+    allowed_share: float | None = None
     sizes: tuple = ()
     stretch: int = 1  # it is watched this many times as long
 
 
-WHOLE = Load()
-EXCERPTS = Load(0.5, (128,))
+USUAL = Load()
 SLICES = Load(0.25, (8, 16), stretch=5)
 
 
@@ -41,24 +39,21 @@ class _Job:
         self.shape = chance.choice(
             SHAPES if self.size <= 512 else [shapes.ddp, shapes.tensor_and_data_parallel]
         )
-        self.step_seconds = chance.uniform(0.5, 1.0) * (1 if self.size <= 512 else 3)
+        self.step_seconds = chance.uniform(0.5, 1.0) * (1 if self.size <= 512 else 2)
         loser, gap = chance.randrange(self.size), chance.randrange(10**9)
         self.drops = chance.random() < 0.2
         self.how = {
             "size": self.size,
             "seed": number,
             "noise": chance.uniform(0.01, 0.06),
-            "own_clocks": True,
             "unknown_ends": chance.choice([0, 0.01]),
-            "batch_ns": batch_interval_ns(self.size),
             "allowed_share": load.allowed_share,
         }
         if self.drops:  # one rank loses five calls in each hundred
             self.how["keep"] = lambda rank, event: rank != loser or (event.call + gap) % 100 >= 5
 
     def watch(self, fault, steps=STEPS, **how):
-        how = {"on_collective": lambda collective: None, **self.how, **how}
-        return Watched(self._program(fault, steps), **how)
+        return Served(self._program(fault, steps), **self.how, **how)
 
     def play(self, fault, steps, **how):
         return Played(self._program(fault, steps), self.size, self.how["seed"], self.how["noise"], **how)
@@ -71,7 +66,7 @@ class _Job:
         return f"{name} of {self.size} ranks{', with drops' * self.drops}"
 
 
-def faulty(number, load=WHOLE):
+def faulty(number, load=USUAL):
     job, name, baselines = _Job(number, load), FAULTS[number % len(FAULTS)], Baselines()
     fault, expected, how = _plan(name, job)
     began = FIRST_FAULTY_STEP * job.step_seconds * (name == "slow link" or job.chance.random() < 0.5)
@@ -89,7 +84,7 @@ def faulty(number, load=WHOLE):
     }
     steps = load.stretch * STEPS + FIRST_FAULTY_STEP
     watched = job.watch(faults.during(lambda age: age >= began, fault), steps, on_collective=note, **late)
-    steps = 90 if job.size <= 256 and load is not EXCERPTS else 30
+    steps = 90 if job.size <= 64 else 30
     slow, cured = job.play(fault, steps, **how), job.play(faults.nothing, steps)
     findings, first = watched.last.findings, watched.seconds_with_finding()[:1]
     return Outcome(
@@ -107,7 +102,7 @@ def faulty(number, load=WHOLE):
     )
 
 
-def healthy(number, load=WHOLE):
+def healthy(number, load=USUAL):
     job = _Job(number, load)
     watched = job.watch(faults.nothing, load.stretch * STEPS)
     last = watched.last
@@ -142,7 +137,7 @@ def shared(number):
     slow, cured = (
         shape(f, max(45, STEPS * step_seconds), scale=10 * step_seconds) for f in (fault, faults.nothing)
     )
-    watched, has_culprits = Watched(slow, size, seed=number), name == "mostly slow"
+    watched, has_culprits = Served(slow, size, seed=number), name == "mostly slow"
     expected = {("straggler", most, cause)} if has_culprits else set()
     # Any of them may get a `rotating` finding, which names no rank.
     return Outcome(

@@ -4,7 +4,8 @@ import random
 
 from benchmarks.scores import Outcome
 from tests.simulation import faults, loops
-from tests.simulation.watching import Played, Watched
+from tests.simulation.served import Served
+from tests.simulation.watching import Played
 
 BOTTLENECKS = ["data_loading", "gc", "checkpoint", "compiling", "cpu_starved", "gil_contention"]
 FAULTS = [*BOTTLENECKS, "slow workers", "epoch starts", "sudden slowdown", "creeping slowdown"]
@@ -52,7 +53,7 @@ def healthy(number):
     switch = loop.chance.randrange(steps // 4, steps // 2)
     seconds = min(steps * loop.step_seconds, 240)
     program = loop.program(seconds=seconds, longer=lambda step: growth if step > switch else 1)
-    watched = Watched(program, **loop.how)
+    watched = Served(program, **loop.how)
     last = watched.last
     return Outcome(
         "none", str(loop), set(), watched.ever_found(), set(), watched.seconds, last.state, None, 0
@@ -81,7 +82,7 @@ def faulty(number):
     if name != "slow workers":
         fault = faults.during(lambda age: age > ONSET_SECONDS, fault)
 
-    watched = Watched(loop.program(fault, seconds=reached + 50), **loop.how)
+    watched = Served(loop.program(fault, seconds=reached + 50), **loop.how)
     shorter, longer = (Played(loop.program(fault, seconds=reached + n), **loop.how) for n in (10, 300))
     cured = [Played(loop.program(seconds=reached + n), **loop.how) for n in (10, 300)]
     paces = [(b.seconds - a.seconds) / (b.steps - a.steps) for a, b in (cured, (shorter, longer))]

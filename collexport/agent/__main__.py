@@ -11,11 +11,14 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
-from collexport.agent.agent import Agent
+from collexport.agent.agent import Agent, Route
 from collexport.agent.ingest_client import IngestClient
+from collexport.agent.uplink import Uplink
 from collexport.protocol.events import STOP_SIGNALS
+from collexport.protocol.local import Hello
 
 # An agent that has been stopped continues by itself after this long, or it might outlive its job.
 WATCHDOG_SECONDS = 15
@@ -46,7 +49,12 @@ async def _run() -> None:
             == 0
         ):
             _put_off_watchdog(library, timer)
-    await Agent(socket.socket(fileno=os.dup(0)), IngestClient).run(ends_with_ranks=True)
+    await Agent(socket.socket(fileno=os.dup(0)), _open_route).run(ends_with_ranks=True)
+
+
+def _open_route(hello: Hello, on_orders: Callable[[], object]) -> Route:
+    client = IngestClient(hello, on_orders)
+    return Route(Uplink(client), lambda: client.sockets)
 
 
 def _put_off_watchdog(library: ctypes.CDLL, timer: ctypes.c_void_p) -> None:

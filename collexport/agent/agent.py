@@ -5,14 +5,17 @@ import json
 import os
 import random
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import Executor
 from contextlib import suppress
+from functools import partial
 from time import monotonic_ns
-from typing import Protocol
+from typing import NamedTuple
 
 from collexport.agent.gpu_monitor import GpuMonitor
 from collexport.agent.parts import Part
-from collexport.agent.watched_rank import Result, WatchedRank
+from collexport.agent.uplink import Result, Uplink
+from collexport.agent.watched_rank import WatchedRank
 from collexport.protocol import local
 from collexport.protocol.events import SECOND_NS
 from collexport.protocol.local import Answer, Hello, HubError
@@ -24,20 +27,23 @@ GATHER_NS = SECOND_NS // 10
 ENDING_NS = 3 * SECOND_NS
 
 
-class Hub(Protocol):
-    is_remote: bool  # if not, the agent runs in the hub's own process
+class Route(NamedTuple):
+    """The way to the hub."""
 
-    @property
-    def sockets(self) -> list[socket.socket]: ...
-
-    async def exchange(self, parts: Sequence[Part]) -> list[Result]: ...
+    uplink: Uplink
+    sockets: Callable[[], list[socket.socket]]  # those whose end the hub takes for the end of the node
+    executor: Executor | None = None  # the hub's thread, if the agent runs in the hub's own process
 
 
 class Agent:
-    def __init__(self, listener: socket.socket, open_hub: Callable[[Hello], Hub]) -> None:
+    def __init__(
+        self, listener: socket.socket, open_route: Callable[[Hello, Callable[[], object]], Route]
+    ) -> None:
+        """`open_route` also gets a function that any thread calls when the hub has orders."""
         self._listener = listener
-        self._open_hub = open_hub
-        self._hub: Hub | None = None
+        self._open_route = open_route
+        self._route: Route | None = None
+        self._has_orders = False
         self._ranks: dict[tuple[str, int], WatchedRank] = {}  # by `member` and `origin`
         self._connections: set[asyncio.Task[None]] = set()
         self._unnamed: set[socket.socket] = set()  # the connections whose Hello is still to come
@@ -88,7 +94,7 @@ class Agent:
                 self._news.set()
                 message = self._answer(await result)
                 async with self._exchange_lock:  # Otherwise its sockets may be closed at any moment.
-                    sockets = self._hub.sockets if self._hub else []
+                    sockets = self._route.sockets() if self._route else []
                     fds, handed = [each.fileno() for each in sockets] * (sockets != handed), sockets
                     local.send_with_descriptors(connection, message[:1], fds)
                 await asyncio.get_running_loop().sock_sendall(connection, message[1:])
@@ -98,7 +104,8 @@ class Agent:
 
     def _admit(self, body: bytes, fds: list[int]) -> WatchedRank:
         hello = Hello(*json.loads(body))
-        self._hub = self._hub or self._open_hub(hello)
+        on_orders = partial(asyncio.get_running_loop().call_soon_threadsafe, self._note_orders)
+        self._route = self._route or self._open_route(hello, on_orders)
         named = dict(zip(hello.descriptors, fds, strict=False))
         rank = WatchedRank(hello, named, self._gpus, self._news.set, monotonic_ns())
         if earlier := self._ranks.get(name := (hello.source["member"], hello.source["origin"])):
@@ -106,9 +113,17 @@ class Agent:
         self._ranks[name] = rank
         return rank
 
+    @property
+    def _is_remote(self) -> bool:
+        return self._route is not None and self._route.executor is None
+
+    def _note_orders(self) -> None:
+        self._has_orders = True
+        self._news.set()
+
     def _answer(self, result: Result) -> bytes:
         due_ns = None
-        if self._hub and self._hub.is_remote:
+        if self._is_remote:
             soonest_ns = monotonic_ns() + self._interval_ns // 2
             due_ns = soonest_ns + (int(self._phase * self._interval_ns) - soonest_ns) % self._interval_ns
         if isinstance(result, HubError):
@@ -125,7 +140,7 @@ class Agent:
 
     async def _gather(self) -> None:
         deadline_ns, ranks = monotonic_ns() + GATHER_NS, self._ranks.values()
-        while self._hub and self._hub.is_remote and (now_ns := monotonic_ns()) < deadline_ns:
+        while self._is_remote and (now_ns := monotonic_ns()) < deadline_ns:
             is_urgent = any(rank.has_news or (rank.pending and rank.farewell) for rank in ranks)
             is_any_awaited = any(rank.is_awaited(now_ns, self._interval_ns) for rank in ranks)
             if is_urgent or not (is_any_awaited and any(rank.pending for rank in ranks)):
@@ -139,12 +154,15 @@ class Agent:
         is_ending = now_ns - self._ending_ns < ENDING_NS
         parts = [(rank, rank.pending[0]) for rank in ranks if rank.pending]
         parts += [(r, seen) for r in ranks if (seen := r.observation(now_ns, self._interval_ns, is_ending))]
-        if not parts or self._hub is None:
+        if not (parts or self._has_orders) or (route := self._route) is None:
             return
+        self._has_orders, loop = False, asyncio.get_running_loop()
         async with self._exchange_lock:
-            results = await self._hub.exchange([part for _, part in parts])
+            results = await loop.run_in_executor(route.executor, route.uplink.exchange, [p for _, p in parts])
         for (rank, part), result in zip(parts, results, strict=True):
             rank.take_result(part, result, monotonic_ns())
+        if not results:
+            return
         if not isinstance(last := results[-1], HubError):
             self._interval_ns = int(min(max(last.interval_seconds, 0.5), 30) * SECOND_NS)
         elif last.failure == "unreachable":

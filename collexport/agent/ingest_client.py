@@ -1,17 +1,19 @@
-"""Posts a node's batches to the hub. It ignores proxy variables, which are meant for the job's traffic."""
+"""Posts a node's batches to the hub, and its sums to the shard that the hub names."""
 
-import asyncio
 import http.client
+import json
 import secrets
 import socket
-import ssl
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from time import monotonic_ns
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
+from collexport.agent.connections import CLOSED_WHILE_IDLE, Endpoint
 from collexport.agent.parts import Part
+from collexport.agent.shard_client import ShardClient
+from collexport.agent.uplink import UnknownRun
 from collexport.protocol import wire
 from collexport.protocol.local import REPLY_SECONDS, Failure, Hello, HubError
 from collexport.settings import join_address
@@ -21,6 +23,7 @@ MAX_REPLY_BYTES = 32 * 2**20
 MAX_JOINED_BYTES = 2**20
 # The hub answers the old liveness request before it asks for a new one, so this short wait is enough.
 RELEASE_SECONDS = 0.2
+ASSIGNMENT_SECONDS = 1.0
 # A restarted hub gets this many of each rank's latest batches with events again. They hold the calls that are
 # still open, without which it could not see a hang that began before it did.
 KEPT_BATCHES = 4
@@ -33,34 +36,23 @@ class _UnknownRank(HubError):
 
 
 class IngestClient:
-    is_remote = True
+    """`on_orders` is called, on another thread, when the hub has orders for this node."""
 
-    def __init__(self, hello: Hello) -> None:
-        url = urlsplit(hello.hub_url)
-        host, seconds = url.hostname or "", max(hello.first_reply_seconds, REPLY_SECONDS)
-        tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._connection, self._liveness = (
-            http.client.HTTPSConnection(host, url.port, timeout=seconds, context=tls)
-            if tls
-            else http.client.HTTPConnection(host, url.port, timeout=seconds)
-            for _ in range(2)
-        )
-        self._prefix = url.path
-        self._headers = {
-            "Authorization": f"Bearer {hello.hub_token}",
-            "Content-Type": "application/octet-stream",
-            wire.VERSION_HEADER: wire.VERSION,
-            wire.AGENT_HEADER: secrets.token_hex(8),
-        }
+    def __init__(self, hello: Hello, on_orders: Callable[[], object] = lambda: None) -> None:
+        self._endpoint = endpoint = Endpoint(hello.hub_url, hello.hub_token)
+        seconds = max(hello.first_reply_seconds, REPLY_SECONDS)
+        self._connection, self._liveness = endpoint.connection(seconds), endpoint.connection(seconds)
+        self._prefix = endpoint.prefix
+        self._headers = endpoint.headers | {wire.AGENT_HEADER: secrets.token_hex(8)}
+        self._on_orders = on_orders
+        self._shard: ShardClient | None = None
         self._echo: tuple[int, int] | None = None
         self._kept = defaultdict[str, deque[Part]](lambda: deque(maxlen=KEPT_BATCHES))  # on a shared hub
 
     @property
     def sockets(self) -> list[socket.socket]:
-        return [each.sock for each in (self._connection, self._liveness) if each.sock is not None]
-
-    async def exchange(self, parts: Sequence[Part]) -> list[wire.Reply | HubError]:
-        return await asyncio.to_thread(self.send, parts)
+        own = [each.sock for each in (self._connection, self._liveness) if each.sock is not None]
+        return own + (self._shard.sockets if self._shard else [])
 
     def send(self, parts: Sequence[Part]) -> list[wire.Reply | HubError]:
         """Returns what has become of each part. One that the hub refuses costs the others nothing."""
@@ -72,9 +64,46 @@ class IngestClient:
             results += [error] * (len(parts) - len(results))
         return results
 
-    def close(self) -> None:
+    def release(self) -> None:
         self._connection.close()
         self._liveness.close()
+        self._kept.clear()
+
+    def assignment(self, run_id: str, rank: int, problem: str) -> wire.Assignment:
+        query = urlencode({"run": run_id, "rank": rank, "problem": problem[:200]})
+        connection = self._endpoint.connection(ASSIGNMENT_SECONDS)
+        try:
+            connection.request(
+                "POST", f"{self._prefix}{wire.SHARD_PATH}?{query}", b"", self._endpoint.headers
+            )
+            response = connection.getresponse()
+            text = response.read(MAX_REPLY_BYTES)
+        except (OSError, http.client.HTTPException) as error:
+            raise HubError(str(error)) from None
+        finally:
+            connection.close()
+        if response.status != 200:
+            raise (UnknownRun if response.status == wire.UNKNOWN_RANK_STATUS else HubError)(
+                str(response.status)
+            )
+        return wire.Assignment(*json.loads(text))
+
+    def post_sums(self, assignment: wire.Assignment, agent: str, take: Callable[[], bytes]) -> bytes:
+        url = assignment.url or self._endpoint.url
+        if self._shard is None or self._shard.key != (url, assignment.run_id):
+            self.stop_listening()
+            endpoint = Endpoint(url, assignment.token) if assignment.url else self._endpoint
+            self._shard = ShardClient(endpoint, assignment.run_id, agent, self._on_orders)
+        return self._shard.post(take)
+
+    def stop_listening(self) -> None:
+        if self._shard is not None:
+            self._shard.close()
+            self._shard = None
+
+    def close(self) -> None:
+        self.release()
+        self.stop_listening()
 
     def _joined(self, parts: Sequence[Part]) -> Iterator[list[Part]]:
         joined: list[Part] = []
@@ -108,8 +137,7 @@ class IngestClient:
             return self._request(parts)
         except (OSError, http.client.HTTPException, ValueError) as error:
             self._connection.close()
-            # A proxy or the hub has closed an idle connection.
-            if reused and isinstance(error, (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError)):
+            if reused and isinstance(error, CLOSED_WHILE_IDLE):
                 return self._post(parts)
             failure: Failure = "unreachable" if isinstance(error, OSError) else "other"
             raise HubError(str(error) or type(error).__name__, failure) from None
@@ -154,7 +182,7 @@ class IngestClient:
     def _renew_liveness_request(self, part: Part) -> None:
         """Leave a request open. When it breaks off, a hub behind a proxy knows that this node has gone."""
         connection = self._liveness
-        query = urlencode({"rank": part.batch["source"]["rank"], "member": part.member})
+        query = urlencode({"rank": part.rank, "member": part.member})
         try:
             if connection.sock is not None:
                 connection.sock.settimeout(RELEASE_SECONDS)

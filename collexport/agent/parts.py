@@ -1,4 +1,4 @@
-"""Holds one rank's part in a node's request. The agent passes the events on without decoding them."""
+"""Holds one rank's part in a node's request. Its events stay as the rank has encoded them."""
 
 import json
 from dataclasses import dataclass
@@ -24,6 +24,10 @@ class Part:
     def batch(self) -> dict[str, Any]:
         batch: dict[str, Any] = self.fields["batch"]
         return batch
+
+    @property
+    def rank(self) -> int:
+        return int(self.batch["source"]["rank"])
 
     @property
     def member(self) -> str:

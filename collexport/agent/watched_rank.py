@@ -9,6 +9,7 @@ from collexport.agent.parts import Part
 from collexport.agent.process_counters import ProcessCounters
 from collexport.agent.rank_process import RankProcess
 from collexport.agent.thread_dumps import ThreadDumper
+from collexport.agent.uplink import Result
 from collexport.protocol import wire
 from collexport.protocol.events import SECOND_NS, Device
 from collexport.protocol.local import Hello, HubError
@@ -19,8 +20,6 @@ READING_NS = 2 * SECOND_NS
 # The agent tries for this long to report an exit.
 EXIT_RETRY_NS = 10 * SECOND_NS
 _UUID = Device._fields.index("uuid")
-
-Result = wire.Reply | HubError
 
 
 class WatchedRank:

@@ -1,21 +1,23 @@
 """Runs the analysis of one job. The hub, the replay of a recording and the simulator all go through it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import replace
 
 from collexport.analysis import rank_metadata
 from collexport.analysis.counters import Counters
-from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.failures.detector import FailureDetector, FailureVerdict
 from collexport.analysis.failures.rank_exits import RankExit
 from collexport.analysis.hardware import Hardware
 from collexport.analysis.inputs import (
     AnalysisInput,
     BatchReceived,
+    EventsDropped,
     MismatchCandidate,
     Note,
     ProcessExited,
+    RankAnnounced,
     RankReconnected,
+    RankReleased,
     SampledEvents,
     Tick,
     TimeSkipped,
@@ -24,18 +26,21 @@ from collexport.analysis.inputs import (
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.network_findings import NetworkFindings
 from collexport.analysis.rank_metadata import Nodes, ProbeErrors
-from collexport.analysis.rank_names import who
+from collexport.analysis.rank_names import ranks_in, who
 from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.state import Evidence, decide
 from collexport.analysis.steps.analysis import StepAnalysis
 from collexport.analysis.steps.detector import PaceVerdict
-from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
+from collexport.analysis.stragglers.detector import Focus, StragglerDetector, StragglerVerdict
 from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS, Batch, Device, JobInfo, RankIdentity
-from collexport.report import ENDED_STATES, Report, State, timestamp
+from collexport.protocol.rank_table import ROWS_AT_ONCE
+from collexport.report import ENDED_STATES, Finding, RankInfo, Report, State, timestamp
 
 # Ranks do not leave at quite the same moment. The straggler verdict is kept for this long after the first.
 LEAVING_NS = 5 * SECOND_NS
+# A large job's list of ranks is renewed only this often.
+LISTING_NS_PER_RANK = 300_000
 _UNEXAMINED = (
     "the ranks' waits or their pace have changed, and the search for the cause waits for CPU time: "
     "raise COLLEXPORT_CPU_BUDGET"
@@ -45,8 +50,8 @@ _UNEXAMINED = (
 class Analyzer:
     """Takes batches and other inputs as they come, and gives a snapshot at each tick.
 
-    A live job has a `downsampler`. `record` is given each input that the analysis has taken after
-    downsampling, and each tick. An analyzer that is given those again makes the same snapshots.
+    `record` is given each input that the analysis has taken, and each tick. An analyzer that is given those
+    again makes the same snapshots, except for the counts that agents have added to `counters`.
     """
 
     def __init__(
@@ -54,7 +59,6 @@ class Analyzer:
         job: JobInfo,
         run_id: str,
         lost_time: LostTimeHistory | None = None,
-        downsampler: Downsampler | None = None,
         record: Callable[[AnalysisInput | Tick], None] = lambda _: None,
     ) -> None:
         self.job = job
@@ -63,13 +67,13 @@ class Analyzer:
         self.notes: tuple[str, ...] = ()
         self.received_until_ns: dict[int, int] = {}  # by rank, on the common clock
         self._lost_time = lost_time
-        self._downsampler = downsampler
         self._record = record
-        self._counters = Counters()
-        self._stragglers = StragglerDetector(job, self._counters.label)
+        self.counters = Counters(job.world_size)
+        self._stragglers = StragglerDetector(job, self.counters.label)
         self._steps = StepAnalysis(job, self._stragglers)
+        self._histories: list[LostTimeHistory] = []
         if lost_time is not None:
-            lost_time.steps = self._steps.history
+            self.keep(lost_time)
         self._failures = FailureDetector(job)
         self._hardware = Hardware()
         self._nodes = Nodes()
@@ -83,6 +87,8 @@ class Analyzer:
         self._pace = PaceVerdict()
         self._absent = ""
         self._had_ended = False
+        self._ranks: tuple[RankInfo, ...] = ()
+        self._listed_ns = 0
 
     @property
     def exits(self) -> Collection[RankExit]:
@@ -93,67 +99,50 @@ class Analyzer:
         """These ranks have called `disable()`."""
         return self._failures.unmonitored
 
+    @property
+    def examined_ranks(self) -> int:
+        """The search for stragglers has had the events of this many ranks of late."""
+        return len(self._stragglers.ranks)
+
     def attach(self, timeline: TimelineBuffer) -> None:
         """From now on, the timeline gets each part of the job once it is analysed."""
         timeline.attach(self._stragglers, self._steps)
+
+    def keep(self, history: LostTimeHistory) -> None:
+        """From now on, each tick adds to this history."""
+        history.steps = self._steps.history
+        self._histories.append(history)
 
     def identify(self, rank: RankIdentity) -> RankIdentity:
         """Returns the rank with the name that its node has in reports."""
         return self._nodes.named(rank)
 
+    def focus(self) -> Focus:
+        focus = self._stragglers.focus()
+        is_undecided, counting = focus.is_undecided or self._pace.is_undecided, self._steps.counting_rank
+        return focus._replace(is_undecided=is_undecided, counting_rank=counting or 0)
+
     def ingest(self, *inputs: AnalysisInput) -> None:
         for each in inputs:
-            for sampled in self._downsample(each):
-                self._apply(sampled)
-                self._record(sampled)
-
-    def ingest_batches(self, batches: Mapping[int, Sequence[BatchReceived]]) -> dict[int, Exception]:
-        """Returns, by rank, why some batches could not be taken. That costs the other ranks nothing.
-
-        The batches go through each stage together, which is much faster than one by one.
-        """
-        sampled, taken, errors = {}, [], {}
-        for rank, own in batches.items():
-            try:
-                sampled[rank] = [each for batch in own for each in self._downsample(batch)]
-            except Exception as error:
-                errors[rank] = error
-        for rank, inputs in sampled.items():
-            try:
-                for each in inputs:
-                    self._apply(each)
-                    taken.append(each)
-            except Exception as error:
-                errors[rank] = error
-        for each in taken:
+            self._apply(each)
             self._record(each)
-        return errors
 
     def tick(self, tick: Tick) -> Snapshot:
         stragglers = self._stragglers
-        if self._downsampler and self.received_until_ns:
-            focus = stragglers.focus()
-            focus = focus._replace(is_undecided=focus.is_undecided or self._pace.is_undecided)
-            inputs, until_ns = self._downsampler.advance(tick.now_ns, tick.whole_until_ns, focus)
-            self.ingest(*inputs)
-            tick = replace(tick, whole_until_ns=until_ns)
+        self.counters.count()
         collectives = [] if tick.whole_until_ns is None else stragglers.advance(tick.whole_until_ns)
         failures = self._failures.verdict(tick, stragglers.window_ns)
         self._steps.advance(collectives)
         report = self._report(tick, failures)
-        if self._lost_time is not None and not self._had_ended:
-            self._lost_time.add_delays(stragglers, collectives, tick.now_ns)
-            self._lost_time.add_report(report, tick)
+        for history in () if self._had_ended else self._histories:
+            history.add_delays(stragglers, collectives, tick.now_ns)
+            history.add_report(report, tick)
         self._had_ended = report.state in ENDED_STATES
         self._record(tick)
-        # Only unbroken samples tell slow links from a want of cores.
-        wants_samples = (
-            not (self._downsampler and self._downsampler.is_paused) or stragglers.suspects_transfers
-        )
         return Snapshot(
             report=report,
             collectives=collectives + stragglers.flush() if self._had_ended else collectives,
-            counters=self._counters,
+            counters=self.counters,
             steps=self._steps,
             caused_delay_ns=stragglers.caused_delay_ns,
             waited_ns=stragglers.waited_ns(),
@@ -161,29 +150,31 @@ class Analyzer:
             lost_time=self._lost_time,
             downsampling_note=self._downsampling_note,
             wants_stacks=failures.wants_stacks,
-            densely_sampled=stragglers.densely_sampled if wants_samples else (),
+            densely_sampled=stragglers.densely_sampled,
         )
-
-    def _downsample(self, each: AnalysisInput) -> list[AnalysisInput]:
-        if self._downsampler and isinstance(each, BatchReceived):
-            return self._downsampler.add(each)
-        return [each]
 
     def _apply(self, each: AnalysisInput) -> None:
         match each:
             case BatchReceived(batch, offset_ns, uncertainty_ns):
-                self._network.add(batch := self._named(batch))
-                self._counters.add(batch, offset_ns)
+                self._note_rank(batch := self._named(batch), offset_ns)
+                if not batch.is_abridged:
+                    self.counters.add(batch)
                 self.received_until_ns[batch.source.rank] = batch.until_ns + offset_ns
                 self._stragglers.add(batch, offset_ns, uncertainty_ns)
                 self._steps.add(batch, offset_ns)
                 self._failures.add(batch, offset_ns)
-                self._probe_errors.add(batch)
-                self._hardware.add(batch, offset_ns)
-                if batch.unseen_calls:
-                    self._unseen[batch.source.rank] = " and ".join(batch.unseen_calls)
-                if batch.device is not None:
-                    self._devices[batch.source.rank] = batch.device
+            case RankAnnounced(batch, offset_ns):
+                self._note_rank(batch := self._named(batch), offset_ns)
+                self._stragglers.announce(batch, offset_ns)
+                self._steps.note_rank(batch.source)
+                self._failures.sources[batch.source.rank] = batch.source
+            case RankReleased(rank):
+                self.received_until_ns.pop(rank, None)
+                self._stragglers.release(rank)
+                self._failures.release(rank)
+                self._hardware.release(rank)
+            case EventsDropped(rank, time_ns):
+                self._stragglers.note_drops(rank, time_ns)
             case UnsentBatch(batch, offset_ns):
                 self._failures.add(batch := self._named(batch), offset_ns)
                 self._hardware.add(batch, offset_ns)
@@ -208,15 +199,34 @@ class Analyzer:
         source = self.identify(batch.source)
         return batch if source is batch.source else replace(batch, source=source)
 
+    def _note_rank(self, batch: Batch, offset_ns: int) -> None:
+        self.counters.note_rank(batch)
+        self._network.add(batch)
+        self._probe_errors.add(batch)
+        self._hardware.add(batch, offset_ns)
+        if batch.unseen_calls:
+            self._unseen[batch.source.rank] = " and ".join(batch.unseen_calls)
+        if batch.device is not None:
+            self._devices[batch.source.rank] = batch.device
+
     def _describe_absent(self, tick: Tick) -> str:
-        size, heard = self.job.world_size, self._counters.ranks
+        size, heard = self.job.world_size, self.counters.sources
         if tick.reporting >= size or tick.whole_until_ns is None:
             return ""
-        absent = sorted(
-            {*tick.silent, *self.unmonitored, *self._failures.exits, *set(range(size)).difference(heard)}
+        gone = {*tick.silent, *ranks_in(tick.unheard), *self.unmonitored, *self._failures.exits}
+        absent = sorted(gone | set(range(size)).difference(heard))
+        whom = who(absent, (heard[rank].node for rank in absent if rank in heard))
+        why = f": nothing comes from {whom}" * bool(absent) + ", as a shard of the hub is down" * bool(
+            tick.cut_off
         )
-        whom = who(absent, (heard[rank].info.node for rank in absent if rank in heard))
-        return f"only {tick.reporting} of {size} ranks report" + f": nothing comes from {whom}" * bool(absent)
+        return f"only {tick.reporting} of {size} ranks report{why}"
+
+    def _list_ranks(self, now_ns: int, has_ended: bool) -> tuple[RankInfo, ...]:
+        size = self.job.world_size
+        is_due = now_ns - self._listed_ns >= LISTING_NS_PER_RANK * size or has_ended != self._had_ended
+        if is_due or size <= ROWS_AT_ONCE or not self._ranks:
+            self._ranks, self._listed_ns = self.counters.rank_infos(), now_ns
+        return self._ranks
 
     def _report(self, tick: Tick, failures: FailureVerdict) -> Report:
         now, window_ns = timestamp(tick.now), self._stragglers.window_ns
@@ -229,6 +239,10 @@ class Analyzer:
             self._absent = self._describe_absent(tick)
 
         slow, network = self._slow, self._network.findings(now)
+        if (cut_off := set(ranks_in(tick.cut_off))) and not has_ended:
+            slow = replace(slow, findings=_sparing(cut_off, slow.findings))
+            if (kept := _sparing(cut_off, failures.findings)) != failures.findings:
+                failures = replace(failures, findings=kept, state=failures.state if kept else None)
         steps, traffic = self._steps.summary(has_ended)
         slower = sorted(slow.findings + self._pace.findings, key=lambda finding: -finding.lost_fraction)
         found = self._steps.with_steps((*failures.findings, *slower), slow.began_ns)
@@ -254,7 +268,6 @@ class Analyzer:
             summary = findings[0].summary
         elif findings and has_ended:
             summary += f"; until then, {findings[0].summary}"
-        ranks = self._counters.ranks
         gaps = rank_metadata.device_notes(self._devices) + self._probe_errors.notes()
         gaps += rank_metadata.unseen_notes(self._unseen) + self._hardware.notes()
         return Report(
@@ -267,27 +280,30 @@ class Analyzer:
             state=state,
             summary=summary,
             world_size=self.job.world_size,
-            ranks_reporting=len(ranks) if state == "finished" else tick.reporting,
+            ranks_reporting=len(self.counters.sources) if state == "finished" else tick.reporting,
             window_seconds=round(window_ns / SECOND_NS, 3),
             lost_fraction=lost_fraction,
             findings=findings,
-            ranks=tuple(ranks[rank].info for rank in sorted(ranks)),
+            ranks=self._list_ranks(tick.now_ns, has_ended),
             notes=(*self.notes, *filter(None, [self._downsampling_note]), *gaps),
             steps=steps,
             traffic=traffic,
         )
 
 
-def _describe_downsampling(sampled: SampledEvents, world_size: int) -> str:
+def _sparing(ranks: Set[int], findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(finding for finding in findings if ranks.isdisjoint(finding.ranks))
+
+
+def _describe_downsampling(sampled: SampledEvents, world_size: int) -> str | None:
     how, budget = [], sampled.cpu_budget
     if len(sampled.followed) < world_size:
         how.append(f"follows {len(sampled.followed)} ranks and whichever hold those up")
     if sampled.share < 1:
         how.append(f"takes slices that make up {max(0.01, sampled.share):.0%} of the time")
-    taken = "All are"
-    if sampled.sent_share < 1:
-        taken = f"The ranks send those of the same {max(0.01, sampled.sent_share):.0%} of the time, which are"
+    if not (how or budget):
+        return None
     return (
-        f"This job makes {sampled.events_per_second:,} events a second. {taken} counted, and checked for "
+        f"This job makes {sampled.events_per_second:,} events a second. All are counted, and checked for "
         f"hangs and mismatches. The search for stragglers {', and '.join(how) or 'may have to skip some'}."
     ) + (f" That keeps collexport within COLLEXPORT_CPU_BUDGET, {budget:.0%} of a core." if budget else "")

@@ -1,23 +1,19 @@
-"""Counts each rank's calls, and the bytes and durations of each operation. The counts only grow."""
+"""Holds each rank's totals, and the bytes and durations of each operation. The counts only grow."""
 
 import operator
 from bisect import bisect_left
-from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 
-from collexport.analysis import bounded
-from collexport.analysis.inputs import BatchSummary
-from collexport.protocol import events
-from collexport.protocol.events import SECOND_NS, Batch, Operation
+import numpy as np
+
+from collexport.protocol.events import SECOND_NS, Batch, RankIdentity
 from collexport.report import RankInfo
+from collexport.sums import counts, tables
+from collexport.sums.counts import BUCKETS, DURATION_BOUNDS_SECONDS, OTHER_GROUP, CallCounter, TrafficSums
+from collexport.sums.tables import Chunk, Numbers
 
-DURATION_BOUNDS_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 MAX_GROUP_LABELS = 32
-OTHER_GROUP = "other"
-# A rank's oldest open call is forgotten beyond this many, and its duration is not counted.
-MAX_OPEN_CALLS = 1024
-_NEW_GROUP = int(Operation.NEW_GROUP)
 
 
 @dataclass
@@ -25,7 +21,7 @@ class Durations:
     """A histogram with the bounds `DURATION_BOUNDS_SECONDS`."""
 
     duration_ns: int = 0
-    buckets: list[int] = field(default_factory=lambda: [0] * (len(DURATION_BOUNDS_SECONDS) + 1))
+    buckets: list[int] = field(default_factory=lambda: [0] * BUCKETS)
 
     def add_duration(self, duration_ns: int, count: int = 1) -> None:
         self.duration_ns += count * duration_ns
@@ -38,84 +34,91 @@ class Traffic(Durations):
 
     nbytes: int = 0
 
-    def add(self, nbytes: int, duration_ns: int, buckets: list[int]) -> None:
-        self.nbytes += nbytes
-        self.duration_ns += duration_ns
-        self.buckets = list(map(operator.add, self.buckets, buckets))
 
+class GroupLabels:
+    """Gives the label under which a group is counted. There are few, since each makes new series."""
 
-@dataclass
-class RankCounters:
-    """What one rank has reported. Its latest batch has its dropped events and its GC counts."""
+    def __init__(self) -> None:
+        self._labels = {"world", OTHER_GROUP}
 
-    latest: Batch
-    calls: int = 0
-    next_position: int = 0
-    labels: OrderedDict[int, str] = field(default_factory=OrderedDict)  # by the group's index on the rank
-    open_calls: OrderedDict[int, tuple[Traffic, int]] = field(default_factory=OrderedDict)  # with the start
-
-    @cached_property
-    def info(self) -> RankInfo:
-        source, device = self.latest.source, self.latest.device
-        return RankInfo(
-            rank=source.rank,
-            node=source.node,
-            host=source.host,
-            pid=source.pid,
-            collectives=self.calls,
-            dropped=self.latest.dropped,
-            capture=source.capture,
-            timing="device" if device and not device.problem else "host",
-        )
+    def __call__(self, wanted: str) -> str:
+        if len(self._labels) < MAX_GROUP_LABELS:
+            self._labels.add(wanted)
+        return wanted if wanted in self._labels else OTHER_GROUP
 
 
 class Counters:
     """The running totals of a job, from which the metrics and the report's list of ranks are made."""
 
-    def __init__(self) -> None:
-        self.ranks: dict[int, RankCounters] = {}
+    def __init__(self, world_size: int) -> None:
+        self.sources: dict[int, RankIdentity] = {}  # of all ranks that have been heard
+        self.totals = np.zeros((counts.COUNTED, world_size), np.int64)  # a column for each rank
         self.traffic: dict[tuple[int, str], Traffic] = {}  # by operation and group label
-        self.probe_cpu_ns = Counter[str]()  # by the ranks' clock, which stands for their node
-        self._labels = {"world", OTHER_GROUP}
+        self.device_timed: set[int] = set()
+        self.capture_problems: dict[int, str] = {}
+        self.versions: set[tuple[str, str | None]] = set()  # each with the model of the GPU
+        self.label = GroupLabels()
+        self._cpu_ns = np.zeros(world_size, np.int64)  # as last reported; each `enable()` begins at 0
+        self._counter = CallCounter()
+        self._positions: dict[int, int] = {}  # by rank, of its next event
+        self._uncounted: list[Chunk] = []
+        self._latest: dict[int, Batch] = {}  # of the ranks in `_uncounted`
 
-    def add(self, batch: Batch, offset_ns: int) -> None:
-        if (rank := self.ranks.get(batch.source.rank)) is None:
-            rank = self.ranks[batch.source.rank] = RankCounters(batch)
-            self.probe_cpu_ns[batch.source.clock] += batch.cpu_ns
-        self.probe_cpu_ns[batch.source.clock] += max(0, batch.cpu_ns - rank.latest.cpu_ns)
-        rank.latest = batch
-        vars(rank).pop("info", None)
-        for group in batch.groups:
-            bounded.put(rank.labels, group.index_on_rank, self.label(group.label))
-        if isinstance(batch, BatchSummary):
-            for operation, label, calls, *sums in batch.traffic:
-                rank.calls += calls
-                self.traffic_of(operation, self.label(label)).add(*sums)
+    def note_rank(self, batch: Batch) -> None:
+        rank, device = batch.source.rank, batch.device
+        self.sources[rank] = batch.source
+        self.versions.add((batch.source.versions, device.name if device else None))
+        (self.device_timed.add if device and not device.problem else self.device_timed.discard)(rank)
+        if batch.capture_problem:
+            self.capture_problems[rank] = batch.capture_problem
         else:
-            self._count_events(rank, batch, offset_ns)
-        rank.next_position = max(rank.next_position, batch.end_position)
+            self.capture_problems.pop(rank, None)
 
-    def label(self, wanted: str) -> str:
-        """Returns the label under which a group is counted. There are few, since each makes new series."""
-        if len(self._labels) < MAX_GROUP_LABELS:
-            self._labels.add(wanted)
-        return wanted if wanted in self._labels else OTHER_GROUP
+    def add(self, batch: Batch) -> None:
+        """Takes a whole batch, for the next `count`. Of an abridged one, the agent has sent the sums."""
+        rank = batch.source.rank
+        position = max(batch.position, self._positions.get(rank, 0))
+        if position < batch.end_position:
+            columns = np.array(batch.columns, np.int64)[:, position - batch.position :]
+            self._uncounted.append(Chunk(rank, position, columns, batch.groups))
+        self._positions[rank], self._latest[rank] = max(position, batch.end_position), batch
 
-    def traffic_of(self, operation: int, label: str) -> Traffic:
-        key = (operation, label)
-        return self.traffic.get(key) or self.traffic.setdefault(key, Traffic())
+    def count(self) -> None:
+        """Counts many batches at once, since most of the cost is fixed."""
+        if self._latest:
+            chunks, latest, self._uncounted, self._latest = self._uncounted, self._latest, [], {}
+            ranks = counts.rank_table({rank: vars(batch) for rank, batch in latest.items()})
+            self.add_sums(
+                ranks, self._counter.count(chunks, tables.events_of(chunks), ranks) if chunks else ()
+            )
 
-    def _count_events(self, rank: RankCounters, batch: Batch, offset_ns: int) -> None:
-        for event in batch.events(since=rank.next_position):
-            if event.phase == events.START and event.operation != _NEW_GROUP and event.group in rank.labels:
-                rank.calls += 1
-                traffic = self.traffic_of(event.operation, rank.labels[event.group])
-                traffic.nbytes += event.nbytes
-                if not event.flags & (events.INEXACT | events.REPLAY):
-                    rank.open_calls[event.call] = traffic, event.time_ns + offset_ns
-                    if len(rank.open_calls) > MAX_OPEN_CALLS:
-                        rank.open_calls.popitem(last=False)
-            elif event.phase == events.END and event.call in rank.open_calls:
-                traffic, start_ns = rank.open_calls.pop(event.call)
-                if not event.flags & (events.UNTIMED | events.FAILED):
-                    traffic.add_duration(max(0, event.time_ns + offset_ns - start_ns))
+    def add_sums(self, ranks: Numbers, traffic: Iterable[TrafficSums]) -> None:
+        """`ranks` must have at most one column for each rank."""
+        whose, cpu_ns = ranks[counts.RANK], ranks[counts.CPU_NS]
+        own = self.totals[:, whose]
+        used_ns = own[counts.CPU_NS] + np.maximum(0, cpu_ns - self._cpu_ns[whose])
+        own[counts.NEW] += ranks[counts.NEW]
+        own[counts.TOTALS], own[counts.CPU_NS] = ranks[counts.TOTALS], used_ns
+        self.totals[:, whose], self._cpu_ns[whose] = own, cpu_ns
+        for operation, label, nbytes, duration_ns, buckets in traffic:
+            key = operation, self.label(label)
+            total = self.traffic.get(key) or self.traffic.setdefault(key, Traffic())
+            total.nbytes, total.duration_ns = total.nbytes + nbytes, total.duration_ns + duration_ns
+            total.buckets = list(map(operator.add, total.buckets, buckets))
+
+    def rank_infos(self) -> tuple[RankInfo, ...]:
+        calls, dropped = self.totals[counts.CALLS].tolist(), self.totals[counts.DROPPED].tolist()
+        return tuple(
+            RankInfo(
+                rank=rank,
+                node=source.node,
+                host=source.host,
+                pid=source.pid,
+                collectives=calls[rank],
+                dropped=dropped[rank],
+                capture=source.capture,
+                timing="device" if rank in self.device_timed else "host",
+            )
+            for rank in sorted(self.sources)
+            for source in (self.sources[rank],)
+        )

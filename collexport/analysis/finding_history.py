@@ -1,6 +1,7 @@
 """Remembers the findings of a whole run, including those that have cleared."""
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 
 from collexport.report import Cause, Finding, Kind, Report
@@ -18,6 +19,11 @@ class FindingHistory:
         self._costliest: dict[_Key, Finding] = {}
         self._active: dict[_Key, Finding] = {}
         self._cleared_at: dict[_Key, str] = {}
+
+    def copy(self) -> "FindingHistory":
+        other = copy(self)
+        other._costliest, other._cleared_at = dict(self._costliest), dict(self._cleared_at)
+        return other
 
     def add(self, report: Report) -> None:
         before, self._active = self._active, {_key(finding): finding for finding in report.findings}

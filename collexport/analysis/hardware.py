@@ -50,6 +50,11 @@ class Hardware:
         elif host:
             self._hosts[rank].append((batch.until_ns, host))
 
+    def release(self, rank: int) -> None:
+        """Forgets the readings that would go out of date."""
+        self._gpus.pop(rank, None)
+        self._hosts.pop(rank, None)
+
     def notes(self) -> list[str]:
         killed = self._out_of_memory
         return [f"The out-of-memory killer has ended {rank_list(killed)}."] if killed else []

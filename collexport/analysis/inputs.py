@@ -3,31 +3,13 @@
 The field names are the recording format. Times are on the common clock, except for those inside a batch.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import compress
 from typing import Any, NamedTuple
 
-from collexport.protocol.events import SECOND_NS, Batch, Event
+from collexport.protocol.events import SECOND_NS, Batch
 from collexport.report import timestamp
-
-
-@dataclass(frozen=True, kw_only=True)
-class BatchSummary(Batch):
-    """A downsampled batch. It has only the events that show where its rank is now, and the sums of all."""
-
-    length: int  # how many events the whole batch had
-    places: Sequence[int]  # the indices of the remaining events in the whole batch
-    traffic: Sequence[Sequence[Any]]  # operation, group label, calls, and the arguments of Traffic.add
-    waited_ns: int
-
-    @property
-    def end_position(self) -> int:
-        return self.position + self.length
-
-    def events(self, since: int = 0) -> Iterator[Event]:
-        return compress(super().events(), (self.position + place >= since for place in self.places))
 
 
 @dataclass(frozen=True)
@@ -37,6 +19,29 @@ class BatchReceived:
     batch: Batch
     offset_ns: int = 0
     uncertainty_ns: int = 0
+
+
+@dataclass(frozen=True)
+class RankAnnounced:
+    """The status of a rank that the hub does not track. Its events are the first of each kind of message."""
+
+    batch: Batch
+    offset_ns: int = 0
+
+
+@dataclass(frozen=True)
+class RankReleased:
+    """The hub has stopped tracking this rank, so no more of its batches will come."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class EventsDropped:
+    """The sums show that this rank's queue has overflowed."""
+
+    rank: int
+    time_ns: int
 
 
 @dataclass(frozen=True)
@@ -76,24 +81,24 @@ class EventRange(NamedTuple):
     continues: bool  # whether it follows the rank's previous range without a gap
     # The fields of Event, and the rank and time of the last arrival; NO_PEER while a member is missing.
     events: Sequence[Sequence[int]]
+    usual: Sequence[Sequence[int]] = ()  # the fields of an END, and how long such transfers used to take
 
 
 @dataclass(frozen=True)
 class SampledEvents:
-    """The events that the straggler detector gets while a job is downsampled."""
+    """The events that the hub has fetched for the straggler detector, while the agents send sums."""
 
     followed: Sequence[int]  # the ranks whose events are all here
     runs: Sequence[EventRange]
     events_per_second: int  # the rate of the whole job
     share: float  # of the time that is not skipped
-    sent_share: float  # of the time whose events the ranks send
     cpu_budget: float | None = None  # in cores, if that is why time is skipped
     has_unexamined_change: bool = False  # the job has changed in a time that the budget has left out
 
 
 @dataclass(frozen=True)
 class TimeSkipped:
-    """The straggler detector goes on from a later time. After the last skip, downsampling is over."""
+    """The straggler detector goes on from a later time. After the last skip, whole batches come again."""
 
     until_ns: int
     is_last: bool = False
@@ -101,14 +106,17 @@ class TimeSkipped:
 
 @dataclass(frozen=True)
 class MismatchCandidate:
-    """The calls of a collective that may not fit together. Batch summaries may have left them out."""
+    """The calls of a collective that may not fit together. Abridged batches may have left them out."""
 
     group: Sequence[Any]  # the fields of Group
-    calls: Sequence[Sequence[Any]]  # rank, and the fields of its START and of its CallMetadata, if any
+    calls: Sequence[Sequence[Any]]  # some ranks, and the fields of their START and CallMetadata, if any
 
 
 AnalysisInput = (
     BatchReceived
+    | RankAnnounced
+    | RankReleased
+    | EventsDropped
     | UnsentBatch
     | ProcessExited
     | RankReconnected
@@ -131,6 +139,9 @@ class Tick:
     exits_known: bool = True  # False while a rank may have exited without a ProcessExited yet
     computing: Sequence[int] = ()  # the silent ranks whose processes are seen to compute
     is_stopping: bool = False  # we have asked for the job to be ended, so no rank that goes is lost
+    # These two are ranges of ranks, each as its start and its stop.
+    unheard: Sequence[Sequence[int]] = ()  # their sums are overdue
+    cut_off: Sequence[Sequence[int]] = ()  # their shard is down
 
     def date_of(self, time_ns: int) -> str:
         """Returns the timestamp that a report gives for a time on the common clock."""

@@ -3,6 +3,7 @@
 import operator
 from array import array
 from collections.abc import Sequence
+from copy import copy
 from datetime import datetime, timedelta
 
 from collexport.analysis.example_collective import CostliestCollectives
@@ -20,7 +21,7 @@ LIVE_COLUMN_NS = 8 * SECOND_NS
 LIVE_WINDOWS = 2
 # A finding that is over stays on the live page for this long.
 RECENT = timedelta(seconds=COLUMNS * LIVE_COLUMN_NS / SECOND_NS)
-_ALL_RANKS = -1  # as a bit mask
+ALL_RANKS = -1  # as a bit mask
 # Of the states that fall into one column, it shows the one that comes last here.
 _SEVERITY = ("starting", "healthy", "unknown", "degraded", "hung", "finished", "stopped", "failed")
 
@@ -37,11 +38,23 @@ class LostTimeHistory:
         self.lost_ns: dict[int, array[float]] = {}  # by rank
         self.states: list[State] = []
         # For each column, this has a bit for each rank that was followed whenever the column was analysed.
-        self.followed = [_ALL_RANKS] * COLUMNS
+        self.followed = [ALL_RANKS] * COLUMNS
         self.findings = FindingHistory()  # only live: the replay of a whole run puts them in its report
         self.costliest = CostliestCollectives()
         self.steps = StepHistory()  # The analyzer puts its own here. That always covers the whole run.
         self._totals: dict[tuple[int, str], int] = {}
+
+    def copy(self) -> "LostTimeHistory":
+        """Returns a history that stays as it is, for another thread to draw or to write."""
+        other = copy(self)
+        other.lost_ns = {rank: row[:] for rank, row in self.lost_ns.items()}
+        other.states, other.followed = self.states[:], self.followed[:]
+        other.findings, other.costliest, other.steps = (
+            self.findings.copy(),
+            copy(self.costliest),
+            self.steps.copy(),
+        )
+        return other
 
     def add_delays(self, detector: StragglerDetector, analysed: Sequence[Collective], now_ns: int) -> None:
         """Spreads the delays that are new since the previous call over the time analysed since then."""
@@ -84,15 +97,15 @@ class LostTimeHistory:
                 self.column_ns *= 2
                 self.states = [_most_severe(self.states[i : i + 2]) for i in range(0, len(self.states), 2)]
                 pairs = map(operator.and_, self.followed[::2], self.followed[1::2])
-                self.followed = [*pairs, *[_ALL_RANKS] * (COLUMNS // 2)]
+                self.followed = [*pairs, *[ALL_RANKS] * (COLUMNS // 2)]
                 for row in self.lost_ns.values():
                     row[:] = array("f", map(operator.add, row[::2], row[1::2])) + _zeros(COLUMNS // 2)
             else:
                 begin_ns += over * self.column_ns
                 del self.states[:over]
-                self.followed = self.followed[over:] + [_ALL_RANKS] * min(over, COLUMNS)
-                for row in self.lost_ns.values():
-                    row[:] = row[over:] + _zeros(min(over, COLUMNS))
+                self.followed = self.followed[over:] + [ALL_RANKS] * min(over, COLUMNS)
+                rows = {rank: row[over:] + _zeros(min(over, COLUMNS)) for rank, row in self.lost_ns.items()}
+                self.lost_ns = {rank: row for rank, row in rows.items() if any(row)}
         return begin_ns
 
     def _shares(self, from_ns: int, to_ns: int) -> list[tuple[int, float]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from collexport.analysis import short_runs, thresholds
-from collexport.analysis.counters import Counters
+from collexport.analysis.counters import GroupLabels
 from collexport.analysis.failures.offline_hangs import HangVerdict
 from collexport.analysis.lost_time_history import COLUMNS, LostTimeHistory
 from collexport.analysis.rank_names import MAX_VALUES
@@ -50,7 +50,7 @@ class PaceAnalysis:
 
     def __init__(self, job: JobInfo, observers: Observers, is_profile: bool) -> None:
         self._job, self._lost_time, self._is_profile = job, observers.lost_time, is_profile
-        self._detector = StragglerDetector(job, Counters().label, is_offline=True)
+        self._detector = StragglerDetector(job, GroupLabels(), is_offline=True)
         self._steps = StepAnalysis(job, self._detector)
         self._last_arrivals = Counter[int]()
         self._has_messages = False

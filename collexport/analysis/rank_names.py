@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -48,3 +48,8 @@ def spread(size: int) -> Iterator[int]:
     """Yields the first rank, the middle one, the quarters and so on, which tend to be on different nodes."""
     bits = max(1, (size - 1).bit_length())
     return (int(f"{number:0{bits}b}"[::-1], 2) * size >> bits for number in range(2**bits))
+
+
+def ranks_in(ranges: Iterable[Sequence[int]]) -> Iterator[int]:
+    """Each range is given as its start and its stop."""
+    return itertools.chain.from_iterable(range(*bounds) for bounds in ranges)

@@ -10,7 +10,7 @@ from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.steps.period import Period, Sums, total
 from collexport.analysis.steps.traffic import TrafficMeter
 from collexport.analysis.timeline.costliest import WARM_UP_STEPS
-from collexport.protocol.events import SECOND_NS, Batch
+from collexport.protocol.events import SECOND_NS
 from collexport.report import SHARES, GroupTraffic, Report, Share
 
 # A run is cut into this many blocks. Neighbouring periods are alike, so their scatter would say too little.
@@ -78,7 +78,7 @@ def summarize(snapshot: Snapshot) -> RunSummary:
             seconds_by_share={name: _share(name, whole, blocks) for name in _known_shares(whole)},
             traffic=_traffic(analysis.traffic, whole, blocks),
         )
-    return RunSummary(steps, _versions(rank.latest for rank in snapshot.counters.ranks.values()))
+    return RunSummary(steps, _versions(snapshot.counters.versions))
 
 
 def from_report(report: Report) -> RunSummary:
@@ -171,9 +171,9 @@ def _with_noise(whole: GroupTraffic, blocks: Sequence[GroupTraffic | None]) -> T
     )
 
 
-def _versions(batches: Iterable[Batch]) -> dict[str, list[str]]:
+def _versions(versions: Iterable[tuple[str, str | None]]) -> dict[str, list[str]]:
     found = defaultdict(set)
-    for lines, gpu in {(each.source.versions, each.device and each.device.name) for each in batches}:
+    for lines, gpu in versions:
         for line in [*lines.splitlines(), *([f"GPU {gpu}"] if gpu else ())]:
             name, _, version = line.partition(" ")
             found[name].add(version)

@@ -44,6 +44,7 @@ def find_stragglers(detector: StragglerDetector, steps: int, now: str) -> list[F
     if sum(len(ranks_of(group)) for group, _ in recurring) >= len(detector.ranks):
         return []
     context = MessageContext(
+        detector.nodes,
         {rank: own.latest for rank, own in detector.ranks.items()},
         {rank: own.gc_rate() for rank, own in detector.ranks.items()},
         {},

@@ -1,21 +1,25 @@
-"""Builds the Prometheus metrics at scrape time, from each job's snapshot."""
+"""Builds the Prometheus metrics at scrape time, from a copy of each job's counters."""
 
 import itertools
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import get_args
+from operator import attrgetter
+from typing import Any, get_args
 
+import numpy as np
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from collexport.analysis.counters import DURATION_BOUNDS_SECONDS, Durations
+from collexport.analysis.counters import Durations
 from collexport.analysis.snapshot import Snapshot
 from collexport.export.worst_ranks import MAX_LISTED, MAX_RANKS, OTHER, Series, WorstRanks
 from collexport.protocol.events import GENERATIONS, SECOND_NS, Operation
-from collexport.report import SLOW_KINDS, Cause, Report, State
+from collexport.report import SLOW_KINDS, Cause, RankInfo, Report, State
+from collexport.sums import counts
+from collexport.sums.tables import Numbers
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # What slowed a job that has been silent for this long is no longer a reason to alert.
@@ -24,6 +28,7 @@ STALE_SECONDS = 300
 MIN_SHARE_OF_DELAY = 0.01
 
 _CAUSES = get_args(Cause)
+_BOUNDS = [*map(str, counts.DURATION_BOUNDS_SECONDS), "+Inf"]
 _FINDING = ("kind", "rank", "node", "cause")
 _BY_GENERATION, _BY_OPERATION = ("rank", "generation"), ("operation", "group")
 # Each metric has a type, its labels besides `training_job`, and a help text.
@@ -97,16 +102,37 @@ class VerdictView:
 
 
 @dataclass(frozen=True)
+class JobCounts:
+    """Holds a copy of a job's counters."""
+
+    samples: Sequence["_Sample | _Histogram"]  # those that are not of one rank
+    totals: Numbers  # a column for each rank
+    caused_delay_ns: Mapping[tuple[int, str], int]
+
+
+@dataclass(frozen=True)
 class JobView(VerdictView):
     """Holds what a scrape reads from a job that the hub has."""
 
-    snapshot: Snapshot
+    counts: JobCounts
     worst: WorstRanks
     spans_sent: int
     spans_dropped: int
     posts_dropped: int
     hub_cpu_ns: int | None  # None on a shared hub
-    on_error: Callable[[Exception], None]
+
+
+def counts_of(snapshot: Snapshot) -> JobCounts:
+    totals = snapshot.counters.totals.copy()
+    totals[counts.WAITED_NS, list(snapshot.waited_ns)] += np.array(
+        list(snapshot.waited_ns.values()), np.int64
+    )
+    errors: _Sample = "probe_errors_total", (), snapshot.probe_errors
+    return JobCounts(
+        [errors, *_traffic_samples(snapshot), *_step_samples(snapshot)],
+        totals,
+        dict(snapshot.caused_delay_ns),
+    )
 
 
 def render(jobs: Sequence[VerdictView]) -> bytes:
@@ -159,86 +185,87 @@ def _verdict_samples(job: VerdictView) -> Iterator[_Sample]:
         yield "finding_lost_ratio", labels, cost
 
 
-def _counter_samples(job: JobView) -> list[_Sample | _Histogram]:
-    """Return no samples after an error, so that one job cannot spoil the scrape of the others."""
-    try:
-        return [*_own_health_samples(job), *_rank_samples(job), *_traffic_samples(job), *_step_samples(job)]
-    except Exception as error:
-        job.on_error(error)
-        return []
-
-
-def _own_health_samples(job: JobView) -> Iterator[_Sample]:
-    yield "cpu_seconds_total", ("probe",), job.snapshot.counters.probe_cpu_ns.total() / SECOND_NS
+def _counter_samples(job: JobView) -> Iterator[_Sample | _Histogram]:
+    yield "cpu_seconds_total", ("probe",), int(job.counts.totals[counts.CPU_NS].sum()) / SECOND_NS
     if job.hub_cpu_ns is not None:
         yield "cpu_seconds_total", ("hub",), job.hub_cpu_ns / SECOND_NS
-    yield "probe_errors_total", (), job.snapshot.probe_errors
     yield "spans_sent_total", (), job.spans_sent
     yield "spans_dropped_total", (), job.spans_dropped
     yield "webhook_posts_dropped_total", (), job.posts_dropped
+    yield from _rank_samples(job)
+    yield from job.counts.samples
 
 
 def _rank_samples(job: JobView) -> Iterator[_Sample]:
-    ranks, counts = job.snapshot.counters.ranks, partial(_counts, job)
-    listed: Iterable[int] = ranks
+    listed, totals, delays_ns = list(job.report.ranks), job.counts.totals, job.counts.caused_delay_ns
     rows: list[tuple[object, Iterable[tuple[Series, int]]]] = []
-    if job.snapshot.report.world_size > MAX_RANKS:
-        job.worst.want((rank for rank in _worst_first(job) if rank in ranks), counts)
-        listed = job.worst.listed
-        rows.append((OTHER, job.worst.rest(ranks, counts)))
+
+    def of_rank(rank: int) -> Iterator[tuple[Series, int]]:
+        return _counts(totals[:, rank], {cause: delays_ns.get((rank, cause), 0) for cause in _CAUSES})
+
+    if job.report.world_size > MAX_RANKS:
+        job.worst.want((rank for rank in _worst_first(job) if _info(job.report, rank)), of_rank)
+        listed = [info for rank in sorted(job.worst.listed) if (info := _info(job.report, rank))]
+        by_cause = Counter[str]()
+        for (_, cause), delay_ns in delays_ns.items():
+            by_cause[cause] += delay_ns
+        rows.append((OTHER, job.worst.rest(_counts(totals.sum(axis=1), by_cause), of_rank)))
         yield "rank_info", (OTHER, "", ""), 1
-    for rank in sorted(listed):
-        source = ranks[rank].latest.source
-        rows.append((rank, counts(rank)))
-        yield "rank_info", (rank, source.node, source.capture), 1
+    for info in listed:
+        rows.append((info.rank, of_rank(info.rank)))
+        yield "rank_info", (info.rank, info.node, info.capture), 1
     for label, values in rows:
         for (name, labels), value in values:
             yield name, (label, *labels), value / SECOND_NS if name.endswith("seconds_total") else value
 
 
-def _counts(job: JobView, rank: int) -> Iterator[tuple[Series, int]]:
-    """Yield the value of each of a rank's counters, with times in nanoseconds."""
-    counters, delays_ns = job.snapshot.counters.ranks[rank], job.snapshot.caused_delay_ns
-    yield ("collectives_total", ()), counters.calls
-    yield ("events_dropped_total", ()), counters.latest.dropped
-    yield ("wait_seconds_total", ()), job.snapshot.waited_ns.get(rank, 0)
+def _info(report: Report, rank: int) -> RankInfo | None:
+    place = bisect_left(report.ranks, rank, key=attrgetter("rank"))
+    return next((info for info in report.ranks[place : place + 1] if info.rank == rank), None)
+
+
+def _counts(column: Numbers, delays_ns: Mapping[Any, int]) -> Iterator[tuple[Series, int]]:
+    """Yield the value of each counter of a rank or of all, with times in nanoseconds."""
+    totals = column.tolist()
+    yield ("collectives_total", ()), totals[counts.CALLS]
+    yield ("events_dropped_total", ()), totals[counts.DROPPED]
+    yield ("wait_seconds_total", ()), totals[counts.WAITED_NS]
     for cause in _CAUSES:
-        if (delay_ns := delays_ns.get((rank, cause), 0)) or cause in ("gc", "unknown"):
-            yield ("caused_delay_seconds_total", (cause,)), delay_ns
+        if delays_ns[cause] or cause in ("gc", "unknown"):
+            yield ("caused_delay_seconds_total", (cause,)), delays_ns[cause]
     for generation in GENERATIONS:
-        yield ("gc_collections_total", (generation,)), counters.latest.gc_collections[generation]
-        yield ("gc_pause_seconds_total", (generation,)), counters.latest.gc_pause_ns[generation]
+        yield ("gc_collections_total", (generation,)), totals[counts.GC_COLLECTIONS][generation]
+        yield ("gc_pause_seconds_total", (generation,)), totals[counts.GC_PAUSE_NS][generation]
 
 
 def _worst_first(job: JobView) -> Iterator[int]:
     delays_ns = Counter[int]()
-    for (rank, _), delay_ns in job.snapshot.caused_delay_ns.items():
+    for (rank, _), delay_ns in job.counts.caused_delay_ns.items():
         delays_ns[rank] += delay_ns
     least_ns = MIN_SHARE_OF_DELAY * delays_ns.total()
-    yield from (rank for finding in job.snapshot.report.findings for rank in finding.ranks)
+    yield from (rank for finding in job.report.findings for rank in finding.ranks[:MAX_LISTED])
     yield from (rank for rank, delay_ns in delays_ns.most_common(MAX_LISTED) if delay_ns > least_ns)
-    yield from (info.rank for info in job.snapshot.report.ranks if info.dropped)
+    yield from np.flatnonzero(job.counts.totals[counts.DROPPED])[:MAX_LISTED].tolist()
 
 
-def _traffic_samples(job: JobView) -> Iterator[_Sample | _Histogram]:
-    for (number, group), traffic in sorted(job.snapshot.counters.traffic.items()):
+def _traffic_samples(snapshot: Snapshot) -> Iterator[_Sample | _Histogram]:
+    for (number, group), traffic in sorted(snapshot.counters.traffic.items()):
         operation = Operation(number)
         yield "collective_bytes_total", (operation.name, group), traffic.nbytes
         yield _histogram("collective_duration_seconds", (operation.name, group), traffic)
-    for (group, number), transfer_ns in sorted(job.snapshot.steps.traffic.transfer_ns.items()):
+    for (group, number), transfer_ns in sorted(snapshot.steps.traffic.transfer_ns.items()):
         yield "transfer_seconds_total", (Operation(number).name, group), transfer_ns / SECOND_NS
 
 
-def _step_samples(job: JobView) -> Iterator[_Sample | _Histogram]:
-    history = job.snapshot.steps.history
+def _step_samples(snapshot: Snapshot) -> Iterator[_Sample | _Histogram]:
+    history = snapshot.steps.history
     # The first step has no duration. `history.count` would fall when an optimizer takes over from the rhythm.
     yield "steps_total", (), sum(history.durations.buckets) + bool(history.ends)
     yield _histogram("step_duration_seconds", (), history.durations)
-    for activity, time_ns in job.snapshot.steps.time_ns.items():
+    for activity, time_ns in snapshot.steps.time_ns.items():
         yield "time_seconds_total", (activity,), time_ns / SECOND_NS
 
 
 def _histogram(name: str, labels: tuple[object, ...], durations: Durations) -> _Histogram:
-    bounds = [*map(str, DURATION_BOUNDS_SECONDS), "+Inf"]
-    buckets = list(zip(bounds, itertools.accumulate(durations.buckets), strict=True))
+    buckets = list(zip(_BOUNDS, itertools.accumulate(durations.buckets), strict=True))
     return name, labels, buckets, durations.duration_ns / SECOND_NS

@@ -32,9 +32,9 @@ class WorstRanks:
             del self.listed[rank]
             self._offsets.subtract(dict(counts(rank)))
 
-    def rest(self, ranks: Iterable[int], counts: Counts) -> Iterable[tuple[Series, int]]:
-        totals = dict(self._offsets)
-        for rank in ranks:
-            for series, value in () if rank in self.listed else counts(rank):
-                totals[series] = totals.get(series, 0) + value
+    def rest(self, of_all: Iterable[tuple[Series, int]], counts: Counts) -> Iterable[tuple[Series, int]]:
+        totals = Counter(dict(of_all))
+        totals.update(self._offsets)
+        for rank in self.listed:
+            totals.subtract(dict(counts(rank)))
         return totals.items()

@@ -11,7 +11,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
 
-from collexport.protocol.events import Batch, Event
+from collexport.protocol.events import Batch, Event, unpack_ranks
 from collexport.protocol.wire import LENGTH_PREFIX, MAX_TEXT_LENGTH, Request, header_bytes, parse_json
 
 # The records cannot carry pydantic's annotations, so these constraints are added to their schema, by type.
@@ -35,15 +35,15 @@ MAX_LISTED_ERRORS = 1000
 def decode_request(body: bytes) -> Request:
     """Raises ValueError, which says what is wrong and where, if `body` is no request."""
     header, events = _split(body)
-    request: Request = _validate(Request, header)
+    request: Request = validate(Request, header)
     return replace(request, batch=_with_events(request.batch, events))
 
 
-def decode_batch(body: bytes, type: type[Batch] = Batch) -> dict[str, Any]:
+def decode_batch(body: bytes) -> dict[str, Any]:
     """Return the arguments that `wire.encode_batch` was given. A field that is missing takes its default."""
     header, events = _split(body)
     fields = json.loads(header)
-    return {**fields, "batch": _with_events(_validate(type, json.dumps(fields["batch"]).encode()), events)}
+    return {**fields, "batch": _with_events(validate(Batch, json.dumps(fields["batch"]).encode()), events)}
 
 
 def _split(body: bytes) -> tuple[bytes, memoryview]:
@@ -62,17 +62,21 @@ def _with_events(batch: Batch, events: memoryview) -> Batch:
     size = len(events) // len(columns)
     for i, column in enumerate(columns):
         column.frombytes(events[i * size : (i + 1) * size])
-    return replace(batch, columns=columns)
+    if batch.places is not None and len(batch.places) != len(columns[0]):
+        raise ValueError("its events and their places differ in number")
+    groups = [group._replace(ranks=unpack_ranks(group.ranks)) for group in batch.groups]
+    return replace(batch, columns=columns, groups=groups)
 
 
-def _validate(record: type, text: bytes, is_cleaned: bool = False) -> Any:
+def validate(record: type, text: bytes, is_cleaned: bool = False) -> Any:
+    """Return the record that this JSON holds. Raises ValueError."""
     try:
         return _validator(record).validate_json(text, strict=True)
     except ValidationError as error:
         if is_cleaned:
             raise ValueError(_describe(record, error)) from None
     # Overlong text and invalid Unicode are repaired, not refused. That is slow, so it is only the second try.
-    return _validate(record, json.dumps(parse_json(text, MAX_TEXT_LENGTH)).encode(), is_cleaned=True)
+    return validate(record, json.dumps(parse_json(text, MAX_TEXT_LENGTH)).encode(), is_cleaned=True)
 
 
 @cache

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from typing import Any, Literal, NamedTuple
 
@@ -121,6 +121,22 @@ class Group(NamedTuple):
     unseen: int = 0  # calls made before counting began; sequence numbers agree where this does
 
 
+# More evenly spaced members than this are sent as a marker, and the start, stop and step of their range.
+FEW_MEMBERS, _RANGE = 16, -1
+
+
+def pack_ranks(ranks: Sequence[int] | None) -> Sequence[int] | None:
+    if ranks is None or len(ranks) <= FEW_MEMBERS or ranks[1] <= ranks[0]:
+        return ranks
+    spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
+    is_spaced = isinstance(ranks, range) or list(spaced) == list(ranks)
+    return [_RANGE, spaced.start, spaced.stop, spaced.step] if is_spaced else ranks
+
+
+def unpack_ranks(packed: Sequence[int] | None) -> Sequence[int] | None:
+    return range(*packed[1:]) if packed and len(packed) == 4 and packed[0] == _RANGE else packed
+
+
 Activity = Literal["checkpoint", "compiling", "data_loading"]
 
 
@@ -147,6 +163,10 @@ class CallMetadata(NamedTuple):
     site: str | None = None
     timeout_seconds: float | None = None
     handling: HandledError | None = None
+
+
+# Calls that agree in these fit together. Some that differ do too, as a list and a flat tensor can.
+COMPARED_FIELDS = ("device_type", "dtypes", "reduce_op", "root", "shapes", "ranks")
 
 
 def metadata_from(fields: Sequence[Any]) -> CallMetadata:
@@ -335,19 +355,36 @@ class Batch:
     gpu_reading: GpuReading | None = None
     host_reading: HostReading | None = None
     thread_dump: ThreadDump | None = None
+    # An agent that sends sums abridges the batch. Of its `length` events, only those at these places remain.
+    places: Sequence[int] | None = None
+    length: int = 0
+
+    @property
+    def is_abridged(self) -> bool:
+        return self.places is not None
 
     @property
     def end_position(self) -> int:
-        return self.position + len(self.columns[0])
+        return self.position + (len(self.columns[0]) if self.places is None else self.length)
 
     def without_events(self, until_ns: int) -> "Batch":
         """Return the batch that follows this one if nothing has happened."""
         columns = [()] * len(Event._fields)
         rest = replace(self, groups=(), descriptions=(), pauses=(), samples=(), native_run_queue_ns=None)
-        rest = replace(rest, steps=(), worker_starts=())
+        rest = replace(rest, steps=(), worker_starts=(), places=None)
         return replace(rest, until_ns=until_ns, position=self.end_position, columns=columns, stack=None)
 
     def events(self, since: int = 0) -> Iterator[Event]:
         """Return the events from position `since` on."""
-        rows = islice(zip(*self.columns, strict=True), max(0, since - self.position), None)
-        return map(_AS_EVENT, rows)
+        rows, skipped = zip(*self.columns, strict=True), max(0, since - self.position)
+        if self.places is None:
+            return map(_AS_EVENT, islice(rows, skipped, None))
+        return map(_AS_EVENT, compress(rows, (place >= skipped for place in self.places)))
+
+
+def empty_batch(job: JobInfo, source: RankIdentity, until_ns: int) -> Batch:
+    """Return a batch for a rank of whose calls nothing is known."""
+    columns = [()] * len(Event._fields)
+    return Batch(
+        job=job, source=source, until_ns=until_ns, position=source.origin, columns=columns, places=()
+    )

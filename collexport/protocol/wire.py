@@ -12,14 +12,14 @@ import struct
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from collexport.protocol.events import Batch
+from collexport.protocol.events import Batch, pack_ranks
 from collexport.version import __version__
 
 # Raise this with any change to what ranks and the hub exchange, the ring's layout included.
 # It is part of each path, so that a hub never takes a batch of another protocol.
-PROTOCOL = 3
+PROTOCOL = 4
 VERSION = f"{__version__} (protocol {PROTOCOL})"
 # Ranks and hubs of protocol 1 send no VERSION_HEADER, and all have this version.
 FIRST_VERSION = "0.1.0 (protocol 1)"
@@ -28,8 +28,13 @@ INGEST_PATH = f"/ingest/v{PROTOCOL}"
 LIVENESS_PATH = f"{INGEST_PATH}/liveness"
 FOLLOW_PATH = f"{INGEST_PATH}/follow"
 WATCH_PATH = f"{INGEST_PATH}/watch"
-# The hub may keep a request to WATCH_PATH open for this long. Proxies time out after 15 s or more.
+# An agent asks the hub for its shard, posts its sums there, and waits there for the hub's orders.
+SHARD_PATH, SUMS_PATH, ORDERS_PATH = (f"{INGEST_PATH}/{name}" for name in ("shard", "sums", "orders"))
+# A request to WATCH_PATH or ORDERS_PATH may stay open for this long. Proxies time out after 15 s or more.
 WATCH_SECONDS = 10.0
+
+# The hub takes each rank's first batch itself, so in a large job those come one after the other.
+JOIN_SECONDS_PER_RANK = 0.0004
 
 VERSION_HEADER = "Collexport-Version"  # the sender's VERSION, on every batch and every response
 AGENT_HEADER = "Collexport-Agent"  # an id of the agent's process
@@ -49,6 +54,17 @@ RUN_VARIABLE = "_COLLEXPORT_RUN"
 MAX_TEXT_LENGTH = 4000
 
 LENGTH_PREFIX = struct.Struct("<I")
+# The agent speaks for a rank of its own accord: with its status, with its key events, or about its end.
+Relayed = Literal["status", "calls", "end"]
+
+
+class Assignment(NamedTuple):
+    """The hub asks for a node's sums, and says which shard takes them."""
+
+    run_id: str
+    url: str | None  # empty for the hub's own, and None while the shard is down
+    token: str
+    clock: str  # the hub's
 
 
 class Observation(NamedTuple):
@@ -68,6 +84,8 @@ class Request:
     logged: str  # the id of the last message that this rank has logged
     etag: str = ""  # of the rank table that it has
     observation: Observation | None = None  # if so, the agent has read the batch from the rank's memory
+    offset: tuple[int, int] | None = None  # to the hub's clock and its error, if the agent has measured them
+    relayed: Relayed | None = None
 
 
 @dataclass(frozen=True)
@@ -80,10 +98,11 @@ class Reply:
     messages: list[tuple[str, int, str]]  # id, logging level and text, for the job's log
     # If `report` lacks its ranks, this is their etag, and the packed `rank_table` unless the rank has it.
     ranks: tuple[str, str | None] | None = None
-    slices: tuple[int, int, int] | None = None  # the fields of TimeSlices, if the hub wants only those events
     sample_seconds: float = 0.0  # the mean time between random samples, if the hub wants any
     wants_thread_dump: bool = False
     is_settled: bool = False  # the run is over, and the webhook has been told
+    assignment: Assignment | None = None
+    is_tracked: bool = True  # the hub wants each of this rank's batches, be it whole or abridged
 
 
 class HubAddress(NamedTuple):
@@ -173,12 +192,13 @@ def encode_request(request: Request) -> bytes:
 def encode_batch(batch: Batch, **other_fields: object) -> bytes:
     """Recordings hold this encoding too, so a record may only gain fields, at its end and with a default."""
     fields = {**vars(batch), "job": vars(batch.job), "source": vars(batch.source), "columns": None}
+    fields["groups"] = [group._replace(ranks=pack_ranks(group.ranks)) for group in batch.groups]
     columns = (column if isinstance(column, array) else array("q", column) for column in batch.columns)
     return join_header({**other_fields, "batch": fields}, columns)
 
 
 def join_header(fields: Mapping[str, object], columns: Iterable["bytes | array[int]"]) -> bytes:
-    header = json.dumps(fields, separators=(",", ":")).encode()
+    header = json.dumps(fields, separators=(",", ":"), default=list).encode()
     return b"".join([LENGTH_PREFIX.pack(len(header)), header, *columns])
 
 
@@ -209,8 +229,9 @@ def reply_from(fields: Any) -> Reply:
     """Raises ValueError. It checks only the values that a rank keeps or logs."""
     try:
         reply = Reply(**fields)
+        assignment = Assignment(*reply.assignment) if reply.assignment else None
         is_valid = (
-            all(type(number) is int for number in (reply.hub_ns, *(reply.slices or ())))
+            type(reply.hub_ns) is int
             and math.isfinite(reply.interval_seconds + reply.sample_seconds)
             and all([*map(type, message)] == [str, int, str] for message in reply.messages)
             and (reply.ranks is None or type(reply.ranks[0]) is str)
@@ -219,7 +240,8 @@ def reply_from(fields: Any) -> Reply:
         raise ValueError(f"its reply makes no sense: {error}") from None
     if not is_valid:
         raise ValueError("its reply makes no sense: a field has the wrong type")
-    return replace(reply, messages=[(id, level, text) for id, level, text in reply.messages])
+    messages = [(id, level, text) for id, level, text in reply.messages]
+    return replace(reply, messages=messages, assignment=assignment)
 
 
 def parse_json(text: bytes, max_length: int | None = None) -> Any:

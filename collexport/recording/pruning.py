@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from collexport.recording.runs import CLEARED, MANIFEST, REPORT, SUMMARY, UNFINISHED, Run, runs_in
+from collexport.recording.runs import SUMMARY_FILES, UNFINISHED, Run, runs_in
 
 DAY_SECONDS = 86400
 # Home folders have quotas. The events get this much, or room for FULL_RUNS runs of the largest allowed size.
@@ -85,9 +85,7 @@ def _event_files(run: Run) -> list[Path]:
 
 
 def _summary_files(run: Run) -> list[Path]:
-    """The manifest is the last, so that what is left after an interruption is still known as ours."""
-    names = [name + suffix for name in (REPORT, CLEARED, SUMMARY) for suffix in (UNFINISHED, "")]
-    return [run.folder / name for name in [*names, MANIFEST]]
+    return [run.folder / (name + suffix) for name in SUMMARY_FILES for suffix in (UNFINISHED, "")]
 
 
 def _size(paths: Iterable[Path]) -> int:

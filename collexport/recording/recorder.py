@@ -4,20 +4,24 @@ import socket
 import threading
 import time
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from collexport.analysis.finding_history import FindingHistory
+from collexport.analysis.inputs import Tick
+from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.run_summary import RunSummary, summarize
 from collexport.analysis.snapshot import Snapshot
-from collexport.protocol.events import JobInfo
-from collexport.recording import records
+from collexport.protocol.events import SECOND_NS, JobInfo
+from collexport.protocol.rank_table import ROWS_AT_ONCE
+from collexport.recording import history, records, runs
 from collexport.recording.pruning import prune
 from collexport.recording.runs import CLEARED, REPORT, SUMMARY, VERSION, Manifest, name_in_folder
 from collexport.recording.writer import RunWriter
-from collexport.report import ENDED_STATES, Finding, Report
+from collexport.report import ENDED_STATES, Finding, RankInfo, Report
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 MAX_STUCK_SECONDS = 60.0
@@ -29,7 +33,20 @@ REPORT_BYTES_PER_SECOND = 100_000
 # The summary is renewed whenever the run has grown by this share, which is all that a killed hub loses of it.
 SUMMARY_GROWTH = 0.05
 
-_Item = bytes | RunSummary | tuple[Report, list[Finding]]
+# The history is renewed likewise, but not in less time than this.
+HISTORY_NS = 10 * SECOND_NS
+# A long list of ranks is written when it gains ranks and at the end, and otherwise this seldom.
+RANKS_NS = 60 * SECOND_NS
+
+
+class _Published(NamedTuple):
+    report: Report
+    cleared: list[Finding]
+    is_news: bool  # a finding has appeared
+
+
+# A record comes with the time of the latest tick. A list of ranks is for a file of its own.
+_Item = tuple[bytes, int] | RunSummary | LostTimeHistory | _Published | list[RankInfo]
 
 
 @dataclass(frozen=True)
@@ -78,14 +95,19 @@ class Recorder:
         self._archive = archive
         self._writer: RunWriter | None = None
         self._is_closed = False
-        self._history = FindingHistory()
+        self.history = LostTimeHistory(is_whole=True)  # the analysis adds to it
+        self._findings = FindingHistory()
+        self._finding_ids: set[str] = set()
+        self._began_ns: int | None = None
+        self._now_ns = self._history_ns = self._ranks_ns = 0
+        self._listed: tuple[int, bool] = 0, False  # how many ranks, and whether the run had ended
         self._queue: SimpleQueue[_Item | None] = SimpleQueue()
         self._queued_bytes = self._written_bytes = 0  # each is changed by one thread only
         self._progressed_at = time.monotonic()  # when the backlog last shrank, or there was none
         self._verdict: object = None
         self._report_due_at = 0.0
         self._queued_reports = self._written_reports = 0
-        self._summarized: tuple[object, int] = (None, 0)  # the run's phase and its periods at the time
+        self._summarized = (-1, False), 0  # the run's phase and its periods at the time
         self._opened = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -102,17 +124,21 @@ class Recorder:
         is_stuck = time.monotonic() - self._progressed_at > MAX_STUCK_SECONDS
         if self.problem is None and (is_stuck or backlog > MAX_BACKLOG_BYTES):
             self._give_up("the disk does not keep up")
+        if isinstance(record, Tick):
+            self._now_ns, self._began_ns = record.now_ns, self._began_ns or record.now_ns
         if self.problem is None:
             self._queued_bytes += len(data := records.encode(record))
-            self._put(data)
+            self._put((data, self._now_ns))
 
     def publish(self, report: Report) -> None:
-        self._history.add(report)
+        self._findings.add(report)
         verdict = (report.state, [(finding.id, finding.ranks, finding.cause) for finding in report.findings])
         if self.problem is None and (verdict != self._verdict or time.monotonic() >= self._report_due_at):
             self._verdict, self._report_due_at = verdict, float("inf")  # until it has been written
             self._queued_reports += 1
-            self._put((report, self._history.cleared()))
+            earlier, self._finding_ids = self._finding_ids, {finding.id for finding in report.findings}
+            head = self._without_long_list(report)
+            self._put(_Published(head, self._findings.cleared(), bool(self._finding_ids - earlier)))
 
     def publish_summary(self, snapshot: Snapshot) -> None:
         phase = (len(snapshot.report.ranks), snapshot.report.state in ENDED_STATES)
@@ -122,16 +148,34 @@ class Recorder:
         if is_due and self.problem is None:
             self._summarized = phase, periods
             self._put(summarize(snapshot))
+        least_ns = max(HISTORY_NS, SUMMARY_GROWTH * (self._now_ns - (self._began_ns or 0)))
+        if phase[1] != known_phase[1] or self._now_ns - self._history_ns > least_ns:
+            self._publish_history()
 
     def close(self, last: Report) -> None:
         if not self._is_closed:
             self._verdict = None  # so that the report is written, however recent the one before
+            self._publish_history()
             self.publish(last)
             self._queue.put(None)
             self._is_closed = True
 
     def join(self, seconds: float = DISK_TIMEOUT_SECONDS) -> None:
         self._thread.join(seconds)
+
+    def _publish_history(self) -> None:
+        self._history_ns = self._now_ns
+        if self.problem is None:
+            self._put(self.history.copy())
+
+    def _without_long_list(self, report: Report) -> Report:
+        if len(report.ranks) <= ROWS_AT_ONCE:
+            return report
+        listed = len(report.ranks), report.state in ENDED_STATES
+        if listed != self._listed or self._now_ns - self._ranks_ns > RANKS_NS:
+            self._listed, self._ranks_ns = listed, self._now_ns
+            self._put(list(report.ranks))
+        return replace(report, ranks=())
 
     def _put(self, item: _Item) -> None:
         if self._is_closed:
@@ -165,24 +209,32 @@ class Recorder:
     def _drain(self, writer: RunWriter) -> None:
         written = None
         while (item := self._queue.get()) is not None:
-            if isinstance(item, bytes):
-                writer.append(item)
-                self._written_bytes += len(item)
+            if isinstance(item, _Published):
+                writer.flush()
+                if item.cleared != written:
+                    writer.replace(CLEARED, [asdict(finding) for finding in item.cleared])
+                    written = item.cleared
+                self._write_report(writer, item)
+            elif isinstance(item, tuple):
+                record, writer.now_ns = item
+                writer.append(record)
+                self._written_bytes += len(record)
                 self._progressed_at = time.monotonic()
-                if self._queue.empty():
-                    writer.flush()
-                continue
-            writer.flush()
-            if isinstance(item, RunSummary):
+            elif isinstance(item, RunSummary):
                 writer.replace(SUMMARY, asdict(item))
-                continue
-            report, cleared = item
-            if cleared != written:
-                writer.replace(CLEARED, [asdict(finding) for finding in cleared])
-                written = cleared
-            size = writer.replace(REPORT, report.to_dict())
-            self._written_reports += 1
-            self._report_due_at = time.monotonic() + max(REPORT_SECONDS, size / REPORT_BYTES_PER_SECOND)
+            elif isinstance(item, list):
+                writer.replace(runs.RANKS, runs.ranks_bytes(tuple(item)))
+            elif sums := history.stored(item, self._manifest.job.world_size):
+                writer.replace(runs.HISTORY, runs.history_bytes(sums))
+            if self._queue.empty():
+                writer.flush()
+
+    def _write_report(self, writer: RunWriter, published: _Published) -> None:
+        if published.is_news:
+            writer.retention.note_finding(writer.now_ns, int(published.report.window_seconds * SECOND_NS))
+        size = writer.replace(REPORT, published.report.to_dict())
+        self._written_reports += 1
+        self._report_due_at = time.monotonic() + max(REPORT_SECONDS, size / REPORT_BYTES_PER_SECOND)
 
     def _give_up(self, reason: str) -> None:
         self.problem = self.problem or (

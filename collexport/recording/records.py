@@ -9,9 +9,8 @@ from datetime import datetime, timezone
 from typing import BinaryIO
 
 from collexport.analysis import inputs
-from collexport.analysis.inputs import AnalysisInput, BatchReceived, BatchSummary, Tick, UnsentBatch
+from collexport.analysis.inputs import AnalysisInput, BatchReceived, RankAnnounced, Tick, UnsentBatch
 from collexport.protocol import decoding, wire
-from collexport.protocol.events import Batch
 
 Record = AnalysisInput | Tick
 
@@ -27,9 +26,13 @@ _KINDS = {
     inputs.SampledEvents: b"X",
     inputs.TimeSkipped: b"S",
     inputs.MismatchCandidate: b"D",
+    RankAnnounced: b"I",
+    inputs.RankReleased: b"L",
+    inputs.EventsDropped: b"Q",
 }
-_SUMMARY_KIND = b"a"
-_TYPES = {kind: type for type, kind in _KINDS.items()} | {_SUMMARY_KIND: BatchReceived}
+# Before version 5, an abridged batch had a kind of its own.
+_TYPES = {kind: type for type, kind in _KINDS.items()} | {b"a": BatchReceived}
+_WITH_BATCH = BatchReceived, RankAnnounced, UnsentBatch
 
 
 class CutOff(Exception):
@@ -38,9 +41,8 @@ class CutOff(Exception):
 
 def encode(record: Record) -> bytes:
     fields, kind = vars(record), _KINDS[type(record)]
-    if isinstance(record, BatchReceived | UnsentBatch):
+    if isinstance(record, _WITH_BATCH):
         body = wire.encode_batch(**fields)
-        kind = _SUMMARY_KIND if isinstance(record.batch, BatchSummary) else kind
     elif isinstance(record, Tick):
         body = json.dumps({**fields, "now": record.now.timestamp(), "silent": list(record.silent)}).encode()
     else:
@@ -80,10 +82,12 @@ def _read_exactly(stream: gzip.GzipFile, length: int) -> bytes:
 
 def _decode(kind: bytes, body: bytes) -> Record:
     type = _TYPES[kind]
-    batch_type = BatchSummary if kind == _SUMMARY_KIND else Batch
-    has_batch = type in (BatchReceived, UnsentBatch)
-    fields = decoding.decode_batch(body, batch_type) if has_batch else json.loads(body)
+    fields = decoding.decode_batch(body) if type in _WITH_BATCH else json.loads(body)
     if type is Tick:
         fields["now"] = datetime.fromtimestamp(fields["now"], timezone.utc)
+    elif type is inputs.SampledEvents:
+        fields.pop("sent_share", None)  # Before version 5, ranks could leave out time. `share` covers that.
+    elif type is inputs.MismatchCandidate:  # Before version 5, each call was of one rank.
+        fields["calls"] = [[[own] if isinstance(own, int) else own, *call] for own, *call in fields["calls"]]
     record: Record = type(**fields)
     return record

@@ -12,12 +12,16 @@ from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS
 from collexport.reader_types import Progress, UnreadableInput, no_progress
-from collexport.recording import records
+from collexport.recording import history, records
 from collexport.recording.runs import CLEARED, REPORT, Run
 from collexport.report import ENDED_STATES, Report, partial
 
 # The analysis needs this long after an exception to decide which rank was lost.
 FINAL_TICK_NS = 3 * SECOND_NS
+_SOME_EVENTS = (
+    "Only the newest events and those around the findings were kept, so the findings are those that the hub "
+    "noted at the time."
+)
 _SUMMARY_ONLY = "Only this run's summary was kept, so the findings are those that the hub noted at the time."
 
 
@@ -32,13 +36,14 @@ def replay(
     if timeline is not None and not numbers:
         raise UnreadableInput(f"{run.folder} has no events left, so it has no timeline. Leave out --trace.")
     published = run.report and with_cleared(run.report, run.cleared or ())
-    if 0 not in numbers and published:
-        # Without its beginning the analysis would not even know where a long hang began.
-        note = "Only the newest events were kept, so the findings are those that the hub noted at the time."
-        report = replace(published, notes=(*published.notes, note if numbers else _SUMMARY_ONLY))
+    if published and (not numbers or numbers[-1] >= len(numbers)):
+        # Without all events the analysis would not even know where a long hang began.
+        report = replace(published, notes=(*published.notes, _SOME_EVENTS if numbers else _SUMMARY_ONLY))
         if lost_time is not None or timeline is not None:
             with suppress(UnreadableInput):  # the verdict does not depend on these events
                 _analyse(run, _RecordReader(run, progress), lost_time, timeline)
+        if lost_time is not None and run.history is not None:
+            history.restore(run.history, lost_time)
         return _with_caveats(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
 
     events = _RecordReader(run, progress)
@@ -49,7 +54,9 @@ def replay(
     # The hub writes a report after the events that led to it.
     if published and published.generated_at > last.report.generated_at:
         return _with_caveats(published, run, events.problem or "its last events are missing")
-    return _with_caveats(last.report, run, events.problem)
+    # What the agents have counted is not among the records.
+    ranks = published.ranks if published and events.has_sums else last.report.ranks
+    return _with_caveats(replace(last.report, ranks=ranks), run, events.problem)
 
 
 def last_snapshot(run: Run, progress: Progress) -> tuple[Snapshot | None, str | None]:
@@ -68,27 +75,27 @@ def as_published(run: Run) -> Report | None:
 
 
 class _RecordReader:
-    """Iterates over the records of a run. Afterwards, `problem` describes what was missing."""
+    """Yields a run's records, and None where a file is gone. Afterwards, `problem` says what was missing."""
 
     def __init__(self, run: Run, progress: Progress) -> None:
         self.problem: str | None = None
+        self.has_sums = False
         self._run = run
         self._progress = progress
 
-    def __iter__(self) -> Iterator[records.Record]:
+    def __iter__(self) -> Iterator[records.Record | None]:
         segments = self._run.segments()
         sizes = {number: path.stat().st_size for number, path in segments.items()}
         done, total = 0, max(1, sum(sizes.values()))
-        if segments and min(segments) > 0:
-            self.problem = "its beginning is gone"
-        for expected, (number, path) in enumerate(segments.items(), min(segments, default=0)):
-            if number != expected:
-                self.problem = f"it is cut off before {path.name}"
-                return
+        for number, path in segments.items():
+            if number and number - 1 not in segments:
+                self.problem = f"the events before {path.name} are gone"
+                yield None
             try:
                 with open(path, "rb") as file:
                     for record in records.read(file):
                         self._progress("analysing", (done + file.tell()) / total)
+                        self.has_sums |= isinstance(record, BatchReceived) and record.batch.is_abridged
                         yield record
             except records.CutOff:
                 if not (self._run.has_hub and number == max(segments)):  # else it is just being written
@@ -103,7 +110,7 @@ class _RecordReader:
 
 def _analyse(
     run: Run,
-    events: Iterable[records.Record],
+    events: Iterable[records.Record | None],
     lost_time: LostTimeHistory | None,
     timeline: TimelineBuffer | None,
 ) -> Snapshot | None:
@@ -116,7 +123,10 @@ def _analyse(
     analyzer, findings, last = start(), FindingHistory(), None
     for record in _with_final_tick(events):
         try:
-            if isinstance(record, Tick):
+            if record is None:
+                analyzer = start()
+                analyzer.state = "unknown"
+            elif isinstance(record, Tick):
                 last = analyzer.tick(record)
                 findings.add(last.report)
             else:
@@ -127,7 +137,7 @@ def _analyse(
     return last and replace(last, report=with_cleared(last.report, findings.cleared()))
 
 
-def _with_final_tick(events: Iterable[records.Record]) -> Iterator[records.Record]:
+def _with_final_tick(events: Iterable[records.Record | None]) -> Iterator[records.Record | None]:
     """Adds a last tick if a rank's exception took the hub down before its verdict.
 
     It adds none after a kill, since the ranks that the hub saw exit need not be all that were killed.

@@ -1,11 +1,13 @@
 """Finds recorded runs, and reads a run's manifest, its latest report and whether its hub still runs."""
 
 import fcntl
+import gzip
 import re
 import socket
 import time
+import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +18,14 @@ from pydantic import TypeAdapter, ValidationError
 from collexport.analysis.run_summary import RunSummary
 from collexport.protocol.events import JobInfo
 from collexport.reader_types import UnreadableInput
-from collexport.report import ENDED_STATES, Finding, Report, moment_of
+from collexport.recording.history import StoredHistory
+from collexport.report import ENDED_STATES, Finding, RankInfo, Report, moment_of
 
-VERSION = 4
+VERSION = 5
 MANIFEST, REPORT, CLEARED, SUMMARY = "run.json", "report.json", "cleared.json", "summary.json"
+RANKS, HISTORY = "ranks.json.gz", "history.json.gz"
+# These outlive the events. The manifest is the last, so that a half-pruned run is still known as ours.
+SUMMARY_FILES = REPORT, CLEARED, SUMMARY, RANKS, HISTORY, MANIFEST
 UNFINISHED = ".new"  # the suffix of one of those while it is being written
 MAX_JSON_BYTES = 64 * 2**20
 # A hub renews the report more often than this, with room for clocks that differ and for NFS's caches.
@@ -49,6 +55,7 @@ class Manifest(_FormatHeader):
 
 _HEADER, _MANIFEST = TypeAdapter(_FormatHeader), TypeAdapter(Manifest)
 _REPORT, _FINDINGS, _SUMMARY = TypeAdapter(Report), TypeAdapter(list[Finding]), TypeAdapter(RunSummary)
+_RANKS, _HISTORY = TypeAdapter(tuple[RankInfo, ...]), TypeAdapter(StoredHistory)
 
 
 def name_in_folder(job: str) -> str:
@@ -62,6 +69,16 @@ def segment_name(number: int) -> str:
 
 def manifest_bytes(manifest: Manifest) -> bytes:
     return _MANIFEST.dump_json(manifest, indent=2)
+
+
+def ranks_bytes(ranks: tuple[RankInfo, ...]) -> bytes:
+    """Encoding holds the GIL, so it goes piece by piece."""
+    pieces = (_RANKS.dump_json(ranks[first : first + 1024])[1:-1] for first in range(0, len(ranks), 1024))
+    return b"[%b]" % b",".join(pieces)
+
+
+def history_bytes(history: StoredHistory) -> bytes:
+    return _HISTORY.dump_json(history)
 
 
 class Run:
@@ -83,7 +100,13 @@ class Run:
     @cached_property
     def report(self) -> Report | None:
         """This is the latest report that the hub has written."""
-        return _load(self.folder / REPORT, _REPORT)
+        if (report := _load(self.folder / REPORT, _REPORT)) and not report.ranks:
+            return replace(report, ranks=_load(self.folder / RANKS, _RANKS) or ())
+        return report
+
+    @cached_property
+    def history(self) -> StoredHistory | None:
+        return _load(self.folder / HISTORY, _HISTORY)
 
     @cached_property
     def cleared(self) -> list[Finding] | None:
@@ -145,7 +168,7 @@ class Run:
         return job in (None, self.manifest.job.name, self.manifest.run_id, self.manifest.job.scheduler_job_id)
 
     def holds(self, path: Path) -> bool:
-        return path.name in (MANIFEST, REPORT, CLEARED, SUMMARY) or bool(_SEGMENT.fullmatch(path.name))
+        return path.name in SUMMARY_FILES or bool(_SEGMENT.fullmatch(path.name))
 
     def __str__(self) -> str:
         return f"{self.manifest.job.name} (run {self.manifest.run_id})"
@@ -172,7 +195,8 @@ def runs_in(root: Path, changed_since: float = 0.0) -> list[Run]:
 
 
 def _load(path: Path, adapter: TypeAdapter[T]) -> T | None:
-    with suppress(OSError, ValidationError):
+    with suppress(OSError, EOFError, ValidationError, zlib.error):
         if path.is_file() and path.stat().st_size <= MAX_JSON_BYTES:
-            return adapter.validate_json(path.read_bytes())
+            with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+                return adapter.validate_json(file.read(MAX_JSON_BYTES if path.suffix == ".gz" else -1))
     return None

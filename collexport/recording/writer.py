@@ -1,18 +1,20 @@
 """Writes the files of one run's folder, and keeps their total size within the cap."""
 
 import fcntl
+import gzip
 import json
 import os
 import zlib
-from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from collexport.recording.retention import EventFile, Retention
 from collexport.recording.runs import MANIFEST, UNFINISHED, Manifest, manifest_bytes, segment_name
 
-# The events are split over this many segment files, so that the oldest can be deleted.
-SEGMENTS = 8
+# The events are split over this many segment files, so that some can be deleted. A small file compresses
+# badly, so under a small cap there are fewer.
+SEGMENTS, FEWEST_SEGMENTS, SMALL_BYTES = 32, 8, 250_000
 _GZIP = 16 + zlib.MAX_WBITS
 
 
@@ -22,7 +24,12 @@ class RunWriter:
     def __init__(self, path: Path, manifest: Manifest, cap_bytes: int) -> None:
         self._path = path
         self._cap_bytes = cap_bytes
-        self._closed: deque[tuple[Path, int]] = deque()  # segments, with their sizes
+        self._segment_bytes = max(cap_bytes // SEGMENTS, min(SMALL_BYTES, cap_bytes // FEWEST_SEGMENTS))
+        self._closed: list[EventFile] = []
+        self.retention = Retention()
+        self.now_ns = self._begin_ns = (
+            0  # the time of the latest tick, and that at which the open segment began
+        )
         self._sizes = {MANIFEST: len(text := manifest_bytes(manifest))}
         self._number = 0
         path.mkdir(mode=0o700, parents=True)  # stacks and names are nobody else's business
@@ -46,8 +53,9 @@ class RunWriter:
         if self._file is None:
             self._file = open(self._path / segment_name(self._number), "xb", opener=_for_owner)  # noqa: SIM115
             self._deflater = zlib.compressobj(level=4, wbits=_GZIP)
+            self._begin_ns = self.now_ns
         self._file.write(self._deflater.compress(record))
-        if self._file.tell() >= self._cap_bytes // SEGMENTS:
+        if self._file.tell() >= self._segment_bytes:
             self._end_segment()
             self._make_room()
 
@@ -59,8 +67,11 @@ class RunWriter:
 
     def replace(self, name: str, content: object) -> int:
         """Replaces a JSON file so that no reader sees only a part of it, and returns its size."""
-        unfinished = self._path / (name + UNFINISHED)
-        self._sizes[name] = _write(unfinished, json.dumps(content).encode())
+        unfinished, text = (
+            self._path / (name + UNFINISHED),
+            content if isinstance(content, bytes) else json.dumps(content).encode(),
+        )
+        self._sizes[name] = _write(unfinished, gzip.compress(text, 4) if name.endswith(".gz") else text)
         unfinished.replace(self._path / name)
         self._make_room()
         return self._sizes[name]
@@ -76,13 +87,14 @@ class RunWriter:
             self._file, self._number = None, self._number + 1
             with file:
                 file.write(self._deflater.flush())
-                self._closed.append((Path(file.name), file.tell()))
+                self._closed.append(EventFile(Path(file.name), file.tell(), self._begin_ns, self.now_ns))
 
     def _make_room(self) -> None:
         """Leaves room for the open segment, which may outgrow its share, and for a copy of each JSON file."""
-        room = self._cap_bytes - 2 * self._cap_bytes // SEGMENTS - 2 * sum(self._sizes.values())
-        while len(self._closed) > 1 and sum(size for _, size in self._closed) > room:
-            self._closed.popleft()[0].unlink(missing_ok=True)
+        room = self._cap_bytes - 2 * self._segment_bytes - 2 * sum(self._sizes.values())
+        while len(self._closed) > 1 and sum(file.size for file in self._closed) > room:
+            self._closed.remove(file := self.retention.least_needed(self._closed, room))
+            file.path.unlink(missing_ok=True)
 
 
 def _write(path: Path, content: bytes) -> int:

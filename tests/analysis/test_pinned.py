@@ -12,6 +12,7 @@ import pytest
 
 from tests.analysing import analyze
 from tests.simulation import devices, faults, shapes
+from tests.simulation.served import Served
 from tests.simulation.watching import Watched
 
 PINNED = Path(__file__).parent / "pinned"
@@ -21,6 +22,15 @@ SECONDS = 16
 
 def simulated(shape, fault, size=4, scale=2, **how):
     return lambda: history(Watched(shape(fault, SECONDS, scale=scale), size, **how))
+
+
+def served(program, size, **how):
+    def report():
+        found = history(Served(program, size, **how))
+        findings = [finding | {"since": ""} for finding in found["findings"]]
+        return found | {"run_id": "", "generated_at": "", "findings": findings}
+
+    return report
 
 
 def on_device(shape, fault, kind=devices.DeviceRank, **how):
@@ -65,7 +75,9 @@ CASES = {
     "silent-rank": simulated(shapes.ddp, faults.sleeps(0.08, 2), silent=(3,)),
     "pipeline": simulated(pipeline, faults.slows(1.6, 2)),
     "three-dimensions": simulated(shapes.three_dimensions, faults.spends("data_loading", 0.1, 5), size=8),
-    "downsampled": simulated(shapes.prefetching, faults.sleeps(0.2, 37), 64, scale=5, allowed_share=0.7),
+    "downsampled": served(
+        shapes.prefetching(faults.sleeps(0.2, 37), SECONDS, scale=5), 64, allowed_share=0.7
+    ),
     "slow-gpu": on_device(devices.fsdp, faults.slows(1.6, 2)),
     "polled-gc": on_device(devices.tensor_parallel, faults.collects(seconds=0.3), devices.PolledWithGilRank),
     "graph": on_device(devices.graph_on_a_mesh, faults.spends("gc", 0.25, 1, every=4), has_graphs=True),

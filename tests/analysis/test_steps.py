@@ -8,6 +8,7 @@ from collexport.report import SHARES, parse_report
 from tests.simulation import devices, faults, shapes
 from tests.simulation.loops import all_spend, evaluates, training
 from tests.simulation.ranks import steps
+from tests.simulation.served import Served
 from tests.simulation.watching import Watched
 
 
@@ -98,7 +99,7 @@ def test_time_in_which_events_were_dropped_is_unknown():
 
 def test_a_downsampled_job_has_the_same_steps_split_and_traffic():
     program = training(all_spend("data_loading", 0.1), step_seconds=0.3, seconds=40)
-    job = Watched(program, size=64, allowed_share=0.5)
+    job = Served(program, size=64, allowed_share=0.5)
     assert job.snapshot.downsampling_note
     assert job.last.steps.seconds == pytest.approx(job.seconds / job.steps, rel=0.01)
     assert_shares(job.last, compute=0.75, data_loading=0.25)

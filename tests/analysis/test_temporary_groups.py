@@ -29,7 +29,6 @@ def test_the_verdict_is_the_same_however_many_groups_have_gone():
 def test_groups_that_have_gone_are_forgotten():
     def kept(count):
         job = Watched(trainers_and_evaluators(count, nothing), size=6)
-        stragglers, counters = job.analyzer._stragglers, job.analyzer._counters
-        return len(stragglers.ranks[0]._groups), len(counters.ranks[0].labels)
+        return len(job.analyzer._stragglers.ranks[0]._groups)
 
     assert kept(1100) == kept(2200)

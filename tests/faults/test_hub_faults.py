@@ -41,7 +41,7 @@ NONSENSE = {
     "a pace that is no number": ok(REPLY | {"interval_seconds": float("nan")}),
     "a message that is no text": ok(REPLY | {"messages": [["id", "loud", None]]}),
     "a time that is no number": ok(REPLY | {"hub_ns": "now"}),
-    "slices without end": ok(REPLY | {"slices": [0, 1, float("inf")]}),
+    "half an assignment": ok(REPLY | {"assignment": ["run"]}),
 }
 FIRST_PROTOCOL = b'HTTP/1.1 404 Not Found\r\nContent-Length: 22\r\n\r\n{"detail":"Not Found"}'
 LATER_PROTOCOL = b"HTTP/1.1 426 No\r\nCollexport-Version: 9.0 (protocol 99)\r\nContent-Length: 0\r\n\r\n"

@@ -1,12 +1,11 @@
 """Feeds simulated jobs to a hub, through the wire format, on a simulated clock."""
 
-import random
 from dataclasses import replace
 
 from collexport.protocol.decoding import decode_request
 from collexport.protocol.events import SECOND_NS, ExitInfo
-from collexport.protocol.time_sampling import TimeSlices
 from collexport.protocol.wire import Observation, Request, encode_request
+from tests.simulation.cluster import TICK_NS, Cluster
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play, steps
 
@@ -47,25 +46,20 @@ def feed(jobs, program, info=None, clocks_ns=(0, 0), alter=lambda batch: batch, 
     ranks = play(program, info.world_size)
     until_ns = until_ns or max(rank.now_ns for rank in ranks)
     clock_of = [clocks_ns[rank.rank // 2 % 2] for rank in ranks]
-    logs, logged, echoes, delays = [[] for _ in ranks], {}, {}, random.Random(0)
-    slices = {}
+    logs, logged, cluster = [[] for _ in ranks], {}, Cluster(jobs)
+    agents = [cluster.agent(rank, offset_ns.__add__) for rank, offset_ns in enumerate(clock_of)]
     streams = [batches(rank, info, until_ns, clock=clock_of[rank.rank].__add__, **how) for rank in ranks]
     for number, each in enumerate(zip(*streams, strict=True), 1):
-        now_ns = BOOT_NS + number * BATCH_NS
+        cluster.now_ns = now_ns = BOOT_NS + number * BATCH_NS
         for rank, batch in enumerate(each):
             source = replace(batch.source, clock=f"clock {clock_of[rank]}")
-            batch = alter(replace(batch, source=source, got_sigterm=False))
-            if batch is not None:
-                batch = TimeSlices(*slices[rank]).cut(batch) if slices.get(rank) else batch
-                request = Request(batch, batch.until_ns, echoes.get(rank), logged.get(rank, ""))
-                arrived_ns = now_ns + delays.randrange(10**6)
-                job = jobs.receive(decode_request(encode_request(request)), arrived_ns, rank)
-                reply = job.reply(request, arrived_ns, etag="none")
-                slices[rank] = reply.slices
-                echoes[rank] = (reply.hub_ns, reply.hub_ns + clock_of[rank] + delays.randrange(10**6))
+            if (batch := alter(replace(batch, source=source, got_sigterm=False))) is not None:
+                (reply,) = agents[rank].post([batch], lambda rank: logged.get(rank, ""))
                 for logged[rank], _, text in reply.messages:
                     logs[rank].append(text)
-        jobs.tick(now_ns + SECOND_NS // 100)
+        cluster.tick(now_ns + SECOND_NS // 100)
+        if jobs.all and jobs.all[-1].summing.is_on:  # Fetching takes ticks of its own.
+            cluster.tick(now_ns + SECOND_NS // 100 + TICK_NS)
     return jobs.all[-1], logs
 
 

@@ -1,6 +1,8 @@
 """Whatever one rank sends, the hub goes on, and no other job notices."""
 
 import json
+import time
+from dataclasses import replace
 
 import pytest
 from fastapi.testclient import TestClient
@@ -8,20 +10,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.downsampling import controller
+from collexport.analysis.counters import Traffic
 from collexport.analysis.inputs import BatchReceived
 from collexport.hub.api import app, validation
 from collexport.hub.api.limits import Refused
-from collexport.hub.jobs import job as job_module
 from collexport.hub.jobs.registry import Jobs
+from collexport.hub.summing import controller
 from collexport.protocol.events import SECOND_NS, Event
 from collexport.protocol.wire import INGEST_PATH, clock_id
 from collexport.recording.recorder import Archive
 from tests.hub.bodies import NOW_NS, body, call, header
 from tests.hub.feeding import feed, with_pauses
-from tests.hub.test_busy_jobs import hanging
 from tests.hub.test_routes import TOKEN, value
 from tests.simulation.ranks import BOOT_NS
+from tests.summing.test_busy_jobs import hanging
 
 NUMBERS = st.sampled_from([-(2**63), -(2**60), -2, -1, 0, 1, 2, 13, 2**31, 2**60, 2**63 - 1])
 VALUES = NUMBERS | st.sampled_from(
@@ -67,15 +69,14 @@ def view_of(client, job):
     return report | {"generated_at": None}, own
 
 
-@pytest.mark.parametrize("sure_factor", [controller.SURE_FACTOR, 1e-9], ids=["whole", "abridged"])
-def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_factor, monkeypatch):
+@pytest.mark.parametrize("is_abridged", [False, True], ids=["whole", "abridged"])
+def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(is_abridged):
     jobs = Jobs(shared=True)
     client = TestClient(app.application(app.for_readers(jobs)))
     other, _ = feed(jobs, with_pauses())
     now_ns = other.last_seen_ns + SECOND_NS // 100
     jobs.tick(now_ns)
     before, outcomes = view_of(client, other), set()
-    monkeypatch.setattr(controller, "SURE_FACTOR", sure_factor)
 
     @settings(derandomize=True, deadline=None, max_examples=120, database=None)
     @given(damaged_bodies())
@@ -84,7 +85,10 @@ def test_a_damaged_batch_is_refused_or_taken_and_disturbs_no_other_job(sure_fact
         for each in bodies:
             try:
                 request = validation.read_request(each)
-                json.dumps(vars(jobs.receive(request, now_ns).reply(request, now_ns)), allow_nan=False)
+                if is_abridged:
+                    places = range(length := len(request.batch.columns[0]))
+                    request = replace(request, batch=replace(request.batch, places=places, length=length))
+                json.dumps(vars(jobs.reply(jobs.receive(request, now_ns), request, now_ns)), allow_nan=False)
                 outcomes.add(200)
             except Refused as refusal:
                 outcomes.add(refusal.status)
@@ -122,14 +126,13 @@ def test_what_no_rank_could_have_sent_reaches_no_job(jobs, client, calls, batch,
     assert (refused.status_code, problem in refused.text, jobs.all) == (400, True, [])
 
 
-@pytest.mark.parametrize("sure_factor", [controller.SURE_FACTOR, 1e-9], ids=["whole", "abridged"])
-def test_unknown_flags_and_phases_and_times_out_of_order_do_no_harm(jobs, client, sure_factor, monkeypatch):
-    monkeypatch.setattr(controller, "SURE_FACTOR", sure_factor)
+def test_unknown_flags_and_phases_and_times_out_of_order_do_no_harm(jobs, client):
     new_phase = Event(*[77] * len(Event._fields))._replace(time_ns=NOW_NS - 5000)
     events = [*call(0, operation=0, flags=2**20 + 1), new_phase, *call(1, NOW_NS - 9000)]
     content = body(header(source={"clock": clock_id()}), events)
     assert new_phase in validation.read_request(content).batch.events()
     assert client.post(INGEST_PATH, content=content, headers=TOKEN).status_code == 200
+    jobs.tick(time.monotonic_ns())
     for operation in ("OTHER", "ALLREDUCE"):
         assert value(client, "collexport_collective_duration_seconds_count", operation=operation) == 1
     assert jobs.all[0].log.is_empty
@@ -150,7 +153,6 @@ def choking_on(monkeypatch, rank, after_seconds=0):
 
 def test_a_batch_that_the_analysis_cannot_take_costs_those_placed_with_it_nothing(monkeypatch):
     whole, _ = feed(Jobs(True), with_pauses(10, culprit=None))
-    monkeypatch.setattr(job_module, "FEW_RANKS", 0)
     choking_on(monkeypatch, rank=1, after_seconds=5)
     job, logs = feed(Jobs(True), with_pauses(10, culprit=None))
     assert [job.report.ranks[rank] == whole.report.ranks[rank] for rank in range(4)] == [1, 0, 1, 1]
@@ -168,7 +170,7 @@ def test_a_rank_whose_batches_cannot_be_taken_is_not_blamed_for_anothers_hang(mo
 def test_an_analysis_that_keeps_failing_leaves_no_healthy_report_standing(jobs, monkeypatch):
     job, _ = feed(jobs, with_pauses(10, culprit=None))
     assert job.report.state == "healthy"
-    monkeypatch.setattr(controller.Downsampler, "advance", lambda *_: 1 / 0)
+    monkeypatch.setattr(controller.Summing, "advance", lambda *_: 1 / 0)
     jobs.tick(job.last_seen_ns)
     assert job.report.state == "unknown"
 
@@ -177,7 +179,8 @@ def test_one_jobs_broken_totals_do_not_spoil_the_scrape(jobs, client):
     other, _ = feed(jobs, with_pauses(2))
     before = view_of(client, other)
     broken = jobs.receive(validation.read_request(body(header())), other.last_seen_ns)
-    broken.snapshot.counters.traffic_of(99, "world")
+    broken.analyzer.counters.traffic[99, "world"] = Traffic()
+    jobs.tick(other.last_seen_ns + SECOND_NS // 100)
     assert view_of(client, other) == before
     assert "internal error" in broken.log.take(0, 0)[0][2]
 
@@ -188,4 +191,4 @@ def test_a_recording_is_readable_by_its_owner_only(tmp_path):
     jobs.close()
     job.recorder.join(60)
     paths = [job.recorder.path, *job.recorder.path.iterdir()]
-    assert [path.stat().st_mode & 0o777 for path in paths] == [0o700] + [0o600] * 5
+    assert [path.stat().st_mode & 0o777 for path in paths] == [0o700] + [0o600] * 6

@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from collexport.export import metrics, worst_ranks
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.registry import Jobs
-from collexport.hub.jobs.reply_cache import MAX_TABLE_AGE_NS, ReplyCache
+from collexport.hub.jobs.reply_cache import MAX_TABLE_AGE_NS, MAX_TABLE_RANKS, ReplyCache
 from collexport.probe.transport.report_cache import ReportCache
 from collexport.protocol import rank_table
 from collexport.protocol.wire import Reply
@@ -57,7 +58,7 @@ def test_the_shared_counters_grow_by_just_what_their_ranks_add(monkeypatch):
 
     for wanted in ([0], [1], [], [2, 1], [0, 3, 2]):
         worst.want(wanted, counts)
-        seen.append((sorted(worst.listed), dict(worst.rest(range(4), counts))["calls"]))
+        seen.append((sorted(worst.listed), dict(worst.rest([("calls", sum(calls))], counts))["calls"]))
         calls = [count + 1 for count in calls]
     assert seen == [([0], 1000), ([0, 1], 1003), ([0, 1], 1005), ([1, 2], 1007), ([0, 3], 1009)]
 
@@ -84,3 +85,9 @@ def test_a_rank_has_the_whole_table_although_it_is_seldom_sent():
     assert latest.report == report_of(4096)
     reply_bytes(report_of(4096, collectives=9), MAX_TABLE_AGE_NS)
     assert latest.report == report_of(4096, collectives=9)
+
+
+def test_the_ranks_of_a_very_large_job_get_no_table():
+    report = replace(report_of(MAX_TABLE_RANKS + 1), world_size=MAX_TABLE_RANKS + 1)
+    head, table = ReplyCache().for_rank(report, "none", 0)
+    assert (head["ranks"], table) == ([], None)

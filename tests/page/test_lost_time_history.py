@@ -15,6 +15,7 @@ from collexport.protocol.events import SECOND_NS
 from tests.page.simulated_hub import hangs, training
 from tests.simulation.faults import both, collects, during, sleeps
 from tests.simulation.ranks import BOOT_NS
+from tests.simulation.served import Served
 from tests.simulation.watching import Watched
 
 
@@ -92,8 +93,8 @@ def test_a_finding_that_is_over_is_kept_for_as_long_as_the_map_reaches_back(seco
 
 
 def test_ranks_that_were_not_followed_are_not_drawn_as_on_time():
-    watched = Watched(training(sleeps(0.2, 37), 30, 0.5), size=128, allowed_share=0.5)
-    followed, heat = set(watched.analyzer._stragglers.followed), heat_of(watched, max_rows=128)
+    watched = Served(training(sleeps(0.2, 37), 30, 0.5), size=128, allowed_share=0.5)
+    followed, heat = set(watched.job.analyzer._stragglers.followed), heat_of(watched, max_rows=128)
     assert len(followed) < 64
     known = {rank for rank, row in enumerate(heat.rows) if row.cells[-5] is not None}
     assert {37, 0} <= known <= followed

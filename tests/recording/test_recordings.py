@@ -11,16 +11,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collexport.analysis.inputs import RankReconnected
+from collexport.analysis.lost_time_history import LostTimeHistory
+from collexport.analysis.timeline.buffer import TimelineBuffer
+from collexport.export.heat_map import heat_map
 from collexport.hub.jobs.registry import Jobs
-from collexport.protocol.events import ExitInfo
+from collexport.protocol.events import SECOND_NS, ExitInfo
 from collexport.recording import recorder, runs
+from collexport.recording.replay import replay
+from collexport.recording.runs import Run
 from collexport.recording.writer import RunWriter
 from tests.analysing import analyze, command, damaged, refusal, report_or_none, seeded
 from tests.harness import verdict
 from tests.hub.feeding import feed, leaving, with_pauses
 from tests.recording.recorded import record
+from tests.simulation import faults, shapes
 from tests.simulation.probes import job_info
 from tests.simulation.ranks import BOOT_NS
+from tests.simulation.served import Served
 
 GC = [("straggler", [2], "gc")]
 EVENTS = "events-000000.gz"
@@ -55,11 +62,42 @@ def test_a_finding_that_has_cleared_is_reported_also_when_its_events_are_gone(tm
     folder = job.recorder.path
     assert job.report.findings == ()
     assert sum(path.stat().st_size for path in folder.iterdir()) <= cap_bytes
-    assert (folder / EVENTS).exists() == (cap_bytes == 10**8)
+    assert (max(numbers := Run(folder).segments()) < len(numbers)) == (cap_bytes == 10**8)
     report = analyze(folder)
     assert (report["state"], verdict(report), report["findings"][0]["cleared"]) == ("finished", GC, True)
     assert report["findings"][0]["lost_fraction"] == pytest.approx(0.33, abs=0.05)
     assert "was over by" in command("analyze", folder)[1]
+
+
+def test_a_capped_recording_keeps_the_events_around_a_finding_and_the_sums_of_the_whole_run(tmp_path):
+    fault = faults.during(lambda age: 100 < age < 115, faults.collects(every=3))
+    job, _ = record(tmp_path, shapes.ddp(fault, 400, scale=2), 200_000, alter=leaving("finished", 395))
+    run, lost_time, timeline = Run(job.recorder.path), LostTimeHistory(is_whole=True), TimelineBuffer()
+    assert sum(path.stat().st_size for path in run.folder.iterdir()) <= 200_000
+    assert (0 not in run.segments(), len(run.segments()) < max(run.segments()) / 2) == (True, True)
+
+    report = replay(run, lost_time=lost_time, timeline=timeline)
+    assert 100 < (timeline.excerpt().step.begin_ns - BOOT_NS) / SECOND_NS < 115
+    heat = heat_map(report, lost_time, 4)
+    assert len(heat.rows[2].cells) * heat.column_seconds > 390
+    assert None not in heat.rows[0].cells[1:-2]
+    assert sum(lost_time.lost_ns[2]) == pytest.approx(sum(job.recorder.history.lost_ns[2]), rel=0.01)
+    assert sum(period.sums.steps for period in lost_time.steps.periods) > 0.99 * job.report.steps.count
+
+    (run.folder / "report.json").unlink()
+    assert verdict(analyze(run.folder)) == GC
+
+
+def test_the_ranks_of_a_large_job_have_a_file_of_their_own(tmp_path):
+    archive = recorder.Archive(tmp_path, 10**8, "")
+    served = Served(shapes.ddp(faults.nothing, 2, scale=5), 136, archive=archive)
+    served.jobs.close()
+    served.job.recorder.join(60)
+    assert (served.job.recorder.path / "report.json").stat().st_size < 3000
+    assert [info["node"] for info in analyze(served.job.recorder.path)["ranks"]][::135] == [
+        "node-0",
+        "node-16",
+    ]
 
 
 def test_the_newest_events_of_a_capped_recording_can_be_analysed(tmp_path):
@@ -67,7 +105,7 @@ def test_the_newest_events_of_a_capped_recording_can_be_analysed(tmp_path):
     (job.recorder.path / "report.json").unlink()
     report = analyze(job.recorder.path)
     assert (verdict(report), report["generated_at"]) == (GC, job.report.generated_at)
-    assert "its beginning is gone" in report["notes"][-1]
+    assert "are gone" in report["notes"][-1]
 
 
 @pytest.mark.parametrize("where", ["here", "on another host"])

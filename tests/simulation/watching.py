@@ -1,15 +1,13 @@
 """Analyses a simulated job as the hub would."""
 
-import math
 import random
 from datetime import datetime, timezone
 
 from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.clock_sync import ClockOffset
-from collexport.analysis.downsampling.controller import Downsampler
 from collexport.analysis.inputs import BatchReceived, Tick
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.timeline.buffer import TimelineBuffer
+from collexport.protocol.clock_sync import ClockOffset
 from collexport.protocol.events import SECOND_NS
 from tests.simulation.probes import BATCH_NS, batches, job_info
 from tests.simulation.ranks import BOOT_NS, play
@@ -52,7 +50,7 @@ class Played:
 class Watched:
     """`reports` has one for each round of batches: by default, two a second.
 
-    `allowed_share` is the share of the job's events that the analysis can take.
+    The analysis gets all batches directly.
     `uncertainty` is that of a shared clock, in seconds, by the job's age.
     """
 
@@ -69,17 +67,13 @@ class Watched:
         uncertainty=lambda seconds: 0,
         batch_ns=BATCH_NS,
         on_collective=None,
-        allowed_share=math.inf,
         accept="",
         **how,
     ):
         ranks = play(program, size, seed, noise, **{k: how.pop(k) for k in ("transfer", "kind") if k in how})
         self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
         self.batch_seconds = batch_ns / SECOND_NS
-        downsampler = Downsampler(batch_ns, BOOT_NS)
-        self.analyzer = analyzer = Analyzer(
-            job_info(size, window, accept=accept), "run", LostTimeHistory(), downsampler
-        )
+        self.analyzer = analyzer = Analyzer(job_info(size, window, accept=accept), "run", LostTimeHistory())
         self.timeline = TimelineBuffer()
         analyzer.attach(self.timeline)
         self.densely_sampled = set()
@@ -87,9 +81,6 @@ class Watched:
         until_ns = max(rank.now_ns for rank in ranks) + idle_seconds * SECOND_NS
         heard = [rank.rank for rank in ranks if rank.rank not in silent]
         chance = random.Random(seed)
-        downsampler.allowance = (
-            allowed_share * sum(len(r.events) + len(r.handles) for r in ranks) / self.seconds
-        )
         nodes = [Node(chance) for _ in range(0, size, RANKS_PER_NODE) if own_clocks]
 
         def stream(rank):

@@ -9,6 +9,7 @@ from collexport.protocol.events import END, EXPECT, START, UNEXPECT, Event
 from tests.simulation import devices, faults, shapes
 from tests.simulation.loops import evaluates, starts_up, training
 from tests.simulation.ranks import steps
+from tests.simulation.served import Served
 from tests.simulation.watching import Watched
 from tests.timeline.reading import JOB, text_of, viewed
 from tests.timeline.trace_processor import query
@@ -126,9 +127,9 @@ def test_dropped_events_do_not_pass_for_work():
     assert trace.longest(TIME, 1)[0] == "unknown"
 
 
-@pytest.mark.parametrize("allowed_share", [float("inf"), 0.3])
+@pytest.mark.parametrize("allowed_share", [None, 0.3])
 def test_a_large_job_shows_its_culprit_and_says_what_is_left_out(allowed_share):
-    trace = viewed(Watched(shapes.ddp(faults.collects(45), 12), size=80, allowed_share=allowed_share))
+    trace = viewed(Served(shapes.ddp(faults.collects(45), 12), size=80, allowed_share=allowed_share))
     shown = {each["rank"] for each in trace.slices} - {JOB}
     assert trace.longest("GC pauses")[1] == 45
     assert trace.longest(PATH)[0] == "rank 45"

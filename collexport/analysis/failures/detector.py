@@ -15,7 +15,17 @@ from collexport.analysis.failures.standstills import Standstill, find_stuck_join
 from collexport.analysis.failures.wait_limits import WaitLimits
 from collexport.analysis.inputs import MismatchCandidate, Tick
 from collexport.analysis.rank_names import agree, rank_list
-from collexport.protocol.events import CAPTURE_STAGE, SECOND_NS, Batch, Event, Group, JobInfo, metadata_from
+from collexport.protocol.events import (
+    CAPTURE_STAGE,
+    SECOND_NS,
+    Batch,
+    Event,
+    Group,
+    JobInfo,
+    RankIdentity,
+    metadata_from,
+    unpack_ranks,
+)
 from collexport.report import Finding, State
 
 
@@ -36,12 +46,13 @@ class FailureDetector:
 
     def __init__(self, job: JobInfo) -> None:
         self._states: dict[int, RankState] = {}
+        self.sources: dict[int, RankIdentity] = {}  # of all ranks that have been heard, tracked or not
         self.exits: defaultdict[int, RankExit] = defaultdict(RankExit)
         self.unmonitored: set[int] = set()
         self._uncaptured: set[int] = set()  # the ranks that still report, but no calls
         self._job = job
         self._limits = WaitLimits(int(job.hang_after_seconds * SECOND_NS))
-        self._mismatches = MismatchDetector(self._states)
+        self._mismatches = MismatchDetector(self._states, self.sources)
         self._hang: FindingDraft | None = None
         self._hang_ns = 0  # when it was last seen
         self._held_up: Collection[int] = ()  # the ranks that it holds up
@@ -53,7 +64,11 @@ class FailureDetector:
     def add(self, batch: Batch, offset_ns: int) -> None:
         rank = batch.source.rank
         if rank not in self._states:
-            self._states[rank] = RankState(batch.source, self._job.world_size)
+            # An abridged batch has a GAP where events were dropped, which may have been long ago.
+            self._states[rank] = RankState(
+                batch.source, self._job.world_size, batch.dropped * batch.is_abridged
+            )
+        self.sources[rank] = batch.source
         state = self._states[rank]
         for call in state.add(batch, offset_ns):
             self._mismatches.add(call)
@@ -72,10 +87,16 @@ class FailureDetector:
 
     def compare(self, candidate: MismatchCandidate) -> None:
         group = Group(*candidate.group)
-        members = group.ranks or range(self._job.world_size)
-        for rank, fields, metadata_fields in candidate.calls:
+        members = unpack_ranks(group.ranks) or range(self._job.world_size)
+        for ranks, fields, metadata_fields in candidate.calls:
             event, metadata = Event(*fields), metadata_fields and metadata_from(metadata_fields)
-            self._mismatches.add(IssuedCall(rank, event, group, members, metadata, event.time_ns, None))
+            for rank in ranks:
+                call = IssuedCall(rank, event, group, members, metadata, event.time_ns, None)
+                self._mismatches.add(call, is_polled=True)
+
+    def release(self, rank: int) -> None:
+        self._states.pop(rank, None)
+        self._held_up = [other for other in self._held_up if other != rank]
 
     def add_exit(self, rank: int, gone_ns: int, exit_code: int | None, got_sigterm: bool | None) -> None:
         if rank in self._states and rank not in self.unmonitored:
@@ -89,7 +110,8 @@ class FailureDetector:
         now_ns, running, unheard = tick.now_ns, self._running(tick.silent), {*tick.silent, *self.exits}
         for rank in tick.computing:
             self._states[rank].worked_ns = now_ns
-        context = FailureContext(self._states, self._mismatches, unheard - running.keys(), tick.computing)
+        silent = unheard - running.keys()
+        context = FailureContext(self._states, self.sources, self._mismatches, silent, tick.computing)
         graph = WaitGraph(self._states, unheard, self.unmonitored | self._uncaptured, self._limits, now_ns)
         standstill = Standstill(running, self.exits, self._limits, now_ns)
 
@@ -145,7 +167,7 @@ class FailureDetector:
             self._hang, self._held_up = None, ()
         elif self._hang and any(own.failed and own.failed.failed_ns > self._hang.since_ns for own in held_up):
             return  # a wait that has timed out is not over
-        elif found := self._find_hang(graph, standstill, context, tick.now_ns):
+        elif found := self._find_hang(graph, standstill, context, tick):
             draft, self._held_up = found
             if self._hang and self._hang.evidence.get("working") and not draft.evidence.get("working"):
                 self._identities.pop((draft.kind, draft.subject), None)  # so that it is announced again
@@ -159,19 +181,23 @@ class FailureDetector:
                 self._hang, self._held_up = None, ()
 
     def _find_hang(
-        self, graph: WaitGraph, standstill: Standstill, context: FailureContext, now_ns: int
+        self, graph: WaitGraph, standstill: Standstill, context: FailureContext, tick: Tick
     ) -> tuple[FindingDraft, Collection[int]] | None:
         """Returns a hang of any shape, with the ranks that it holds up."""
-        running, size = standstill.running, self._job.world_size
+        running, size, now_ns = standstill.running, self._job.world_size, tick.now_ns
         if hang := graph.find():
             return messages.hang(hang, context, now_ns), hang.waits
-        if join := find_stuck_join(self._states, running, self._job, now_ns):
+        if join := find_stuck_join(self.sources, running, self._job, now_ns):
             return messages.stuck_join(join, size, now_ns), running
         # A rank that is not heard may be working. One that is alone and makes no calls shows no progress.
-        sees_all = len({*running, *self.exits}) == size and not self._uncaptured
+        # Of those that it does not track, the hub would choose one that works.
+        untracked = max(0, tick.reporting - len(running.keys() - self.exits)) * context.is_partial
+        sees_all = len({*running, *self.exits}) + untracked == size and not self._uncaptured
         is_idle_loner = size == 1 and not any(state.last for state in running.values())
         if sees_all and not is_idle_loner and standstill.is_hang and not graph.waits:
-            return messages.standstill(standstill, len(running) < size, context, now_ns), running
+            return messages.standstill(
+                standstill, bool(self.exits - running.keys()), context, now_ns
+            ), running
         return None
 
     def _job_state(
@@ -187,14 +213,14 @@ class FailureDetector:
             return "hung", "the job hangs"
         if is_failing:
             return "unknown", "a rank has just gone"
-        if self.exits and self.exits.keys() | self.unmonitored >= self._states.keys():
+        if self.exits and self.exits.keys() | self.unmonitored >= self.sources.keys():
             if (running := standstill.running) and not standstill.is_at_work:
                 exiting = f"{rank_list(running)} {agree(running, 'has')} not exited yet"
                 return "unknown", f"training has ended, and {exiting}"
             self._has_finished = True
             return "finished", messages.finish(self.exits, self._states)
         if any(state.is_connecting for state in self._states.values()):
-            come = f"{len(self._states)} of {self._job.world_size} ranks"
+            come = f"{len(self.sources)} of {self._job.world_size} ranks"
             return "starting", f"init_process_group has not returned; the hub has heard from {come}"
         return None, ""
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from collexport.analysis.failures.mismatches import MismatchDetector
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
 from collexport.analysis.rank_names import MAX_VALUES, agree, rank_list, ranks_by_value, who
-from collexport.protocol.events import NEW_GROUP_KEY, SECOND_NS, HandledError
+from collexport.protocol.events import NEW_GROUP_KEY, SECOND_NS, HandledError, RankIdentity
 from collexport.report import Cause, Finding, Kind
 
 T = TypeVar("T", bound=Hashable)
@@ -54,18 +54,29 @@ class FailureContext:
     """What is known of all ranks at one moment. Its methods add that to a draft as evidence."""
 
     states: Mapping[int, RankState]
+    sources: Mapping[
+        int, RankIdentity
+    ]  # also of the ranks that the hub does not track, and that have no state
     mismatches: MismatchDetector
     silent: Collection[int]
     computing: Collection[int] = ()  # the silent ranks whose processes are seen to compute
+
+    @property
+    def is_partial(self) -> bool:
+        return len(self.states) < len(self.sources)
 
     def who(self, ranks: Sequence[int]) -> str:
         return who(ranks, self._nodes(ranks))
 
     def _nodes(self, ranks: Sequence[int]) -> tuple[str, ...]:
         """The node of a rank that has never reported is not known."""
-        return tuple(self.states[rank].source.node if rank in self.states else "" for rank in ranks)
+        return tuple(self.sources[rank].node if rank in self.sources else "" for rank in ranks)
 
     def finding(self, draft: FindingDraft, id: str, since: str, window_ns: int) -> Finding:
+        details = draft.details
+        if self.is_partial and draft.kind == "hang":
+            examined = f"{len(self.states):,} of the {len(self.sources):,} ranks were examined"
+            details = [*details, f"{examined}: some for each call that ranks have stopped in."]
         return Finding(
             id=id,
             since=since,
@@ -78,7 +89,7 @@ class FailureContext:
             where=draft.where,
             summary=draft.summary,
             remedy=draft.remedy,
-            evidence={**draft.evidence, "details": draft.details},
+            evidence={**draft.evidence, "details": details},
         )
 
     def add_last_calls(self, draft: FindingDraft) -> None:
@@ -90,7 +101,7 @@ class FailureContext:
     def add_counts(self, draft: FindingDraft, call: IssuedCall) -> None:
         """Adds how many calls of this operation each member of the group has made, if all are known."""
         counts = {rank: self.states[rank].calls_like(call) for rank in call.members if rank in self.states}
-        if call.is_message or None in counts.values():
+        if call.is_message or None in counts.values() or self.is_partial:
             return
         draft.evidence["collectives"] = {str(rank): count for rank, count in counts.items()}
         shown = "; ".join(listed(counts, lambda count, ranks: f"{count} on {rank_list(ranks)}"))

@@ -86,7 +86,7 @@ def hang(found: Hang, context: FailureContext, now_ns: int) -> FindingDraft:
             draft.evidence["may_end"] = True
     else:
         draft.summary = f"{call.name} has not finished for {seconds}, and no rank can be blamed"
-        if unheard := [rank for rank in call.partners if rank not in context.states]:
+        if unheard := [rank for rank in call.partners if rank not in context.sources]:
             draft.summary += f"; {_not_joined(unheard)}"
             draft.evidence["may_end"] = True
     if call.operation == Operation.NEW_GROUP:

@@ -1,16 +1,16 @@
 """Finds collectives and messages whose ranks passed arguments that do not fit together."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from collexport.analysis import bounded
 from collexport.analysis.failures.rank_state import IssuedCall, RankState
 from collexport.analysis.thresholds import AFTERMATH_NS, MAX_BATCH_AGE_NS
-from collexport.protocol.events import CallMetadata, HandledError, Operation
+from collexport.protocol.events import COMPARED_FIELDS, CallMetadata, HandledError, Operation
 
-COMPARED = attrgetter("device_type", "dtypes", "reduce_op", "root", "shapes", "ranks")
+COMPARED = attrgetter(*COMPARED_FIELDS)
 # These bound the memory: the calls whose collectives lack a member, and the groups whose call sites diverge.
 MAX_WAITING_CALLS = 100_000
 MAX_DIVERGENCES = 64
@@ -53,12 +53,15 @@ class _MatchedCalls:
     calls: dict[int, IssuedCall] = field(default_factory=dict)
     undescribed: set[int] = field(default_factory=set)  # their calls may come again with their metadata
     distinct: list[tuple[object, IssuedCall]] = field(default_factory=list)  # one call for each fingerprint
+    is_polled: bool = False  # all nodes have been asked for their calls
 
 
 class MismatchDetector:
     """Matches the ranks' calls. Only the first mismatch counts, since all later calls are out of step."""
 
-    def __init__(self, states: Mapping[int, RankState]) -> None:
+    def __init__(self, states: Mapping[int, RankState], heard: Sized) -> None:
+        """`heard` also has the ranks that the hub does not track."""
+        self._heard = heard
         self._states = states
         self._waiting: OrderedDict[Hashable, _MatchedCalls] = OrderedDict()
         self._waiting_calls = 0
@@ -75,7 +78,7 @@ class MismatchDetector:
             ns <= self._mismatched_ns + AFTERMATH_NS for ns in calls_ns
         )
 
-    def add(self, call: IssuedCall) -> None:
+    def add(self, call: IssuedCall, is_polled: bool = False) -> None:
         if call.takes_any_source:
             return
         key = (call.channel, call.event.sequence)
@@ -83,13 +86,14 @@ class MismatchDetector:
         matched = self._waiting.get(key) or self._waiting.setdefault(key, _MatchedCalls(size))
         self._waiting_calls += call.rank not in matched.calls
         matched.calls[call.rank] = call
+        matched.is_polled |= is_polled
         (matched.undescribed.add if call.awaits_metadata else matched.undescribed.discard)(call.rank)
         self._compare(call, matched)
         if len(matched.calls) == matched.size and not matched.undescribed:
             self._waiting_calls -= len(self._waiting.pop(key).calls)
             if not call.is_message and matched is not self._mismatched:
                 self._compare_sites(call.group.key, matched)
-        while self._waiting_calls > MAX_WAITING_CALLS:
+        while self._waiting_calls > MAX_WAITING_CALLS and not is_polled:
             self._waiting_calls -= len(self._waiting.popitem(last=False)[1].calls)
 
     def mismatch(self, now_ns: int, no_more_to_come: bool) -> Mismatch | None:
@@ -99,6 +103,8 @@ class MismatchDetector:
         may_get_more = len(matched.calls) < matched.size and not no_more_to_come
         if may_get_more and now_ns - self._mismatched_ns < MAX_BATCH_AGE_NS:  # they show the minority
             return None
+        if may_get_more and len(self._states) < len(self._heard) and not matched.is_polled:
+            return None  # most of the tracked ranks may be the odd ones
         values = {rank: _value(call, self._field) for rank, call in matched.calls.items()}
         return Mismatch(matched.calls, self._field, {r: v for r, v in values.items() if v is not None})
 
@@ -134,7 +140,7 @@ class MismatchDetector:
         fields: Sequence[str] = ("device_type", "dtypes", "reduce_op", "root", "shapes")
         if one.is_message:
             send, receive = (one, other) if one.operation == Operation.SEND else (other, one)
-            if self._states[receive.rank].takes_any_source:  # then we may have paired the wrong two
+            if (state := self._states.get(receive.rank)) and state.takes_any_source:  # they may be no pair
                 return None
             # A receive's buffer may be flat, or larger than the message.
             fields = ("dtypes", "shapes") if send.event.nbytes > receive.event.nbytes else ("dtypes",)

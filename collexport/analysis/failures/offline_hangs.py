@@ -32,7 +32,7 @@ def find_hangs(batches: Iterable[Batch], suspects: Sequence[Collection[int]], no
     `suspects` are sets of ranks that left no trace. A set is tried only if those before it explain nothing.
     """
     states: dict[int, RankState] = {}
-    mismatches, size = MismatchDetector(states), 0
+    mismatches, size = MismatchDetector(states, states), 0
     for batch in batches:
         size = batch.job.world_size
         states[batch.source.rank] = state = RankState(batch.source, size)
@@ -48,7 +48,7 @@ def find_hangs(batches: Iterable[Batch], suspects: Sequence[Collection[int]], no
         if hang is None or hang.blamed:
             break
 
-    context = FailureContext(states, mismatches, untraced)
+    context = FailureContext(states, {rank: own.source for rank, own in states.items()}, mismatches, untraced)
     drafts = []
     if mismatch := mismatches.mismatch(FOREVER_NS, no_more_to_come=True):
         drafts.append(messages.mismatch(mismatch, context))

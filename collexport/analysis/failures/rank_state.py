@@ -123,7 +123,7 @@ _UNUSED = _ChannelCount()
 class RankState:
     """Follows one rank's events. They may come twice: from the rank's memory, and later in a batch."""
 
-    def __init__(self, source: RankIdentity, world_size: int) -> None:
+    def __init__(self, source: RankIdentity, world_size: int, dropped: int = 0) -> None:
         self.source = source
         self.open: OrderedDict[int, IssuedCall] = OrderedDict()
         # For each channel, this has the latest call on a GPU that is only presumed to be over.
@@ -151,7 +151,7 @@ class RankState:
         self.is_stalled = False  # its driver does not answer
         self.next_position = source.origin
         self._world = range(world_size)
-        self._dropped = 0
+        self._dropped = dropped
         self._gaps = 0
         self._sends_metadata = False  # imported traces have none
         self._issued: OrderedDict[Hashable, _ChannelCount] = OrderedDict()  # by channel

@@ -1,6 +1,6 @@
 """Finds the hangs in which no rank waits in a call: before the ranks have met, between calls, or at exit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from collexport.analysis.failures.rank_exits import RankExit
@@ -21,13 +21,13 @@ class StuckJoin:
 
 
 def find_stuck_join(
-    states: Mapping[int, RankState], running: Mapping[int, RankState], job: JobInfo, now_ns: int
+    heard: Container[int], running: Mapping[int, RankState], job: JobInfo, now_ns: int
 ) -> StuckJoin | None:
     waits = {rank: own.joining for rank, own in running.items() if own.joining}
     if not any(now_ns - w.since_ns >= join_limit_ns(job.hang_after_seconds, w) for w in waits.values()):
         return None
     # Without rank 0, others may be unable to report although they are there.
-    missing = [rank for rank in range(job.world_size) if rank not in states] if 0 in states else [0]
+    missing = [rank for rank in range(job.world_size) if rank not in heard] if 0 in heard else [0]
     return StuckJoin(sorted(waits), missing, min(wait.since_ns for wait in waits.values()))
 
 

@@ -1,6 +1,7 @@
 """Takes a job's batches and the finalized parts of its critical path, and reports on its steps."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
@@ -16,7 +17,7 @@ from collexport.analysis.steps.traffic import TrafficMeter
 from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
 from collexport.analysis.stragglers.graph.critical_path import FinalizedPath
 from collexport.analysis.stragglers.graph.matching import Collective
-from collexport.protocol.events import SECOND_NS, Batch, JobInfo, StepEnd
+from collexport.protocol.events import SECOND_NS, Batch, JobInfo, RankIdentity, StepEnd
 from collexport.report import SHARES, Finding, GroupTraffic, Share, Steps
 
 # The time of this many ranks is accounted for, so that the cost does not grow with the job.
@@ -41,7 +42,7 @@ class StepAnalysis:
         self._verdict = PaceVerdict()
         chosen = islice(dict.fromkeys(spread(job.world_size)), MAX_ACCOUNTED_RANKS)
         self._ranks = {rank: RankAccounting(rank) for rank in chosen}
-        self._accounted: Collection[int] = self._ranks  # while downsampling, only the followed ones
+        self._accounted: Collection[int] = self._ranks  # in a large job, only the followed ones
         self._machines: dict[int, str] = {}
         self._ranks_on = Counter[str]()
         self._rhythm = Rhythm(self.history)
@@ -58,11 +59,15 @@ class StepAnalysis:
         is_wanted = rank in self._accounted or rank == self.counting_rank
         return max(2, len(self._accounted)) / SAMPLES_PER_SECOND * is_wanted
 
+    def note_rank(self, source: RankIdentity) -> str:
+        """Returns the rank's machine."""
+        if source.rank not in self._machines:
+            self._machines[source.rank] = sys.intern(source.clock.partition("/")[0])
+            self._ranks_on[self._machines[source.rank]] += 1
+        return self._machines[source.rank]
+
     def add(self, batch: Batch, offset_ns: int) -> None:
-        rank, machine = batch.source.rank, batch.source.clock.partition("/")[0]
-        if rank not in self._machines:
-            self._machines[rank] = machine
-            self._ranks_on[machine] += 1
+        rank, machine = batch.source.rank, self.note_rank(batch.source)
         if rank in self._accounted:
             accounting, cores = self._ranks[rank], batch.source.cores
             accounting.ranks_per_core = self._ranks_on[machine] / cores if cores else 0.0

@@ -31,6 +31,7 @@ class StepHistory:
         """Forgets the steps so far, since the following ones are counted in another way."""
         self.ends: deque[StepEnd] = deque(maxlen=MAX_ENDS)
         self.periods: list[Period] = []
+        self._copies: dict[tuple[int, int, int], Period] = {}  # most periods no longer change
         self._open: Period | None = None
         self._open_steps: list[tuple[int, int, bool]] = []  # count, length, and whether workers started
         self._latest_ns: deque[int] = deque(maxlen=COMPARED_STEPS)
@@ -39,6 +40,17 @@ class StepHistory:
     @property
     def count(self) -> int:
         return self.ends[-1].number + 1 if self.ends else 0
+
+    def copy(self) -> "StepHistory":
+        """Returns the steps with their times and their split, in a history that stays as it is."""
+        earlier, other = self._copies, StepHistory()
+        keys = ((p.begin_ns, p.sums.length_ns, p.sums.split.total_ns) for p in self.periods)
+        self._copies = {
+            key: earlier.get(key) or p.outline() for key, p in zip(keys, self.periods, strict=True)
+        }
+        other.periods, other.ends = list(self._copies.values()), self.ends.copy()
+        other._open = self._open and Period(self._open.begin_ns, self._open.first_step)
+        return other
 
     def add_worker_starts(self, times_ns: Iterable[int]) -> None:
         self._worker_starts.extend(times_ns)

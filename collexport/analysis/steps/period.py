@@ -116,6 +116,19 @@ class Period:
     def end_ns(self) -> int:
         return self.begin_ns + self.sums.length_ns
 
+    def outline(self) -> "Period":
+        """Returns a copy with only the steps' times and their split."""
+        own = self.sums
+        sums = Sums(
+            own.steps,
+            own.length_ns,
+            own.periods,
+            own.steady_steps,
+            own.steady_ns,
+            split=Split.of([own.split]),
+        )
+        return Period(self.begin_ns, self.first_step, sums)
+
 
 def total(periods: Iterable[Period]) -> Sums:
     return Sums.of(period.sums for period in periods)

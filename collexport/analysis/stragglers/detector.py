@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from collexport.analysis import thresholds
-from collexport.analysis.inputs import SampledEvents
+from collexport.analysis.inputs import EventRange, SampledEvents
 from collexport.analysis.stragglers.attribution.baseline import PeerComparison
 from collexport.analysis.stragglers.attribution.delays import AttributedDelay, DelayAttribution
 from collexport.analysis.stragglers.attribution.hidden_work import HiddenWork
@@ -42,7 +42,7 @@ PIPELINE_SLICES = 3
 
 
 class Focus(NamedTuple):
-    """Describes what the detector needs from downsampling, when it cannot be given all events."""
+    """Describes which events the detector needs, when it cannot be given all."""
 
     suspects: Sequence[int]  # the worst first
     densely_sampled: Collection[int]  # the ranks whose threads are sampled often
@@ -51,6 +51,12 @@ class Focus(NamedTuple):
     slice_ns: int  # the detector needs this long without a gap
     findings: Collection[object]  # the keys of the active ones
     is_undecided: bool  # a verdict waits for the next events
+    suspects_transfers: bool
+    with_partners: Callable[[int], list[int]]  # a rank can be judged only with the rest of its pipeline
+    late: Callable[
+        [int], Counter[int]
+    ]  # how long, up to some time, the fetched ranks have waited for each other rank
+    counting_rank: int = 0  # its steps stand for the job's
 
 
 @dataclass(frozen=True)
@@ -77,11 +83,12 @@ class StragglerDetector:
         self.caused_delay_ns: Counter[tuple[int, str]] = Counter()  # by rank and cause
         self.densely_sampled: set[int] = set()  # the ranks whose threads should be sampled often
         self.on_path: list[Callable[[FinalizedPath], None]] = []  # each gets every part once it is analysed
-        self.skipped_ns = 0  # downsampling has last left out the time before this
+        self.skipped_ns = 0  # the time before this has last been left out
         self._suspects: list[int] = []
         self._matcher = Matcher(job.world_size)
         first_timeout_ns = min(LONG_STEP_NS, int(job.window_seconds * SECOND_NS / 3))
         self._path = CriticalPath(first_timeout_ns if is_offline else 0)
+        self.nodes = self._path.like_links.nodes  # by rank, also of those that the hub does not track
         self._history = DelayHistory()
         self.expected_waits = ExpectedWaits()
         self._wait_shares = WaitShares(self.expected_waits)
@@ -100,6 +107,8 @@ class StragglerDetector:
         self.until_ns = 0
         self._is_resuming = False  # true from a skip until the next part of the path
         self._drops_ns: dict[int, int] = {}  # when each rank last reported dropped events
+        self._released_ns: dict[int, int] = {}  # when the hub stopped tracking each of some ranks
+        self._with_unseen: list[Collective] = []  # those whose last arrival has not been fetched
 
     @property
     def window_ns(self) -> int:
@@ -115,38 +124,57 @@ class StragglerDetector:
         """These ranks' events are all analysed. Of the others, only delays on the critical path are seen."""
         return self._path.followed or self.ranks.keys()
 
-    @property
-    def suspects_transfers(self) -> bool:
-        return Scenario.USUAL_LINKS in self._what_ifs
-
     def waited_ns(self) -> dict[int, int]:
         """Returns how long each rank has waited for others to arrive."""
         return {rank: ingest.timeline.waited_ns for rank, ingest in self.ranks.items()}
 
     def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> None:
         rank = batch.source.rank
+        self.nodes[rank] = batch.source.node
+        self._released_ns.pop(rank, None)
         if rank not in self.ranks:
+            if batch.farewell and batch.is_abridged:  # all ranks of a large job come to light at its end
+                return
             self.ranks[rank] = RankIngest(batch, self._matcher, self._path, self._label, self.expected_waits)
         self._completed.extend(self.ranks[rank].add(batch, offset_ns, uncertainty_ns))
         if (dropped_at_ns := self.ranks[rank].timeline.dropped_at_ns) is not None:
-            self._drops_ns[rank] = dropped_at_ns
+            self.note_drops(rank, dropped_at_ns)
         self._history.note_scheduling(batch, batch.until_ns + offset_ns)
         self._loader_load.add(batch, batch.until_ns + offset_ns)
         self._hidden_work.add(batch, batch.until_ns + offset_ns)
 
+    def announce(self, batch: Batch, offset_ns: int) -> None:
+        """Takes note of a rank that the hub does not track, so that a node or a stage can be named whole."""
+        self.nodes[batch.source.rank] = batch.source.node
+        for event in batch.events():
+            self._path.pipelines.note(batch.source.rank, event, event.time_ns + offset_ns)
+
+    def release(self, rank: int) -> None:
+        if rank in self.ranks:
+            self._released_ns[rank] = self.until_ns
+            self.expected_waits.set(rank, False, self.until_ns)
+            self._history.release(rank)
+            self._loader_load.release(rank)
+
+    def note_drops(self, rank: int, time_ns: int) -> None:
+        self._drops_ns[rank] = max(time_ns, self._drops_ns.get(rank, time_ns))
+
     def add_sampled(self, sampled: SampledEvents) -> None:
-        """Takes the events that downsampling has chosen. Meanwhile, `add` gets only summaries."""
+        """Takes the events that the hub has fetched. Meanwhile, `add` gets only abridged batches."""
         self._path.followed = [rank for rank in sampled.followed if rank in self.ranks]
-        for rank, continues, events in sampled.runs:
-            if rank in self.ranks:
-                self._completed.extend(self.ranks[rank].add_sampled(continues, events))
+        for fetched in (EventRange(*fields) for fields in sampled.runs):
+            if fetched.rank in self.ranks:
+                completed = list(self.ranks[fetched.rank].add_sampled(fetched))
+                self._completed.extend(completed)
+                self._with_unseen += (collective for collective in completed if collective.unseen_ns)
 
     def skip(self, until_ns: int) -> None:
-        """Goes on from a later time, because downsampling has left out the events before it."""
+        """Goes on from a later time, because the events before it are left out."""
         self._shift(until_ns - (self._path.finalized_ns or until_ns))
         self._is_resuming, self.skipped_ns = True, until_ns
         self._path.skip(until_ns)
         self._stages.interrupt()
+        self._with_unseen.clear()
         for ingest in self.ranks.values():
             ingest.interrupt()
 
@@ -154,8 +182,9 @@ class StragglerDetector:
         path = self._path
         slice_ns = path.timeout_ns * (PIPELINE_SLICES if path.pipelines.stages else 1)
         times_ns = path.finalized_ns or 0, path.timeout_ns, slice_ns
-        verdict = self._debouncer.active, bool(self._too_early())
-        return Focus(self._suspects, self.densely_sampled, *times_ns, *verdict)
+        verdict = self._debouncer.active, bool(self._too_early()), Scenario.USUAL_LINKS in self._what_ifs
+        lookups = path.pipelines.with_partners, self._late_ranks
+        return Focus(self._suspects, self.densely_sampled, *times_ns, *verdict, *lookups)
 
     def advance(self, until_ns: int, is_last: bool = False) -> list[Collective]:
         """Analyses up to a time before which nothing more will come. Returns the collectives now done."""
@@ -172,6 +201,8 @@ class StragglerDetector:
         window_ns = self.window_ns
         remembered_ns = self.until_ns - thresholds.REMEMBERED_WINDOWS * window_ns
         self._history.forget(self.until_ns - window_ns, remembered_ns)
+        self._forget_released()
+        self._with_unseen = [each for each in self._with_unseen if each.last_arrival.start_ns > until_ns]
         self._loader_load.forget(remembered_ns)
         self._hidden_work.forget(self.until_ns - window_ns)
         self._matcher.forget((self._path.finalized_ns or 0) - UNMATCHED_NS - self._path.timeout_ns)
@@ -205,7 +236,9 @@ class StragglerDetector:
         ranks = self.ranks if candidates else {}
         late = {rank: c.diagnosis.cause for c in candidates if c.kind == "straggler" for rank in c.ranks}
         latest, rates = {r: i.latest for r, i in ranks.items()}, {r: i.gc_rate() for r, i in ranks.items()}
-        findings = self._debouncer.update(candidates, MessageContext(latest, rates, late), date_of)
+        findings = self._debouncer.update(
+            candidates, MessageContext(self.nodes, latest, rates, late), date_of
+        )
         lost_fraction = round(min(1.0, rules.lost_fraction(candidates)), 4)
 
         self._choose_suspects(stats)
@@ -220,6 +253,23 @@ class StragglerDetector:
         if (stats := self.window_stats()) is not None:
             self._choose_suspects(stats)
         return stats is not None
+
+    def _late_ranks(self, until_ns: int) -> Counter[int]:
+        late_ns = Counter[int]()
+        for collective in self._with_unseen:
+            last = collective.last_arrival
+            if last.start_ns <= until_ns and collective.unseen_ns > collective.uncertainty_ns:
+                late_ns[last.rank] += collective.unseen_ns
+        return late_ns
+
+    def _forget_released(self) -> None:
+        """A rank stays for as long as its delays are remembered."""
+        before_ns = self.until_ns - 3 * self._path.timeout_ns
+        for rank in [rank for rank, time_ns in self._released_ns.items() if time_ns < before_ns]:
+            if not self._history.buckets.get((rank,)) and rank not in self._path.followed:
+                self._history.buckets.pop((rank,), None)
+                self._path.remove(rank)
+                del self.ranks[rank], self._released_ns[rank]
 
     def _shift(self, by_ns: int) -> None:
         """Moves all that is known to a later time, as if the time that was not analysed had not passed."""
@@ -263,14 +313,19 @@ class StragglerDetector:
         self._wait_shares.add(part.segments, set(self.followed), window_ns)
         imbalance = self._wait_shares.imbalance(pipelines.stages, thresholds.LARGE_RATIO * least_share)
         self._majority.add(part, imbalance, bucket_ns(window_ns), least_share)
-        norm = self._fast_loaders or self._majority.norm
+        # The other ranks have been fetched because they were late.
+        is_partial = 0 < len(self._path.followed) < len(self.nodes)
+        norm = self._fast_loaders or self._majority.norm or set(self._path.followed if is_partial else ())
         peers = PeerComparison(part.timelines, self.expected_waits, norm)
         for segment in part.segments:
             peers.compare(segment)
         # The first rank of each stage represents it, so it should be one whose calls are all there.
         complete = self._path.followed or [rank for rank in pipelines.stages if rank not in self._drops_ns]
         stages = {rank: pipelines.stages[rank] for rank in complete if rank in pipelines.stages}
-        self._stages.compare(part.segments, stages | pipelines.stages, self._path.step_ns)
+        others = part.timelines.keys() & pipelines.stages.keys() if is_partial else pipelines.stages
+        self._stages.compare(
+            part.segments, stages | {r: pipelines.stages[r] for r in others}, self._path.step_ns
+        )
         attribution = DelayAttribution(part.segments, peers, pipelines.ranks_by_stage())
         delays = [delay for delay in attribution.delays(part.path) if delay.gc_ns or delay.other_ns]
         _mark_late_collectives(part, delays)
@@ -279,6 +334,8 @@ class StragglerDetector:
         self._history.note_path(
             last, attribution.compared_ns, attribution.uncompared_ns + untraced_ns, window_ns
         )
+        if attribution.unseen_ns:
+            self._history.note_unseen(last.end_ns, attribution.unseen_ns)
         if self._has_drops(part.path[-1].end_ns - self._path.timeout_ns):
             self._history.note_gap(last.end_ns, attribution.missed_ns)
         for delay in reversed(delays):

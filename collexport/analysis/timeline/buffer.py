@@ -109,6 +109,8 @@ class TimelineBuffer:
             self._skipped_ns = self._stragglers.skipped_ns
             self._seen_since_ns = min(segment.begin_ns for segment in part.segments)
             self._previous.clear()
+        if len(self._previous) > 2 * len(self._stragglers.ranks):  # the hub has stopped tracking many
+            self._previous = {rank: own for rank, own in self._previous.items() if rank in part.timelines}
         path, first = _traced(part.path), min(self._stragglers.followed)
         call_times_ns = (s.end_ns for s in part.segments if s.rank == first and not s.ends_in_wait)
         steps = self._costs.advance(call_times_ns, self._seen_since_ns, part.path[0].end_ns)

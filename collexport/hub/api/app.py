@@ -1,4 +1,4 @@
-"""Builds the application and its routes for readers. All run on the analysis's thread, and need no lock."""
+"""Builds the application and its routes for readers. Those take what the jobs have published."""
 
 import asyncio
 import time
@@ -64,14 +64,14 @@ def for_readers(
                 generated_at=timestamp(datetime.now()), state="starting", summary="no rank has reported yet"
             )
             return JSONResponse(blank.to_dict())
-        return JSONResponse(_one_job(jobs, job).report.to_dict())
+        return Response(_one_job(jobs, job).published.status(), media_type="application/json")
 
     @router.get("/trace", responses=_NOT_ONE_JOB)
     async def trace(job: str | None = None, step: int | None = None) -> Response:
         """A timeline for Perfetto, in the Chrome trace format, around the costliest step or a recent one."""
         found = _one_job(jobs, job)
         try:
-            pieces = perfetto.pieces(found.timeline.excerpt(step), found.report)
+            pieces = perfetto.pieces(await jobs.run(lambda: found.timeline.excerpt(step)), found.report)
         except NoTimeline as error:
             remedy = "Try again later" if step is None else "Give another step, or use `analyze --trace`"
             raise HTTPException(404, f"{error}. {remedy}.") from None
@@ -81,13 +81,13 @@ def for_readers(
     @router.get("/jobs")
     async def listing() -> JobList:
         """Every run that the hub holds, the oldest first."""
-        return JobList([entry_of(job.report, job.silence_seconds) for job in jobs.all])
+        return JobList([entry_of(job.report, job.silence_seconds) for job in jobs.all[:]])
 
     @router.get("/openapi.json", include_in_schema=False)
     async def schema(request: Request) -> Response:
         return JSONResponse(request.app.openapi())
 
-    for_all = APIRouter()
+    for_all, scraping = APIRouter(), asyncio.Lock()
     # Anybody can add a target file, and would get the token if Prometheus sent one to such targets.
     scrapers_only = auth.readers_only(None if has_target_file else token, is_on_loopback)
 
@@ -96,7 +96,9 @@ def for_readers(
         """Prometheus metrics, in the classic text format."""
         if "x-prometheus-scrape-timeout-seconds" in request.headers:
             jobs.scraped_ns = time.monotonic_ns()
-        return Response(metrics.render(jobs.views()), media_type=metrics.CONTENT_TYPE)
+        async with scraping:  # A scrape updates which ranks have series of their own.
+            body = await asyncio.to_thread(metrics.render, jobs.views())
+        return Response(body, media_type=metrics.CONTENT_TYPE)
 
     @for_all.get("/runbooks", response_class=HTMLResponse)
     async def runbooks() -> Response:

@@ -47,6 +47,13 @@ JOBS = Limit(256, "jobs", 409, "Use another hub, or unset COLLEXPORT_HUB.")
 # A rank sends two a second, and a dozen after an urgent event or a restart of the hub.
 BATCH_RATE = Limit(100, "batches a second from a rank", 429, "Keep the pace that its replies set.")
 
+# Each restart of an agent counts.
+AGENTS = Limit(2 * RANKS.most, "agents of a job on one shard", 429, "Find out why they keep restarting.")
+# The hub takes them four times a second.
+UNMERGED_SUMS = Limit(32_768, "sums that wait for the hub", 503, "Give the hub a free core.")
+# A shard keeps this many orders for an agent that does not come for them.
+WAITING_ORDERS = 256
+
 # This maps a maximum size to how many such bodies are read at once. Each size has its own slots, so that a
 # job with large or stalled batches does not hold up those with small ones.
 BODIES_AT_ONCE = {64 * 2**10: 256, 2**20: 64, 8 * 2**20: 6, BODY_BYTES.most: 1}

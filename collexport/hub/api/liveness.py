@@ -6,11 +6,11 @@ nothing. But it breaks off a request in progress only if its client has gone.
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fastapi import Request
 
-from collexport.hub.jobs.ranks import RankTracker
 from collexport.protocol.events import SECOND_NS
 
 # Proxies time out after 15 s or more. So a request is answered at the first batch after RENEW_NS, when its
@@ -29,16 +29,19 @@ class LivenessRequests:
     def __init__(self) -> None:
         self._open: dict[str, _OpenRequest] = {}  # by the agent's id
 
-    async def hold(self, request: Request, ranks: RankTracker, name: str, interval_ns: int) -> None:
+    async def hold(
+        self, request: Request, note: Callable[[int | None], object], name: str, interval_ns: int
+    ) -> None:
+        """`note` gets None now, and later the time at which the request breaks off, if it does."""
         self._release(name)
         held = self._open[name] = _OpenRequest(time.monotonic_ns())
-        ranks.note_liveness(name, closed_ns=None)
+        note(None)
 
         async def until_broken() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
             if not held.released.is_set():
-                ranks.note_liveness(name, closed_ns=time.monotonic_ns())
+                note(time.monotonic_ns())
                 held.released.set()
 
         watching = asyncio.create_task(until_broken())

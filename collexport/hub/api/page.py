@@ -5,6 +5,7 @@ import shlex
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, HTTPException, Response
@@ -38,16 +39,16 @@ def routes(jobs: Jobs) -> APIRouter:
     @router.get("/")
     async def home(job: str | None = None, all: str | None = None) -> Response:
         """The page refreshes itself by requesting this route again."""
-        found, missing = _find(jobs, job) if job else jobs.all, None
+        found, missing = _find(jobs, job) if job else jobs.all[:], None
         if job and not found:
             run = await asyncio.to_thread(_recording_of, job, jobs.archive)  # The disk may be slow or dead.
             found, missing = _resumed(jobs, run), _not_found(job, run)
         if len(found) == 1 and all is None:
             (one,) = found
-            address = _links(jobs)[one.run_id] if jobs.is_shared else None
-            history, has_others = one.snapshot.lost_time, len(jobs.all) > 1 or node_list is not None
-            page = document.job_page(one.report, history, _warning(one), has_others, address)
-            return HTMLResponse(page, headers=_HEADERS)
+            address = _links(jobs).get(one.run_id) if jobs.is_shared else None
+            shown, has_others = one.published, len(jobs.all) > 1 or node_list is not None
+            draw = partial(document.job_page, shown.report, shown.history, _warning(one), has_others, address)
+            return HTMLResponse(await asyncio.to_thread(draw), headers=_HEADERS)
         entries = [job_list.entry_of(each.report, each.silence_seconds) for each in found or jobs.all]
         nodes = node_list.latest() if node_list else ()
         page = document.overview_page(entries, _links(jobs), nodes, missing, "?all" if entries else None)
@@ -58,7 +59,8 @@ def routes(jobs: Jobs) -> APIRouter:
         """Return what `status --watch` shows in addition to the report."""
         if len(found := jobs.find(job)) != 1:
             raise HTTPException(404, f"there is no job {job!r}")
-        picture = heat_map.heat_map(found[0].report, found[0].snapshot.lost_time, TERMINAL_ROWS)
+        shown = found[0].published
+        picture = await asyncio.to_thread(heat_map.heat_map, shown.report, shown.history, TERMINAL_ROWS)
         return JSONResponse({"heat": picture and asdict(picture), "warning": _warning(found[0])})
 
     return router
@@ -71,8 +73,9 @@ def _find(jobs: Jobs, name: str) -> list[Job]:
 
 def _links(jobs: Jobs) -> dict[str, str]:
     """Return the address of each run's page. That of an attempt which has a successor has its run id."""
-    labels = {job: label for label, job in {job.first_label: job for job in jobs.all}.items()}
-    return {job.run_id: f"?{urlencode({'job': labels.get(job, job.run_id)})}" for job in jobs.all}
+    runs = jobs.all[:]
+    labels = {job: label for label, job in {job.first_label: job for job in runs}.items()}
+    return {job.run_id: f"?{urlencode({'job': labels.get(job, job.run_id)})}" for job in runs}
 
 
 def _recording_of(name: str, archive: Archive | None) -> Run | None:

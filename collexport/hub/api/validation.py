@@ -4,17 +4,21 @@ from array import array
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from collexport.hub.api import limits
 from collexport.hub.api.limits import Refused
 from collexport.protocol import wire
-from collexport.protocol.decoding import decode_request
+from collexport.protocol.decoding import decode_request, validate
 from collexport.protocol.events import END, GENERATIONS, NO_PEER, START, Batch, Event, Operation
+from collexport.sums import arrivals, counts
+from collexport.sums.messages import NodeHeader, NodeSums, split_blobs, table_from
 
 # This is 73 years. The analysis adds times and their offsets as 64-bit integers.
 MAX_NS = 2**61
 # This bounds the durations among the settings, which allow a day.
 MAX_SECONDS = 10**7
-# Up to this length, `min` and `max` are fast enough, so that most hubs never import NumPy.
+# Up to this length, Python's `min` and `max` are faster than NumPy's.
 FEW_EVENTS = 256
 _PHASE, _TIME, _OPERATION, _PEER = map(Event._fields.index, ["phase", "time_ns", "operation", "peer"])
 _OPERATIONS = range(len(Operation))
@@ -44,6 +48,22 @@ def read_request(body: bytes) -> wire.Request:
     return request
 
 
+def read_sums(body: bytes) -> NodeSums:
+    """Decode and check a node's sums. Raises Refused."""
+    try:
+        text, ranks, arrived, awaited, *notices = split_blobs(body)
+        header, table = validate(NodeHeader, text), table_from(arrived, arrivals.ROWS)
+        sums = NodeSums(header, table_from(ranks, counts.ROWS), table, table_from(awaited, 1)[0], notices)
+        for each in header.traffic:
+            _require(each.operation in _OPERATIONS, "a call has an unknown operation")
+            _require(len(each.buckets) == counts.BUCKETS, "a histogram has other buckets")
+        lengths = {len(event) for each in header.fetched for event in each.events}
+        _require(lengths <= {len(Event._fields) + 2}, "an event has other fields")
+    except ValueError as error:
+        raise Refused(400, f"malformed sums: {error}. Give hub and job the same release.") from None
+    return sums
+
+
 def _check_limits(batch: Batch) -> None:
     job, source = batch.job, batch.source
     limits.RANKS.check(job.world_size)
@@ -63,11 +83,24 @@ def _check_records(request: wire.Request) -> None:
     _require(all(0 <= share <= 1 for share in shares), "a share is no fraction")
     for group in batch.groups:
         _require(_is_within(group.ranks or (), range(job.world_size)), "a group has a rank outside the job")
-    counts = [job.attempt, batch.position, batch.dropped, *batch.gc_collections, *batch.gc_pause_ns]
-    counts += [batch.source.cores, batch.cpu_ns, *(end.number for end in batch.steps)]
-    counts += [ns for sample in batch.samples for ns in (sample.weight_ns or 0, sample.late_ns)]
-    _require(_is_within(counts, range(MAX_NS)), "a count is out of range")
-    times_ns = [request.sent_ns, *(request.echo or ()), batch.until_ns, *(end.time_ns for end in batch.steps)]
+    numbers = [
+        job.attempt,
+        batch.length,
+        batch.position,
+        batch.dropped,
+        *batch.gc_collections,
+        *batch.gc_pause_ns,
+    ]
+    numbers += [batch.source.cores, batch.cpu_ns, *(end.number for end in batch.steps)]
+    numbers += [ns for sample in batch.samples for ns in (sample.weight_ns or 0, sample.late_ns)]
+    _require(_is_within(numbers, range(MAX_NS)), "a count is out of range")
+    times_ns = [
+        request.sent_ns,
+        *(request.echo or ()),
+        *(request.offset or ()),
+        batch.until_ns,
+        *(end.time_ns for end in batch.steps),
+    ]
     times_ns += [request.observation.gone_ns or 0] if request.observation else []
     _require(_is_within(times_ns, range(-MAX_NS, MAX_NS)), "a time is out of range")
 
@@ -88,11 +121,10 @@ def _calls_are_within(batch: Batch, field: int, allowed: range) -> bool:
 
 
 def _is_within(numbers: Sequence[int], allowed: range) -> bool:
+    numbers = [*numbers[:1], *numbers[-1:]] if isinstance(numbers, range) else numbers
     if len(numbers) <= FEW_EVENTS or not isinstance(numbers, array):
         return not numbers or (min(numbers) in allowed and max(numbers) in allowed)
-    import numpy
-
-    view = numpy.asarray(numbers)
+    view = np.asarray(numbers)
     return int(view.min()) in allowed and int(view.max()) in allowed
 
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from collexport.analysis.clock_sync import ClockOffset
 from collexport.analysis.inputs import BatchReceived
 from collexport.hub.jobs.ranks import MAX_BUFFERED_BATCHES, TrackedRank
+from collexport.protocol.clock_sync import ClockOffset
 from collexport.protocol.events import Batch, RankIdentity
 from collexport.protocol.wire import Request, clock_id
 
@@ -25,9 +25,11 @@ class BatchBuffer:
         """Return the offset of the rank's clock and its uncertainty, or None if they are not known yet."""
         return (0, 0) if self.has_our_clock(source) else self._clocks[source.clock].estimate(now_ns)
 
-    def note_round_trip(self, tracked: TrackedRank, request: Request, now_ns: int) -> None:
-        clock = self._clocks[tracked.source.clock]
+    def note_round_trip(self, source: RankIdentity, request: Request, now_ns: int) -> None:
+        clock = self._clocks[source.clock]
         clock.request(request.sent_ns, now_ns)
+        if request.offset is not None:
+            clock.measured(*request.offset, now_ns)
         # An echo from before this hub started belongs to another hub, which may have had another clock.
         if request.echo is not None and self._began_ns <= request.echo[0] <= now_ns:
             clock.reply(*request.echo)

@@ -1,13 +1,15 @@
 """Says what Python capture costs a job that cannot have the native one, if its call rate matters."""
 
-from collections.abc import Mapping
+from itertools import islice
 
-from collexport.analysis.counters import RankCounters
+from collexport.analysis.counters import Counters
 from collexport.protocol.events import SECOND_NS
+from collexport.sums.counts import CALLS
 
 # This is about what Python capture adds to a call, by its timing. docs/figures.md has the measurements.
 SECONDS_PER_CALL = {"host": 40e-6, "device": 130e-6}
 MIN_SHARE = 0.01
+MAX_RANKS = 128
 PERIOD_NS = 5 * SECOND_NS
 
 
@@ -16,18 +18,18 @@ class CaptureAdvice:
         self._since_ns = now_ns
         self._calls: dict[int, int] = {}  # by rank, as of then
 
-    def check(self, ranks: Mapping[int, RankCounters], now_ns: int) -> str | None:
+    def check(self, counters: Counters, now_ns: int) -> str | None:
         if now_ns - self._since_ns < PERIOD_NS:
             return None
-        seconds, before = (now_ns - self._since_ns) / SECOND_NS, self._calls
-        self._since_ns, self._calls = now_ns, {rank: own.calls for rank, own in ranks.items()}
-        for rank, own in ranks.items():
-            if own.latest.capture_problem and rank in before:
-                rate = (own.calls - before[rank]) / seconds
-                if (share := rate * SECONDS_PER_CALL[own.info.timing]) >= MIN_SHARE:
-                    return (
-                        f"capturing its {rate:,.0f} calls a second in Python costs rank {rank} about "
-                        f"{share:.0%} of a core. Native capture would save most of that, but "
-                        f"{own.latest.capture_problem}"
-                    )
+        seconds, before, calls = (now_ns - self._since_ns) / SECOND_NS, self._calls, counters.totals[CALLS]
+        problems = dict(islice(counters.capture_problems.items(), MAX_RANKS))
+        self._since_ns, self._calls = now_ns, {rank: int(calls[rank]) for rank in problems}
+        for rank in (rank for rank in problems if rank in before):
+            rate = (self._calls[rank] - before[rank]) / seconds
+            seconds_per_call = SECONDS_PER_CALL["device" if rank in counters.device_timed else "host"]
+            if (share := rate * seconds_per_call) >= MIN_SHARE:
+                return (
+                    f"capturing its {rate:,.0f} calls a second in Python costs rank {rank} about "
+                    f"{share:.0%} of a core. Native capture would save most of that, but {problems[rank]}"
+                )
         return None

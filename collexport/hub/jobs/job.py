@@ -1,15 +1,13 @@
-"""Holds one run of a job: it receives the batches, feeds the analysis, and builds the replies."""
+"""Holds one run of a job: it receives the batches, feeds the analysis, and publishes the verdict."""
 
 import logging
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from datetime import datetime
 
 from collexport.analysis.analyzer import Analyzer
-from collexport.analysis.downsampling.budget import CpuBudget
-from collexport.analysis.downsampling.controller import Downsampler
-from collexport.analysis.inputs import BatchReceived, Note, ProcessExited, RankReconnected, Tick, UnsentBatch
+from collexport.analysis.inputs import Note, RankAnnounced, Tick
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.stragglers.graph.matching import Collective
@@ -18,56 +16,52 @@ from collexport.export import text
 from collexport.export.worst_ranks import WorstRanks
 from collexport.hub.jobs.batch_buffer import BatchBuffer
 from collexport.hub.jobs.capture_advice import CaptureAdvice
+from collexport.hub.jobs.intake import Intake
 from collexport.hub.jobs.log_relay import JobLog
-from collexport.hub.jobs.ranks import (
-    IN_TRANSIT_NS,
-    NOT_REPORTING_NS,
-    SILENT_NS,
-    DetectedExit,
-    RankTracker,
-    TrackedRank,
-)
-from collexport.hub.jobs.reply_cache import ReplyCache
+from collexport.hub.jobs.published import Published
+from collexport.hub.jobs.ranks import SILENT_NS, DetectedExit, RankTracker
+from collexport.hub.jobs.replies import Replies
 from collexport.hub.jobs.restarts import MAX_ENDINGS, PreviousAttempt, describe_ending
 from collexport.hub.jobs.stopping import StopDecision
-from collexport.protocol.events import SECOND_NS, ExitInfo, JobInfo, RankIdentity
-from collexport.protocol.time_sampling import TimeSlices
-from collexport.protocol.wire import FollowResponse, Reply, Request, WatchResponse
+from collexport.hub.jobs.untracked import UntrackedRanks
+from collexport.hub.shards.pool import Shards
+from collexport.hub.summing.budget import CpuBudget
+from collexport.hub.summing.controller import Summing
+from collexport.protocol.events import SECOND_NS, ExitInfo, JobInfo, RankIdentity, empty_batch
+from collexport.protocol.wire import (
+    JOIN_SECONDS_PER_RANK,
+    Assignment,
+    FollowResponse,
+    Request,
+    WatchResponse,
+    clock_id,
+)
 from collexport.recording.recorder import Archive, Recorder
 from collexport.report import ENDED_STATES, Finding, Report, timestamp
+from collexport.sums.messages import RunOrders, RunSums
 
-MIN_INTERVAL_SECONDS = 0.5
-MAX_REQUESTS_PER_SECOND = 400
-# A verdict looks at every rank, so a job with more ranks than this gets one less often.
-FEW_RANKS = 512
-TICK_NS_PER_RANK = 250_000
-# The batches of such a job go to the analysis in groups of this size.
-BATCHES_AT_ONCE = 16
-# The critical path waits for a silent rank for longer, since a GC pause silences the very rank that matters.
-SILENT_RANK_WAIT_NS = 30 * SECOND_NS
+# The time between two batches grows with the job, within these bounds.
+MIN_INTERVAL_NS, MAX_INTERVAL_NS, INTERVAL_NS_PER_RANK = SECOND_NS // 2, 5 * SECOND_NS // 2, 300_000
+# It grows further if a shard would otherwise get more posts a second than this.
+MAX_POSTS_PER_SECOND = 1000
+# A verdict looks at every tracked rank, and briefly at all. So with many, one is made less often.
+FEW_RANKS, TICK_NS_PER_TRACKED_RANK, TICK_NS_PER_RANK = 512, 250_000, 10_000
 # The first rank's events wait this long for the first batch of each other rank.
 STARTUP_WAIT_NS = 10 * SECOND_NS
-# The agents take the stacks of at most this many ranks from outside.
-MAX_THREAD_DUMPS = 4
-# A batch that is this old when it is sent has waited for the hub to come back.
-STALE_NS = SECOND_NS
-# While the search for stragglers is paused, ranks leave this many times as long between their samples.
-PAUSED_SAMPLING = 4
-_DROPPED_NOTE = (
-    "The hub had no room for some late batches, and counts their events as dropped. "
-    "A larger COLLEXPORT_QUEUE_SIZE does not help with that."
-)
 
 
 def batch_interval_ns(world_size: int) -> int:
-    return int(max(MIN_INTERVAL_SECONDS, world_size / MAX_REQUESTS_PER_SECOND) * SECOND_NS)
+    return min(MAX_INTERVAL_NS, max(MIN_INTERVAL_NS, world_size * INTERVAL_NS_PER_RANK))
 
 
 class Job:
+    """Only the thread of the analysis may call its methods. Readers take `published`."""
+
     def __init__(
         self,
         info: JobInfo,
         now_ns: int,
+        shards: Shards,
         archive: Archive | None = None,
         is_resumed: bool = False,
         previous: PreviousAttempt | None = None,
@@ -83,23 +77,32 @@ class Job:
         self._inherited_label = previous.first_label if previous else None
         self.is_superseded = False  # a later run has taken its label
         self.is_resumed = is_resumed  # it was already running when this hub started
-        self.interval_ns = batch_interval_ns(info.world_size)
         self.last_seen_ns = self.began_ns = self._ticked_ns = now_ns
-        self.ranks = RankTracker(self.interval_ns)
+        self.ranks = RankTracker(batch_interval_ns(info.world_size))
         self.buffer = BatchBuffer(now_ns, awaits_ranks=is_resumed)
+        self.summing = Summing(info.world_size, self.interval_ns, shards, budget, now_ns)
+        self.untracked = UntrackedRanks(self.summing, self.ranks)
         self.log = JobLog()
-        self._stop = StopDecision()
+        self.replies = Replies(self)
         self.worst = WorstRanks()
         self.timeline = TimelineBuffer()
         self.new_findings: list[Finding] = []  # those that appeared in the latest tick
         self.webhook_problem: str | None = None
         self.recorder = Recorder(archive, info, self.run_id) if archive else None
-        self._budget = budget
+        self._shards, self._clock = shards, clock_id()
+        self._stop = StopDecision()
         self._capture_advice = CaptureAdvice(now_ns)
+        self._published: Published | None = None
         self._start_analysis(now_ns, has_run=is_resumed)
-        self._reply_cache = ReplyCache()
-        self._due: list[TrackedRank] = []
-        self._stuck: Collection[int] = ()  # the ranks whose threads the agents are to dump
+
+    @property
+    def published(self) -> Published:
+        assert self._published is not None
+        return self._published
+
+    @property
+    def interval_ns(self) -> int:
+        return self.ranks.interval_ns
 
     @property
     def report(self) -> Report:
@@ -122,7 +125,7 @@ class Job:
     @property
     def is_unmonitored(self) -> bool:
         """All ranks of the job have called `disable()`."""
-        return 0 < len(self.ranks) == len(self.analyzer.unmonitored)
+        return 0 < len(self.ranks.members) == len(self.analyzer.unmonitored)
 
     @property
     def silence_seconds(self) -> float:
@@ -130,65 +133,66 @@ class Job:
         return round(max(0, self._ticked_ns - self.last_seen_ns) / SECOND_NS, 3)
 
     def has_room_for(self, source: RankIdentity) -> bool:
-        return source.rank not in self.ranks and source.rank < self.info.world_size and not self.has_ended
+        return (
+            source.rank not in self.ranks.members
+            and source.rank < self.info.world_size
+            and not self.has_ended
+        )
 
     def source_of(self, rank: int) -> RankIdentity:
-        return self.analyzer.identify(self.ranks[rank].source)
+        return self.analyzer.identify(self.ranks.members[rank])
 
     def endings(self) -> list[str]:
         """Return a sentence on how this attempt ended, after those on the attempts before it."""
         return [*self.analyzer.notes, describe_ending(self.report)][-MAX_ENDINGS:]
 
+    def assignment(self, rank: int) -> Assignment:
+        url = self._shards.urls[self.summing.shard_of(rank, self.run_id)]
+        return Assignment(self.run_id, url, self._shards.token, self._clock)
+
     def receive(self, request: Request, now_ns: int, connection: object, has_room: bool) -> None:
         """Take a batch. `has_room` is whether the hub can buffer its events, should they have to wait."""
-        batch, tracked = request.batch, self.ranks.get_or_add(request.batch.source, now_ns)
-        tracked.count_batch(now_ns)
-        self.buffer.note_round_trip(tracked, request, now_ns)
-        if request.observation is not None:
-            offset = self.buffer.offset(batch.source, now_ns) or (now_ns - request.sent_ns, 0)
-            if tracked.closed_ns or tracked.connection is None:  # Else the rank still holds the earlier one.
-                self._note_connected(tracked, connection)
-            tracked.observe(request.observation, batch, offset[0], now_ns)
-            return
-        tracked.last_seen_ns = self.last_seen_ns = now_ns
-        self._note_connected(tracked, connection)
-        had_left, tracked.has_left = tracked.has_left, batch.farewell is not None
-        is_stale = request.sent_ns - batch.until_ns > STALE_NS
-        tracked.is_behind = is_stale and not (tracked.has_left or tracked.is_local)
-        if batch.farewell and batch.farewell.outcome in ("failed", "stopped"):
-            tracked.failed_ns = tracked.failed_ns or now_ns
-        # A rank sends a batch again if the reply was lost.
-        is_new = tracked.latest is None or batch.until_ns != tracked.latest.until_ns or batch.farewell
-        dropped = is_new and self.buffer.hold(tracked, batch, has_room, now_ns)
-        if dropped and _DROPPED_NOTE not in self.analyzer.notes:
-            self.analyzer.ingest(Note(_DROPPED_NOTE))
-        self._due.append(tracked)
-        if len(self._due) >= (BATCHES_AT_ONCE if self.info.world_size > FEW_RANKS and has_room else 1):
-            self._ingest_buffered(self._due, now_ns)
-        self.log.confirm(request.logged)
-        if batch.farewell and not had_left:
-            self._note_farewell(batch.source.rank, batch.farewell, now_ns)
-
-    def reply(self, request: Request, now_ns: int, etag: str = "", is_all_sent: bool = True) -> Reply:
-        """Build the reply to a batch. `etag` names the rank table that the rank already has."""
-        source, is_paused = request.batch.source, self.downsampler.is_paused
-        report, ranks = self._reply_cache.for_rank(self.report, etag, now_ns)
-        return Reply(
-            hub_ns=now_ns,
-            interval_seconds=self.interval_ns / SECOND_NS,
-            wants_stack=self.snapshot.wants_stacks or self.buffer.awaits_ranks,
-            wants_dense_samples=source.rank in self.snapshot.densely_sampled,
-            report=report,
-            messages=[]
-            if request.observation
-            else self.log.for_rank(source.rank, request.batch.farewell, now_ns),
-            ranks=ranks,
-            slices=self._slices_for(source, now_ns),
-            sample_seconds=self.snapshot.steps.sample_seconds(source.rank)
-            * (PAUSED_SAMPLING if is_paused else 1),
-            wants_thread_dump=source.rank in self._stuck,
-            is_settled=self.has_ended and is_all_sent,
+        batch, rank, summing = request.batch, request.batch.source.rank, self.summing
+        is_whole = not (batch.is_abridged or request.observation)
+        is_new = rank not in self.ranks.members
+        self.ranks.members.setdefault(rank, batch.source)
+        self.last_seen_ns = self.last_seen_ns if request.observation else now_ns
+        if is_whole:
+            summing.sums.admit(rank, summing.shard_of(rank, self.run_id), now_ns)
+            if not summing.is_on:
+                summing.note_whole(batch, self.analyzer, now_ns)
+        has_ended = (
+            request.relayed == "end"
+            or batch.farewell
+            or (request.observation and request.observation.gone_ns)
         )
+        is_tracked = summing.wants(rank) or rank in self.ranks or has_ended
+        if summing.is_on and (is_whole or request.relayed == "status" or not is_tracked):
+            # Its agent sends a whole batch again, abridged or as sums.
+            if is_new or request.relayed == "status":
+                status = batch if request.relayed == "status" else batch.without_events(batch.until_ns)
+                self.analyzer.ingest(RankAnnounced(status, (request.offset or (0,))[0]))
+            return
+        had_left = rank in self.ranks and self.ranks[rank].has_left
+        tracked = self.intake.take(request, now_ns, connection, has_room)
+        if request.observation is None:
+            self.log.confirm(request.logged)
+            if batch.farewell and not had_left and request.relayed is None:
+                self._note_farewell(rank, batch.farewell)
+        if not (summing.wants(rank) or has_ended or tracked.exit or tracked.has_sigterm_notice):
+            self.intake.release(rank)
+
+    def take_sums(self, shard: int, sums: RunSums, now_ns: int) -> None:
+        self.intake.flush(self.ranks.values() if sums.fetched else (), now_ns)
+        self.summing.take(shard, sums, self.analyzer, now_ns)
+        self.untracked.add(shard, sums)
+        self.last_seen_ns = max(self.last_seen_ns, min(now_ns, self.summing.heard_ns))
+        slowest_ns = sums.agents * SECOND_NS // MAX_POSTS_PER_SECOND
+        self.ranks.interval_ns = self.summing.interval_ns = max(self.interval_ns, slowest_ns)
+
+    def orders(self, now_ns: int) -> RunOrders:
+        self.replies.publish_common(now_ns)
+        return self.summing.orders({rank for rank, own in self.ranks.items() if own.posts_batches}, now_ns)
 
     def follow_response(self, logged: str, is_all_sent: bool, now_ns: int) -> FollowResponse:
         self.log.confirm(logged)
@@ -206,37 +210,58 @@ class Job:
             self._stop.reason, (self.has_ended or self.is_unmonitored) and is_safe and is_printed
         )
 
+    def note_unreachable_shard(self, rank: int, problem: str) -> None:
+        """A shard that has served this rank before may only have died a moment ago."""
+        if 0 <= rank < self.info.world_size and not self.summing.sums.posted_ns[rank]:
+            self.log.add_once(
+                f"the node of rank {rank} cannot reach its shard of the hub ({problem}). The job is not "
+                "affected, but has no verdict. Let the job's nodes reach all ports of the Ray nodes.",
+                topic="shard",
+            )
+
     def note_closed(self, connection: object, now_ns: int) -> None:
         for tracked in self.ranks.on_connection(connection):
             tracked.closed_ns = now_ns
 
     def mark_all_gone(self, now_ns: int) -> None:
         """End the run, whether or not its ranks have reported their exits."""
-        for tracked in self.ranks.values():
+        for request in self.untracked.requests(self.intake, most=None):
+            self.receive(request, now_ns, None, True)
+        for rank in self.ranks.members:
+            tracked = self.ranks.get(rank) or self.intake.assume(rank, self.last_seen_ns)
             if tracked.is_present:
                 gone_ns = tracked.closed_ns or self.last_seen_ns
-                self._note_gone(tracked, tracked.exit or DetectedExit(gone_ns, None, tracked.got_sigterm))
+                self.intake.note_gone(
+                    tracked, tracked.exit or DetectedExit(gone_ns, None, tracked.got_sigterm)
+                )
 
     def tick(self, now_ns: int) -> list[Collective]:
         """Analyse what has arrived and renew the report. Returns the newly finalized collectives."""
-        self.new_findings = []
-        if now_ns - self._ticked_ns < TICK_NS_PER_RANK * (self.info.world_size - FEW_RANKS):
-            return []
-        self._ticked_ns = now_ns
-        self.buffer.awaits_ranks = self.buffer.awaits_ranks and not self._have_ranks_returned(now_ns)
+        self.new_findings, waited_ns = [], now_ns - self.began_ns
+        self.buffer.awaits_ranks = self.buffer.awaits_ranks and not self.intake.have_ranks_returned(waited_ns)
         if self.buffer.awaits_ranks:
             return []
-        self._ingest_buffered(self.ranks.values(), now_ns)
+        for request in self.untracked.requests(self.intake):
+            self.receive(request, now_ns, None, True)
+        self.intake.flush(self.ranks.values(), now_ns)
+        until_ns = self._advance(now_ns)
+        tracked = max(len(self.ranks), self.analyzer.examined_ranks) - FEW_RANKS
+        pause_ns = max(
+            TICK_NS_PER_TRACKED_RANK * tracked, TICK_NS_PER_RANK * (self.info.world_size - FEW_RANKS)
+        )
+        if now_ns - self._ticked_ns < pause_ns:
+            return []
+        self._ticked_ns = now_ns
         if self._previous and (endings := self._previous.endings()):
             self._previous = None
             self.log.add(f"the job has been restarted. {endings[-1]}")
             self.analyzer.ingest(*map(Note, endings))
-        self._publish(self._build_tick(now_ns))
+        self._publish(self._build_tick(now_ns, until_ns))
         if self.recorder and self.recorder.problem:
             self.log.add_once(self.recorder.problem)
         if self.snapshot.downsampling_note:
             self.log.add_once(self.snapshot.downsampling_note, logging.INFO, topic="excerpts")
-        if advice := self._capture_advice.check(self.snapshot.counters.ranks, now_ns):
+        if advice := self._capture_advice.check(self.analyzer.counters, now_ns):
             self.log.add_once(advice, topic="capture")
         self.new_findings = self.log.log_findings(self.report.findings)
         return list(self.snapshot.collectives)
@@ -246,6 +271,7 @@ class Job:
         self._ticked_ns, self.new_findings = now_ns, []
         report = replace(self.report, generated_at=timestamp(datetime.now()))
         self.snapshot: Snapshot = replace(self.snapshot, report=report)
+        self._published = replace(self.published, report=report)
 
     def close(self) -> None:
         if self.recorder:
@@ -257,99 +283,59 @@ class Job:
         self._start_analysis(self._ticked_ns, has_run=self.report.state != "starting")
 
     def _start_analysis(self, now_ns: int, has_run: bool) -> None:
-        self.downsampler = Downsampler(self.interval_ns, now_ns, self._budget)
         record = self.recorder.write if self.recorder else lambda _: None
-        self.analyzer = Analyzer(self.info, self.run_id, LostTimeHistory(), self.downsampler, record)
+        self.analyzer = Analyzer(self.info, self.run_id, LostTimeHistory(), record)
         self.analyzer.attach(self.timeline)
+        if self.recorder:
+            self.analyzer.keep(self.recorder.history)
+        self.intake = Intake(self.analyzer, self.ranks, self.buffer, self._log_error)
+        for source in self.ranks.members.values() if self.summing.is_on else ():
+            self.analyzer.ingest(RankAnnounced(empty_batch(self.info, source, now_ns)))
         if has_run:  # No job returns to `starting`.
             self.analyzer.state = "unknown"
         self._publish(Tick(now_ns, datetime.now(), reporting=0))
 
     def _publish(self, tick: Tick) -> None:
         self.snapshot = self.analyzer.tick(tick)
+        self._published = Published.of(self.snapshot, self._published)
         if self.recorder:
             self.recorder.publish_summary(self.snapshot)
             self.recorder.publish(self.report)
 
-    def _build_tick(self, now_ns: int) -> Tick:
-        """Pass exits and unsent events to the analysis, and return the tick with each rank's liveness."""
-        gone, exits_known = self.ranks.look_for_exits(now_ns, self.log.followed_ns)
-        for rank, each in gone.items():
-            self._note_gone(self.ranks[rank], each)
-        silent = self.ranks.silent(now_ns)
-        # The ranks that are left may be killed any moment, so what they have not sent yet counts too.
-        for rank in self.ranks if self.analyzer.exits else silent:
-            if self.ranks[rank].is_present and (unsent := self.ranks[rank].take_unsent()):
-                self.analyzer.ingest(UnsentBatch(*unsent))
-        self._stuck = self._choose_stuck(silent)
-        still_running = (rank for rank, m in self.ranks.items() if m.keeps_reporting and m.closed_ns is None)
-        self.log.logging_rank = min(self.ranks.seen_within(SILENT_NS, now_ns) or still_running, default=0)
-        until_ns = self._watermark_ns(now_ns)
-        reporting, computing = self.ranks.reporting(now_ns), self.ranks.computing(silent, now_ns)
-        is_stopping = self._stop.reason is not None
-        return Tick(now_ns, datetime.now(), reporting, until_ns, silent, exits_known, computing, is_stopping)
+    def _advance(self, now_ns: int) -> int | None:
+        """Return the time before which nothing more will come, once the ranks have had time to join."""
+        size, summing = self.info.world_size, self.summing
+        heard = summing.ranks_with_sums if summing.is_on else len(self.analyzer.received_until_ns)
+        has_begun = (
+            heard >= size
+            or now_ns - self.began_ns >= STARTUP_WAIT_NS + JOIN_SECONDS_PER_RANK * size * SECOND_NS
+        )
+        until_ns = summing.advance(self.analyzer, has_begun or self.report.state != "starting", now_ns)
+        self.intake.is_summed = summing.is_on
+        if summing.is_on:
+            return until_ns
+        return self.intake.watermark_ns(now_ns, self.last_seen_ns) if has_begun else None
 
-    def _note_farewell(self, rank: int, farewell: ExitInfo, now_ns: int) -> None:
+    def _build_tick(self, now_ns: int, until_ns: int | None) -> Tick:
+        if not self.summing.tracks_all:
+            self.untracked.choose_tracked(self.intake, self.snapshot.wants_stacks, now_ns)
+        tick = self.intake.tick(now_ns, self.log.followed_ns)
+        self.replies.choose_thread_dumps(tick.silent)
+        still_running = (rank for rank, m in self.ranks.items() if m.keeps_reporting and m.closed_ns is None)
+        writers = self.ranks.seen_within(SILENT_NS, now_ns) or still_running
+        self.log.logging_rank = min((rank for rank in writers if self.ranks[rank].posts_batches), default=0)
+        tick = replace(tick, whole_until_ns=until_ns, is_stopping=self._stop.reason is not None)
+        return self.untracked.complete(tick) if self.summing.is_on else tick
+
+    def _note_farewell(self, rank: int, farewell: ExitInfo) -> None:
         """An exiting rank waits only for the reply to its farewell, so that must have the closing summary."""
-        if farewell.outcome != "disabled" and (self.log.may_log(rank, farewell) or self.ranks.have_all_gone):
-            self._ingest_buffered(self._due, now_ns)
-            if self._log_closing_summary():
-                self.log.logging_rank = rank
+        may_log = self.log.may_log(rank, farewell) or self.ranks.have_all_gone
+        if farewell.outcome != "disabled" and may_log and self._log_closing_summary():
+            self.log.logging_rank = rank
 
     def _log_closing_summary(self) -> bool:
         summary = text.closing_summary(self.snapshot.steps)
         return summary is not None and self.log.add_once(summary, logging.INFO, topic="closing summary")
 
-    def _note_connected(self, tracked: TrackedRank, connection: object) -> None:
-        tracked.connection, tracked.closed_ns = connection, None
-        if tracked.is_gone and not (tracked.exit or tracked.has_left):  # Only its connection had closed.
-            tracked.is_gone = False
-            self.analyzer.ingest(RankReconnected(tracked.source.rank))
-
-    def _choose_stuck(self, silent: list[int]) -> list[int]:
-        """A silent rank's stacks are taken ahead of a hang, since it gives none itself."""
-        hangs = (f for f in self.report.findings if f.kind == "hang" and not f.evidence.get("working"))
-        hung = [rank for hang in hangs for rank in hang.ranks or (0,)]
-        is_expected = silent and any(m.latest and m.latest.expects_wait for m in self.ranks.values())
-        nearly_hung = silent if self.snapshot.wants_stacks and not is_expected else []
-        return [] if self.has_ended else list(dict.fromkeys([*nearly_hung, *hung]))[:MAX_THREAD_DUMPS]
-
-    def _note_gone(self, tracked: TrackedRank, gone: DetectedExit) -> None:
-        tracked.is_gone = True
-        if unsent := tracked.take_unsent():
-            self.analyzer.ingest(BatchReceived(*unsent))
-        self.analyzer.ingest(ProcessExited(tracked.source.rank, *gone))
-
-    def _ingest_buffered(self, ranks: Iterable[TrackedRank], now_ns: int) -> None:
-        self._due = []
-        arrivals = self.buffer.release(ranks, now_ns)
-        for rank, error in self.analyzer.ingest_batches(arrivals).items():
-            self._log_error(f"the hub, at a batch of rank {rank}, which counts as dropped", error)
-            for arrival in arrivals[rank]:
-                gap = replace(arrival, batch=self.ranks[rank].as_dropped(arrival.batch))
-                self.analyzer.ingest(gap)
-
     def _log_error(self, where: str, error: Exception) -> None:
         self.log.add_once(f"internal error in {where}: {type(error).__name__}: {error}", topic="error")
-
-    def _slices_for(self, source: RankIdentity, now_ns: int) -> TimeSlices | None:
-        if (slices := self.downsampler.slices) and (offset := self.buffer.offset(source, now_ns)):
-            return slices._replace(begin_ns=slices.begin_ns - offset[0])
-        return None
-
-    def _have_ranks_returned(self, now_ns: int) -> bool:
-        """Return whether a restarted hub has two stacks from each rank, or has waited long enough.
-
-        Until then, the first ranks to reconnect would seem to wait for the others, and a hang would be
-        reported at once, without the two stacks that show its cause.
-        """
-        ranks = self.ranks.values()
-        back = sum(m.has_left or sum(bool(batch.stack) for batch, _ in m.buffered) >= 2 for m in ranks)
-        return back == self.info.world_size or now_ns - self.began_ns > NOT_REPORTING_NS + self.interval_ns
-
-    def _watermark_ns(self, now_ns: int) -> int | None:
-        ranks = self.analyzer.received_until_ns
-        if len(ranks) < self.info.world_size and now_ns - self.began_ns < STARTUP_WAIT_NS:
-            return None
-        seen = self.ranks.seen_within(SILENT_RANK_WAIT_NS, now_ns)
-        return min((ranks[r] for r in seen if r in ranks), default=self.last_seen_ns) - IN_TRANSIT_NS

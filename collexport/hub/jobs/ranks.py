@@ -18,10 +18,11 @@ from collexport.protocol.events import (
     Event,
     RankIdentity,
 )
-from collexport.protocol.time_sampling import TAIL
 from collexport.protocol.wire import Observation
 
 MAX_BUFFERED_BATCHES = 16
+# A batch for which there is no room keeps this many events, which show where the rank is.
+TAIL = 64
 # A rank counts as silent, and then as not reporting, when its next batch is overdue by this much.
 SILENT_NS = 3 * SECOND_NS // 2
 NOT_REPORTING_NS = 5 * SECOND_NS
@@ -51,6 +52,9 @@ class TrackedRank:
     # that were dropped from its front.
     buffered: deque[tuple[Batch, int]] = field(default_factory=lambda: deque(maxlen=MAX_BUFFERED_BATCHES))
     agent: str = ""
+    posts_batches: bool = (
+        False  # its agent sends them to the hub, which is not so if it was heard through a shard
+    )
     observed: tuple[Batch, int] | None = None  # what its agent has read since the last tick, and its offset
     observed_ns: int = 0
     is_computing: bool = False  # at that time
@@ -105,8 +109,8 @@ class TrackedRank:
 
     def add_batch(self, batch: Batch, keeps_all: bool) -> int:
         """Buffer a batch, and return how many events were dropped. The last stay, to locate a hang."""
-        self.latest = replace(batch, position=batch.end_position, columns=[()])
-        if cut := 0 if keeps_all else max(0, len(batch.columns[0]) - TAIL):
+        self.latest = replace(batch, position=batch.end_position, columns=[()], places=None)
+        if cut := 0 if keeps_all or batch.is_abridged else max(0, len(batch.columns[0]) - TAIL):
             batch = replace(batch, position=batch.position + cut, columns=[c[cut:] for c in batch.columns])
         self.buffered.append((batch, cut))
         return cut
@@ -164,33 +168,39 @@ def _without_events(batch: Batch, position: int, dropped: int) -> Batch:
 
 
 class RankTracker(dict[int, TrackedRank]):
-    """Maps each rank's number to its state. `interval_ns` is the time between two batches of a rank."""
+    """Holds the state of each tracked rank. `interval_ns` is the time between two batches of a rank."""
 
     def __init__(self, interval_ns: int) -> None:
-        self._interval_ns = interval_ns
+        self.interval_ns = interval_ns
+        self.members: dict[int, RankIdentity] = {}  # all that have been heard, as they were at first
         self._cut_off_ns = 0
 
     @property
     def have_all_gone(self) -> bool:
-        return not any(m.is_present and m.closed_ns is None and m.exit is None for m in self.values())
+        is_any_there = (m.is_present and m.closed_ns is None and m.exit is None for m in list(self.values()))
+        return len(self) >= len(self.members) and not any(is_any_there)
+
+    @property
+    def first_failure_ns(self) -> int | None:
+        return min((tracked.failed_ns for tracked in self.values() if tracked.failed_ns), default=None)
 
     def get_or_add(self, source: RankIdentity, now_ns: int) -> TrackedRank:
         return self.get(source.rank) or self.setdefault(source.rank, TrackedRank(source, now_ns))
 
     def contains(self, source: RankIdentity) -> bool:
-        return source.rank in self and self[source.rank].source.member == source.member
+        return source.rank in self.members and self.members[source.rank].member == source.member
 
     def on_connection(self, connection: object) -> list[TrackedRank]:
         return [] if connection is None else [m for m in self.values() if m.connection == connection]
 
     def seen_within(self, limit_ns: int, now_ns: int) -> list[int]:
-        since_ns = now_ns - limit_ns - self._interval_ns
+        since_ns = now_ns - limit_ns - self.interval_ns
         return [rank for rank, m in self.items() if m.is_present and m.latest and m.last_seen_ns >= since_ns]
 
     def silent(self, now_ns: int) -> list[int]:
         """A rank that has left gets longer, since it sends nothing while Python shuts down."""
         seen = set(self.seen_within(SILENT_NS, now_ns))
-        since_ns = now_ns - NOT_REPORTING_NS - self._interval_ns
+        since_ns = now_ns - NOT_REPORTING_NS - self.interval_ns
         return [
             rank
             for rank, m in self.items()
@@ -199,7 +209,7 @@ class RankTracker(dict[int, TrackedRank]):
 
     def computing(self, silent: list[int], now_ns: int) -> list[int]:
         """Return those that are seen to compute. A thread that keeps the GIL silences a rank that works."""
-        since_ns = now_ns - SILENT_NS - self._interval_ns
+        since_ns = now_ns - SILENT_NS - self.interval_ns
         return [
             rank for rank in sorted(silent) if self[rank].is_computing and self[rank].observed_ns > since_ns
         ]
@@ -208,8 +218,8 @@ class RankTracker(dict[int, TrackedRank]):
         silent = set(self.silent(now_ns))
         return any(tracked.keeps_reporting and rank not in silent for rank, tracked in self.items())
 
-    def reporting(self, now_ns: int) -> int:
-        return sum(not self[rank].is_behind for rank in self.seen_within(NOT_REPORTING_NS, now_ns))
+    def reporting_ranks(self, now_ns: int) -> list[int]:
+        return [rank for rank in self.seen_within(NOT_REPORTING_NS, now_ns) if not self[rank].is_behind]
 
     def note_cut_off(self, now_ns: int) -> None:
         """Ranks cannot get through just now, so one that has closed its connection may well be alive."""
@@ -235,7 +245,7 @@ class RankTracker(dict[int, TrackedRank]):
             elif tracked.closed_ns and tracked.is_judged_by_connection:
                 if tracked.connection is None and heard_ns <= tracked.closed_ns + IN_TRANSIT_NS:
                     self.note_cut_off(now_ns)
-                if now_ns - max(tracked.closed_ns, self._cut_off_ns) > SILENT_NS + self._interval_ns:
+                if now_ns - max(tracked.closed_ns, self._cut_off_ns) > SILENT_NS + self.interval_ns:
                     gone[rank] = DetectedExit(tracked.closed_ns, None, tracked.got_sigterm)
                 else:
                     exits_known = False
@@ -243,8 +253,7 @@ class RankTracker(dict[int, TrackedRank]):
 
     def _awaits_other_nodes(self, now_ns: int) -> bool:
         """The ranks that fail because of a death can be heard before the agent that has seen it."""
-        first_ns = min((tracked.failed_ns for tracked in self.values() if tracked.failed_ns), default=None)
-        if first_ns is None or now_ns - first_ns > OTHER_NODES_NS:
+        if (first_ns := self.first_failure_ns) is None or now_ns - first_ns > OTHER_NODES_NS:
             return False
         return any(m.is_present and not m.is_local and m.heard_of_ns < first_ns for m in self.values())
 

@@ -1,10 +1,12 @@
 """Holds the hub's jobs, finds the run that a batch belongs to, and assigns the `training_job` labels."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
-from collexport.analysis.downsampling.controller import ALLOWANCE
 from collexport.analysis.rank_names import rank_list
 from collexport.export.metrics import JobView, VerdictView
 from collexport.hub.api import limits
@@ -19,6 +21,8 @@ from collexport.hub.jobs.restarts import (
     PreviousAttempt,
     previous_on_shared_hub,
 )
+from collexport.hub.shards.pool import OwnShard, Shards
+from collexport.hub.summing import load
 from collexport.protocol.events import JOINING_LAUNCH, SECOND_NS, JobInfo, RankIdentity
 from collexport.protocol.wire import Reply, Request
 from collexport.recording.recorder import Archive
@@ -30,8 +34,10 @@ SETTLED_NS = 10 * SECOND_NS
 # alert resolves when the job is forgotten, and somebody must see it first.
 KEEP_NS = 300 * SECOND_NS
 KEEP_SILENT_NS = 3600 * SECOND_NS
-# The jobs that make more events a second than this share the analysis's allowance.
-LEAST_ALLOWANCE = ALLOWANCE / 8
+# The jobs that take more than this part of the analysis's allowance share it, and each keeps this part.
+LEAST_SHARE = 1 / 8
+
+T = TypeVar("T")
 
 
 def assign_label(job: Job, others: Sequence[Job], old_label: str | None, now_ns: int) -> None:
@@ -84,7 +90,10 @@ class UnknownRank(Exception):
 
 
 class Jobs:
-    """A job's own hub holds that one run. A shared hub holds many."""
+    """A job's own hub holds that one run. A shared hub holds many.
+
+    Only the one thread of `executor` changes them. The server's thread just reads what they have published.
+    """
 
     def __init__(
         self,
@@ -94,7 +103,11 @@ class Jobs:
         webhook: str | None = None,
         public_url: str | None = None,
         cpu_meter: CpuMeter | None = None,
+        shards: Shards | None = None,
     ) -> None:
+        self.executor = ThreadPoolExecutor(1, "analysis")
+        self.own_shard = OwnShard()
+        self._shards = shards or self.own_shard
         self.all: list[Job] = []
         self.tracing = Tracing()
         self.notifier = WebhookNotifier(webhook, public_url)
@@ -108,6 +121,10 @@ class Jobs:
         self._quiet: dict[Job, _Quiet] = {}
         self.archive = archive
         self._first_message = first_message  # the text and the logging level
+
+    async def run(self, function: Callable[[], T]) -> T:
+        """Call this on the thread of the analysis, after all that was asked of it earlier."""
+        return await asyncio.get_running_loop().run_in_executor(self.executor, function)
 
     def receive(
         self,
@@ -123,20 +140,25 @@ class Jobs:
             raise UnknownRank
         job = self._job_for(request.batch.job, source, now_ns, label)
         held = sum(each.buffer.held_events for each in self.all) + len(request.batch.columns[0])
+        had_sums = job.summing.has_begun and len(job.ranks.members) > 0
         try:
             job.receive(request, now_ns, connection, has_room=held <= limits.HELD_EVENTS)
         except Refused:
             raise
         except Exception as error:
             job.restart_analysis(error)
+        if (
+            job.summing.has_begun and not had_sums
+        ):  # The reply sends the agent to a shard, which must know the run.
+            self._instruct_shards(now_ns)
         return job
 
     def reply(self, job: Job, request: Request, now_ns: int) -> Reply:
-        return job.reply(request, now_ns, request.etag, is_all_sent=self.notifier.is_idle)
+        return job.replies.to(request, now_ns, self.notifier.is_idle)
 
     def with_member(self, rank: int, member: str) -> Job | None:
-        runs = (job for job in reversed(self.all) if rank in job.ranks)
-        return next((job for job in runs if job.ranks[rank].source.member == member), None)
+        runs = (job for job in self.all[::-1] if rank in job.ranks.members)
+        return next((job for job in runs if job.ranks.members[rank].member == member), None)
 
     def note_closed(self, connection: object, now_ns: int) -> None:
         for job in self.all:
@@ -160,17 +182,22 @@ class Jobs:
             job.ranks.note_cut_off(now_ns)
 
     def tick(self, now_ns: int) -> None:
-        busy = sum(job.downsampler.events_per_second > LEAST_ALLOWANCE for job in self.all)
+        busy = sum(job.summing.load.events_per_second > LEAST_SHARE * load.ALLOWANCE for job in self.all)
+        collected = self._shards.collect(now_ns)
         for job in self.all[:]:
-            job.downsampler.allowance = max(LEAST_ALLOWANCE, ALLOWANCE / max(1, busy))
+            job.summing.load.allowance = load.ALLOWANCE * max(LEAST_SHARE, 1 / max(1, busy))
             if self._cpu_meter:
-                self._cpu_meter.charge(job.snapshot.counters, now_ns)
+                self._cpu_meter.charge(job.analyzer.counters, now_ns)
             try:
+                for shard, sums in collected:
+                    if job.run_id in sums:
+                        job.take_sums(shard, sums[job.run_id], now_ns)
                 self._tick(job, now_ns)
             except Exception as error:  # An error in one job must not end the monitoring of the others.
                 job.restart_analysis(error)
             if self.is_shared and now_ns - job.last_seen_ns > (KEEP_NS if _is_over(job) else KEEP_SILENT_NS):
                 self._forget(job)
+        self._instruct_shards(now_ns)
 
     def close(self) -> None:
         for job in self.all:
@@ -185,7 +212,7 @@ class Jobs:
         """Return the runs with this name, id or label: those that still run, or else the latest."""
         named = [
             job
-            for job in self.all
+            for job in self.all[:]
             if name in (None, job.info.name, job.run_id, job.label, job.info.scheduler_job_id)
         ]
         going = [job for job in named if not _is_over(job)]
@@ -202,23 +229,29 @@ class Jobs:
         return views + [
             JobView(
                 job.label,
-                job.report,
+                published.report,
                 job.silence_seconds,
                 self._public_url,
-                job.snapshot,
+                published.counts,
                 job.worst,
                 *self.tracing.counts(job),
                 self.notifier.dropped(job),
                 self._cpu_meter.read_ns() if self._cpu_meter else None,
-                job.restart_analysis,
             )
-            for job in self.all
+            for job, published in [(job, job.published) for job in self.all[:]]
             if has_series(job)
         ]
 
+    def _instruct_shards(self, now_ns: int) -> None:
+        self._shards.instruct(
+            {job.run_id: job.orders(now_ns) for job in self.all if job.summing.has_begun}, now_ns
+        )
+
     def _tick(self, job: Job, now_ns: int) -> None:
         """A shared hub neither analyses nor records a settled job, until one of its ranks does something."""
-        activity = _activity(job) if self.is_shared and _is_over(job) else None
+        activity = (
+            _activity(job) if self.is_shared and _is_over(job) and not job.untracked.has_backlog else None
+        )
         if activity is None or job not in self._quiet or self._quiet[job].activity != activity:
             self._quiet[job] = _Quiet(activity, now_ns)
         if (quiet := self._quiet[job]).is_settled:
@@ -269,7 +302,7 @@ class Jobs:
             previous_on_shared_hub(self.all, info, source) if self.is_shared else self.previous_attempt(info)
         )
         budget = self._cpu_meter.new_budget(info.world_size, now_ns) if self._cpu_meter else None
-        job = Job(info, now_ns, self.archive, is_resumed=label is not None, previous=previous, budget=budget)
+        job = Job(info, now_ns, self._shards, self.archive, label is not None, previous, budget)
         assign_label(job, self.all, label, now_ns)
         self.all.append(job)
         if self._first_message:

@@ -11,6 +11,10 @@ from collexport.report import Report
 MAX_TABLE_AGE_NS = 60 * SECOND_NS
 
 
+# A longer table would enlarge each training process by megabytes, so its ranks do without.
+MAX_TABLE_RANKS = 4096
+
+
 class ReplyCache:
     def __init__(self) -> None:
         self._etag = self._packed = ""
@@ -25,7 +29,7 @@ class ReplyCache:
         if report is not self._report:
             self._report = report
             self._as_dict = (report if is_small else replace(report, ranks=())).to_dict()
-        if is_small:
+        if is_small or report.world_size > MAX_TABLE_RANKS:
             return self._as_dict, None
         etag = f"{report.run_id}-{len(report.ranks)}-{now_ns // MAX_TABLE_AGE_NS}"
         if etag != self._etag:

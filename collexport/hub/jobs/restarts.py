@@ -89,7 +89,7 @@ def previous_on_shared_hub(
     runs = [job for job in named if job.info.launch == info.launch or _has_the_agent_of(job, source)]
     if not runs or (last := runs[-1]).report.state == "finished" or last.is_unmonitored:
         return None
-    if any((m.source.host, m.source.pid) == (source.host, source.pid) for m in last.ranks.values()):
+    if any((m.host, m.pid) == (source.host, source.pid) for m in last.ranks.members.values()):
         return None
     return PreviousAttempt(
         last.info.attempt, lambda: last.endings() if last.has_ended else None, last.first_label
@@ -98,5 +98,5 @@ def previous_on_shared_hub(
 
 def _has_the_agent_of(job: "Job", source: RankIdentity) -> bool:
     """Compare torchrun's processes, since each attempt may have its own store and so its own `launch`."""
-    agents = ((tracked.source.clock, tracked.source.agent_pid) for tracked in job.ranks.values())
+    agents = ((member.clock, member.agent_pid) for member in job.ranks.members.values())
     return source.agent_pid is not None and (source.clock, source.agent_pid) in agents

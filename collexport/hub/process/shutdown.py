@@ -103,6 +103,12 @@ class ShutdownPolicy:
         jobs = self._jobs.all
         for job in jobs:
             present = [tracked for tracked in job.ranks.values() if tracked.is_present]
+            is_any_untracked = (
+                len(job.ranks) < len(job.ranks.members)
+                and now_ns - job.last_seen_ns < QUIET_NS + job.interval_ns
+            )
+            if is_any_untracked or job.untracked.has_backlog:
+                return False
             if any(tracked.is_local or now_ns - tracked.heard_of_ns < QUIET_NS for tracked in present):
                 return False
             if self._owner_outcome not in _CLEAN:

@@ -24,7 +24,7 @@ from collexport.probe.transport.report_cache import ReportCache
 from collexport.protocol.events import SECOND_NS, Batch, ExitInfo
 from collexport.protocol.local import HubError
 from collexport.protocol.ring import EXIT_INFO
-from collexport.protocol.time_sampling import TimeSlices
+from collexport.protocol.wire import JOIN_SECONDS_PER_RANK
 from collexport.report import ENDED_STATES, Report
 
 INTERVAL_SECONDS = 0.5
@@ -52,7 +52,6 @@ class Sender:
         self._unsent: Batch | None = None
         self._interval = FIRST_RETRY_SECONDS
         self._wants_stack = False
-        self._slices: TimeSlices | None = None
         self._logged = ""
         self._problem: str | None = None
         self._warned = self._saw_mismatch = self._is_exiting = self._is_settled = False
@@ -172,6 +171,7 @@ class Sender:
             self._may_begin.wait(CONNECTING_SECONDS)
             if self._farewell is None:
                 self._may_begin.set()
+            self._wait_for_turn()
             while self._farewell is None:
                 self._exchange()
                 self._wait_for_next_batch()
@@ -192,6 +192,11 @@ class Sender:
                 self._link.close()
             self._hub.close()
             self._batcher.ring.close()
+
+    def _wait_for_turn(self) -> None:
+        deadline = time.monotonic() + JOIN_SECONDS_PER_RANK * self._batcher.source.rank
+        while self._farewell is None and (seconds := deadline - time.monotonic()) > 0:
+            time.sleep(min(seconds, INTERVAL_SECONDS))
 
     def _report_until_exit(self, link: AgentLink) -> None:
         """Repeat the farewell with a stack, until the job is over. This touches nothing of torch's."""
@@ -266,7 +271,7 @@ class Sender:
             batch = self._batcher.take(farewell, self._wants_stack)
             if farewell and self._keeps_reporting:
                 batch = replace(batch, keeps_reporting=True)
-            self._unsent = self._slices.cut(batch) if self._slices else batch
+            self._unsent = batch
         try:
             self._send(link, self._unsent)
         except HubError as error:
@@ -298,7 +303,6 @@ class Sender:
             self._is_settled = reply.is_settled
             self._interval = min(max(reply.interval_seconds, INTERVAL_SECONDS), MAX_INTERVAL_SECONDS)
             self._wants_stack = reply.wants_stack
-            self._slices = TimeSlices(*reply.slices) if reply.slices and min(reply.slices[1:]) > 0 else None
             self._batcher.sampler.dense = reply.wants_dense_samples
             self._batcher.sampler.mean_seconds = reply.sample_seconds
             timer.is_watched = reply.wants_dense_samples or reply.wants_stack

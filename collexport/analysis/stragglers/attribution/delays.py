@@ -48,6 +48,7 @@ class DelayAttribution:
     ) -> None:
         self.compared_ns = self.uncompared_ns = 0
         self.missed_ns = 0  # the job's time in which the ranks could not be compared
+        self.unseen_ns = 0  # the job's time in waits for ranks whose events were not fetched
         self.traced: list[Segment] = []  # the path as far as we could follow it
         self._segments = segments
         self._peers = peers
@@ -60,6 +61,7 @@ class DelayAttribution:
         on_path = True
         # A rank cannot cost more than it was behind the early ones, so time that it made up does not count.
         lateness_ns = float("inf")
+        unseen_ns = 0  # nor does the time for which the job would have waited for such a rank anyway
         for segment, before in zip_longest(path, path[1:]):
             if not on_path or (segment.comparable and not segment.is_compared):
                 self.missed_ns += segment.end_ns - (before.end_ns if before else segment.begin_ns)
@@ -71,7 +73,7 @@ class DelayAttribution:
                 self.traced.append(segment)
                 if (peer_set := self._peers.peer_set(segment)) is not None:
                     lateness_ns = min(lateness_ns, _lateness_ns(segment, peer_set))
-                own_ns = int(max(0, min(segment.baseline.excess_ns, lateness_ns)))
+                own_ns = int(max(0, min(segment.baseline.excess_ns, lateness_ns) - unseen_ns))
                 lateness_ns -= own_ns
                 if own_ns:
                     yield from self._own_delays(segment, peer_set, own_ns)
@@ -80,6 +82,9 @@ class DelayAttribution:
                 # If its peers had to wait, the rank is level with them without having made up any time.
                 if peer_set and any(peer.wait.blocker is not Blocker.NONE for peer in peer_set.members):
                     lateness_ns = float("inf")
+                self.unseen_ns += segment.wait.unseen_ns
+            if segment.wait.blocker is not Blocker.NONE or segment.wait.unseen_ns:
+                unseen_ns = segment.wait.unseen_ns
             if segment.wait.blocker is not Blocker.NONE:
                 on_path, lateness_ns = segment.wait.blocker is Blocker.LAST_ARRIVAL, float("inf")
 

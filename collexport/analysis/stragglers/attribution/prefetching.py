@@ -47,6 +47,10 @@ class LoaderLoad:
         elif batch.samples:
             self._busy.pop(rank, None)
 
+    def release(self, rank: int) -> None:
+        for by_rank in (self._busy, self._waits, self._until_ns):
+            by_rank.pop(rank, None)
+
     def forget(self, before_ns: int) -> None:
         for waits in self._waits.values():
             while waits and waits[0][0] < before_ns:

@@ -161,6 +161,8 @@ class WhatIf:
                 transfer_ns = transfer_ns * slowdown.usual_ns // slowdown.transfer_ns
             elif self._longest_transfers_ns:
                 transfer_ns = min(transfer_ns, self._longest_transfers_ns.get(source, transfer_ns))
+            if isinstance(source, Collective):
+                transfer_ns += source.unseen_ns
             met_ns = done_ns - ahead_ns if arrival is None else arrival[0] + transfer_ns
             if met_ns > begin_ns:
                 begin_ns = met_ns

@@ -98,6 +98,7 @@ class DelayHistory:
         self.judged: deque[tuple[int, int]] = deque(maxlen=PACE_BUCKETS)
         self._coverage: deque[tuple[int, int, int]] = deque()  # when, compared time and uncompared time
         self._gaps: deque[tuple[int, int]] = deque()  # when, and the time that dropped events hid
+        self._unseen: deque[tuple[int, int]] = deque()  # when, and the waits for ranks that were not fetched
         self._run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._native_run_queue: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self.compiled_ns: int | None = None  # when our compiler last ran beside a job on CPUs
@@ -150,6 +151,13 @@ class DelayHistory:
     def note_gap(self, end_ns: int, missed_ns: int) -> None:
         self._gaps.append((end_ns, missed_ns))
 
+    def note_unseen(self, end_ns: int, unseen_ns: int) -> None:
+        self._unseen.append((end_ns, unseen_ns))
+
+    def release(self, rank: int) -> None:
+        self._run_queue.pop(rank, None)
+        self._native_run_queue.pop(rank, None)
+
     def note_scheduling(self, batch: Batch, time_ns: int) -> None:
         if batch.is_building and batch.device is None:
             self.compiled_ns = time_ns
@@ -166,7 +174,7 @@ class DelayHistory:
         for buckets in (*self.buckets.values(), self.transfers):
             while buckets and buckets[0].first_ns < buckets_before_ns:
                 buckets.popleft()
-        for notes in (self._coverage, self._gaps):
+        for notes in (self._coverage, self._gaps, self._unseen):
             while notes and notes[0][0] < before_ns:
                 notes.popleft()
         for samples in (*self._run_queue.values(), *self._native_run_queue.values()):
@@ -181,7 +189,10 @@ class DelayHistory:
                 bucket.last_ns += by_ns
                 bucket.worst_at_ns += by_ns
         self._coverage = deque((when_ns + by_ns, own, rest) for when_ns, own, rest in self._coverage)
-        self._gaps = deque((when_ns + by_ns, missed_ns) for when_ns, missed_ns in self._gaps)
+        self._gaps, self._unseen = (
+            deque((when_ns + by_ns, length_ns) for when_ns, length_ns in notes)
+            for notes in (self._gaps, self._unseen)
+        )
         self._first_step_ns = self._first_step_ns and self._first_step_ns + by_ns
 
     def compared_share(self) -> float:
@@ -196,6 +207,9 @@ class DelayHistory:
 
     def missed_ns(self, since_ns: int) -> int:
         return sum(missed_ns for when_ns, missed_ns in self._gaps if when_ns > since_ns)
+
+    def unseen_ns(self) -> int:
+        return sum(unseen_ns for _, unseen_ns in self._unseen)
 
     def starved_shares(self, since_ns: int, until_ns: float = inf, native: bool = False) -> dict[int, float]:
         """Returns the share of time for which each rank's thread, or native threads, waited for a core."""

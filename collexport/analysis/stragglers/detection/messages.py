@@ -87,6 +87,7 @@ _CHECK_LINKS = (
 class MessageContext:
     """Holds what the messages need to know about the ranks. Each mapping is by rank."""
 
+    nodes: Mapping[int, str]
     latest: Mapping[int, Batch]
     gc_rates: Mapping[int, GcRate]
     late: Mapping[int, Cause]  # all stragglers
@@ -94,9 +95,10 @@ class MessageContext:
     def whole_nodes(self, ranks: Collection[int]) -> list[str]:
         """Returns the nodes of these ranks, if each has several and all are late for the same reason."""
         members = defaultdict(list)
-        for rank, batch in self.latest.items():
-            members[batch.source.node].append(rank)
-        nodes = [node for node, own in members.items() if not set(own).isdisjoint(ranks)]
+        for rank, node in self.nodes.items():
+            members[node].append(rank)
+        named = {self.nodes.get(rank) for rank in ranks}
+        nodes = [node for node in members if node in named]
         causes = {self.late.get(rank) for node in nodes for rank in members[node]}
         is_whole = len(causes) == 1 and all(len(members[node]) > 1 for node in nodes)
         return nodes if is_whole and len(nodes) < len(members) else []
@@ -111,7 +113,7 @@ class _Text:
 
 
 def finding(candidate: Candidate, id: str, since: str, context: MessageContext) -> Finding:
-    nodes = tuple(context.latest[r].source.node if r in context.latest else "" for r in candidate.ranks)
+    nodes = tuple(context.nodes.get(rank, "") for rank in candidate.ranks)
     evidence = {
         "observed_seconds": _seconds(candidate.window.observed_ns),
         "excess_seconds": _seconds(candidate.excess_ns),

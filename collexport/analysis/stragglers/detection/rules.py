@@ -105,7 +105,9 @@ class StragglerRules:
                 gain_ns = job.gain_ns(scenario, lost_ns, window)
                 seen_ns = job.seen_share(window) * window.observed_ns
                 fractions.append((lost_ns if gain_ns is None else gain_ns) / seen_ns)
-        return max(fractions)
+        # This much more would have been lost to the ranks whose events were not fetched.
+        unseen_ns = max(0, job.history.unseen_ns() - job.jitter_ns(job.window))
+        return max(fractions) + unseen_ns / job.window.observed_ns
 
     def _straggler(self, group: list[DelayOrigin], window: Window) -> Candidate | None:
         job, stats = self._job, self._job.stats(group, window)

@@ -22,7 +22,7 @@ from collexport.protocol.events import POINT_TO_POINT, SECOND_NS
 TIMEOUT_NS = 5 * SECOND_NS
 # A step's length is not known at first, so this many times the longest segment must have passed too.
 TIMEOUT_SEGMENTS = 4
-# While events are downsampled, this many of the followed ranks show what the others' programs are like.
+# In a large job, this many of the followed ranks show what the others' programs are like.
 MAX_EXAMPLE_RANKS = 16
 
 
@@ -46,7 +46,7 @@ class CriticalPath:
         self.step_ns = 0
         self.pipelines = Pipelines()
         self.like_links = LikeLinks()
-        self.followed: Sequence[int] = ()  # while downsampling, the ranks whose events are all sampled
+        self.followed: Sequence[int] = ()  # while agents send sums, the ranks whose events are all fetched
         self._step_count = 0  # of the first followed rank
         self._arrivals: dict[RankCall, Segment] = {}
         self._pending: dict[int, deque[Segment]] = {}
@@ -65,12 +65,15 @@ class CriticalPath:
             self._pending[rank] = deque()
         return self.timelines[rank]
 
+    def remove(self, rank: int) -> None:
+        del self.timelines[rank], self._pending[rank]
+
     def add(self, segment: Segment) -> None:
         self.timeline(segment.rank).add(segment)
         if not segment.ends_in_wait:
             self._arrivals[segment.call] = segment
             if segment.call.start.operation in POINT_TO_POINT:
-                self.pipelines.note(segment.call)
+                self.pipelines.note(segment.rank, segment.call.start, segment.call.start_ns)
 
     def skip(self, until_ns: int) -> None:
         """Discards all that is not finalized, in order to go on from a later time."""

@@ -1,10 +1,10 @@
 """Turns one rank's batches into calls and segments on the hub's clock."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from collexport.analysis import bounded
-from collexport.analysis.inputs import BatchSummary
+from collexport.analysis.inputs import EventRange
 from collexport.analysis.stragglers.graph.critical_path import CriticalPath
 from collexport.analysis.stragglers.graph.expected_waits import ExpectedWaits
 from collexport.analysis.stragglers.graph.gc_pauses import GcRate
@@ -31,8 +31,7 @@ class RankIngest:
         self.has_untimed_device = False
         self.timeline = path.timeline(first.source.rank)
         self._rank = first.source.rank
-        path.like_links.nodes[self._rank] = first.source.node
-        self._dropped = self._uncertainty_ns = 0
+        self._dropped, self._uncertainty_ns = first.dropped * first.is_abridged, 0
         self._groups = OrderedDict[int, Group]()
         self._follows_gap = False  # true if events were left out since the rank's latest segment
         self._first_ns, self._first_collections = first.until_ns, first.gc_collections[0]
@@ -47,7 +46,7 @@ class RankIngest:
     def gc_rate(self) -> GcRate:
         seconds = max(1, self.latest.until_ns - self._first_ns) / SECOND_NS
         collections = self.latest.gc_collections[0] - self._first_collections
-        step_ns = self._path.step_ns if self.timeline.is_downsampled else self.timeline.steps.period_ns
+        step_ns = self._path.step_ns if self.timeline.is_summed else self.timeline.steps.period_ns
         return GcRate(step_ns, collections / seconds)
 
     def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> Iterator[Collective]:
@@ -60,7 +59,7 @@ class RankIngest:
         self.timeline.pauses.add(batch.pauses, offset_ns)
         self.timeline.samples.add(batch, offset_ns)
         self.timeline.steps.optimizer_steps_ns.extend(end.time_ns + offset_ns for end in batch.steps[-1:])
-        self.timeline.is_downsampled = is_summary = isinstance(batch, BatchSummary)
+        self.timeline.is_summed = is_abridged = batch.is_abridged
         self._uncertainty_ns = uncertainty_ns + (batch.device.uncertainty_ns if batch.device else 0)
         if batch.device is not None:
             self.has_untimed_device = bool(batch.device.problem)
@@ -71,22 +70,23 @@ class RankIngest:
             time_ns = event.time_ns + offset_ns
             if event.phase in (events.EXPECT, events.UNEXPECT):
                 self._expected_waits.set(self._rank, event.phase == events.EXPECT, time_ns)
-            elif is_summary:
+            elif is_abridged:
                 self._learn_program(event, time_ns)
             elif (call := self._apply(event, time_ns)) is None or call.collective is not None:
                 continue  # a receive from any source can be matched only at its end
             elif completed := self._matcher.join(call, event):
                 yield completed
-        if isinstance(batch, BatchSummary):
-            self.timeline.waited_ns += batch.waited_ns
         self._next_position = max(self._next_position, batch.end_position)
         self._expected_waits.set(self._rank, batch.expects_wait, until_ns)  # in case its event was dropped
 
-    def add_sampled(self, continues: bool, rows: Sequence[Sequence[int]]) -> Iterator[Collective]:
-        """Does the work of `add` for one range of sampled events (see `EventRange`)."""
-        if not continues:
+    def add_sampled(self, fetched: EventRange) -> Iterator[Collective]:
+        """Does the work of `add` for one range of fetched events."""
+        if not fetched.continues:
             self.interrupt()
-        for *fields, last_rank, last_ns in rows:
+        for *fields, transfer_ns in fetched.usual:
+            if (call := self._new_call(Event(*fields), 0)) is not None:
+                self.timeline.note_usual_transfer(call, transfer_ns)
+        for *fields, last_rank, last_ns in fetched.events:
             event = Event(*fields)
             if event.phase == events.GAP:
                 self.interrupt()
@@ -163,8 +163,8 @@ class RankIngest:
         self._follows_gap = False
 
     def _learn_program(self, event: Event, time_ns: int) -> None:
-        """Notes the rank's kinds of call, which must be known before any of its events are sampled."""
+        """Notes the rank's kinds of call, which must be known before any of its events are fetched."""
         if event.phase == START and (call := self._new_call(event, time_ns)):
             self.timeline.kind_id(call)
             if event.operation in events.POINT_TO_POINT:
-                self._path.pipelines.note(call)
+                self._path.pipelines.note(self._rank, event, time_ns)

@@ -70,6 +70,7 @@ class Collective:
     complete = False
     _is_exact = True  # if not, a member may have come later than it seems
     last_arrival: RankCall
+    last_seen: RankCall  # the last of `calls`
     nbytes: int
     uncertainty_ns: int  # how wrong a comparison of two members' times can be
     _ending: tuple[int | None, bool] | None = None
@@ -85,12 +86,14 @@ class Collective:
 
     def add(self, call: RankCall) -> None:
         call.collective = self
-        if call.rank in self.calls:  # the call was sampled before, and was forgotten at a gap
+        if call.rank in self.calls:  # the call was fetched before, and was forgotten at a gap
             return
         if not self.calls:
-            self.last_arrival, self.nbytes, self.uncertainty_ns = call, 0, 0
-        elif call.start_ns > self.last_arrival.start_ns or call.rank == self.last_arrival.rank:
-            self.last_arrival = call
+            self.last_arrival, self.last_seen, self.nbytes, self.uncertainty_ns = call, call, 0, 0
+        if call.start_ns > self.last_seen.start_ns:
+            self.last_seen = call
+        if call.start_ns > self.last_arrival.start_ns or call.rank == self.last_arrival.rank:
+            self.last_arrival = self.last_seen
         if call.start.nbytes > self.nbytes:
             self.nbytes = call.start.nbytes
         if 2 * call.uncertainty_ns > self.uncertainty_ns:
@@ -101,11 +104,16 @@ class Collective:
         self.complete |= len(self.calls) == len(self.members)
 
     def close(self, own: RankCall, last_rank: int, last_ns: int) -> None:
-        """Completes a collective of which calls were not sampled. A copy of `own` may stand for the last."""
+        """Completes a collective of which calls were not fetched. A copy of `own` may stand for the last."""
         self.complete = True
-        if last_rank not in self.calls:
+        if last_rank not in self.calls and last_ns > self.last_arrival.start_ns:
             self.last_arrival = RankCall(last_rank, own.start, own.group, last_ns, own.uncertainty_ns, 0)
             self.last_arrival.collective = self
+
+    @property
+    def unseen_ns(self) -> int:
+        """Returns how much later the last member came than the last of those that were fetched."""
+        return self.last_arrival.start_ns - self.last_seen.start_ns
 
     @property
     def first_end_ns(self) -> int | None:

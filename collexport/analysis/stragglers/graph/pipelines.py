@@ -1,10 +1,12 @@
 """Finds the pipelines: chains or rings of ranks that pass messages on."""
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from collexport.analysis.stragglers.graph.matching import RankCall
-from collexport.protocol.events import NO_PEER, Operation
+from collexport.protocol.events import NO_PEER, Event, Operation
+
+MAX_PARTNERS = 64
 
 
 class Stage(NamedTuple):
@@ -18,14 +20,15 @@ class Pipelines:
         self._first_operation: dict[int, int] = {}
         self._first_send: dict[int, tuple[int, int]] = {}  # when, and to whom
         self._stages: dict[int, Stage] | None = {}
+        self._ranks_by_stage: dict[Stage, tuple[int, ...]] | None = {}
 
-    def note(self, message: RankCall) -> None:
-        rank, operation, peer = message.rank, message.start.operation, message.start.peer
+    def note(self, rank: int, message: Event, time_ns: int) -> None:
+        operation, peer = message.operation, message.peer
         if peer in (NO_PEER, rank):
             return
         self._first_operation.setdefault(rank, operation)
         if operation == Operation.SEND and rank not in self._first_send:
-            self._first_send[rank] = (message.start_ns, peer)
+            self._first_send[rank] = (time_ns, peer)
             self._stages = None
         # A third neighbour is enough to show that this is no pipeline.
         if peer not in self._neighbours[rank] and len(self._neighbours[rank]) <= 2:
@@ -36,7 +39,7 @@ class Pipelines:
     @property
     def stages(self) -> dict[int, Stage]:
         if self._stages is None:
-            self._stages, left = {}, set(self._neighbours)
+            self._stages, self._ranks_by_stage, left = {}, None, set(self._neighbours)
             while left:
                 members = self._reached_from(left.pop())
                 left -= members
@@ -45,15 +48,23 @@ class Pipelines:
         return self._stages
 
     def ranks_by_stage(self) -> dict[Stage, tuple[int, ...]]:
-        ranks = defaultdict(list)
-        for rank in sorted(self.stages):
-            ranks[self.stages[rank]].append(rank)
-        return {stage: tuple(members) for stage, members in ranks.items()}
+        stages = self.stages
+        if self._ranks_by_stage is None:
+            ranks = defaultdict(list)
+            for rank in sorted(stages):
+                ranks[stages[rank]].append(rank)
+            self._ranks_by_stage = {stage: tuple(members) for stage, members in ranks.items()}
+        return self._ranks_by_stage
 
-    def _reached_from(self, rank: int) -> set[int]:
+    def with_partners(self, rank: int) -> list[int]:
+        """Returns the rank, and all that its messages connect it with, unless those are very many."""
+        members = self._reached_from(rank, MAX_PARTNERS)
+        return [rank, *sorted(members - {rank})] if len(members) <= MAX_PARTNERS else [rank]
+
+    def _reached_from(self, rank: int, most: float = math.inf) -> set[int]:
         members, todo = {rank}, [rank]
-        while todo:
-            todo += (new := self._neighbours[todo.pop()] - members)
+        while todo and len(members) <= most:
+            todo += (new := self._neighbours.get(todo.pop(), members) - members)
             members |= new
         return members
 

@@ -34,6 +34,7 @@ class PrecedingWait:
     blocker: Blocker = Blocker.NONE
     ready_ns: int = 0  # when the segment would have begun if no other rank had been needed
     dependencies: Sequence[Dependency] = ()
+    unseen_ns: int = 0  # the part of the wait that was for a rank whose events were not fetched
     slowdown: SlowTransfer | None = None
     masked_since_ns: int | None = None  # when the work began, if the wait seems to have followed the work
     shared_with: Sequence["Segment"] = ()  # all the peers that left one implicit wait together
@@ -68,7 +69,7 @@ class SegmentEnd:
     end_ns: int  # `Timeline` may move it a little later
     ends_in_wait: bool  # the event is the call's WAIT, and not its START
     backward: int
-    follows_gap: bool  # what the rank did before was left out by downsampling
+    follows_gap: bool  # what the rank did before was not fetched
     lead_ns: int | None  # if it was timed on a device, how much sooner the host got to this point
     is_exact: bool  # if not, it ended at `end_ns` or later
 

@@ -38,7 +38,7 @@ class Timeline:
         self.head: Segment | None = None  # the latest linked segment
         self.waited_ns = 0
         self.dropped_at_ns: int | None = None  # the end of the latest batch that had dropped events
-        self.is_downsampled = False  # if so, the batch summaries supply `waited_ns`
+        self.is_summed = False  # if so, its agent counts its waits
         self._arrival_of = arrival_of
         self._transfer_times = TransferTimes(like_links)
         self._awaited = AwaitedCalls()
@@ -144,7 +144,11 @@ class Timeline:
         has_transfer = segment.comparable and not last.start.flags & REPLAY
         if has_transfer and last.collective is not None and last.collective.nbytes:
             self._time_transfers(segment, last.collective, max(wait.ready_ns, last.start_ns))
-        self.waited_ns += 0 if self.is_downsampled else max(0, last.start_ns - before.end_ns)
+        self.waited_ns += 0 if self.is_summed else max(0, last.start_ns - before.end_ns)
+        if last.collective is not None and last.rank not in last.collective.calls:
+            # The path goes on with the last of the ranks that were fetched.
+            wait.unseen_ns = max(0, last.start_ns - max(before.end_ns, last.collective.last_seen.start_ns))
+            last = last.collective.last_seen
         if last.start_ns < before.end_ns and segment.begin_ns - before.end_ns < BLOCKED_NS:
             return
         arrival = self._arrival_of(last)
@@ -175,6 +179,9 @@ class Timeline:
         if slow := self._transfer_times.note(collective, call, nbytes, busy_ns):
             excess_ns = max(0, min(slow.excess_ns, segment.begin_ns - arrived_ns))
             segment.wait.slowdown = slow._replace(excess_ns=excess_ns)
+
+    def note_usual_transfer(self, call: RankCall, transfer_ns: int) -> None:
+        self._transfer_times.note_usual(call, transfer_ns)
 
     def is_unknown(self, before: Segment, segment: Segment) -> bool:
         """Returns whether the time between their ends is on a GPU that is not timed, or may hide calls."""

@@ -81,6 +81,12 @@ class TransferTimes:
         """Notes a transfer that work on the GPU hid, so that only an upper bound on its time is known."""
         self._channel(call, nbytes).bounds.append(at_most_ns)
 
+    def note_usual(self, call: RankCall, transfer_ns: int) -> None:
+        """Notes what such a transfer took before the hub followed this rank."""
+        channel = self._channel(call, call.start.nbytes)
+        if len(channel.blocks) < STEADY_BLOCKS:
+            channel.blocks, channel.usual_ns = deque([transfer_ns], maxlen=KEPT_BLOCKS), transfer_ns
+
     def note(
         self, collective: Collective, call: RankCall, nbytes: int, transfer_ns: int
     ) -> SlowTransfer | None:

@@ -4,8 +4,10 @@ The job's rate of events and each rank's waits are summed up all the time, which
 shift, the search resumes at once and borrows the CPU time, so a new fault need not wait for the next slice.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from collexport.analysis.stragglers.detector import Focus
 from collexport.protocol.events import SECOND_NS
@@ -34,7 +36,7 @@ class JobSums(NamedTuple):
 
     events_per_second: float
     quiet_ns: int  # since its latest event
-    wait_shares: Mapping[int, float]  # by rank
+    wait_shares: NDArray[np.float64]  # by rank
 
 
 class CpuBudget:
@@ -50,8 +52,7 @@ class CpuBudget:
         self._findings: object = frozenset()
         self._best_rate = 0.0  # in this pause, since the search itself may slow a job that has no spare core
         # These are the wait shares that the verdict explains, and those that it soon will.
-        self._explained: Mapping[int, float] = {}
-        self._examined: Mapping[int, float] = {}
+        self._explained = self._examined = np.zeros(world_size)
 
     @property
     def is_spent(self) -> bool:
@@ -111,8 +112,7 @@ class CpuBudget:
             self._examined = sums.wait_shares
 
     def _has_changed(self, sums: JobSums) -> bool:
-        shifts = [share - self._explained.get(rank, 0.0) for rank, share in sums.wait_shares.items()] or [0.0]
         return (
-            max(shifts) - min(shifts) >= MIN_SHIFT
+            float(np.ptp(sums.wait_shares - self._explained)) >= MIN_SHIFT
             or self._best_rate > MIN_RATE_RATIO * sums.events_per_second
         )

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import pytest
 
-from collexport.analysis.downsampling.budget import CpuBudget
 from collexport.analysis.stragglers.graph.ingest import RankIngest
 from collexport.hub.jobs.cpu_meter import CpuMeter
 from collexport.hub.jobs.registry import Jobs
+from collexport.hub.summing.budget import CpuBudget
 from collexport.protocol.events import SECOND_NS
 from collexport.recording.recorder import Archive
 from collexport.recording.replay import replay
 from collexport.recording.runs import Run
 from tests.hub.feeding import feed
-from tests.hub.test_busy_jobs import sums
 from tests.simulation import faults, shapes
 from tests.simulation.probes import job_info
 from tests.simulation.ranks import BOOT_NS
+from tests.summing.test_busy_jobs import sums
 
 SCALE = 0.3  # two ranks then make about 700 events a second
 EVENT_NS = 600_000  # so a full analysis takes about 40% of a core

@@ -20,6 +20,11 @@ class ClockOffset:
     def reply(self, hub_sent_ns: int, received_ns: int) -> None:
         self._lower.append((hub_sent_ns, hub_sent_ns - received_ns))
 
+    def measured(self, offset_ns: int, error_ns: int, hub_ns: int) -> None:
+        """Takes the other side's own estimate."""
+        self._upper.append((hub_ns, offset_ns + error_ns))
+        self._lower.append((hub_ns, offset_ns - error_ns))
+
     def estimate(self, hub_ns: int) -> tuple[int, int] | None:
         """Returns the offset and its largest possible error, or None before the first round trip."""
         if not (self._upper and self._lower):

@@ -3,15 +3,9 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from collexport.analysis.downsampling import controller, event_store
-from collexport.analysis.downsampling.event_buffer import BACK
-from collexport.analysis.downsampling.event_store import EventStore
-from collexport.analysis.inputs import BatchReceived
-from collexport.hub.jobs import registry as hub_jobs
 from collexport.hub.jobs.registry import Jobs
+from collexport.hub.summing import load
 from collexport.protocol.events import BLOCKING, SECOND_NS, CallMetadata, Event, Operation
 from collexport.recording.recorder import Archive
 from collexport.recording.replay import replay
@@ -19,21 +13,15 @@ from collexport.recording.runs import Run
 from tests.hub.feeding import feed, with_pauses
 from tests.hub.test_large_jobs import samples
 from tests.simulation import faults, shapes
-from tests.simulation.probes import batches, job_info
-from tests.simulation.ranks import BOOT_NS, play
+from tests.simulation.probes import job_info
+from tests.simulation.ranks import BOOT_NS
 
 DESCRIPTION, SEQUENCE = map(Event._fields.index, ["description", "sequence"])
 
 
 @pytest.fixture
 def allow(monkeypatch):
-    def allow(events_per_second, stored_ratio=10**6):
-        monkeypatch.setattr(controller, "STORED_RATIO", stored_ratio)
-        monkeypatch.setattr(controller, "ALLOWANCE", events_per_second)
-        monkeypatch.setattr(hub_jobs, "ALLOWANCE", events_per_second)
-        monkeypatch.setattr(hub_jobs, "LEAST_ALLOWANCE", events_per_second / 8)
-
-    return allow
+    return lambda events_per_second: monkeypatch.setattr(load, "ALLOWANCE", events_per_second)
 
 
 def sums(jobs, *names):
@@ -44,12 +32,12 @@ def sums(jobs, *names):
 def test_the_counters_are_those_of_the_whole_analysis(shape, allow):
     def run():
         job, _ = feed(jobs := Jobs(True), shape(faults.sleeps(0.05, 1), 8), until_ns=BOOT_NS + 10 * SECOND_NS)
-        return job.report.notes, sums(jobs, "collexport_collective"), sums(jobs, "collexport_wait")
+        return job.summing.is_on, sums(jobs, "collexport_collective"), sums(jobs, "collexport_wait")
 
-    no_notes, calls, waits = run()
+    is_summed, calls, waits = run()
     allow(1)
-    notes, counted, waited = run()
-    assert notes != no_notes == ()
+    is_now_summed, counted, waited = run()
+    assert (is_summed, is_now_summed) == (False, True)
     assert counted == pytest.approx(calls)
     assert waited == pytest.approx(waits, abs=0.05 * max(waits.values()))
 
@@ -95,7 +83,7 @@ def test_a_mismatch_in_the_middle_of_a_batch_is_found(allow):
 
     allow(100)
     job, _ = feed(Jobs(True), program, alter=describe)
-    assert job.report.notes
+    assert job.summing.is_on
     assert [(finding.kind, finding.ranks) for finding in job.report.findings] == [("mismatch", (3,))]
 
 
@@ -118,52 +106,13 @@ def test_a_fingerprint_that_is_lost_in_the_middle_of_a_batch_is_no_agreement(all
     )
 
 
-def test_ranks_with_other_clocks_send_the_same_slices_and_the_straggler_is_still_found(allow):
-    allow(2000, stored_ratio=0.4)
-    program = shapes.fsdp(faults.collects(2, seconds=0.004, every=1), 60, scale=0.1)
-    job, _ = feed(Jobs(True), program, clocks_ns=(0, 10**12))
-    (finding,) = job.report.findings
-    assert (finding.ranks, finding.cause) == ((2,), "gc")
-    assert finding.lost_fraction == pytest.approx(0.004 / (0.004 + 0.01 + 6 * 0.001), abs=0.03)
-    assert "The ranks send those of the same 25% of the time" in job.report.notes[0]
-    assert (
-        job.report.ranks[0].collectives < 0.75 * 6 * 60 / 0.02
-    )  # the first seconds and the tails come on top
-    assert job.report.ranks[0].dropped == 0
-
-
-def test_the_report_tells_of_slices_before_the_first_has_begun(allow):
-    allow(100, stored_ratio=0.1)
-    job, _ = feed(Jobs(True), lambda rank: hanging(rank, 3000, 0.002), until_ns=BOOT_NS + 5 * SECOND_NS)
-    assert "The ranks send those of the same" in job.report.notes[0]
-
-
-def test_a_hang_between_two_slices_is_found(allow):
-    allow(100, stored_ratio=1)
-    job, _ = feed(Jobs(True), lambda rank: hanging(rank, 3000, 0.002), until_ns=BOOT_NS + 80 * SECOND_NS)
-    assert job.report.ranks[0].collectives < 5000
-    assert [(finding.kind, finding.ranks) for finding in job.report.findings] == [("hang", (2,))]
-
-
-def test_a_full_store_drops_the_oldest_and_the_analysis_goes_on_after_them(allow, monkeypatch):
-    monkeypatch.setattr(event_store, "MAX_EVENTS", 4000)
-    allow(100)
-    job, logs = feed(Jobs(True), shapes.fsdp(faults.collects(2, seconds=0.1, every=1), 90))
-    assert (
-        sum(len(block) for s in job.downsampler._scheduler.store.buffers.values() for block in s.blocks)
-        <= 4000
-    )
-    assert [(finding.ranks, finding.cause) for finding in job.report.findings] == [((2,), "gc")]
-    assert not any("internal error" in line for log in logs for line in log)
-
-
 def test_enabling_again_is_no_flood_of_events():
     def enabled_again(batch):
         origin = 10**12 * (batch.until_ns > BOOT_NS + SECOND_NS)
         return replace(batch, source=replace(batch.source, origin=origin), position=origin + batch.position)
 
     job, _ = feed(Jobs(True), shapes.ddp(faults.nothing, 7), alter=enabled_again)
-    assert 70 < job.downsampler.events_per_second < 100
+    assert 70 < job.summing.load.events_per_second < 100
 
 
 def test_busy_jobs_share_the_allowance(allow):
@@ -171,13 +120,4 @@ def test_busy_jobs_share_the_allowance(allow):
     jobs = Jobs(True)
     for name in ("one", "two"):
         feed(jobs, shapes.fsdp(faults.nothing, 2), job_info(name=name))
-    assert [job.downsampler.allowance for job in jobs.all] == [50, 50]
-
-
-@settings(deadline=None, derandomize=True)
-@given(st.lists(st.tuples(*[st.integers(-(2**63), 2**63 - 1) | st.integers(0, 3)] * BACK), min_size=1))
-def test_whatever_the_events_the_store_gives_them_back(events):
-    (rank,) = play(shapes.ddp(faults.nothing, 0.1), size=1)
-    batch = replace(next(batches(rank, job_info(size=1), BOOT_NS)), columns=list(zip(*events, strict=True)))
-    (kept := EventStore(1)).add(BatchReceived(batch))
-    assert [tuple(kept.buffers[0][number][:BACK]) for number in range(len(events))] == events
+    assert [job.summing.load.allowance for job in jobs.all] == [50, 50]

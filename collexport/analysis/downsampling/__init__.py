@@ -1,1 +1,0 @@
-"""Chooses the events that the straggler detector gets when a job makes too many."""
