@@ -130,7 +130,7 @@ def measure(size, options, url, pid):
             if own
         },
         "unanswered_reads": reader.unanswered,
-        "refusals": sum((outcome["refusals"] for outcome in outcomes), Counter()),
+        "refusals": dict(sum((outcome["refusals"] for outcome in outcomes), Counter())),
         "slowest_reply_seconds": round(
             max(outcome["slowest_reply_ns"] for outcome in outcomes) / SECOND_NS, 1
         ),

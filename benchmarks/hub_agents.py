@@ -1,4 +1,4 @@
-"""The agents of the hub's benchmark. They speak the real protocol over HTTP, but compute their sums by formula.
+"""The agents of the hub's benchmark. They speak the real protocol, but compute their sums by formula.
 
 Real agents would need a core for every few thousand ranks.
 """

@@ -62,7 +62,7 @@ class Job:
         return numbers % self.calls >= self.calls - self.world_calls
 
     def times_ns(self, ranks, numbers, is_end):
-        """The culprit is late from its first call on, its node from that call's end, and all after a world's."""
+        """The culprit is late from its first call on, its node from that call's end, and later all."""
         steps, calls = np.divmod(numbers, self.calls)
         is_late = (ranks == self.culprit) | (calls + is_end > self.calls - self.world_calls)
         is_late |= (ranks // NODE == self.culprit // NODE) & (calls + is_end > 0)

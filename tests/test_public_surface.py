@@ -7,7 +7,11 @@ import argparse
 import dataclasses
 import inspect
 import re
+import subprocess
+import sys
 from typing import get_args
+
+import pytest
 
 import collexport
 from collexport import report
@@ -16,6 +20,7 @@ from collexport.export.metrics import METRICS
 from collexport.hub.api import app
 from collexport.hub.jobs.registry import Jobs
 from collexport.settings import Settings
+from tests.analysing import command
 from tests.harness import ROOT
 
 SIGNATURES = {
@@ -69,7 +74,7 @@ COMMANDS = {
     "status": "url --job --json --fail-on --list --watch",
     "analyze": "path --job --json --fail-on --html --trace --step",
     "compare": "before after --json",
-    "serve": "--listen",
+    "serve": "--listen --ray --shards",
     "nodes": "folders --json --exclude",
     "run": "words --stop-on",
     "build": "--environment",
@@ -213,3 +218,23 @@ def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():
 
 def test_uvicorn_whose_internals_the_hub_extends_has_an_upper_bound():
     assert re.search(r'"uvicorn>=[\d.]+,<[\d.]+"', (ROOT / "pyproject.toml").read_text())
+
+
+def test_only_the_flag_for_it_imports_ray():
+    modules = "collexport.cli.main, collexport.hub.api.app, collexport.hub.process.server"
+    program = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        (["--shards", "2"], "needs --ray"),
+        (["--ray", "local", "--shards", "0"], "from 1 to"),
+        (["--ray", "auto"], "collexport[ray]"),
+    ],
+)
+def test_serve_says_what_is_wrong_with_its_flags_for_ray(monkeypatch, flags, remedy):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    code, _, (line,) = command("serve", "--listen", "127.0.0.1:0", *flags)
+    assert (code, remedy in line) == (2, True)

@@ -370,9 +370,11 @@ class Batch:
     def without_events(self, until_ns: int) -> "Batch":
         """Return the batch that follows this one if nothing has happened."""
         columns = [()] * len(Event._fields)
-        rest = replace(self, groups=(), descriptions=(), pauses=(), samples=(), native_run_queue_ns=None)
-        rest = replace(rest, steps=(), worker_starts=(), places=None)
-        return replace(rest, until_ns=until_ns, position=self.end_position, columns=columns, stack=None)
+        empty: dict[str, Any] = dict.fromkeys(
+            ["groups", "descriptions", "pauses", "samples", "steps", "worker_starts"], ()
+        )
+        empty |= dict.fromkeys(["native_run_queue_ns", "stack", "places"])
+        return replace(self, until_ns=until_ns, position=self.end_position, columns=columns, **empty)
 
     def events(self, since: int = 0) -> Iterator[Event]:
         """Return the events from position `since` on."""

@@ -8,10 +8,10 @@ import pytest
 from collexport import settings
 from collexport.hub.api import limits
 from collexport.hub.api.limits import Limit, Refused
+from collexport.hub.jobs.ranks import TAIL
 from collexport.protocol import wire
 from collexport.protocol.decoding import decode_request
 from collexport.protocol.events import SECOND_NS, Event
-from collexport.protocol.time_sampling import TAIL
 from tests.harness import ROOT
 from tests.hub.bodies import NOW_NS, body, call, header
 from tests.hub.feeding import feed, with_pauses

@@ -1,4 +1,5 @@
 import subprocess
+import time
 from dataclasses import replace
 
 import pytest
@@ -207,7 +208,8 @@ def test_a_batch_that_is_sent_again_counts_once(jobs, client):
     counts = []
     for _ in range(2):
         client.post(INGEST_PATH, content=encode_request(replace(request, batch=batch)), headers=TOKEN)
-        counts.append(jobs.all[0].snapshot.counters.ranks[0].calls)
+        jobs.tick(time.monotonic_ns())
+        counts.append(jobs.all[0].report.ranks[0].collectives)
     assert counts[0] == counts[1] > 0
 
 

@@ -7,6 +7,7 @@ from kubernetes_validate import validate
 from kubernetes_validate.utils import ValidationError
 
 from collexport import settings
+from collexport.cli.main import build_parser
 from tests.harness import ROOT
 
 # The oldest that the manifests are meant for, and the newest that the validator knows.
@@ -100,3 +101,21 @@ def test_the_recordings_outlive_the_hubs_pod():
     assert variables(hub)["COLLEXPORT_RECORDING_DIR"].startswith(f"{mount['mountPath']}/")
     assert mount["name"] == volume["name"]
     assert f"PersistentVolumeClaim/{volume['persistentVolumeClaim']['claimName']}" in found
+
+
+def test_the_hub_on_ray_can_take_the_place_of_the_other():
+    """The RayJob's own fields are not checked here, since its schema is in no package."""
+    ray_job, claim, service = yaml.safe_load_all((ROOT / "docker" / "kuberay" / "hub.yaml").read_text())
+    cluster, plain = ray_job["spec"]["rayClusterSpec"], resources()
+    head, (workers,) = cluster["headGroupSpec"], cluster["workerGroupSpecs"]
+    named = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "pod"}}
+    for resource in (claim, service, *(named | {"template": group["template"]} for group in (head, workers))):
+        validate(resource, VERSIONS[0], strict=True)
+    arguments = build_parser().parse_args(ray_job["spec"]["entrypoint"].split()[1:])
+    assert arguments.shards == workers["replicas"] * int(workers["rayStartParams"]["num-cpus"])
+    assert variables({"spec": head}) == variables(plain["Deployment/collexport"])
+    assert service["spec"]["selector"] == head["template"]["metadata"]["labels"]
+    assert (service["metadata"], claim) == (
+        plain["Service/collexport"]["metadata"],
+        plain["PersistentVolumeClaim/collexport"],
+    )

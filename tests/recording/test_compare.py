@@ -153,7 +153,7 @@ def test_pruning_spares_the_summary_until_it_deletes_the_whole_run(runs, monkeyp
     whole, root = result(), runs["first"].parent
     monkeypatch.setattr(pruning, "EVENTS_SECONDS", -1)
     pruning.prune(root, 10**8)
-    assert (list(root.glob("*/*.gz")), result()) == ([], whole)
+    assert (list(root.glob("*/events-*.gz")), result()) == ([], whole)
     monkeypatch.setattr(pruning, "SUMMARIES_SECONDS", -1)
     pruning.prune(root, 10**8)
     assert list(root.iterdir()) == []

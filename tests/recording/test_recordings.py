@@ -80,7 +80,7 @@ def test_a_capped_recording_keeps_the_events_around_a_finding_and_the_sums_of_th
     assert 100 < (timeline.excerpt().step.begin_ns - BOOT_NS) / SECOND_NS < 115
     heat = heat_map(report, lost_time, 4)
     assert len(heat.rows[2].cells) * heat.column_seconds > 390
-    assert None not in heat.rows[0].cells[1:-2]
+    assert heat.rows[0].cells == heat_map(report, job.recorder.history, 4).rows[0].cells
     assert sum(lost_time.lost_ns[2]) == pytest.approx(sum(job.recorder.history.lost_ns[2]), rel=0.01)
     assert sum(period.sums.steps for period in lost_time.steps.periods) > 0.99 * job.report.steps.count
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import resources
@@ -10,6 +10,8 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from collexport.analysis.timeline.buffer import NoTimeline
 from collexport.export import metrics, perfetto
@@ -32,17 +34,35 @@ class JobList:
     jobs: list[Entry]
 
 
+class _Application(FastAPI):
+    """Calls the agents' plain routes directly, since the middleware would add half to their cost."""
+
+    def __init__(self, routers: Sequence[APIRouter]) -> None:
+        # FastAPI's documentation pages would load scripts from elsewhere, so only the schema is served.
+        super().__init__(title="collexport", version=str(SCHEMA_VERSION), openapi_url=None)
+        self.exception_handler(Refused)(_refuse)
+        for router in routers:
+            self.include_router(router)
+        routes = (route for router in routers for route in router.routes)
+        self._plain = {route.path: route.endpoint for route in routes if type(route) is Route}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or (endpoint := self._plain.get(scope["path"])) is None:
+            await super().__call__(scope, receive, send)
+            return
+        try:
+            response = await endpoint(request := Request(scope, receive))
+        except Refused as refusal:
+            response = await _refuse(request, refusal)
+        await response(scope, receive, send)
+
+
+async def _refuse(request: Request, refusal: Refused) -> Response:
+    return PlainTextResponse(str(refusal), refusal.status, refusal.headers)
+
+
 def application(*routers: APIRouter) -> FastAPI:
-    # FastAPI's documentation pages would load scripts from elsewhere, so only the schema is served.
-    app = FastAPI(title="collexport", version=str(SCHEMA_VERSION), openapi_url=None)
-
-    @app.exception_handler(Refused)
-    async def refuse(request: Request, refusal: Refused) -> Response:
-        return PlainTextResponse(str(refusal), refusal.status, refusal.headers)
-
-    for router in routers:
-        app.include_router(router)
-    return app
+    return _Application(routers)
 
 
 def for_readers(

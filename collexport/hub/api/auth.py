@@ -16,7 +16,7 @@ from collexport.network.socket_owners import client_uid
 from collexport.protocol.wire import FROM_HEADER
 from collexport.settings import split_address
 
-_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+_PROXY_HEADERS = {"forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip"}
 # A web page cannot set these. A browser adds the second only over TLS (so via a proxy) or to loopback.
 _UNFORGEABLE_HEADERS = ("via", "sec-fetch-site")
 
@@ -79,7 +79,7 @@ async def _uid_of_client(request: Request) -> int | None:
 
 def _has_signs_of_a_proxy(request: Request) -> bool:
     """By default nginx adds no header, but speaks HTTP/1.0."""
-    return request.scope["http_version"] == "1.0" or any(name in request.headers for name in _PROXY_HEADERS)
+    return request.scope["http_version"] == "1.0" or not _PROXY_HEADERS.isdisjoint(request.headers.keys())
 
 
 def _may_be_from_another_site(request: Request) -> bool:
@@ -100,7 +100,8 @@ def _may_be_from_another_site(request: Request) -> bool:
 
 def _claims_loopback(request: Request) -> bool:
     with suppress(ValueError):
-        return ipaddress.ip_address(split_address(request.headers.get(FROM_HEADER, "[::1]:0"))[0]).is_loopback
+        address = request.headers.get(FROM_HEADER)
+        return address is None or ipaddress.ip_address(split_address(address)[0]).is_loopback
     return False
 
 

@@ -18,6 +18,8 @@ from collexport.sums.messages import RunOrders, RunSums
 LOCAL = "local"
 # This many are enough for the largest job that a hub takes.
 DEFAULT_SHARDS = 8
+# A shard reserves so little that Ray can restart it on any node with a CPU, but not on a head without.
+CORE_SHARE = 0.01
 START_SECONDS = 120
 # A tick waits this long for the shards. What comes later goes into the next.
 ANSWER_SECONDS = 0.1
@@ -104,8 +106,9 @@ class RayShards:
                 address, log_to_driver=False, logging_level=logging.ERROR, **(own if address == LOCAL else {})
             )
             count = count or max(1, min(DEFAULT_SHARDS, int(ray.cluster_resources().get("CPU", 0))))
-            # A shard reserves no core, so that Ray can restart it on any node that is left.
-            kind = ray.remote(ShardActor).options(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")
+            kind = ray.remote(ShardActor).options(
+                num_cpus=CORE_SHARE, max_restarts=-1, scheduling_strategy="SPREAD"
+            )
             self._shards = [_RemoteShard(number, kind.remote(self.token, VERSION)) for number in range(count)]
             for call in [shard.ask() for shard in self._shards]:
                 call.result(START_SECONDS)

@@ -15,7 +15,7 @@ from collexport.sums.tables import Mask
 MAX_WHOLE_RANKS = 128
 MAX_SUSPECTS = 32
 # There are this many more baseline ranks than suspects, so that a median is that of a healthy rank.
-MIN_BASELINE_RANKS = 5
+MIN_BASELINE_RANKS = 6
 # A share of a rank's time is unusual if it differs from the median by this much.
 MIN_GAP = 0.03
 # A rank with an unusual share is followed for this long, and then not again for this long.
