@@ -2,7 +2,7 @@
 
 With `--slow K`, the clocks of all processes run K times slower, so that few cores can stand in for many.
 The shares of a core are then CPU seconds for each simulated second, and `named_after_seconds` is simulated
-time. The readers' times are always real.
+time. The ranks then join at the real pace, and begin to send sums once all have. The readers' times are real.
 """
 
 import argparse
@@ -29,8 +29,11 @@ from tests.harness import clean_environment, free_port, get, wait_for
 SLOW_CLOCK = Path(__file__).parent / "slow_clock"
 # The agents of one process have two connections each.
 NODES_PER_PROCESS = 4096
-# One hub process is meant for this many ranks. Two cores keep up with that, and the agents.
 ONE_PROCESS_RANKS = 16_384
+# A core keeps up with the agents, the shards and the hub of this many ranks.
+RANKS_PER_CORE = 8_192
+# A hub on Ray is up within this long.
+START_SECONDS = 15
 # The hub's share of a core is also taken over this long before the fault.
 SOUND_SECONDS = 10
 
@@ -83,10 +86,17 @@ class Reader:
                 self.named_ns = self.named_ns or (time.monotonic_ns() if self._job.culprit in named else None)
 
 
+def joining_seconds(size):
+    return int(JOIN_SECONDS_PER_RANK * size) + 3
+
+
 def measure(size, options, url, pid):
-    joining_seconds = int(JOIN_SECONDS_PER_RANK * size) + 3
-    calls = max(2, round(options.rate / 2))
-    job = Job(size, calls, options.world_calls, time.monotonic_ns(), joining_seconds + options.sound_seconds)
+    calls, began_ns = max(2, round(options.rate / 2)), time.monotonic_ns()
+    joined_ns, quiet_ns = began_ns + joining_seconds(size) * SECOND_NS, 0
+    if options.slow > 1:
+        joined_ns = quiet_ns = int(os.environ["SLOW_CLOCK"].split()[1])
+    sound_steps = (joined_ns - began_ns) // SECOND_NS + options.sound_seconds
+    job = Job(size, calls, options.world_calls, began_ns, sound_steps, quiet_ns)
     stop, results, count = (
         multiprocessing.Event(),
         multiprocessing.Queue(),
@@ -101,6 +111,9 @@ def measure(size, options, url, pid):
     for process in agents:
         process.start()
     sound_seconds, reader = min(SOUND_SECONDS, options.sound_seconds), Reader(url, job)
+    at_first = processes_of(pid)
+    Reader(url, job).read_until(joined_ns)
+    joining = core_shares(at_first, processes_of(pid), joining_seconds(size))
     Reader(url, job).read_until(job.fault_ns - sound_seconds * SECOND_NS)
     readings = [processes_of(pid)]
     reader.read_until(job.fault_ns)
@@ -121,7 +134,7 @@ def measure(size, options, url, pid):
         and round(float(reader.named_ns - job.fault_ns) / SECOND_NS, 1),
         "innocent_ranks": sorted(reader.innocent),
         "busiest_core_share": max(*sound.values(), *faulty.values()),
-        "core_shares": {"sound": sound, "faulty": faulty},
+        "core_shares": {"joining": joining, "sound": sound, "faulty": faulty},
         "peak_megabytes": max(peaks.values()),
         "all_processes_megabytes": sum(peaks.values()),
         **{
@@ -166,7 +179,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=ONE_PROCESS_RANKS, help="a multiple of eight")
     parser.add_argument("--json", action="store_true", help="print one object")
     parser.add_argument("--shards", type=int, help="on Ray; by default 8 above 16,384 ranks, and else none")
-    parser.add_argument("--slow", type=float, help="by default, as much as this machine's cores need")
+    parser.add_argument("--slow", type=int, help="by default, as much as this machine's cores need")
     parser.add_argument("--rate", type=float, default=246, help="events a second, of each rank")
     parser.add_argument(
         "--world-calls", type=int, default=1, help="how many of a step's calls are with all ranks"
@@ -179,12 +192,14 @@ def main():
     if options.ranks < NODE or options.ranks % NODE:
         parser.error(f"--ranks must be a multiple of {NODE}")
     options.shards = 8 * (options.ranks > ONE_PROCESS_RANKS) if options.shards is None else options.shards
-    options.slow = options.slow or max(1, round(options.ranks / (12_000 * len(os.sched_getaffinity(0)))))
-    if options.slow != float(os.environ.get("SLOW_CLOCK", 1)):
+    options.slow = options.slow or max(
+        1, round(options.ranks / (RANKS_PER_CORE * len(os.sched_getaffinity(0))))
+    )
+    if options.slow > 1 and "SLOW_CLOCK" not in os.environ:
+        from_ns = time.monotonic_ns() + (START_SECONDS + joining_seconds(options.ranks)) * SECOND_NS
         path = os.pathsep.join(filter(None, [str(SLOW_CLOCK), os.environ.get("PYTHONPATH")]))
-        os.execve(
-            sys.executable, sys.orig_argv, os.environ | {"SLOW_CLOCK": str(options.slow), "PYTHONPATH": path}
-        )
+        slowed = {"SLOW_CLOCK": f"{options.slow} {from_ns}", "PYTHONPATH": path}
+        os.execve(sys.executable, sys.orig_argv, os.environ | slowed)
     result = with_a_hub(options.ranks, options)
     print(
         json.dumps(result)

@@ -4,6 +4,7 @@ Real agents would need a core for every few thousand ranks.
 """
 
 import asyncio
+import gc
 import resource
 import time
 from array import array
@@ -65,22 +66,26 @@ class Agent:
         self._tracked = {}  # by rank: the position and the time up to which the hub has had its batches
         self._told_ns = {}  # the same time, for ranks that are no longer tracked
         self._last, self._awaited, self._versions, self._fetched = {}, set(), {}, []
-        self._news, self._assignment, self._shard = asyncio.Event(), None, None
+        self._news, self._assignment, self._shard, self._listener = asyncio.Event(), None, None, None
 
     async def run(self):
         await asyncio.sleep(wire.JOIN_SECONDS_PER_RANK * self._node * NODE)
         # Each node has its own moment within the interval, as real ones have.
         due_ns = self._job.began_ns + self._node * 2654435761 % self._interval_ns
+        if self._job.quiet_until_ns:
+            await self._count_refusals(self._send_whole())
+            if not self._tracked:
+                self._hub.close()
+            await asyncio.sleep(
+                (self._job.quiet_until_ns + due_ns - self._job.began_ns - time.monotonic_ns()) / SECOND_NS
+            )
         while True:
             if (now_ns := time.monotonic_ns()) >= due_ns or not self._shard:
                 self._until_ns, due_ns = (
                     now_ns,
                     now_ns + self._interval_ns - (now_ns - due_ns) % self._interval_ns,
                 )
-            try:
-                await self._exchange()
-            except Refusal as refusal:
-                self._outcome["refusals"][str(refusal)] += 1
+            await self._count_refusals(self._exchange())
             self._outcome["slowest_reply_ns"] = max(
                 self._outcome["slowest_reply_ns"], time.monotonic_ns() - now_ns
             )
@@ -88,6 +93,12 @@ class Agent:
             await self._news.wait()
             self._news.clear()
             timer.cancel()
+
+    async def _count_refusals(self, exchange):
+        try:
+            await exchange
+        except Refusal as refusal:
+            self._outcome["refusals"][str(refusal)] += 1
 
     async def _exchange(self):
         if self._shard is None:
@@ -132,7 +143,6 @@ class Agent:
             b.source.rank: None for b, reply in zip(batches, replies, strict=True) if reply.is_tracked
         }
         self._assignment, self._shard = assignment, Connection(assignment.url or self._url, assignment.token)
-        self._listener = asyncio.create_task(self._listen())
 
     async def _listen(self):
         assignment = self._assignment
@@ -178,6 +188,7 @@ class Agent:
 
     async def _post_sums(self):
         sums, self._fetched, self._summed_ns = self.sums(self._summed_ns, self._until_ns), [], self._until_ns
+        self._listener = self._listener or asyncio.create_task(self._listen())
         answer = ShardAnswer.decode((await self._shard.post(wire.SUMS_PATH, sums.encode()))[1])
         self._versions |= answer.versions
         for number, time_ns, rank in answer.last_arrivals.T.tolist():
@@ -190,7 +201,7 @@ class Agent:
     def sums(self, since_ns, until_ns):
         job, ranks = self._job, np.zeros((counts.ROWS, NODE), np.int64)
         first, last = job.step_at(since_ns), job.step_at(until_ns)
-        steps = np.arange(first, last + 1)[:, None]
+        steps = np.arange(max(first, last - 15), last + 1)[:, None]
         numbers = (steps * job.calls + np.arange(job.calls - job.world_calls, job.calls)).ravel()
         rows = self._last_arrivals(numbers)
         rows = rows[:, (rows[1] > since_ns) & (rows[1] <= until_ns)]
@@ -251,6 +262,7 @@ def run_agents(job, nodes, url, stop, results):
             task.result() if task.done() else task.cancel()
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    gc.set_threshold(100_000)
     outcome = {"refusals": Counter(), "slowest_reply_ns": 0}
     try:
         with suppress(KeyboardInterrupt):

@@ -41,6 +41,7 @@ class Job:
     world_calls: int  # the last ones of a step
     began_ns: int
     sound_steps: int
+    quiet_until_ns: int = 0  # the agents only join until then
 
     @property
     def culprit(self):

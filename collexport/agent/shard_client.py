@@ -36,7 +36,7 @@ class ShardClient:
     @property
     def sockets(self) -> list[socket.socket]:
         """The shard takes the end of this connection for the end of the node."""
-        return [sock] if (sock := self._listening.sock) is not None else []
+        return [sock] if (sock := self._listening.sock) is not None and sock.fileno() >= 0 else []
 
     def post(self, take: Callable[[], bytes]) -> bytes:
         try:

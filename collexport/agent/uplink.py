@@ -6,8 +6,9 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Protocol
 
 from collexport.agent.parts import Part
+from collexport.protocol.events import SECOND_NS
 from collexport.protocol.local import HubError
-from collexport.protocol.wire import Assignment, Reply
+from collexport.protocol.wire import JOIN_SECONDS_PER_RANK, Assignment, Reply
 
 if TYPE_CHECKING:
     from collexport.agent.summing.node import SummedNode
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 Result = Reply | HubError
 # The first post shows the hub's clock, the second brings the hub's orders, and the third answers those.
 MAX_POSTS = 3
+ASKING_NS_PER_RANK = 100_000
 
 
 class UnknownRun(HubError):
@@ -43,7 +45,9 @@ class Uplink:
         self._clock = clock
         self._id = secrets.token_hex(8)
         self._node: SummedNode | None = None
-        self._problem: str | None = None  # why the hub must be asked for the shard again
+        self._problem = ""  # why the shard was out of reach
+        self._is_forgotten = False  # a restarted hub wants the ranks to join again, each at its turn
+        self._waits_until_ns = 0
 
     def exchange(self, parts: Sequence[Part]) -> list[Result]:
         """Returns what has become of each part. Without any, it only sees to the hub's orders."""
@@ -69,7 +73,8 @@ class Uplink:
         from collexport.agent.summing.node import SummedNode
 
         if self._node is None or not self._node.fits(part):
-            self._node, self._problem = SummedNode(assignment, self._id, part), None
+            self._node = SummedNode(assignment, self._id, part)
+        self._is_forgotten, self._waits_until_ns = False, 0
         return self._node
 
     def _exchange_sums(self, node: "SummedNode", parts: Sequence[Part]) -> dict[Part, Result]:
@@ -103,18 +108,33 @@ class Uplink:
             body, sent_ns = node.take_sums(self._clock()), self._clock()
             return body
 
-        try:
-            if self._problem is not None or node.assignment.url is None:
-                rank = min(node.ranks, default=0)
-                node.assignment = self._hub.assignment(node.assignment.run_id, rank, self._problem or "")
-                self._problem = None
-            if node.assignment.url is not None:
-                node.take_answer(self._hub.post_sums(node.assignment, self._id, take), sent_ns, self._clock())
-        except UnknownRun:
-            node.suspend()
-            self._problem = None
+        if not self._has_shard(node):
             return False
+        try:
+            node.take_answer(self._hub.post_sums(node.assignment, self._id, take), sent_ns, self._clock())
         except (HubError, LookupError, TypeError, ValueError) as error:
             self._problem = str(error) if getattr(error, "failure", "") == "unreachable" else ""
+            node.assignment = node.assignment._replace(url=None)
+            return False
+        return True
+
+    def _has_shard(self, node: "SummedNode") -> bool:
+        """Asks the hub for the shard if that has failed. A large job's agents must not all ask at once."""
+        now_ns, rank = self._clock(), min(node.ranks, default=0)
+        if node.assignment.url is not None or now_ns < self._waits_until_ns:
+            return node.assignment.url is not None
+        if self._is_forgotten:
+            self._is_forgotten = False
+            node.suspend()
+            return False
+        self._waits_until_ns = now_ns + ASKING_NS_PER_RANK * node.job["world_size"]
+        try:
+            node.assignment = self._hub.assignment(node.assignment.run_id, rank, self._problem)
+        except UnknownRun:
+            self._is_forgotten, self._waits_until_ns = (
+                True,
+                now_ns + int(JOIN_SECONDS_PER_RANK * rank * SECOND_NS),
+            )
+        except (HubError, TypeError, ValueError):
             return False
         return node.assignment.url is not None

@@ -34,7 +34,7 @@ SHARD_PATH, SUMS_PATH, ORDERS_PATH = (f"{INGEST_PATH}/{name}" for name in ("shar
 WATCH_SECONDS = 10.0
 
 # The hub takes each rank's first batch itself, so in a large job those come one after the other.
-JOIN_SECONDS_PER_RANK = 0.0006
+JOIN_SECONDS_PER_RANK = 0.001
 
 VERSION_HEADER = "Collexport-Version"  # the sender's VERSION, on every batch and every response
 AGENT_HEADER = "Collexport-Agent"  # an id of the agent's process

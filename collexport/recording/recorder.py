@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from collexport.analysis.finding_history import FindingHistory
-from collexport.analysis.inputs import Tick
+from collexport.analysis.inputs import RankAnnounced, Tick
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.run_summary import RunSummary, summarize
 from collexport.analysis.snapshot import Snapshot
@@ -102,6 +102,7 @@ class Recorder:
         self._now_ns = self._history_ns = self._ranks_ns = 0
         self._listed: tuple[int, bool] = 0, False  # how many ranks, and whether the run had ended
         self._queue: SimpleQueue[_Item | None] = SimpleQueue()
+        self._held: list[bytes] = []  # the records that go with the next one
         self._queued_bytes = self._written_bytes = 0  # each is changed by one thread only
         self._progressed_at = time.monotonic()  # when the backlog last shrank, or there was none
         self._verdict: object = None
@@ -127,8 +128,11 @@ class Recorder:
         if isinstance(record, Tick):
             self._now_ns, self._began_ns = record.now_ns, self._began_ns or record.now_ns
         if self.problem is None:
-            self._queued_bytes += len(data := records.encode(record))
-            self._put((data, self._now_ns))
+            self._held.append(records.encode(record))
+            if not isinstance(record, RankAnnounced):  # Those come by the thousand, and change no verdict.
+                self._queued_bytes += len(data := b"".join(self._held))
+                self._put((data, self._now_ns))
+                self._held = []
 
     def publish(self, report: Report) -> None:
         self._findings.add(report)

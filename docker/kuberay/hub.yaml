@@ -1,5 +1,5 @@
 # A hub whose shards run on Ray, in place of ../kubernetes/hub.yaml, for jobs of more than 16,000 ranks.
-# It needs KubeRay 1.5 or later, and the Secret `collexport`, with the keys `token` and `read-token`.
+# It needs KubeRay 1.6 or later, and the Secret `collexport`, with the keys `token` and `read-token`.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -64,6 +64,8 @@ spec:
             containers:
               - name: shards
                 image: collexport-ray:0.1.0
+                env:
+                  - {name: RAY_worker_niceness, value: "0"}
                 resources:
                   requests: {cpu: "2", memory: 2Gi}
                   limits: {memory: 2Gi}

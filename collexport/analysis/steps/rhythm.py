@@ -21,7 +21,7 @@ class Rhythm:
         self._works_ns = deque([0, 0], maxlen=COMPARED_STEPS)
 
     def add(self, segment: Segment, skipped_ns: int) -> None:
-        """Downsampling has left out some time before `skipped_ns`. Its steps were like those before it."""
+        """Some time before `skipped_ns` was left out. Its steps were like those before it."""
         is_marked, self._step = segment.step != self._step and segment.step_mark > 0, segment.step
         self._work_ns += segment.length_ns
         if not is_marked:

@@ -84,6 +84,7 @@ class Intake:
 
     def note_connected(self, tracked: TrackedRank, connection: object) -> None:
         tracked.connection, tracked.closed_ns = connection, None
+        self._ranks.connections.update([connection] * (connection is not None))
         if tracked.is_gone and not (tracked.exit or tracked.has_left):  # Only its connection had closed.
             tracked.is_gone = False
             self._analyzer.ingest(RankReconnected(tracked.source.rank))

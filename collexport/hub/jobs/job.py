@@ -222,6 +222,7 @@ class Job:
     def note_closed(self, connection: object, now_ns: int) -> None:
         for tracked in self.ranks.on_connection(connection):
             tracked.closed_ns = now_ns
+        self.ranks.connections.discard(connection)
 
     def mark_all_gone(self, now_ns: int) -> None:
         """End the run, whether or not its ranks have reported their exits."""

@@ -173,6 +173,7 @@ class RankTracker(dict[int, TrackedRank]):
     def __init__(self, interval_ns: int) -> None:
         self.interval_ns = interval_ns
         self.members: dict[int, RankIdentity] = {}  # all that have been heard, as they were at first
+        self.connections: set[object] = set()  # the open ones that have brought batches
         self._cut_off_ns = 0
 
     @property
@@ -191,7 +192,9 @@ class RankTracker(dict[int, TrackedRank]):
         return source.rank in self.members and self.members[source.rank].member == source.member
 
     def on_connection(self, connection: object) -> list[TrackedRank]:
-        return [] if connection is None else [m for m in self.values() if m.connection == connection]
+        return (
+            [m for m in self.values() if m.connection == connection] if connection in self.connections else []
+        )
 
     def seen_within(self, limit_ns: int, now_ns: int) -> list[int]:
         since_ns = now_ns - limit_ns - self.interval_ns

@@ -83,11 +83,13 @@ class UntrackedRanks:
         heard = set(self._ranks.reporting_ranks(now_ns))
         is_reporting[[rank for rank in self._ranks if rank not in heard]] = False
         failed_ns = self._ranks.first_failure_ns
-        may_lag = not summing.tracks_all and failed_ns is not None and now_ns - failed_ns < OTHER_NODES_NS
+        may_lag = any(self._vanishing.values()) or (
+            failed_ns is not None and now_ns - failed_ns < OTHER_NODES_NS
+        )
         return replace(
             tick,
             reporting=int(np.count_nonzero(is_reporting)),
-            exits_known=tick.exits_known and not (self._backlog or may_lag or any(self._vanishing.values())),
+            exits_known=tick.exits_known and (summing.tracks_all or not (self._backlog or may_lag)),
             unheard=as_ranges(summing.sums.is_present & ~is_reporting),
             cut_off=as_ranges(summing.cut_off(now_ns)),
         )

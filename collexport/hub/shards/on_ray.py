@@ -25,8 +25,12 @@ START_SECONDS = 120
 ANSWER_SECONDS = 0.1
 # Ray notices a lost node only after many seconds.
 DOWN_NS = 3 * SECOND_NS
-# Ray reads these as it is imported. The second keeps all its servers on loopback.
-_LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray reads these as it is imported.
+_LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This keeps all its servers on loopback, also on Linux.
+    "RAY_worker_niceness": "0",  # Otherwise any other process would starve the shards.
+}
 # The least that Ray accepts is 75 MB. By default it would take a third of the memory.
 _LOCAL_OBJECT_BYTES = 256 * 2**20
 

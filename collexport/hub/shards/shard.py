@@ -107,9 +107,13 @@ class Shard:
 
     def collect(self, now_ns: int) -> dict[str, RunSums]:
         """Returns, by run, all that has come since the last call."""
-        runs = self._runs
-        agents = sum(len(run.agents) for run in runs.values())
-        return {run_id: self._collect(run, agents, now_ns) for run_id, run in runs.items()}
+        with self._lock:
+            runs, since_ns = self._runs, now_ns - SILENT_RANK_WAIT_NS
+            agents = sum(agent.heard_ns > since_ns for run in runs.values() for agent in run.agents.values())
+            busy = [
+                name for name, run in runs.items() if run.inbox or any(a.closed for a in run.agents.values())
+            ]
+        return {run_id: self._collect(runs[run_id], agents, now_ns) for run_id in busy}
 
     def _collect(self, run: _Run, agents: int, now_ns: int) -> RunSums:
         with self._lock:
@@ -119,7 +123,9 @@ class Shard:
             times_ns = [
                 a.until_ns for a in run.agents.values() if a.until_ns is not None and a.heard_ns > since_ns
             ]
-            is_any_vanishing = any(agent.closed and agent.closed[1] for agent in run.agents.values())
+            is_any_vanishing = any(
+                a.closed and a.closed[1] and a.until_ns is not None for a in run.agents.values()
+            )
         until_ns, new = (
             min(times_ns, default=None),
             tables.joined([arrivals.NONE, *(s.arrivals for s in inbox)]),
