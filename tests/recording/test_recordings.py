@@ -241,7 +241,8 @@ def test_a_recording_of_each_released_format_opens_whole(version):
     Four real ranks: rank 2 collects for a while, then rank 1 sleeps until all are killed. In the first,
     rank 1 is killed ahead of the others; in the second, they are on two nodes. In the third they are on the
     test device, which is slow on rank 2 and then stops on rank 1. In the fourth they replay a graph on the
-    stand-in, with one connection, and rank 2 sleeps before each replay.
+    stand-in, with one connection, and rank 2 sleeps before each replay. In the fifth they are on two nodes
+    whose agents send sums.
     """
     report = analyze(Path(__file__).parent / f"format-{version}")
     assert (report["state"], report["notes"]) == ("stopped" if version == 4 else "failed", [])
