@@ -20,6 +20,7 @@ MAX_RANKS = 256
 
 Positive = Annotated[int, Field(gt=0, lt=2**63)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+Milliseconds = Annotated[float, Field(ge=0, lt=2**63)]
 Rank = Annotated[int, Field(ge=0, lt=2**20)]
 
 
@@ -42,7 +43,7 @@ class StoredHistory:
     now_ns: int
     now: datetime | None
     states: list[State]
-    lost_ms: dict[Rank, Annotated[list[Count], Field(min_length=COLUMNS, max_length=COLUMNS)]]
+    lost_ms: dict[Rank, Annotated[list[Milliseconds], Field(min_length=COLUMNS, max_length=COLUMNS)]]
     followed: Annotated[
         list[list[Rank] | None], Field(min_length=COLUMNS, max_length=COLUMNS)
     ]  # None for all
@@ -65,7 +66,7 @@ def stored(history: LostTimeHistory, world_size: int) -> StoredHistory | None:
         now_ns=history.now_ns,
         now=history.now,
         states=history.states,
-        lost_ms={rank: [round(ns / MILLISECOND_NS) for ns in history.lost_ns[rank]] for rank in kept},
+        lost_ms={rank: [round(ns / MILLISECOND_NS, 3) for ns in history.lost_ns[rank]] for rank in kept},
         followed=[
             None if bits == ALL_RANKS or bits & ~left_out == everyone else _ranks_of(bits & ~left_out)
             for bits in history.followed
