@@ -13,7 +13,7 @@ from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS
 from collexport.reader_types import Progress, UnreadableInput, no_progress
 from collexport.recording import history, records
-from collexport.recording.runs import CLEARED, REPORT, Run
+from collexport.recording.runs import CLEARED, HISTORY, REPORT, Run
 from collexport.report import ENDED_STATES, Report, partial
 
 # The analysis needs this long after an exception to decide which rank was lost.
@@ -42,9 +42,12 @@ def replay(
         if lost_time is not None or timeline is not None:
             with suppress(UnreadableInput):  # the verdict does not depend on these events
                 _analyse(run, _RecordReader(run, progress), lost_time, timeline)
+        problem = f"{CLEARED} is missing or damaged" if run.cleared is None else None
         if lost_time is not None and run.history is not None:
             history.restore(run.history, lost_time)
-        return _with_caveats(report, run, f"{CLEARED} is missing or damaged" if run.cleared is None else None)
+        elif lost_time is not None and (run.folder / HISTORY).exists():
+            problem = problem or f"{HISTORY} is damaged"
+        return _with_caveats(report, run, problem)
 
     events = _RecordReader(run, progress)
     if (last := _analyse(run, events, lost_time, timeline)) is None:

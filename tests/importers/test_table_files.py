@@ -106,11 +106,11 @@ def test_a_wrong_row_is_named_with_its_cause(save, row, cause):
     ("content", "cause"),
     [
         ("", "is empty"),
-        (gzip.compress(b""), "is empty"),
+        (gzip.compress(b"", mtime=0), "is empty"),
         (as_text([]), "no rows"),
         ("rank,group,oper", "cut off"),
-        (gzip.compress(CLEAN.encode())[:30], "cut off"),
-        (gzip.compress(CLEAN.encode())[:-8] + bytes(8), "damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:30], "cut off"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-8] + bytes(8), "damaged"),
         ("rank,group,operation,sequence,begin,end\n", "line 1: the header lacks start"),
         ("rank,group,operation,sequence,start,end,Start\n", "two columns are called start"),
         (

@@ -84,6 +84,8 @@ def test_a_capped_recording_keeps_the_events_around_a_finding_and_the_sums_of_th
     assert sum(lost_time.lost_ns[2]) == pytest.approx(sum(job.recorder.history.lost_ns[2]), rel=0.01)
     assert sum(period.sums.steps for period in lost_time.steps.periods) > 0.99 * job.report.steps.count
 
+    (run.folder / "history.json.gz").write_bytes(b"")
+    assert "history.json.gz is damaged" in replay(Run(run.folder), lost_time=LostTimeHistory()).notes[-1]
     (run.folder / "report.json").unlink()
     assert verdict(analyze(run.folder)) == GC
 
