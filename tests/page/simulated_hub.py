@@ -6,6 +6,7 @@ import socket
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
+from unittest.mock import patch
 
 from collexport.hub.api import app
 from collexport.hub.jobs.job import batch_interval_ns
@@ -17,6 +18,7 @@ from tests.harness import PATIENCE_SECONDS, free_port
 from tests.simulation.faults import nothing
 from tests.simulation.probes import batches, job_info
 from tests.simulation.ranks import BOOT_NS, play, steps
+from tests.simulation.served import Served
 
 NASTY = "</script><script>window.hacked=1</script><img src=x>\"'\n\x1b[2J[bold red]&amp;"
 NASTY_AS_TEXT = NASTY.replace("\n", "\\n").replace("\x1b", "\\x1b")
@@ -91,11 +93,24 @@ class SimulatedHub:
     def run(self, seconds):
         self.do(lambda: self._run_until(self.jobs.now_ns + seconds * SECOND_NS))
 
+    def run_with_agents(self, program, size):
+        """Runs a whole job that is too large to do without sums."""
+
+        def tick(now_ns):
+            self.jobs.now_ns = now_ns
+            Jobs.tick(self.jobs, now_ns)
+
+        def run():
+            with patch.object(self.jobs, "tick", tick):
+                Served(program, size, jobs=self.jobs)
+
+        self.begin(run).result()
+
     def lose_all_ranks(self):
         self._feeds.clear()
 
     def do(self, task):
-        """On the server's own thread, which answers nothing meanwhile."""
+        """On the thread of the analysis, which renews no report meanwhile."""
         self.begin(task).result(PATIENCE_SECONDS)
 
     def begin(self, task):

@@ -240,16 +240,26 @@ def test_a_hub_that_goes_leaves_a_stale_page_whatever_the_browsers_clock(start_h
 def test_a_hub_that_stalls_leaves_a_stale_page(hub, browse):
     hub.add(training())
     hub.run(10)
-    page, released = (
-        browse(hub.url, lambda page: page.clock.install(), may_fail_to_load=True),
-        threading.Event(),
-    )
+    page, released = browse(hub.url), threading.Event()
     hub.begin(lambda: released.wait(PATIENCE_SECONDS))
     try:
-        expect(page.locator("#lost")).to_contain_text("The hub does not answer")
+        expect(page.locator("main")).to_contain_text("Stale: the hub has not renewed this report")
         assert not is_green(page)
     finally:
         released.set()
+    hub.run(1)
+    expect(page.locator("main")).not_to_contain_text("Stale")
+    assert is_green(page)
+
+
+def test_a_request_without_an_answer_leaves_a_stale_page(hub, browse):
+    hub.add(training())
+    hub.run(10)
+    page = browse(hub.url, lambda page: page.clock.install(), may_fail_to_load=True)
+    page.route("**/*", lambda route: None)
+    expect(page.locator("#lost")).to_contain_text("The hub does not answer")
+    assert not is_green(page)
+    page.unroute("**/*")
     expect(page.locator("#lost")).to_be_hidden()
     assert is_green(page)
 
@@ -349,10 +359,9 @@ def test_names_from_the_job_stay_text(hub, browse):
 
 
 def test_one_culprit_among_4096_ranks_has_a_row_of_its_own(hub, browse):
-    hub.add(training(collects(2718, seconds=1.5, every=1), 41, step_seconds=3), size=4096)
-    hub.run(41)
+    hub.run_with_agents(training(collects(2718, seconds=1.5, every=1), 41, step_seconds=3), size=4096)
     page = browse(hub.url)
-    assert (facts(page)["Rank"], facts(page)["Node"]) == ("2718", "node-1359")
+    assert (facts(page)["Rank"], facts(page)["Node"]) == ("2718", "node-339")
     assert hot_rows(page) == ["rank 2718", "2688-2815"]
     expect(page.locator("#heat .culprit")).to_be_in_viewport()
     expect(page.locator("#collective .culprit")).to_contain_text("rank 2718")

@@ -34,6 +34,7 @@ class Served(Watched):
         allowed_share=None,
         shards=0,
         archive=None,
+        jobs=None,
         alter=lambda batch: batch,
         on_tick=lambda served: None,
         on_collective=lambda collective: None,
@@ -42,7 +43,7 @@ class Served(Watched):
         ranks = play(program, size, seed, noise, **{k: how.pop(k) for k in ("transfer", "kind") if k in how})
         self.seconds, self.steps = max(rank.seconds for rank in ranks), ranks[0].steps
         self.shards = SimulatedShards(shards) if shards else None
-        self.jobs = Jobs(shared=True, archive=archive, shards=self.shards)
+        self.jobs = jobs or Jobs(shared=True, archive=archive, shards=self.shards)
         self.jobs.tracing.offer = lambda job, collectives, now_ns: list(map(on_collective, collectives))
         self.cluster, self.reports, self.replies = Cluster(self.jobs, self.shards), [], {}
         self.log, self._logged = [], {}
