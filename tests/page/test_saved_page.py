@@ -69,7 +69,7 @@ def test_a_recording_is_drawn_from_its_beginning_and_its_names_stay_text(tmp_pat
 def test_a_recording_whose_beginning_is_gone_draws_the_rest(tmp_path, saved):
     job, _ = record(tmp_path / "runs", training(collects(), 160), cap_bytes=100_000)
     _, report, page = saved(job.recorder.path)
-    assert report["notes"][0].startswith("Only the newest events were kept")
+    assert report["notes"][0].startswith("Only the newest events and those around the findings were kept")
     assert report["notes"][0] in page.locator(".notes").text_content()
     assert page.locator(f"#heat .row:has({HOT}) b").all_text_contents() == ["rank 2"]
 
