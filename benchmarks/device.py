@@ -27,6 +27,7 @@ COLUMNS = {
     "step": "a step of 100 calls, ms",
     "overlap": "two kernels of 10 ms that overlap, ms",
     "replay": "the same as a graph, ms",
+    "transformer": "a transformer's step with DDP, ms",
 }
 
 
@@ -47,7 +48,7 @@ def show(title, rounds):
     for name in CASES:
         base = 0 if name == "bare" else 1
         figures = [statistics.median(r[name][key] - base * r["bare"][key] for r in rounds) for key in COLUMNS]
-        print(f"| {name} |", " | ".join(f"{figure:{'+' * base}.1f}" for figure in figures), "|", flush=True)
+        print(f"| {name} |", " | ".join(f"{figure:{'+' * base}.2f}" for figure in figures), "|", flush=True)
 
 
 def main():

@@ -9,11 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 HAS_GPU = "import torch; assert torch.cuda.is_available() and torch.distributed.is_nccl_available()"
+INSTALL = ["-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile", "--target"]
 # An interrupted part still prints what it has found.
 WITHIN_EIGHT_MINUTES = ["timeout", "--signal=INT", "--kill-after=15", "460"]
 
@@ -24,13 +24,14 @@ def pytest_on(*names, named=""):
 
 # The most telling first.
 PARTS = {
-    "harmless": pytest_on("harmless"),
+    "harmless": pytest_on("harmless", "real_gpu"),
     "gc": pytest_on("verdicts", named="pause"),
     "slow": pytest_on("verdicts", named="not pause and not graph"),
     "hang": pytest_on("hangs", named="not graph"),
     "overhead": ["benchmarks.device"],
     "graphs": pytest_on("verdicts", "hangs", named="graph"),
     "timing": pytest_on("timing", "clock"),
+    "others": pytest_on("native", "planned_gc", "steps"),
 }
 
 
@@ -38,6 +39,7 @@ def run(part, packages):
     """Returns whether the part has passed."""
     variables = {"PYTHONPATH": f"{ROOT}{os.pathsep}{packages}", "PYTHONUNBUFFERED": "1"}
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    variables["PATH"] = f"{os.environ['PATH']}{os.pathsep}{packages}/bin"
     command, began = [*WITHIN_EIGHT_MINUTES, sys.executable, "-m", *PARTS[part]], time.monotonic()
     has_passed = subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode == 0
     print(f"{part}: {'passed' if has_passed else 'FAILED'} in {time.monotonic() - began:.0f} s", flush=True)
@@ -55,8 +57,8 @@ def main():
         print(f"Skipped: {sys.executable} has no torch with NCCL and a GPU. GPU_PYTHON names another.")
         return 0
     with tempfile.TemporaryDirectory() as packages:
-        for wheel in options.folder.glob("*.whl"):
-            zipfile.ZipFile(wheel).extractall(packages)
+        if wheels := list(options.folder.glob("*.whl")):
+            subprocess.run([sys.executable, *INSTALL, packages, *wheels], check=True)
         failed = [part for part in options.parts or PARTS if not run(part, packages)]
     return f"These parts have failed: {', '.join(failed)}" if failed else 0
 

@@ -1,5 +1,6 @@
 """One case of benchmarks/device.py, on one rank. Calls are in CPU time, and steps in the wall's."""
 
+import math
 import os
 import statistics
 import sys
@@ -50,6 +51,22 @@ def milliseconds(function):
     return 1000 * (time.monotonic() - began)
 
 
+def transformer_milliseconds():
+    if not accelerator.IS_REAL:
+        return math.nan
+    import transformer
+
+    train = transformer.training(transformer.ddp, layers=12, width=1024, tokens=16384)
+
+    def ten_steps():
+        for _ in range(10):
+            train()
+
+    ten_steps()
+    torch.cuda.synchronize()
+    return median(milliseconds, ten_steps) / 10
+
+
 def median(measure, argument):
     return statistics.median(measure(argument) for _ in range(REPEATS))
 
@@ -72,6 +89,7 @@ accelerator.leave(
     asynchronous=median(call_microseconds, True),
     overlap=median(milliseconds, overlapping),
     replay=median(milliseconds, accelerator.graph_of(overlapping).replay),
+    transformer=transformer_milliseconds(),
     machine=f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, torch {torch.__version__}",
 )
 dist.destroy_process_group()
