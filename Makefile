@@ -46,7 +46,7 @@ test-gpu:  ## tests/device and the overhead on a GPU, with GPU_PYTHON's own torc
 
 gpu-packages:  ## fetch what test-gpu needs beside torch, to be carried to the GPU's machine
 	rm -rf build/$@
-	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml | grep -v '^torch' | $(PYTHON) -m pip download \
+	sed -n '/^dependencies/,/^]/s/^ *"\([^"]*\)".*/\1/p' pyproject.toml | grep -v '^torch' | $(PYTHON) -m pip download \
 		--quiet --dest build/$@ --python-version $(GPU_PYTHON_VERSION) --only-binary :all: -r /dev/stdin hypothesis pytest
 
 lint: .venv/.dev
