@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from collexport.agent.agent import Agent, Route
+from collexport.agent.agent import Agent, HubLink
 from collexport.agent.ingest_client import IngestClient
 from collexport.agent.uplink import Uplink
 from collexport.protocol.events import STOP_SIGNALS
@@ -49,12 +49,12 @@ async def _run() -> None:
             == 0
         ):
             _put_off_watchdog(library, timer)
-    await Agent(socket.socket(fileno=os.dup(0)), _open_route).run(ends_with_ranks=True)
+    await Agent(socket.socket(fileno=os.dup(0)), _open_link).run(ends_with_ranks=True)
 
 
-def _open_route(hello: Hello, on_orders: Callable[[], object]) -> Route:
+def _open_link(hello: Hello, on_orders: Callable[[], object]) -> HubLink:
     client = IngestClient(hello, on_orders)
-    return Route(Uplink(client), lambda: client.sockets)
+    return HubLink(Uplink(client), lambda: client.sockets)
 
 
 def _put_off_watchdog(library: ctypes.CDLL, timer: ctypes.c_void_p) -> None:

@@ -27,7 +27,7 @@ GATHER_NS = SECOND_NS // 10
 ENDING_NS = 3 * SECOND_NS
 
 
-class Route(NamedTuple):
+class HubLink(NamedTuple):
     """The way to the hub."""
 
     uplink: Uplink
@@ -37,12 +37,12 @@ class Route(NamedTuple):
 
 class Agent:
     def __init__(
-        self, listener: socket.socket, open_route: Callable[[Hello, Callable[[], object]], Route]
+        self, listener: socket.socket, open_link: Callable[[Hello, Callable[[], object]], HubLink]
     ) -> None:
-        """`open_route` also gets a function that any thread calls when the hub has orders."""
+        """`open_link` also gets a function that any thread calls when the hub has orders."""
         self._listener = listener
-        self._open_route = open_route
-        self._route: Route | None = None
+        self._open_link = open_link
+        self._link: HubLink | None = None
         self._has_orders = False
         self._ranks: dict[tuple[str, int], WatchedRank] = {}  # by `member` and `origin`
         self._connections: set[asyncio.Task[None]] = set()
@@ -94,7 +94,7 @@ class Agent:
                 self._news.set()
                 message = self._answer(await result)
                 async with self._exchange_lock:  # Otherwise its sockets may be closed at any moment.
-                    sockets = self._route.sockets() if self._route else []
+                    sockets = self._link.sockets() if self._link else []
                     fds, handed = [each.fileno() for each in sockets] * (sockets != handed), sockets
                     local.send_with_descriptors(connection, message[:1], fds)
                 await asyncio.get_running_loop().sock_sendall(connection, message[1:])
@@ -105,7 +105,7 @@ class Agent:
     def _admit(self, body: bytes, fds: list[int]) -> WatchedRank:
         hello = Hello(*json.loads(body))
         on_orders = partial(asyncio.get_running_loop().call_soon_threadsafe, self._note_orders)
-        self._route = self._route or self._open_route(hello, on_orders)
+        self._link = self._link or self._open_link(hello, on_orders)
         named = dict(zip(hello.descriptors, fds, strict=False))
         rank = WatchedRank(hello, named, self._gpus, self._news.set, monotonic_ns())
         if earlier := self._ranks.get(name := (hello.source["member"], hello.source["origin"])):
@@ -115,7 +115,7 @@ class Agent:
 
     @property
     def _is_remote(self) -> bool:
-        return self._route is not None and self._route.executor is None
+        return self._link is not None and self._link.executor is None
 
     def _note_orders(self) -> None:
         self._has_orders = True
@@ -154,11 +154,11 @@ class Agent:
         is_ending = now_ns - self._ending_ns < ENDING_NS
         parts = [(rank, rank.pending[0]) for rank in ranks if rank.pending]
         parts += [(r, seen) for r in ranks if (seen := r.observation(now_ns, self._interval_ns, is_ending))]
-        if not (parts or self._has_orders) or (route := self._route) is None:
+        if not (parts or self._has_orders) or (link := self._link) is None:
             return
         self._has_orders, loop = False, asyncio.get_running_loop()
         async with self._exchange_lock:
-            results = await loop.run_in_executor(route.executor, route.uplink.exchange, [p for _, p in parts])
+            results = await loop.run_in_executor(link.executor, link.uplink.exchange, [p for _, p in parts])
         for (rank, part), result in zip(parts, results, strict=True):
             rank.take_result(part, result, monotonic_ns())
         if not results:

@@ -31,10 +31,11 @@ from collexport.analysis.snapshot import Snapshot
 from collexport.analysis.state import Evidence, decide
 from collexport.analysis.steps.analysis import StepAnalysis
 from collexport.analysis.steps.detector import PaceVerdict
-from collexport.analysis.stragglers.detector import Focus, StragglerDetector, StragglerVerdict
+from collexport.analysis.stragglers.detector import StragglerDetector, StragglerVerdict
+from collexport.analysis.stragglers.focus import Focus
 from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS, Batch, Device, JobInfo, RankIdentity
-from collexport.protocol.rank_table import ROWS_AT_ONCE
+from collexport.protocol.rank_table import MAX_INLINE_RANKS
 from collexport.report import ENDED_STATES, Finding, RankInfo, Report, State, timestamp
 
 # Ranks do not leave at quite the same moment. The straggler verdict is kept for this long after the first.
@@ -129,7 +130,7 @@ class Analyzer:
 
     def tick(self, tick: Tick) -> Snapshot:
         stragglers = self._stragglers
-        self.counters.count()
+        self.counters.count(tick.now_ns)
         collectives = [] if tick.whole_until_ns is None else stragglers.advance(tick.whole_until_ns)
         failures = self._failures.verdict(tick, stragglers.window_ns)
         self._steps.advance(collectives)
@@ -145,7 +146,6 @@ class Analyzer:
             counters=self.counters,
             steps=self._steps,
             caused_delay_ns=stragglers.caused_delay_ns,
-            waited_ns=stragglers.waited_ns(),
             probe_errors=self._probe_errors.total,
             lost_time=self._lost_time,
             downsampling_note=self._downsampling_note,
@@ -158,7 +158,7 @@ class Analyzer:
             case BatchReceived(batch, offset_ns, uncertainty_ns):
                 self._note_rank(batch := self._named(batch), offset_ns)
                 if not batch.is_abridged:
-                    self.counters.add(batch)
+                    self.counters.add(batch, offset_ns)
                 self.received_until_ns[batch.source.rank] = batch.until_ns + offset_ns
                 self._stragglers.add(batch, offset_ns, uncertainty_ns)
                 self._steps.add(batch, offset_ns)
@@ -216,15 +216,14 @@ class Analyzer:
         gone = {*tick.silent, *ranks_in(tick.unheard), *self.unmonitored, *self._failures.exits}
         absent = sorted(gone | set(range(size)).difference(heard))
         whom = who(absent, (heard[rank].node for rank in absent if rank in heard))
-        why = f": nothing comes from {whom}" * bool(absent) + ", as a shard of the hub is down" * bool(
-            tick.cut_off
-        )
-        return f"only {tick.reporting} of {size} ranks report{why}"
+        missing = f": nothing comes from {whom}" if absent else ""
+        reason = ", as a shard of the hub is down" if tick.cut_off else ""
+        return f"only {tick.reporting} of {size} ranks report{missing}{reason}"
 
     def _list_ranks(self, now_ns: int, has_ended: bool) -> tuple[RankInfo, ...]:
         size = self.job.world_size
         is_due = now_ns - self._listed_ns >= LISTING_NS_PER_RANK * size or has_ended != self._had_ended
-        if is_due or size <= ROWS_AT_ONCE or not self._ranks:
+        if is_due or size <= MAX_INLINE_RANKS or not self._ranks:
             self._ranks, self._listed_ns = self.counters.rank_infos(), now_ns
         return self._ranks
 

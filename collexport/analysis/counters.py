@@ -2,18 +2,22 @@
 
 import operator
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from collexport.protocol.events import SECOND_NS, Batch, RankIdentity
+from collexport.protocol.events import SECOND_NS, START, Batch, RankIdentity
 from collexport.report import RankInfo
-from collexport.sums import counts, tables
+from collexport.sums import arrivals, collectives, counts, tables
+from collexport.sums.arrivals import LastArrivals
 from collexport.sums.counts import BUCKETS, DURATION_BOUNDS_SECONDS, OTHER_GROUP, CallCounter, TrafficSums
-from collexport.sums.tables import Chunk, Numbers
+from collexport.sums.tables import EventBlock, Numbers
+from collexport.sums.waits import WaitCounter
 
 MAX_GROUP_LABELS = 32
+# A rank's wait for a collective counts even if this many others have completed before we learn of it.
+REMEMBERED_COLLECTIVES = 4096
 
 
 @dataclass
@@ -60,8 +64,11 @@ class Counters:
         self.label = GroupLabels()
         self._cpu_ns = np.zeros(world_size, np.int64)  # as last reported; each `enable()` begins at 0
         self._counter = CallCounter()
+        self._waits = WaitCounter(world_size)
+        self._incomplete, self._last_arrivals = arrivals.NONE, LastArrivals(REMEMBERED_COLLECTIVES)
+        self._offsets_ns = np.zeros(world_size, np.int64)  # from each rank's clock to the common one
         self._positions: dict[int, int] = {}  # by rank, of its next event
-        self._uncounted: list[Chunk] = []
+        self._uncounted: list[EventBlock] = []
         self._latest: dict[int, Batch] = {}  # of the ranks in `_uncounted`
 
     def note_rank(self, batch: Batch) -> None:
@@ -74,23 +81,25 @@ class Counters:
         else:
             self.capture_problems.pop(rank, None)
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, offset_ns: int) -> None:
         """Takes a whole batch, for the next `count`. Of an abridged one, the agent has sent the sums."""
         rank = batch.source.rank
         position = max(batch.position, self._positions.get(rank, 0))
         if position < batch.end_position:
             columns = np.array(batch.columns, np.int64)[:, position - batch.position :]
-            self._uncounted.append(Chunk(rank, position, columns, batch.groups))
+            self._uncounted.append(EventBlock(rank, position, columns, batch.groups))
         self._positions[rank], self._latest[rank] = max(position, batch.end_position), batch
+        self._offsets_ns[rank] = offset_ns
 
-    def count(self) -> None:
+    def count(self, now_ns: int) -> None:
         """Counts many batches at once, since most of the cost is fixed."""
         if self._latest:
-            chunks, latest, self._uncounted, self._latest = self._uncounted, self._latest, [], {}
+            blocks, latest, self._uncounted, self._latest = self._uncounted, self._latest, [], {}
             ranks = counts.rank_table({rank: vars(batch) for rank, batch in latest.items()})
-            self.add_sums(
-                ranks, self._counter.count(chunks, tables.events_of(chunks), ranks) if chunks else ()
-            )
+            events = tables.events_of(blocks)
+            self.add_sums(ranks, self._counter.count(blocks, events, ranks) if blocks else ())
+            if blocks:
+                self._count_waits(blocks, events, now_ns)
 
     def add_sums(self, ranks: Numbers, traffic: Iterable[TrafficSums]) -> None:
         """`ranks` must have at most one column for each rank."""
@@ -122,3 +131,14 @@ class Counters:
             for rank in sorted(self.sources)
             for source in (self.sources[rank],)
         )
+
+    def _count_waits(self, blocks: Sequence[EventBlock], events: Numbers, now_ns: int) -> None:
+        events[tables.TIME] += self._offsets_ns[events[tables.RANK]]
+        identity = collectives.identify(blocks, events, len(self._offsets_ns))
+        self._waits.add(events, identity[0])
+        is_start, since_ns = events[tables.PHASE] == START, now_ns - arrivals.LONGEST_WAIT_NS
+        new = collectives.arrivals_of(events[:, is_start], identity[:, is_start])
+        complete, rest = arrivals.split(arrivals.merged(tables.joined([self._incomplete, new])))
+        self._incomplete = arrivals.recent(rest, since_ns)
+        self._last_arrivals.add(complete, since_ns)
+        np.add.at(self.totals[counts.WAITED_NS], *self._waits.take(self._last_arrivals, now_ns))

@@ -19,7 +19,6 @@ class Snapshot:
     counters: Counters
     steps: StepAnalysis
     caused_delay_ns: Mapping[tuple[int, str], int]  # by rank and cause
-    waited_ns: Mapping[int, int]  # by rank; the counters have the rest, which agents have counted
     probe_errors: int
     lost_time: LostTimeHistory | None
     downsampling_note: str | None

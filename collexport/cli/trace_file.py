@@ -4,7 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from collexport.analysis.timeline.buffer import NoTimeline, TimelineBuffer
+from collexport.analysis.timeline.buffer import TimelineBuffer
+from collexport.analysis.timeline.view import NoTimeline
 from collexport.cli.output import CommandError
 from collexport.export import perfetto
 from collexport.report import Report
@@ -31,7 +32,7 @@ def buffer_for(arguments: argparse.Namespace) -> TimelineBuffer | None:
 
 def save(timeline: TimelineBuffer, report: Report, arguments: argparse.Namespace) -> None:
     try:
-        excerpt = timeline.excerpt()
+        excerpt = timeline.view().excerpt()
     except NoTimeline as error:
         remedy = "Leave out --trace" if arguments.step is None else "Give another --step, or none"
         raise CommandError(f"{error}. {remedy}.") from None

@@ -123,16 +123,9 @@ class JobView(VerdictView):
 
 
 def counts_of(snapshot: Snapshot) -> JobCounts:
-    totals = snapshot.counters.totals.copy()
-    totals[counts.WAITED_NS, list(snapshot.waited_ns)] += np.array(
-        list(snapshot.waited_ns.values()), np.int64
-    )
     errors: _Sample = "probe_errors_total", (), snapshot.probe_errors
-    return JobCounts(
-        [errors, *_traffic_samples(snapshot), *_step_samples(snapshot)],
-        totals,
-        dict(snapshot.caused_delay_ns),
-    )
+    samples = [errors, *_traffic_samples(snapshot), *_step_samples(snapshot)]
+    return JobCounts(samples, snapshot.counters.totals.copy(), dict(snapshot.caused_delay_ns))
 
 
 def render(jobs: Sequence[VerdictView]) -> bytes:

@@ -9,8 +9,8 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 from collexport.analysis.rank_names import rank_list, who
-from collexport.analysis.timeline.buffer import Excerpt
 from collexport.analysis.timeline.slices import JOB, Slice
+from collexport.analysis.timeline.view import Excerpt
 from collexport.export.text import duration
 from collexport.protocol.events import MILLISECOND_NS, NO_PEER, SECOND_NS, Operation
 from collexport.report import Report

@@ -1,4 +1,4 @@
-"""Packs a large job's `Report.ranks`, which is sent separately and seldom, as it would fill each reply."""
+"""Encodes a large job's `Report.ranks`, which is kept apart from the report and renewed more seldom."""
 
 import base64
 import json
@@ -7,15 +7,19 @@ from collections.abc import Iterator, Sequence
 
 from collexport.report import RankInfo
 
-# Up to this size the table stays in the report. So many rows are read in half a millisecond.
+# Up to this size the table stays in the report.
+MAX_INLINE_RANKS = 128
+# JSON holds the GIL, so a table is written and read in pieces. So many rows take half a millisecond.
 ROWS_AT_ONCE = 128
 MAX_BYTES = 64 * 2**20
 
 
+def to_json(ranks: Sequence[RankInfo]) -> bytes:
+    return b"[%b]" % b",".join(piece[1:-1] for piece in _pieces(ranks))
+
+
 def pack(ranks: Sequence[RankInfo]) -> str:
-    rows = [vars(rank) for rank in ranks]
-    lines = (json.dumps(rows[first : first + ROWS_AT_ONCE]) for first in range(0, len(rows), ROWS_AT_ONCE))
-    return base64.b64encode(zlib.compress("\n".join(lines).encode(), 1)).decode()
+    return base64.b64encode(zlib.compress(b"\n".join(_pieces(ranks)), 1)).decode()
 
 
 def unpack(packed: str) -> Iterator[list[dict[str, object]]]:
@@ -25,3 +29,9 @@ def unpack(packed: str) -> Iterator[list[dict[str, object]]]:
     except zlib.error as error:
         raise ValueError(error) from None
     return map(json.loads, text.split(b"\n"))
+
+
+def _pieces(ranks: Sequence[RankInfo]) -> Iterator[bytes]:
+    for first in range(0, len(ranks), ROWS_AT_ONCE):
+        rows = list(map(vars, ranks[first : first + ROWS_AT_ONCE]))
+        yield json.dumps(rows, separators=(",", ":")).encode()

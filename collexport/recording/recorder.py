@@ -15,8 +15,8 @@ from collexport.analysis.inputs import RankAnnounced, Tick
 from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.run_summary import RunSummary, summarize
 from collexport.analysis.snapshot import Snapshot
+from collexport.protocol import rank_table
 from collexport.protocol.events import SECOND_NS, JobInfo
-from collexport.protocol.rank_table import ROWS_AT_ONCE
 from collexport.recording import history, records, runs
 from collexport.recording.pruning import prune
 from collexport.recording.runs import CLEARED, REPORT, SUMMARY, VERSION, Manifest, name_in_folder
@@ -45,8 +45,16 @@ class _Published(NamedTuple):
     is_news: bool  # a finding has appeared
 
 
-# A record comes with the time of the latest tick. A list of ranks is for a file of its own.
-_Item = tuple[bytes, int] | RunSummary | LostTimeHistory | _Published | list[RankInfo]
+class _Records(NamedTuple):
+    data: bytes
+    tick_ns: int  # of the latest tick
+
+
+class _RankTable(NamedTuple):
+    ranks: tuple[RankInfo, ...]
+
+
+_Item = _Records | RunSummary | LostTimeHistory | _Published | _RankTable
 
 
 @dataclass(frozen=True)
@@ -131,7 +139,7 @@ class Recorder:
             self._held.append(records.encode(record))
             if not isinstance(record, RankAnnounced):  # Those come by the thousand, and change no verdict.
                 self._queued_bytes += len(data := b"".join(self._held))
-                self._put((data, self._now_ns))
+                self._put(_Records(data, self._now_ns))
                 self._held = []
 
     def publish(self, report: Report) -> None:
@@ -173,12 +181,12 @@ class Recorder:
             self._put(self.history.copy())
 
     def _without_long_list(self, report: Report) -> Report:
-        if len(report.ranks) <= ROWS_AT_ONCE:
+        if len(report.ranks) <= rank_table.MAX_INLINE_RANKS:
             return report
         listed = len(report.ranks), report.state in ENDED_STATES
         if listed != self._listed or self._now_ns - self._ranks_ns > RANKS_NS:
             self._listed, self._ranks_ns = listed, self._now_ns
-            self._put(list(report.ranks))
+            self._put(_RankTable(report.ranks))
         return replace(report, ranks=())
 
     def _put(self, item: _Item) -> None:
@@ -219,15 +227,15 @@ class Recorder:
                     writer.replace(CLEARED, [asdict(finding) for finding in item.cleared])
                     written = item.cleared
                 self._write_report(writer, item)
-            elif isinstance(item, tuple):
+            elif isinstance(item, _Records):
                 record, writer.now_ns = item
                 writer.append(record)
                 self._written_bytes += len(record)
                 self._progressed_at = time.monotonic()
             elif isinstance(item, RunSummary):
                 writer.replace(SUMMARY, asdict(item))
-            elif isinstance(item, list):
-                writer.replace(runs.RANKS, runs.ranks_bytes(tuple(item)))
+            elif isinstance(item, _RankTable):
+                writer.replace(runs.RANKS, rank_table.to_json(item.ranks))
             elif sums := history.stored(item, self._manifest.job.world_size):
                 writer.replace(runs.HISTORY, runs.history_bytes(sums))
             if self._queue.empty():

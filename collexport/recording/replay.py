@@ -13,7 +13,7 @@ from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.protocol.events import SECOND_NS
 from collexport.reader_types import Progress, UnreadableInput, no_progress
 from collexport.recording import history, records
-from collexport.recording.runs import CLEARED, HISTORY, REPORT, Run
+from collexport.recording.runs import CLEARED, HISTORY, RANKS, REPORT, Run
 from collexport.report import ENDED_STATES, Report, partial
 
 # The analysis needs this long after an exception to decide which rank was lost.
@@ -166,5 +166,7 @@ def _with_caveats(report: Report, run: Run, problem: str | None = None) -> Repor
         if report.state in ("healthy", "starting"):
             summary = f"it is not known how the job ended; last seen, {report.summary}"
             report = replace(report, state="unknown", summary=summary)
+    if not report.ranks and (run.folder / RANKS).exists():
+        problem = problem or f"{RANKS} is damaged"
     note = f"The recording is not whole: {problem}. What is readable was used."
     return partial(report, note) if problem else report

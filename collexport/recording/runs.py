@@ -71,12 +71,6 @@ def manifest_bytes(manifest: Manifest) -> bytes:
     return _MANIFEST.dump_json(manifest, indent=2)
 
 
-def ranks_bytes(ranks: tuple[RankInfo, ...]) -> bytes:
-    """Encoding holds the GIL, so it goes piece by piece."""
-    pieces = (_RANKS.dump_json(ranks[first : first + 1024])[1:-1] for first in range(0, len(ranks), 1024))
-    return b"[%b]" % b",".join(pieces)
-
-
 def history_bytes(history: StoredHistory) -> bytes:
     return _HISTORY.dump_json(history)
 

@@ -62,12 +62,13 @@ def recent(table: Numbers, since_ns: int, most: int = MAX_OPEN) -> Numbers:
 class LastArrivals:
     """Holds who came last to each complete collective. Another thread may read while one adds."""
 
-    def __init__(self) -> None:
-        self._table = NONE[LAST]
+    def __init__(self, most_kept: int = 2**63) -> None:
+        """`most_kept` does not count those that were added last."""
+        self._table, self._most_kept = NONE[LAST], most_kept
 
     def add(self, complete: Numbers, forget_before_ns: int) -> None:
         if complete.shape[1]:
-            table = tables.joined([self._table[:, self._table[LAST_NS] >= forget_before_ns], complete[LAST]])
+            table = tables.joined([recent(self._table, forget_before_ns, self._most_kept), complete[LAST]])
             self._table = table.take(table[COLLECTIVE].argsort(kind="stable"), axis=1)
 
     def of(self, collectives: Numbers) -> tuple[Numbers, tables.Mask]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from collexport.protocol.events import END, FAILED, INEXACT, REPLAY, SECOND_NS, START, UNTIMED, Operation
 from collexport.sums import tables
-from collexport.sums.tables import Chunk, Numbers
+from collexport.sums.tables import EventBlock, Numbers
 
 DURATION_BOUNDS_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 BUCKETS = len(DURATION_BOUNDS_SECONDS) + 1
@@ -72,9 +72,9 @@ class CallCounter:
         self._labels = {OTHER_GROUP: 0}
         self._most_ranks = 0
 
-    def count(self, chunks: Sequence[Chunk], events: Numbers, ranks: Numbers) -> list[TrafficSums]:
-        """`events` are those of the chunks. Adds each rank's part to its column in `ranks`."""
-        known = {(c.rank, group[0]): [self._number(group[2])] for c in chunks for group in c.groups}
+    def count(self, blocks: Sequence[EventBlock], events: Numbers, ranks: Numbers) -> list[TrafficSums]:
+        """`events` are those of the blocks. Adds each rank's part to its column in `ranks`."""
+        known = {(b.rank, group[0]): [self._number(group[2])] for b in blocks for group in b.groups}
         (labels,) = tables.look_up(events, tables.GROUP, known, -1)
         phases, flags, operations = events[tables.PHASE], events[tables.FLAGS], events[tables.OPERATION]
         is_start = (phases == START) & (labels >= 0) & (operations != _NEW_GROUP)

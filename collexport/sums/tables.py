@@ -23,7 +23,7 @@ _ODD_FACTOR = 0x2545F4914F6CDD1D
 _RANK_BITS = 20
 
 
-class Chunk(NamedTuple):
+class EventBlock(NamedTuple):
     """Consecutive events of one rank. The groups and descriptions may be records, or their JSON arrays."""
 
     rank: int
@@ -37,12 +37,12 @@ class Chunk(NamedTuple):
         return self.position + int(self.columns.shape[1])
 
 
-def events_of(chunks: Sequence[Chunk]) -> Numbers:
-    table, begin = np.empty((len(NO_EVENTS), sum(chunk.columns.shape[1] for chunk in chunks)), np.int64), 0
-    for chunk in chunks:
-        own = table[:, begin : (begin := begin + chunk.columns.shape[1])]
-        own[:FIELDS], own[RANK] = chunk.columns, chunk.rank
-        own[POSITION] = np.arange(chunk.position, chunk.end_position)
+def events_of(blocks: Sequence[EventBlock]) -> Numbers:
+    table, begin = np.empty((len(NO_EVENTS), sum(block.columns.shape[1] for block in blocks)), np.int64), 0
+    for block in blocks:
+        own = table[:, begin : (begin := begin + block.columns.shape[1])]
+        own[:FIELDS], own[RANK] = block.columns, block.rank
+        own[POSITION] = np.arange(block.position, block.end_position)
     return table
 
 

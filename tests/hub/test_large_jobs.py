@@ -78,7 +78,7 @@ def test_a_rank_has_the_whole_table_although_it_is_seldom_sent():
         latest.update(Reply(**json.loads(text)), 1)
         return len(text)
 
-    for size in (rank_table.ROWS_AT_ONCE, 4000, 4096):
+    for size in (rank_table.MAX_INLINE_RANKS, 4000, 4096):
         assert reply_bytes(report_of(size), 0) < 100_000
         assert latest.report == report_of(size)
     assert reply_bytes(report_of(4096, collectives=7), 1) < 1000

@@ -1,4 +1,5 @@
 import subprocess
+import threading
 import time
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from collexport.protocol.wire import (
     encode_request,
 )
 from collexport.report import parse_report
+from tests.harness import PATIENCE_SECONDS
 from tests.hub.feeding import feed, leaving, with_pauses
 from tests.simulation import loops
 from tests.simulation.probes import batches, job_info
@@ -56,6 +58,16 @@ def test_status_is_the_report_and_follows_its_schema(jobs, client):
     ]:
         assert set(schemas[name]["properties"]) == set(record)
     assert client.get("/healthz").json() == {"status": "ok"}
+
+
+@pytest.mark.parametrize("path", ["/status", "/metrics", "/trace", "/", "/jobs", "/page.json?job=sim"])
+def test_a_reader_is_answered_while_the_analysis_is_busy(jobs, client, path):
+    feed(jobs, with_pauses(5))
+    is_answered = threading.Event()
+    busy = jobs.executor.submit(is_answered.wait, PATIENCE_SECONDS)
+    answer = client.get(path)
+    is_answered.set()
+    assert (answer.status_code, busy.result()) == (200, True)
 
 
 def test_the_metrics_agree_with_the_report(jobs, client):

@@ -15,9 +15,10 @@ from collexport.analysis.lost_time_history import LostTimeHistory
 from collexport.analysis.timeline.buffer import TimelineBuffer
 from collexport.export.heat_map import heat_map
 from collexport.hub.jobs.registry import Jobs
+from collexport.protocol import rank_table
 from collexport.protocol.events import SECOND_NS, ExitInfo
 from collexport.recording import recorder, runs
-from collexport.recording.replay import replay
+from collexport.recording.replay import as_published, replay
 from collexport.recording.runs import Run
 from collexport.recording.writer import RunWriter
 from tests.analysing import analyze, command, damaged, refusal, report_or_none, seeded
@@ -69,6 +70,14 @@ def test_a_finding_that_has_cleared_is_reported_also_when_its_events_are_gone(tm
     assert "was over by" in command("analyze", folder)[1]
 
 
+def test_a_damaged_table_of_ranks_is_noted(tmp_path, monkeypatch):
+    monkeypatch.setattr(rank_table, "MAX_INLINE_RANKS", 2)
+    folder = record(tmp_path, shapes.ddp(faults.nothing, 5))[0].recorder.path
+    assert len(as_published(Run(folder)).ranks) == 4
+    (folder / "ranks.json.gz").write_bytes(b"")
+    assert "ranks.json.gz is damaged" in as_published(Run(folder)).notes[-1]
+
+
 def test_a_capped_recording_keeps_the_events_around_a_finding_and_the_sums_of_the_whole_run(tmp_path):
     fault = faults.during(lambda age: 100 < age < 115, faults.collects(every=3))
     job, _ = record(tmp_path, shapes.ddp(fault, 400, scale=2), 200_000, alter=leaving("finished", 395))
@@ -77,7 +86,7 @@ def test_a_capped_recording_keeps_the_events_around_a_finding_and_the_sums_of_th
     assert (0 not in run.segments(), len(run.segments()) < max(run.segments()) / 2) == (True, True)
 
     report = replay(run, lost_time=lost_time, timeline=timeline)
-    assert 100 < (timeline.excerpt().step.begin_ns - BOOT_NS) / SECOND_NS < 115
+    assert 100 < (timeline.view().excerpt().step.begin_ns - BOOT_NS) / SECOND_NS < 115
     heat = heat_map(report, lost_time, 4)
     assert len(heat.rows[2].cells) * heat.column_seconds > 390
     assert heat.rows[0].cells == heat_map(report, job.recorder.history, 4).rows[0].cells

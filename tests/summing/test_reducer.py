@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collexport.agent.parts import Part
-from collexport.agent.summing import lookups, rank_log
+from collexport.agent.summing import event_log, lookups
 from collexport.agent.summing.reducer import NodeReducer
 from collexport.hub.api import app
 from collexport.hub.jobs.registry import Jobs
@@ -57,10 +57,10 @@ def test_whatever_the_events_an_agent_gives_them_back(events):
 def test_an_agent_keeps_two_minutes_and_of_a_busy_rank_less(monkeypatch):
     def kept_seconds():
         log = reducer_of(lone_batches(150)).logs[0]
-        return (log.moved_ns - log.chunks[0].columns[1, 0]) / SECOND_NS
+        return (log.moved_ns - log.blocks[0].columns[1, 0]) / SECOND_NS
 
     assert 120 <= kept_seconds() < 122
-    monkeypatch.setattr(rank_log, "MANY_EVENTS", 10)
+    monkeypatch.setattr(event_log, "MANY_EVENTS", 10)
     assert 15 <= kept_seconds() < 17
 
 

@@ -40,7 +40,7 @@ class Viewed:
 
 
 def text_of(watched, step=None):
-    return "".join(perfetto.pieces(watched.timeline.excerpt(step), watched.last))
+    return "".join(perfetto.pieces(watched.timeline.view().excerpt(step), watched.last))
 
 
 def viewed(watched, step=None):

@@ -3,7 +3,7 @@
 import pytest
 
 from collexport.analysis.timeline import buffer
-from collexport.analysis.timeline.buffer import NoTimeline
+from collexport.analysis.timeline.view import NoTimeline
 from collexport.export import perfetto
 from collexport.protocol.events import END, EXPECT, START, UNEXPECT, Event
 from tests.simulation import devices, faults, shapes
@@ -143,7 +143,7 @@ def test_a_job_with_more_calls_than_fit_keeps_fewer_ranks_and_stays_within_the_l
     monkeypatch.setattr(buffer, "MAX_EXCERPT_SLICES", 2 * max_slices)
     watched = Watched(shapes.ddp(stalls(5, 6, 1.0), 12, buckets=20, scale=10), size=16)
     assert sum(chunk.size for chunk, _ in watched.timeline._recent) <= max_slices
-    assert sum(chunk.size for chunk in watched.timeline.excerpt().chunks) <= 2 * max_slices + 16 * 20
+    assert sum(chunk.size for chunk in watched.timeline.view().excerpt().chunks) <= 2 * max_slices + 16 * 20
     assert len(viewed(watched).about["ranks"]) < 16
 
 

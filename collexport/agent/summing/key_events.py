@@ -7,9 +7,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from collexport.agent.summing import collectives
 from collexport.protocol.events import END, FAILED, GAP, START
-from collexport.sums import tables
+from collexport.sums import collectives, tables
 from collexport.sums.tables import Mask, Numbers
 
 # For each rank, this many kinds of call are kept, and this many of the events that are rare.

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from collexport.agent.parts import Part
-from collexport.agent.summing import collectives, lookups
-from collexport.agent.summing.rank_log import RankLog
+from collexport.agent.summing import lookups
+from collexport.agent.summing.event_log import EventLog
 from collexport.agent.summing.reducer import NodeReducer
 from collexport.protocol import wire
 from collexport.protocol.clock_sync import ClockOffset
 from collexport.protocol.events import MILLISECOND_NS, SECOND_NS, START
 from collexport.protocol.wire import Assignment, Reply
-from collexport.sums import messages, tables
+from collexport.sums import collectives, messages, tables
 from collexport.sums.messages import Fetched, NodeHeader, NodeSums, ShardAnswer, Vote
 
 # A rank's changes of status are announced this seldom for each rank of the job, so that the hub keeps up.
@@ -24,7 +24,7 @@ _OUTDATED = {"state": "unknown", "summary": "this node's shard of the hub does n
 
 @dataclass
 class _Member:
-    log: RankLog
+    log: EventLog
     is_admitted: bool = True  # the hub has it in the current run
     is_tracked: bool = False
     is_introduced: bool = False  # the hub has had its key events

@@ -1,9 +1,8 @@
 """Takes the ranks' batches, and reports stragglers or why none could be seen."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from collexport.analysis import thresholds
 from collexport.analysis.inputs import EventRange, SampledEvents
@@ -23,6 +22,7 @@ from collexport.analysis.stragglers.detection.messages import MessageContext
 from collexport.analysis.stragglers.detection.rules import StragglerRules
 from collexport.analysis.stragglers.detection.suspects import choose_suspects
 from collexport.analysis.stragglers.detection.window_stats import WindowStats
+from collexport.analysis.stragglers.focus import Focus, LateRanks
 from collexport.analysis.stragglers.graph.critical_path import CriticalPath, FinalizedPath
 from collexport.analysis.stragglers.graph.expected_waits import ExpectedWaits
 from collexport.analysis.stragglers.graph.gpu_overlap import HiddenPauses, MaskedWork
@@ -39,24 +39,6 @@ MAX_UNEXPORTED = 100_000
 LONG_STEP_NS = 120 * SECOND_NS
 # Comparing pipeline stages takes this many times as long as finalizing the path.
 PIPELINE_SLICES = 3
-
-
-class Focus(NamedTuple):
-    """Describes which events the detector needs, when it cannot be given all."""
-
-    suspects: Sequence[int]  # the worst first
-    densely_sampled: Collection[int]  # the ranks whose threads are sampled often
-    finalized_ns: int  # all that ended before this time has been analysed
-    timeout_ns: int  # the critical path may take this long to be finalized
-    slice_ns: int  # the detector needs this long without a gap
-    findings: Collection[object]  # the keys of the active ones
-    is_undecided: bool  # a verdict waits for the next events
-    suspects_transfers: bool
-    with_partners: Callable[[int], list[int]]  # a rank can be judged only with the rest of its pipeline
-    late: Callable[
-        [int], Counter[int]
-    ]  # how long, up to some time, the fetched ranks have waited for each other rank
-    counting_rank: int = 0  # its steps stand for the job's
 
 
 @dataclass(frozen=True)
@@ -108,7 +90,7 @@ class StragglerDetector:
         self._is_resuming = False  # true from a skip until the next part of the path
         self._drops_ns: dict[int, int] = {}  # when each rank last reported dropped events
         self._released_ns: dict[int, int] = {}  # when the hub stopped tracking each of some ranks
-        self._with_unseen: list[Collective] = []  # those whose last arrival has not been fetched
+        self._late_ranks = LateRanks()
 
     @property
     def window_ns(self) -> int:
@@ -123,10 +105,6 @@ class StragglerDetector:
     def followed(self) -> Collection[int]:
         """These ranks' events are all analysed. Of the others, only delays on the critical path are seen."""
         return self._path.followed or self.ranks.keys()
-
-    def waited_ns(self) -> dict[int, int]:
-        """Returns how long each rank has waited for others to arrive."""
-        return {rank: ingest.timeline.waited_ns for rank, ingest in self.ranks.items()}
 
     def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> None:
         rank = batch.source.rank
@@ -166,7 +144,7 @@ class StragglerDetector:
             if fetched.rank in self.ranks:
                 completed = list(self.ranks[fetched.rank].add_sampled(fetched))
                 self._completed.extend(completed)
-                self._with_unseen += (collective for collective in completed if collective.unseen_ns)
+                self._late_ranks.add(completed)
 
     def skip(self, until_ns: int) -> None:
         """Goes on from a later time, because the events before it are left out."""
@@ -174,7 +152,7 @@ class StragglerDetector:
         self._is_resuming, self.skipped_ns = True, until_ns
         self._path.skip(until_ns)
         self._stages.interrupt()
-        self._with_unseen.clear()
+        self._late_ranks.clear()
         for ingest in self.ranks.values():
             ingest.interrupt()
 
@@ -183,7 +161,7 @@ class StragglerDetector:
         slice_ns = path.timeout_ns * (PIPELINE_SLICES if path.pipelines.stages else 1)
         times_ns = path.finalized_ns or 0, path.timeout_ns, slice_ns
         verdict = self._debouncer.active, bool(self._too_early()), Scenario.USUAL_LINKS in self._what_ifs
-        lookups = path.pipelines.with_partners, self._late_ranks
+        lookups = path.pipelines.with_partners, self._late_ranks.until
         return Focus(self._suspects, self.densely_sampled, *times_ns, *verdict, *lookups)
 
     def advance(self, until_ns: int, is_last: bool = False) -> list[Collective]:
@@ -202,7 +180,7 @@ class StragglerDetector:
         remembered_ns = self.until_ns - thresholds.REMEMBERED_WINDOWS * window_ns
         self._history.forget(self.until_ns - window_ns, remembered_ns)
         self._forget_released()
-        self._with_unseen = [each for each in self._with_unseen if each.last_arrival.start_ns > until_ns]
+        self._late_ranks.forget(until_ns)
         self._loader_load.forget(remembered_ns)
         self._hidden_work.forget(self.until_ns - window_ns)
         self._matcher.forget((self._path.finalized_ns or 0) - UNMATCHED_NS - self._path.timeout_ns)
@@ -253,14 +231,6 @@ class StragglerDetector:
         if (stats := self.window_stats()) is not None:
             self._choose_suspects(stats)
         return stats is not None
-
-    def _late_ranks(self, until_ns: int) -> Counter[int]:
-        late_ns = Counter[int]()
-        for collective in self._with_unseen:
-            last = collective.last_arrival
-            if last.start_ns <= until_ns and collective.unseen_ns > collective.uncertainty_ns:
-                late_ns[last.rank] += collective.unseen_ns
-        return late_ns
 
     def _forget_released(self) -> None:
         """A rank stays for as long as its delays are remembered."""

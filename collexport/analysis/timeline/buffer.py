@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
 from collexport.analysis.rank_names import spread
@@ -14,54 +14,29 @@ from collexport.analysis.stragglers.graph.segment import Blocker, Segment
 from collexport.analysis.timeline import slices
 from collexport.analysis.timeline.costliest import Step, StepCosts
 from collexport.analysis.timeline.slices import JOB, Chunk, Slice
+from collexport.analysis.timeline.view import (
+    CONTEXT_STEPS,
+    MAX_RANKS,
+    Excerpt,
+    TimelineView,
+    around,
+    between,
+    holds,
+)
 from collexport.protocol.events import SECOND_NS
 
 RECENT_NS = 20 * SECOND_NS
 # This many slices take about 5 MB. The chunks around the costliest step may hold half as many again.
 MAX_SLICES = 100_000
 MAX_EXCERPT_SLICES = 3 * MAX_SLICES // 2
-# An excerpt has this many usual steps before and after its own. Without steps, it has this much time.
-CONTEXT_STEPS = 2
+# Without steps, an excerpt has this much time before and after the costliest work.
 CONTEXT_NS = SECOND_NS
-# An excerpt has at most this many ranks. A job with many calls in a step gets fewer, so that the steps fit.
-MAX_RANKS = 32
+# A job with many calls in a step gets fewer ranks than MAX_RANKS, so that the steps fit.
 MIN_RANKS = 2
 SLICES_PER_CALL = 4
 # Suspects, and the ranks with most of the critical path, are kept besides: up to this many of each.
 MAX_NOTABLE_RANKS = 4
 MAX_OPEN_CALLS = 4096
-
-
-class NoTimeline(Exception):
-    """There is nothing to show. The message is one line with the reason."""
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    """Holds a period of the job. Its chunks never change, so it can be read while the analysis goes on."""
-
-    begin_ns: int
-    end_ns: int
-    chunks: tuple[Chunk, ...]
-    step: Step | None  # None if the steps are not known
-    excess_ns: int = 0  # without a step, of the work on the critical path that the period is centred on
-
-    def slices(self, rank: int) -> list[Slice]:
-        """Returns those that reach into the period, in the order of their beginnings."""
-        own = (each for chunk in self.chunks for each in chunk.slices(rank))
-        within = (each for each in own if each[2] >= self.begin_ns and each[1] <= self.end_ns)
-        return sorted(within, key=lambda each: each[1:3])
-
-    def ranks(self, culprits: Iterable[int]) -> list[int]:
-        """Chooses the culprits, the ranks with most of the critical path, and those of which most is kept."""
-        kept = Counter(rank for chunk in self.chunks for rank in chunk.packed if rank != JOB)
-        path_ns = Counter[int]()
-        for kind, begin_ns, end_ns, details in self.slices(JOB):
-            if kind == "path":
-                path_ns[details[0]] += end_ns - begin_ns
-        notable = (culprits, [rank for rank, _ in path_ns.most_common()])
-        chosen = [rank for each in notable for rank in [r for r in each if r in kept][: MAX_RANKS // 4]]
-        return sorted(islice(dict.fromkeys([*chosen, *(rank for rank, _ in kept.most_common())]), MAX_RANKS))
 
 
 class TimelineBuffer:
@@ -83,26 +58,9 @@ class TimelineBuffer:
         self._skipped_ns, self._seen_since_ns = -1, 0
         stragglers.on_path.append(self._add_part)
 
-    def excerpt(self, number: int | None = None) -> Excerpt:
-        """Returns the period around a recent step, or by default around the one that was kept."""
-        number, found = self._wanted if number is None else number, self._kept
-        if number is not None and not (found and found.step and _holds(found.step, number)):
-            recent = [step for _, steps in self._recent for step in steps if _holds(step, number)]
-            found = self._around(recent[-1]) if recent else None
-        if found is None:
-            raise NoTimeline(self._explain_missing(number))
-        if self._open_calls:
-            found = replace(found, chunks=(*found.chunks, Chunk(_call_slices(self._open_calls))))
-        return found
-
-    def _explain_missing(self, number: int | None) -> str:
-        if not self._recent:
-            return "there is no timeline, since no calls with times have been analysed"
-        if self._last_step is None:
-            return f"there is no step {number}, since this job's steps are not known"
-        if number is None or number > self._last_step:
-            return f"there is no step {number}: the last one that was analysed is step {self._last_step}"
-        return f"the events of step {number} were not kept; those of step {self._last_step} were"
+    def view(self) -> TimelineView:
+        recent, open_calls = tuple(self._recent), tuple(self._open_calls)
+        return TimelineView(recent, self._kept, self._wanted, self._last_step, open_calls)
 
     def _add_part(self, part: FinalizedPath) -> None:
         if self._stragglers.skipped_ns != self._skipped_ns:
@@ -153,7 +111,7 @@ class TimelineBuffer:
         # A call may outlast its segment by far. It goes into the chunk of the time at which it has ended.
         self._open_calls = [call for call in calls if not call.has_ended][-MAX_OPEN_CALLS:]
         is_open = set(self._open_calls).__contains__
-        for rank, own in _call_slices(call for call in calls if not is_open(call)).items():
+        for rank, own in slices.of_calls(call for call in calls if not is_open(call)).items():
             by_rank[rank] += own
         return by_rank
 
@@ -171,41 +129,22 @@ class TimelineBuffer:
             self._size -= self._recent.popleft()[0].size
 
     def _keep_step(self, steps: Iterable[Step]) -> None:
-        fitting = (step for step in steps if self._wanted is None or _holds(step, self._wanted))
+        fitting = (step for step in steps if self._wanted is None or holds(step, self._wanted))
         best = max(fitting, key=lambda step: step.cost, default=None)
         kept = self._kept.step if self._kept else None
         if best and (kept is None or best.cost > kept.cost):
-            self._kept = self._around(best)
+            self._kept = around(best, self._recent)
 
     def _keep_work(self, segment: Segment) -> None:
         if self._kept is None or segment.baseline.excess_ns > self._kept.excess_ns:
-            period = segment.begin_ns - CONTEXT_NS, segment.end_ns + CONTEXT_NS
-            self._kept = Excerpt(*period, self._chunks(*period), None, segment.baseline.excess_ns)
-
-    def _around(self, step: Step) -> Excerpt:
-        context_ns = CONTEXT_STEPS * (step.usual_ns or step.end_ns - step.begin_ns)
-        period = step.begin_ns - context_ns, step.end_ns + context_ns
-        return Excerpt(*period, self._chunks(*period), step)
-
-    def _chunks(self, begin_ns: int, end_ns: int) -> tuple[Chunk, ...]:
-        return tuple(chunk for chunk, _ in self._recent if chunk.overlaps(begin_ns, end_ns))
-
-
-def _holds(step: Step, number: int) -> bool:
-    return step.first <= number <= step.last
+            excerpt = between(segment.begin_ns - CONTEXT_NS, segment.end_ns + CONTEXT_NS, self._recent)
+            self._kept = replace(excerpt, excess_ns=segment.baseline.excess_ns)
 
 
 def _traced(path: Sequence[Segment]) -> Sequence[Segment]:
     """Behind a wait for an unknown rank, the path is only a guess."""
     unknown = (index for index, segment in enumerate(path) if segment.wait.blocker is Blocker.UNKNOWN)
     return path[: next(unknown, len(path)) + 1]
-
-
-def _call_slices(calls: Iterable[RankCall]) -> dict[int, list[Slice]]:
-    by_rank = defaultdict(list)
-    for call in calls:
-        by_rank[call.rank].append(slices.of_call(call))
-    return by_rank
 
 
 def _spread_indices(size: int) -> list[int]:

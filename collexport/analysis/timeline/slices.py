@@ -1,7 +1,8 @@
 """Copies finalized segments into slices of plain values, which keep none of the analysis's objects alive."""
 
 import marshal
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from collexport.analysis.stragglers.graph.matching import RankCall
@@ -61,10 +62,15 @@ def of_segment(
         yield "work", begin_ns, segment.end_ns, (is_on_path, segment.baseline.excess_ns)
 
 
-def of_call(call: RankCall) -> Slice:
-    start, has_end = call.start, call.end_ns is not None
-    details = (int(start.operation), call.group.label, start.sequence, start.nbytes, start.peer, has_end)
-    return "call", call.start_ns, call.end_ns or call.start_ns, details
+def of_calls(calls: Iterable[RankCall]) -> dict[int, list[Slice]]:
+    by_rank = defaultdict[int, list[Slice]](list)
+    for call in calls:
+        start, end_ns = call.start, call.end_ns
+        details = int(start.operation), call.group.label, start.sequence, start.nbytes, start.peer
+        by_rank[call.rank].append(
+            ("call", call.start_ns, end_ns or call.start_ns, (*details, end_ns is not None))
+        )
+    return by_rank
 
 
 def of_thread(timeline: Timeline, after_ns: int, until_ns: int) -> Iterator[Slice]:

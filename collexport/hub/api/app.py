@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, Str
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from collexport.analysis.timeline.buffer import NoTimeline
+from collexport.analysis.timeline.view import NoTimeline
 from collexport.export import metrics, perfetto
 from collexport.export.job_list import Entry, entry_of
 from collexport.hub.api import auth, page
@@ -89,13 +89,13 @@ def for_readers(
     @router.get("/trace", responses=_NOT_ONE_JOB)
     async def trace(job: str | None = None, step: int | None = None) -> Response:
         """A timeline for Perfetto, in the Chrome trace format, around the costliest step or a recent one."""
-        found = _one_job(jobs, job)
+        shown = _one_job(jobs, job).published
         try:
-            pieces = perfetto.pieces(await jobs.run(lambda: found.timeline.excerpt(step)), found.report)
+            pieces = perfetto.pieces(shown.timeline.excerpt(step), shown.report)
         except NoTimeline as error:
             remedy = "Try again later" if step is None else "Give another step, or use `analyze --trace`"
             raise HTTPException(404, f"{error}. {remedy}.") from None
-        headers = {"Content-Disposition": f'attachment; filename="collexport-{found.run_id}.json"'}
+        headers = {"Content-Disposition": f'attachment; filename="collexport-{shown.report.run_id}.json"'}
         return StreamingResponse(_in_turns(pieces), media_type="application/json", headers=headers)
 
     @router.get("/jobs")

@@ -42,12 +42,7 @@ def for_ranks(jobs: Jobs, token: str | None) -> APIRouter:
         return taken[0][1], wire.encode_replies([jobs.reply(job, message, now_ns) for message, job in taken])
 
     async def take(request: Request, connection: object) -> tuple[Job, bytes]:
-        length = request.headers.get("content-length", "")
-        if not length.isdecimal():
-            raise Refused(411, "a batch needs a Content-Length")
-        async with slots.reserve(int(length)):
-            # `request.body()` would keep the bytes in memory after the slot is released.
-            body = b"".join([chunk async for chunk in request.stream()])
+        async with slots.body_of(request) as body:
             return await jobs.run(partial(answer, request, body, connection, time.monotonic_ns()))
 
     async def ingest(request: Request) -> Response:

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from starlette.requests import Request
+
 
 class Refused(Exception):
     """The hub rejects a request. The message gives the reason, within the 200 bytes that a rank logs."""
@@ -76,8 +78,10 @@ class BodySlots:
         self._free = {size: asyncio.Semaphore(count) for size, count in BODIES_AT_ONCE.items()}
 
     @asynccontextmanager
-    async def reserve(self, length: int) -> AsyncIterator[None]:
-        BODY_BYTES.check(length)
+    async def body_of(self, request: Request) -> AsyncIterator[bytes]:
+        if not (header := request.headers.get("content-length", "")).isdecimal():
+            raise Refused(411, "the request needs a Content-Length")
+        BODY_BYTES.check(length := int(header))
         free = next(free for size, free in self._free.items() if length <= size)
         try:
             # A timeout costs a task, so only a request that has to wait gets one.
@@ -85,6 +89,7 @@ class BodySlots:
         except asyncio.TimeoutError:
             raise Busy(503, _BUSY) from None
         try:
-            yield
+            # `request.body()` would keep the bytes in memory after the slot is released.
+            yield b"".join([chunk async for chunk in request.stream()])
         finally:
             free.release()

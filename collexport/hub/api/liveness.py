@@ -19,6 +19,11 @@ RENEW_NS = 5 * SECOND_NS
 OVERDUE_SECONDS = 2.0
 
 
+async def until_broken(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
 @dataclass
 class _OpenRequest:
     since_ns: int
@@ -37,14 +42,13 @@ class LivenessRequests:
         held = self._open[name] = _OpenRequest(time.monotonic_ns())
         note(None)
 
-        async def until_broken() -> None:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
+        async def watch() -> None:
+            await until_broken(request)
             if not held.released.is_set():
                 note(time.monotonic_ns())
                 held.released.set()
 
-        watching = asyncio.create_task(until_broken())
+        watching = asyncio.create_task(watch())
         seconds = (RENEW_NS + interval_ns) / SECOND_NS + OVERDUE_SECONDS
         overdue = asyncio.get_running_loop().call_later(seconds, held.released.set)
         try:

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from collexport.hub.api import auth, validation
 from collexport.hub.api.limits import BodySlots, Refused
+from collexport.hub.api.liveness import until_broken
 from collexport.hub.shards.shard import Shard
 from collexport.protocol import wire
 
@@ -18,11 +19,9 @@ def routes(shard: Shard, token: str | None) -> APIRouter:
 
     async def take(request: Request) -> Response:
         auth.check_rank(request, token)
-        if not (length := request.headers.get("content-length", "")).isdecimal():
-            raise Refused(411, "sums need a Content-Length")
         try:
-            async with slots.reserve(int(length)):
-                sums = validation.read_sums(b"".join([chunk async for chunk in request.stream()]))
+            async with slots.body_of(request) as body:
+                sums = validation.read_sums(body)
         except ClientDisconnect:
             raise Refused(400, "the sums are cut off") from None
         return Response(shard.take(sums, time.monotonic_ns()).encode(), media_type="application/octet-stream")
@@ -35,11 +34,10 @@ def routes(shard: Shard, token: str | None) -> APIRouter:
         has_orders: asyncio.Future[None] = loop.create_future()
         alert = partial(loop.call_soon_threadsafe, _resolve, has_orders)
         shard.listen(run_id, agent, alert, time.monotonic_ns())
-        broken = asyncio.create_task(_until_broken(request))
+        broken = asyncio.create_task(until_broken(request))
         try:
-            await asyncio.wait(
-                [has_orders, broken], timeout=wire.WATCH_SECONDS, return_when="FIRST_COMPLETED"
-            )
+            either = [has_orders, broken]
+            await asyncio.wait(either, timeout=wire.WATCH_SECONDS, return_when="FIRST_COMPLETED")
             closed = (time.monotonic_ns(), auth.is_direct(request)) if broken.done() else None
         finally:
             broken.cancel()
@@ -54,8 +52,3 @@ def routes(shard: Shard, token: str | None) -> APIRouter:
 def _resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
-
-
-async def _until_broken(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass

@@ -161,11 +161,8 @@ class Job:
             summing.sums.admit(rank, summing.shard_of(rank, self.run_id), now_ns)
             if not summing.is_on:
                 summing.note_whole(batch, self.analyzer, now_ns)
-        has_ended = (
-            request.relayed == "end"
-            or batch.farewell
-            or (request.observation and request.observation.gone_ns)
-        )
+        is_gone = request.observation and request.observation.gone_ns
+        has_ended = request.relayed == "end" or batch.farewell or is_gone
         is_tracked = summing.wants(rank) or rank in self.ranks or has_ended
         if summing.is_on and (is_whole or request.relayed == "status" or not is_tracked):
             # Its agent sends a whole batch again, abridged or as sums.
@@ -206,9 +203,8 @@ class Job:
         is_safe = is_all_sent and (self.recorder is None or self.recorder.is_up_to_date)
         self._stop.consider(self.report, stop_on, is_safe, now_ns)
         is_printed = not self.log.has_update_for_follower(self.report.state, now_ns)
-        return WatchResponse(
-            self._stop.reason, (self.has_ended or self.is_unmonitored) and is_safe and is_printed
-        )
+        is_over = self.has_ended or self.is_unmonitored
+        return WatchResponse(self._stop.reason, is_over and is_safe and is_printed)
 
     def note_unreachable_shard(self, rank: int, problem: str) -> None:
         """A shard that has served this rank before may only have died a moment ago."""
@@ -232,9 +228,8 @@ class Job:
             tracked = self.ranks.get(rank) or self.intake.assume(rank, self.last_seen_ns)
             if tracked.is_present:
                 gone_ns = tracked.closed_ns or self.last_seen_ns
-                self.intake.note_gone(
-                    tracked, tracked.exit or DetectedExit(gone_ns, None, tracked.got_sigterm)
-                )
+                detected = tracked.exit or DetectedExit(gone_ns, None, tracked.got_sigterm)
+                self.intake.note_gone(tracked, detected)
 
     def tick(self, now_ns: int) -> list[Collective]:
         """Analyse what has arrived and renew the report. Returns the newly finalized collectives."""
@@ -247,10 +242,8 @@ class Job:
         self.intake.flush(self.ranks.values(), now_ns)
         until_ns = self._advance(now_ns)
         tracked = max(len(self.ranks), self.analyzer.examined_ranks) - FEW_RANKS
-        pause_ns = max(
-            TICK_NS_PER_TRACKED_RANK * tracked, TICK_NS_PER_RANK * (self.info.world_size - FEW_RANKS)
-        )
-        if now_ns - self._ticked_ns < pause_ns:
+        ranks = self.info.world_size - FEW_RANKS
+        if now_ns - self._ticked_ns < max(TICK_NS_PER_TRACKED_RANK * tracked, TICK_NS_PER_RANK * ranks):
             return []
         self._ticked_ns = now_ns
         if self._previous and (endings := self._previous.endings()):
@@ -298,7 +291,7 @@ class Job:
 
     def _publish(self, tick: Tick) -> None:
         self.snapshot = self.analyzer.tick(tick)
-        self._published = Published.of(self.snapshot, self._published)
+        self._published = Published.of(self.snapshot, self.timeline.view(), self._published)
         if self.recorder:
             self.recorder.publish_summary(self.snapshot)
             self.recorder.publish(self.report)
@@ -307,10 +300,8 @@ class Job:
         """Return the time before which nothing more will come, once the ranks have had time to join."""
         size, summing = self.info.world_size, self.summing
         heard = summing.ranks_with_sums if summing.is_on else len(self.analyzer.received_until_ns)
-        has_begun = (
-            heard >= size
-            or now_ns - self.began_ns >= STARTUP_WAIT_NS + JOIN_SECONDS_PER_RANK * size * SECOND_NS
-        )
+        longest_wait_ns = STARTUP_WAIT_NS + JOIN_SECONDS_PER_RANK * size * SECOND_NS
+        has_begun = heard >= size or now_ns - self.began_ns >= longest_wait_ns
         until_ns = summing.advance(self.analyzer, has_begun or self.report.state != "starting", now_ns)
         self.intake.is_summed = summing.is_on
         if summing.is_on:

@@ -147,9 +147,8 @@ class Jobs:
             raise
         except Exception as error:
             job.restart_analysis(error)
-        if (
-            job.summing.has_begun and not had_sums
-        ):  # The reply sends the agent to a shard, which must know the run.
+        # The reply sends the agent to a shard, which must know the run.
+        if job.summing.has_begun and not had_sums:
             self._instruct_shards(now_ns)
         return job
 
@@ -243,15 +242,13 @@ class Jobs:
         ]
 
     def _instruct_shards(self, now_ns: int) -> None:
-        self._shards.instruct(
-            {job.run_id: job.orders(now_ns) for job in self.all if job.summing.has_begun}, now_ns
-        )
+        orders = {job.run_id: job.orders(now_ns) for job in self.all if job.summing.has_begun}
+        self._shards.instruct(orders, now_ns)
 
     def _tick(self, job: Job, now_ns: int) -> None:
         """A shared hub neither analyses nor records a settled job, until one of its ranks does something."""
-        activity = (
-            _activity(job) if self.is_shared and _is_over(job) and not job.untracked.has_backlog else None
-        )
+        may_settle = self.is_shared and _is_over(job) and not job.untracked.has_backlog
+        activity = _activity(job) if may_settle else None
         if activity is None or job not in self._quiet or self._quiet[job].activity != activity:
             self._quiet[job] = _Quiet(activity, now_ns)
         if (quiet := self._quiet[job]).is_settled:

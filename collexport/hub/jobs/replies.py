@@ -33,18 +33,14 @@ class Replies:
         job, rank, summing = self._job, request.batch.source.rank, self._job.summing
         # Only unbroken samples tell slow links from a want of cores.
         wants_samples = not summing.is_paused or job.analyzer.focus().suspects_transfers
-        is_tracked = (
-            not summing.is_on or rank in job.ranks or (summing.wants(rank) and not request.batch.is_abridged)
-        )
-        may_log = not (request.observation or request.relayed) and (
-            request.batch.is_abridged or not summing.is_on
-        )
+        is_abridged, slowness = request.batch.is_abridged, PAUSED_SAMPLING if summing.is_paused else 1
+        is_tracked = not summing.is_on or rank in job.ranks or (summing.wants(rank) and not is_abridged)
+        may_log = not (request.observation or request.relayed) and (is_abridged or not summing.is_on)
         return replace(
             self._common(request.etag, now_ns, is_all_sent),
             wants_dense_samples=wants_samples and rank in job.snapshot.densely_sampled,
             messages=job.log.for_rank(rank, request.batch.farewell, now_ns) if may_log else [],
-            sample_seconds=job.snapshot.steps.sample_seconds(rank)
-            * (PAUSED_SAMPLING if summing.is_paused else 1),
+            sample_seconds=job.snapshot.steps.sample_seconds(rank) * slowness,
             wants_thread_dump=rank in self._stuck,
             assignment=job.assignment(rank) if summing.is_on else None,
             is_tracked=is_tracked,
@@ -59,9 +55,8 @@ class Replies:
             summing.publish(messages.RANK_TABLE, self._etag, table.encode())
         text = json.dumps(vars(replace(reply, ranks=None)), separators=(",", ":")).encode()
         summing.publish(messages.REPLY, str(now_ns), text)
-        self._common_due_ns = now_ns + max(
-            summing.interval_ns // 2, len(text) * SECOND_NS // COMMON_BYTES_PER_SECOND
-        )
+        sending_ns = len(text) * SECOND_NS // COMMON_BYTES_PER_SECOND
+        self._common_due_ns = now_ns + max(summing.interval_ns // 2, sending_ns)
 
     def choose_thread_dumps(self, silent: Collection[int]) -> None:
         """A silent rank's stacks are taken ahead of a hang, since it gives none itself."""
@@ -76,10 +71,6 @@ class Replies:
         """`etag` names the table of ranks that the receiver has."""
         job = self._job
         report, ranks = self._cache.for_rank(job.report, etag, now_ns)
-        wants_stack, is_settled = (
-            job.snapshot.wants_stacks or job.buffer.awaits_ranks,
-            job.has_ended and is_all_sent,
-        )
-        return Reply(
-            now_ns, job.interval_ns / SECOND_NS, wants_stack, False, report, [], ranks, is_settled=is_settled
-        )
+        wants_stack = job.snapshot.wants_stacks or job.buffer.awaits_ranks
+        seconds, is_settled = job.interval_ns / SECOND_NS, job.has_ended and is_all_sent
+        return Reply(now_ns, seconds, wants_stack, False, report, [], ranks, is_settled=is_settled)

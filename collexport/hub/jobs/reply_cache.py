@@ -9,8 +9,6 @@ from collexport.report import Report
 
 # How old the counts in a large job's rank table may get. A rank that joins renews it sooner.
 MAX_TABLE_AGE_NS = 60 * SECOND_NS
-
-
 # A longer table would enlarge each training process by megabytes, so its ranks do without.
 MAX_TABLE_RANKS = 4096
 
@@ -25,7 +23,7 @@ class ReplyCache:
         self, report: Report, known_etag: str, now_ns: int
     ) -> tuple[dict[str, Any], tuple[str, str | None] | None]:
         """Return the `report` and the `ranks` of a Reply."""
-        is_small = len(report.ranks) <= rank_table.ROWS_AT_ONCE
+        is_small = len(report.ranks) <= rank_table.MAX_INLINE_RANKS
         if report is not self._report:
             self._report = report
             self._as_dict = (report if is_small else replace(report, ranks=())).to_dict()

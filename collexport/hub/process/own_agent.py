@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 
-from collexport.agent.agent import Agent, Route
+from collexport.agent.agent import Agent, HubLink
 from collexport.agent.parts import Part
 from collexport.agent.uplink import Result, Uplink
 from collexport.hub.api import limits, validation
@@ -52,7 +52,7 @@ class _OwnHub:
 
 
 async def run_agent(listener: socket.socket, jobs: Jobs) -> None:
-    def open_route(hello: Hello, on_orders: Callable[[], object]) -> Route:
-        return Route(Uplink(_OwnHub(jobs, on_orders)), list, jobs.executor)
+    def open_link(hello: Hello, on_orders: Callable[[], object]) -> HubLink:
+        return HubLink(Uplink(_OwnHub(jobs, on_orders)), list, jobs.executor)
 
-    await Agent(listener, open_route).run(ends_with_ranks=False)
+    await Agent(listener, open_link).run(ends_with_ranks=False)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collexport.analysis.stragglers.detector import Focus
+from collexport.analysis.stragglers.focus import Focus
 from collexport.protocol.events import SECOND_NS
 
 # Each batch has a fixed cost, so a job with more ranks than this has a budget in proportion.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from collexport.analysis.inputs import EventRange, SampledEvents, TimeSkipped
-from collexport.analysis.stragglers.detector import Focus
+from collexport.analysis.stragglers.focus import Focus
 from collexport.hub.summing.load import Load
 from collexport.protocol.events import SECOND_NS
 from collexport.sums.messages import Fetched, Order

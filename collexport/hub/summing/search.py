@@ -1,7 +1,7 @@
 """Decides when the search for stragglers goes on, within its allowance of events and its CPU budget."""
 
 from collexport.analysis.inputs import AnalysisInput
-from collexport.analysis.stragglers.detector import Focus
+from collexport.analysis.stragglers.focus import Focus
 from collexport.hub.summing.budget import CpuBudget, JobSums
 from collexport.hub.summing.fetcher import Fetcher
 from collexport.hub.summing.load import Load

@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 
 from collexport.analysis.rank_names import spread
-from collexport.analysis.stragglers.detector import Focus
+from collexport.analysis.stragglers.focus import Focus
 from collexport.hub.summing.rank_sums import RankSums
 from collexport.protocol.events import SECOND_NS
 from collexport.sums import counts, tables
@@ -36,9 +36,8 @@ class FollowedRanks:
 
     def choose(self, focus: Focus, is_reachable: Mask, is_within_allowance: bool, now_ns: int) -> list[int]:
         """Returns baseline ranks, in an order that does not change, and then the others."""
-        suspects = [*dict.fromkeys((*focus.suspects, *self._similarly_slow(focus, is_reachable)))][
-            :MAX_SUSPECTS
-        ]
+        slow = *focus.suspects, *self._similarly_slow(focus, is_reachable)
+        suspects = list(dict.fromkeys(slow))[:MAX_SUSPECTS]
         others = [
             *suspects,
             *sorted(focus.densely_sampled),

@@ -46,7 +46,7 @@ class RankIngest:
     def gc_rate(self) -> GcRate:
         seconds = max(1, self.latest.until_ns - self._first_ns) / SECOND_NS
         collections = self.latest.gc_collections[0] - self._first_collections
-        step_ns = self._path.step_ns if self.timeline.is_summed else self.timeline.steps.period_ns
+        step_ns = self._path.step_ns if self.latest.is_abridged else self.timeline.steps.period_ns
         return GcRate(step_ns, collections / seconds)
 
     def add(self, batch: Batch, offset_ns: int, uncertainty_ns: int) -> Iterator[Collective]:
@@ -59,7 +59,7 @@ class RankIngest:
         self.timeline.pauses.add(batch.pauses, offset_ns)
         self.timeline.samples.add(batch, offset_ns)
         self.timeline.steps.optimizer_steps_ns.extend(end.time_ns + offset_ns for end in batch.steps[-1:])
-        self.timeline.is_summed = is_abridged = batch.is_abridged
+        is_abridged = batch.is_abridged
         self._uncertainty_ns = uncertainty_ns + (batch.device.uncertainty_ns if batch.device else 0)
         if batch.device is not None:
             self.has_untimed_device = bool(batch.device.problem)

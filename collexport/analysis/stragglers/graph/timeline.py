@@ -36,9 +36,7 @@ class Timeline:
         self.stage: Stage | None = None
         self.unlinked: deque[Segment] = deque()
         self.head: Segment | None = None  # the latest linked segment
-        self.waited_ns = 0
         self.dropped_at_ns: int | None = None  # the end of the latest batch that had dropped events
-        self.is_summed = False  # if so, its agent counts its waits
         self._arrival_of = arrival_of
         self._transfer_times = TransferTimes(like_links)
         self._awaited = AwaitedCalls()
@@ -144,7 +142,6 @@ class Timeline:
         has_transfer = segment.comparable and not last.start.flags & REPLAY
         if has_transfer and last.collective is not None and last.collective.nbytes:
             self._time_transfers(segment, last.collective, max(wait.ready_ns, last.start_ns))
-        self.waited_ns += 0 if self.is_summed else max(0, last.start_ns - before.end_ns)
         if last.collective is not None and last.rank not in last.collective.calls:
             # The path goes on with the last of the ranks that were fetched.
             wait.unseen_ns = max(0, last.start_ns - max(before.end_ns, last.collective.last_seen.start_ns))

@@ -10,7 +10,7 @@ from collexport.agent.parts import Part
 from collexport.protocol.events import SECOND_NS, Device, Stack
 from collexport.protocol.readings import GpuReading
 from collexport.sums import tables
-from collexport.sums.tables import Chunk, Numbers
+from collexport.sums.tables import EventBlock, Numbers
 
 KEPT_NS = 120 * SECOND_NS
 # A rank with more events than this keeps them only for the shorter time. An event takes 120 bytes.
@@ -25,14 +25,14 @@ _DEVICE_STATUS = list(map(Device._fields.index, ["uuid", "problem", "is_followed
 _IS_WORKING, _GPU_ERRORS = Stack._fields.index("is_working"), GpuReading._fields.index("errors")
 
 
-class RankLog:
+class EventLog:
     """Its times are on the node's clock, and 0 for what has never happened."""
 
     def __init__(self, first: Part) -> None:
         self.latest = first
         self.rank: int = first.batch["source"]["rank"]
         self.first_position = self.end_position = self.sent_position = int(first.batch["position"])
-        self.chunks: deque[Chunk] = deque()
+        self.blocks: deque[EventBlock] = deque()
         self.groups: dict[int, Sequence[Any]] = {}  # by index
         self.descriptions: dict[int, Sequence[Any]] = {}  # by id
         self.heard_ns = self.moved_ns = self.worked_ns = self.unchecked_ns = 0
@@ -47,7 +47,7 @@ class RankLog:
         device = batch["device"] and [batch["device"][index] for index in _DEVICE_STATUS]
         return [*(batch[name] for name in _STATUS), device, reading and reading[_GPU_ERRORS]]
 
-    def add(self, part: Part, now_ns: int) -> Chunk | None:
+    def add(self, part: Part, now_ns: int) -> EventBlock | None:
         """Returns the new events, if any. A rank sends a batch again if it has had no reply."""
         batch = part.batch
         if not self.heard_ns or batch["until_ns"] != self.latest.batch["until_ns"]:
@@ -64,12 +64,14 @@ class RankLog:
         position = max(self.end_position, batch["position"])
         groups = [_shared(self.groups, group) for group in batch["groups"]]
         descriptions = [_shared(self.descriptions, metadata) for metadata in batch["descriptions"]]
-        chunk = Chunk(self.rank, position, columns[:, position - batch["position"] :], groups, descriptions)
-        self.end_position, self.moved_ns = chunk.end_position, int(columns[tables.TIME, -1])
-        self.chunks.append(chunk)
-        self._events += chunk.columns.shape[1]
+        block = EventBlock(
+            self.rank, position, columns[:, position - batch["position"] :], groups, descriptions
+        )
+        self.end_position, self.moved_ns = block.end_position, int(columns[tables.TIME, -1])
+        self.blocks.append(block)
+        self._events += block.columns.shape[1]
         self._forget()
-        return chunk
+        return block
 
     def abridged(self, events: Numbers) -> Part:
         """Returns one batch for all that has happened since `note_sent`, with only these events."""
@@ -101,15 +103,13 @@ class RankLog:
         return Part(self.latest.fields | {"batch": batch}, events[: tables.FIELDS].tobytes())
 
     def _forget(self) -> None:
-        """The events before the latest chunk stay, since a long segment may have begun in them."""
-        while len(self.chunks) > 2:
-            age_ns = self.moved_ns - int(self.chunks[1].columns[tables.TIME, -1])
-            if (
-                age_ns < (LEAST_KEPT_NS if self._events > MANY_EVENTS else KEPT_NS)
-                and self._events < MAX_EVENTS
-            ):
+        """The events before the latest block stay, since a long segment may have begun in them."""
+        while len(self.blocks) > 2:
+            age_ns = self.moved_ns - int(self.blocks[1].columns[tables.TIME, -1])
+            kept_ns = LEAST_KEPT_NS if self._events > MANY_EVENTS else KEPT_NS
+            if age_ns < kept_ns and self._events < MAX_EVENTS:
                 break
-            self._events -= self.chunks.popleft().columns.shape[1]
+            self._events -= self.blocks.popleft().columns.shape[1]
 
 
 def _shared(known: dict[int, Sequence[Any]], record: Sequence[Any]) -> Sequence[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from collexport.protocol.events import COMPARED_FIELDS, END, NO_PEER, CallMetadata, Operation, unpack_ranks
 from collexport.sums import arrivals, tables
-from collexport.sums.tables import Chunk, Mask, Numbers
+from collexport.sums.tables import EventBlock, Mask, Numbers
 
 # A job has about as many messages as ranks. So with more ranks than this, only a sample is matched.
 ALL_MESSAGES_RANKS = 1024
@@ -29,9 +29,9 @@ def is_message(events: Numbers) -> Mask:
     return found
 
 
-def identify(chunks: Sequence[Chunk], events: Numbers, world_size: int) -> tuple[Numbers, Numbers]:
-    """Returns each event's collective, or UNMATCHED, and how many members that has."""
-    known = {(c.rank, group[0]): _channel(group, world_size) for c in chunks for group in c.groups}
+def identify(blocks: Sequence[EventBlock], events: Numbers, world_size: int) -> Numbers:
+    """Returns two rows: each event's collective, or UNMATCHED, and how many members that has."""
+    known = {(b.rank, group[0]): _channel(group, world_size) for b in blocks for group in b.groups}
     channels, sizes = tables.look_up(events, tables.GROUP, known, 0, 0)
     numbers = tables.key_of(channels, events[tables.SEQUENCE])
     if (messages := np.flatnonzero(is_message(events))).size:
@@ -42,27 +42,27 @@ def identify(chunks: Sequence[Chunk], events: Numbers, world_size: int) -> tuple
         is_matched = (peers != NO_PEER) & ((keys >> 8) % message_stride(world_size) == 0)
         numbers[messages], sizes[messages] = keys, 2 * (is_matched & (sizes[messages] > 0))
     numbers[(sizes == 0) | (events[tables.PHASE] > END)] = UNMATCHED
-    return numbers, sizes
+    return np.array([numbers, sizes])
 
 
-def fingerprints(chunks: Sequence[Chunk], events: Numbers) -> tuple[Numbers, Mask]:
+def fingerprints(blocks: Sequence[EventBlock], events: Numbers) -> tuple[Numbers, Mask]:
     """Returns each event's hash, and whether its metadata is there. Calls with equal hashes fit together."""
-    known = {(c.rank, metadata[0]): _hashes(metadata) for c in chunks for metadata in c.descriptions}
+    known = {(b.rank, metadata[0]): _hashes(metadata) for b in blocks for metadata in b.descriptions}
     of_collectives, of_messages, is_known = tables.look_up(events, tables.DESCRIPTION, known, 0, 0, 0)
     hashes = np.where(is_message(events), of_messages, of_collectives ^ events[tables.OPERATION])
     return hashes * is_known + events[tables.OPERATION] * (1 - is_known) * ~is_message(events), is_known > 0
 
 
 def arrivals_of(
-    starts: Numbers, identity: Sequence[Numbers], hashes: Numbers, is_comparable: Mask
+    starts: Numbers, identity: Numbers, hashes: Numbers | int = 0, is_comparable: Mask | bool = False
 ) -> Numbers:
-    """`identity` is what `identify` has returned for these events."""
-    numbers, sizes = identity
-    extremes = [np.where(is_comparable, hashes, none) for none in arrivals.NO_HASHES]
-    table = np.array(
-        [numbers, starts[tables.TIME], starts[tables.RANK], np.ones_like(sizes), sizes, *extremes]
-    )
-    return arrivals.merged(table[:, numbers != UNMATCHED])
+    """Returns an arrival for each start that is matched. `identity` is what `identify` says of these."""
+    table = np.ones((arrivals.ROWS, starts.shape[1]), np.int64)
+    table[[arrivals.COLLECTIVE, arrivals.SIZE]] = identity
+    table[[arrivals.LAST_NS, arrivals.LAST_RANK]] = starts[[tables.TIME, tables.RANK]]
+    for row, none in zip((arrivals.LEAST_HASH, arrivals.MOST_HASH), arrivals.NO_HASHES, strict=True):
+        table[row] = np.where(is_comparable, hashes, none)
+    return table[:, table[arrivals.COLLECTIVE] != UNMATCHED]
 
 
 def is_of(events: Numbers, ranks: Collection[int]) -> Mask:
