@@ -32,8 +32,6 @@ from collexport.analysis.stragglers.graph.steps import STEPS_IN_WINDOW
 from collexport.protocol.events import SECOND_NS, Batch, JobInfo
 from collexport.report import Cause, Finding
 
-# How long after the path has passed a collective its missing calls may still come.
-UNMATCHED_NS = 30 * SECOND_NS
 MAX_UNEXPORTED = 100_000
 # In an offline analysis there is no hurry, and a job's first steps may be this long.
 LONG_STEP_NS = 120 * SECOND_NS
@@ -183,7 +181,7 @@ class StragglerDetector:
         self._late_ranks.forget(until_ns)
         self._loader_load.forget(remembered_ns)
         self._hidden_work.forget(self.until_ns - window_ns)
-        self._matcher.forget((self._path.finalized_ns or 0) - UNMATCHED_NS - self._path.timeout_ns)
+        self._matcher.forget((self._path.finalized_ns or 0) - self._path.timeout_ns)
 
         analysed = []
         while self._completed and self._is_analysed(self._completed[0]):

@@ -16,13 +16,14 @@ from starlette.types import Receive, Scope, Send
 
 from collexport.hub.api.http_protocol import Connection
 from collexport.hub.jobs.registry import Jobs
+from collexport.hub.process.gc_schedule import GcSchedule
 from collexport.protocol.wire import VERSION, VERSION_HEADER
 
 TICK_SECONDS = 0.25
 # A closed connection means that its node has gone, so the hub never closes that of a silent one.
 KEEP_ALIVE_SECONDS = 86400
-# A full collection takes half a second with thousands of ranks, and by default would come every three.
-GC_THRESHOLD, GC_THRESHOLD_PER_RANK, MAX_GC_RANKS = 700, 3, 16_384
+# A shard makes few cycles, and a collection would visit the objects of all its connections.
+SHARD_GC_THRESHOLD = 50_000
 # A request needs the GIL several times, and the analysis would keep it for 5 ms each time.
 SWITCH_SECONDS = 0.0005
 
@@ -93,14 +94,14 @@ def run(
 
     A socket that is added to `apps` later must have the port of an earlier one.
     """
+    collections = GcSchedule()
 
     def on_closed(client: object) -> None:
         jobs.executor.submit(jobs.note_closed, client, time.monotonic_ns())
 
     def tick(now_ns: int) -> bool:
         jobs.tick(now_ns)
-        ranks = sum(len(job.ranks.members) for job in jobs.all)
-        gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_RANK * min(ranks, MAX_GC_RANKS))
+        collections.tick(sum(len(job.ranks.members) for job in jobs.all), now_ns)
         return is_over()
 
     async def main() -> None:
@@ -126,5 +127,5 @@ def serve_forever(apps: Mapping[socket.socket, FastAPI]) -> None:
         await _Servers(apps, lambda client: None).serve_for(None)
 
     gc.freeze()
-    gc.set_threshold(GC_THRESHOLD + GC_THRESHOLD_PER_RANK * MAX_GC_RANKS)
+    gc.set_threshold(SHARD_GC_THRESHOLD)
     asyncio.SelectorEventLoop().run_until_complete(main())  # Ray may have made another kind the default.

@@ -9,6 +9,8 @@ from collexport.protocol.events import INEXACT, NO_PEER, POINT_TO_POINT, Event, 
 
 # At most this many collectives are kept that lack a member, which may not report or have dropped the event.
 MAX_UNMATCHED = 50_000
+# How long after the path has passed a collective its missing calls may still come.
+UNMATCHED_NS = 30 * events.SECOND_NS
 
 # Looked up once: enums are slow, and these are needed for every call.
 _OPERATIONS, _SEND = {int(operation): operation for operation in Operation}, Operation.SEND
@@ -196,8 +198,9 @@ class Matcher:
             del self._unmatched[key]
         return collective if collective.complete and not was_complete else None
 
-    def forget(self, before_ns: int) -> None:
+    def forget(self, analysed_ns: int) -> None:
+        """A collective that is complete without all its calls stays only while others may be fetched."""
         while oldest := next(iter(self._unmatched.values()), None):
-            if next(iter(oldest.calls.values())).start_ns >= before_ns:
+            if oldest.last_arrival.start_ns >= analysed_ns - (0 if oldest.complete else UNMATCHED_NS):
                 break
             self._unmatched.popitem(last=False)
