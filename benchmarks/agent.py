@@ -24,43 +24,57 @@ JOB = """
         time.sleep(1000 if dist.get_rank() == 1 and os.path.exists("hang") else 0.02)
         dist.all_reduce(torch.ones(4))
 """
+# This hub treats a job of any size as a large one.
+SUMMING = (
+    "import runpy; from collexport.hub.summing import selection; selection.MAX_WHOLE_RANKS = 0; "
+    "runpy.run_module('collexport', run_name='__main__')"
+)
 
 
 @contextmanager
-def running(ranks, **options):
+def running(ranks, has_sums=False, **options):
     address = f"127.0.0.1:{free_port()}"
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "collexport", "serve", "--listen", address]
+        command = [
+            sys.executable,
+            *(("-c", SUMMING) if has_sums else ("-m", "collexport")),
+            "serve",
+            "--listen",
+            address,
+        ]
         environment = clean_environment() | {"COLLEXPORT_RECORDING_DIR": f"{folder}/runs"}
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as hub:
             wait_for(lambda: get(f"http://{address}/healthz"), "the hub")
             job = Job(Path(folder), JOB, ranks=ranks, hub=f"http://{address}", **options)
             try:
                 job.wait_for_status(lambda report: report["ranks_reporting"] == ranks and report["steps"])
-                yield job
+                yield job, hub.pid
             finally:
                 job.kill()
                 hub.terminate()
 
 
-def cpu_seconds(job, agent):
-    """Returns those of the agent's threads, and those of the ranks' background threads."""
-    own_ns = sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{agent}/task").glob("*/schedstat"))
+def cpu_seconds(job, *pids):
+    """Returns those of each process, and then those of the ranks' background threads."""
+    threads = (Path(f"/proc/{pid}/task").glob("*/schedstat") for pid in pids)
+    seconds = [sum(int(path.read_text().split()[0]) for path in own) / 1e9 for own in threads]
     probes = re.search(r'^collexport_cpu_seconds_total{part="probe".* (.*)$', get(f"{job.url}/metrics"), re.M)
-    return own_ns / 1e9, float(probes[1])
+    return [*seconds, float(probes[1])]
 
 
-def cost(ranks, seconds):
-    with running(ranks) as job:
+def cost(ranks, seconds, has_sums):
+    with running(ranks, has_sums) as (job, hub):
         (agent,) = job.pids(b"collexport.agent")
-        before = cpu_seconds(job, agent)
+        before = cpu_seconds(job, agent, hub)
         time.sleep(seconds)
-        own, probes = (
-            (after - then) / seconds for then, after in zip(before, cpu_seconds(job, agent), strict=True)
-        )
+        after = cpu_seconds(job, agent, hub)
+        own, hubs, probes = ((now - then) / seconds for then, now in zip(before, after, strict=True))
         kilobytes = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{agent}/status").read_text())[1])
-        print(f"{ranks} ranks: the agent takes {own:.1%} of a core and {kilobytes / 1000:.0f} MB", end="")
-        print(f", and the ranks' threads {probes:.1%}")
+        print(
+            f"{ranks} ranks, {'sums' if has_sums else 'whole batches'}: the agent takes {own:.1%} of a core",
+            end="",
+        )
+        print(f" and {kilobytes / 1000:.0f} MB, the hub {hubs:.1%}, and the ranks' threads {probes:.1%}")
         began = time.monotonic()
         threads = dump_threads(job.processes[0].pid).threads
         assert threads
@@ -68,7 +82,7 @@ def cost(ranks, seconds):
 
 
 def stop():
-    with running(2, wrapper=(*RUN[:-1], "--stop-on", "hang", "--"), hang_after_seconds=5) as job:
+    with running(2, wrapper=(*RUN[:-1], "--stop-on", "hang", "--"), hang_after_seconds=5) as (job, _):
         job.tell("hang")
         job.wait_for_status(lambda report: report["findings"])
         began, codes = time.monotonic(), job.wait()
@@ -80,5 +94,6 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=30)
     options = parser.parse_args()
-    cost(options.ranks, options.seconds)
+    for has_sums in False, True:
+        cost(options.ranks, options.seconds, has_sums)
     stop()
