@@ -187,6 +187,7 @@ def test_the_default_group_can_be_destroyed_and_made_again(start, method):
 
 
 @on_both_kernels
+@pytest.mark.alone  # Its ranks never sleep, so one that shares its core with another job is a real straggler.
 def test_disable_and_enable_while_another_thread_is_in_collectives(start):
     source = """
         tensor, done = torch.ones(1), threading.Event()
