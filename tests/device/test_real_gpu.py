@@ -22,7 +22,8 @@ def test_a_model_has_the_losses_of_the_bare_job_to_the_last_bit(start, wrap, ker
         torch.use_deterministic_algorithms(True)
         accelerator.init()
         step = transformer.training(transformer.{wrap}, layers=2, width=128, tokens=512)
-        accelerator.leave(losses=[step().item() for _ in range(20)])
+        losses = [step().item() for _ in range(20)]
+        accelerator.leave(losses=losses, graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"])
         if "COLLEXPORT_DISABLED" not in os.environ:
             accelerator.until(lambda: [rank.timing for rank in collexport.status().ranks] == ["device"] * 2)
         dist.barrier()
@@ -32,6 +33,7 @@ def test_a_model_has_the_losses_of_the_bare_job_to_the_last_bit(start, wrap, ker
     jobs = [start(source, env=env, **how) for how in ({"disabled": 1}, {"capture": kernel})]
     bare, monitored = (job.finish() for job in jobs)
     assert monitored == bare
+    assert bool(bare[0]["graphs"]) == (wrap == "compiled")
     assert bare[0]["losses"][-1] < bare[0]["losses"][0]
 
 

@@ -17,8 +17,8 @@ def fsdp(model):
 
 
 def compiled(model):
-    """torch.compile then makes CUDA graphs of its own."""
-    model[0].compile(mode="reduce-overhead")
+    """torch.compile then makes CUDA graphs of its own. `Module.compile` would skip a layer of torch's."""
+    model[0] = torch.compile(model[0], mode="reduce-overhead")
     return ddp(model)
 
 
