@@ -81,7 +81,8 @@ MIN_SOLE_SHARE = 0.25
 # Ranks are judged as one if they share this much of their delays, and each has this share of the worst's.
 MIN_TIED_SHARE = 0.4
 MIN_MEMBER_SHARE = 0.3
-# Delays rotate if at least this many ranks have a part in them, and none has more than this share.
+# Delays rotate if at least this many ranks have a part in them, and none has more than this share. Ranks
+# that are judged as one count once.
 MIN_ROTATING_RANKS = 3
 MAX_ROTATING_SHARE = 0.78
 # A rank, or a channel, has a part in a loss if it has this share of the worst one's.

@@ -73,6 +73,18 @@ def test_loaders_whose_workers_stall_in_turn_rotate():
     assert Watched(ddp(fault, 90, scale=2)).ever_found() == {("rotating", (), "data_loading")}
 
 
+def test_ranks_that_are_late_together_do_not_rotate_if_one_of_them_was_late_first():
+    node = tuple(range(8, 16))
+
+    def fault(rank, step):
+        late = node if step > 10 else node[1:2] if step == 10 else ()
+        spends("compute", 0.4, *late)(rank, step)
+
+    job = Watched(ddp(fault, 64, scale=16), 32)
+    assert job.ever_found() == {("straggler", node, "compute")}
+    assert "healthy" not in {report.state for report in job.reports if report.lost_fraction > 0.1}
+
+
 @pytest.mark.parametrize("size", [2, 4, 8])
 @pytest.mark.parametrize("fault", [varies(0.1), varies(0.3, "data_loading", 0.4), stumbles(0.3, 0.1)])
 def test_ranks_that_are_equally_noisy_are_not_named(fault, size):

@@ -69,14 +69,14 @@ class StragglerRules:
 
     def candidates(self) -> list[Candidate]:
         """Only observed delays make a candidate, but its cost includes the time that dropped events hid."""
-        job, found, rest = self._job, [], list[DelayOrigin]()
+        job, found, rest = self._job, [], list[list[DelayOrigin]]()
         worst_ns = max((job.stats(group, job.window).repeated_ns for group in job.groups), default=0)
         recent = job.window.last(thresholds.RECENT_SPAN)
         for group in job.groups:
             if self._is_shadowed(group, worst_ns):
                 continue
             if not (straggler := self._straggler(group, job.window) or self._straggler(group, recent)):
-                rest += group  # too little alone, but it may add up with others like it
+                rest.append(group)  # too little alone, but it may add up with others like it
             elif self._may_only_wait(straggler):
                 late = f"{rank_list(straggler.ranks)} {agree(straggler.ranks, 'is')} late"
                 self.doubt = f"{late}, but may only be waiting for another rank in a call that is not seen"
@@ -140,17 +140,20 @@ class StragglerRules:
         sole_ns = sum(bucket.sole_ns for bucket in self._job.buckets(group, stats.window))
         return 2 * stats.repeated_ns < worst_ns and sole_ns < thresholds.MIN_SOLE_SHARE * stats.raw_ns
 
-    def _rotating(self, rest: list[DelayOrigin]) -> Iterator[Candidate]:
-        """Yields a candidate if the ranks that are no stragglers lose much time together, each in turn."""
-        stats = self._job.stats(rest, self._job.window).since_onset(self._job.finalized_ns)
-        if found := self._candidate("rotating", rest, stats, 0, self._job.jitter_ns(stats.window)):
+    def _rotating(self, groups: list[list[DelayOrigin]]) -> Iterator[Candidate]:
+        """Yields a candidate if the groups that are no stragglers lose much time together, each in turn."""
+        job, rest = self._job, [origin for group in groups for origin in group]
+        stats = job.stats(rest, job.window).since_onset(job.finalized_ns)
+        if found := self._candidate("rotating", rest, stats, 0, job.jitter_ns(stats.window)):
             is_gc = found.diagnosis.cause == "gc"
-            shares = {origin: self._job.stats([origin], stats.window).part(is_gc).raw_ns for origin in rest}
-            most_ns = max(shares.values())
-            involved = [origin for origin in rest if shares[origin] >= thresholds.MIN_INVOLVEMENT * most_ns]
-            is_spread = most_ns <= thresholds.MAX_ROTATING_SHARE * sum(shares.values())
-            if is_spread and len(involved) >= min(thresholds.MIN_ROTATING_RANKS, len(rest)):
-                yield replace(found, involved=ranks_of(involved))
+            shares = {origin: job.stats([origin], stats.window).part(is_gc).raw_ns for origin in rest}
+            # The ranks of a group are late together, so they take no turns with each other.
+            turns = [sum(shares[origin] for origin in group) for group in groups]
+            is_spread = max(turns) <= thresholds.MAX_ROTATING_SHARE * sum(turns)
+            takers = sum(ns >= thresholds.MIN_INVOLVEMENT * max(turns) for ns in turns)
+            if is_spread and takers >= min(thresholds.MIN_ROTATING_RANKS, len(groups)):
+                least_ns = thresholds.MIN_INVOLVEMENT * max(shares.values())
+                yield replace(found, involved=ranks_of([o for o in rest if shares[o] >= least_ns]))
 
     def _explains_transfers(self, candidate: Candidate) -> bool:
         """If it does, no link is to blame, and `ContentionModel` adds the transfers to that rank's cost."""
