@@ -22,7 +22,8 @@ def status_command(job, *flags):
     )
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+# Beside another job, FSDP2's many small transfers wait for cores, which gives a `slow_transfer` finding too.
+@pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=pytest.mark.alone)])
 def test_the_rank_that_keeps_cyclic_objects_is_named_until_it_stops(start, parallel, capture):
     torchrun = [] if (parallel, capture) == ("ddp", "python") else None  # its ranks start cold
     arguments = ("--parallel", parallel, "--fault", "hoard")
